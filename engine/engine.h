@@ -1,0 +1,82 @@
+/* The engine: a model on a device, and the thread that steps its requests. It never waits on a
+ * client. Between open and close, any thread may call the other functions, and none of them waits
+ * for a step. */
+#ifndef GANNET_ENGINE_ENGINE_H
+#define GANNET_ENGINE_ENGINE_H
+
+#include "base/error.h"
+#include "engine/request.h"
+
+enum device_choice {
+    DEVICE_AUTO,
+    DEVICE_CUDA,
+    DEVICE_CPU,
+};
+
+/* A zero in a count asks for its default. */
+struct engine_options {
+    enum device_choice device;
+    bool has_dtype;
+    enum dtype dtype;
+    int n_threads;
+    int max_context;
+    int max_batch;       /* sequences running at once */
+    int max_step_tokens; /* one step's token budget */
+    int max_queue;       /* requests waiting beyond max_batch; no default, and zero means none */
+    int64_t kv_tokens;
+    double gpu_memory_fraction;
+
+    /* Called on the engine thread with the events of one step, which last until it returns. It
+     * must be quick, and may call engine_submit and engine_cancel. */
+    void (*on_events)(void *context, const struct event *events, size_t n_events);
+    void *context;
+};
+
+/* Fixed once the engine is open. */
+struct engine_info {
+    const char *device; /* "cpu" or "cuda" */
+    enum dtype dtype;
+    int vocabulary;
+    int max_context;
+    int max_batch;
+    int max_queue;
+    int64_t kv_tokens;
+    const int32_t *eos_tokens;
+    int n_eos_tokens;
+};
+
+/* As of the last step. */
+struct engine_status {
+    bool failed; /* the device has faulted, and every request has been ended */
+    bool stuck;  /* there is work, but no step has ended for a long time */
+    int n_waiting;
+    int n_running;
+    int n_pages;
+    int n_pages_held;
+    uint64_t n_preemptions;
+};
+
+enum submit_result {
+    SUBMIT_ACCEPTED,
+    SUBMIT_QUEUE_FULL,
+    SUBMIT_FAILED, /* the engine has faulted */
+};
+
+struct engine;
+
+/* Opens the checkpoint, picks the device, loads the weights, sizes the pool and starts the thread,
+ * logging each choice and its reason. */
+struct engine *engine_open(const char *folder, const struct engine_options *options,
+                           struct error *error);
+/* Cancels what is left, delivers those last events and frees everything. */
+void engine_close(struct engine *engine);
+
+const struct engine_info *engine_info(const struct engine *engine);
+struct engine_status engine_status(struct engine *engine);
+
+/* Copies the request. One that is not accepted gets no event. */
+enum submit_result engine_submit(struct engine *engine, const struct request *request);
+/* Harmless for a request that has ended. Tokens may still arrive before the last event. */
+void engine_cancel(struct engine *engine, uint64_t request_id);
+
+#endif

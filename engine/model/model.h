@@ -1,0 +1,56 @@
+/* A Hugging Face checkpoint, opened as published: its sizes, and its weights mapped and arranged
+ * for the ops. Architectures differ only in this data. One thread opens it; then it is read-only.
+ */
+#ifndef GANNET_ENGINE_MODEL_MODEL_H
+#define GANNET_ENGINE_MODEL_MODEL_H
+
+#include "base/error.h"
+#include "kernels/ops.h"
+
+enum {
+    MODEL_MAX_EOS_TOKENS = 16
+};
+
+struct model_block {
+    struct qkv_weights qkv;
+    int window; /* 0 for full attention */
+    struct linear attention_out;
+    struct mlp_up_weights mlp_up;
+    struct linear mlp_down;
+};
+
+struct model_files;
+
+struct model {
+    const char *architecture; /* config.json's model_type */
+    int n_blocks;
+    int hidden;
+    int intermediate;
+    int vocabulary;
+    int max_context;
+    struct heads heads;
+    enum dtype stored_type; /* of the block matrices */
+    size_t weight_bytes;    /* as stored, a tied head counted once */
+    int32_t eos_tokens[MODEL_MAX_EOS_TOKENS];
+    int n_eos_tokens;
+
+    float *rope_frequencies; /* host memory, [heads.size / 2]; NULL without RoPE */
+    float rope_gain;
+    struct weight token_embedding;
+    struct weight position_embedding; /* optional; at least max_context rows */
+    struct model_block *blocks;
+    struct norm final_norm;
+    struct weight head;
+
+    struct model_files *files;
+};
+
+/* Every tensor's shape, type and extent is checked. A message names the file and the cause. */
+struct model *model_open(const char *folder, struct error *error);
+/* Every weight that is present, for a device's `load`. The caller frees the array. */
+struct weight **model_list_weights(struct model *model, int *n_weights);
+/* Gives up the mappings and host copies, once a device holds its own. */
+void model_release_files(struct model *model);
+void model_close(struct model *model);
+
+#endif

@@ -1,0 +1,82 @@
+/* A back end's memory, queue and recordings, beside its ops. One thread at a time uses a device,
+ * though not always the same one. Closing it frees all that it handed out. */
+#ifndef GANNET_KERNELS_DEVICE_H
+#define GANNET_KERNELS_DEVICE_H
+
+#include "base/error.h"
+#include "kernels/ops.h"
+
+/* The model's sizes and the largest step. */
+struct workload {
+    int hidden;
+    int intermediate;
+    int vocabulary;
+    struct heads heads;
+    int max_context;
+    int max_rows;
+    int max_spans;
+    int max_logit_rows;
+};
+
+enum {
+    DEVICE_EVENTS = 4
+};
+
+struct recording;
+
+struct device_calls {
+    /* Sets aside the ops' scratch memory. Called once, before `load` and any op. Fails, naming the
+     * size, for a model that this back end cannot run. */
+    bool (*reserve)(struct device *device, const struct workload *workload, struct error *error);
+    /* Takes weights that point at host memory, and rewrites them in place into what the ops read.
+     * Absent weights are skipped. Two weights with the same first part, a tied head for one, end
+     * up sharing memory. */
+    bool (*load)(struct device *device, struct weight *const *weights, int n_weights,
+                 struct error *error);
+
+    /* Device memory, 256-byte aligned, with undefined contents. On the CPU it costs nothing until
+     * it is written. */
+    void *(*allocate)(struct device *device, size_t n_bytes, struct error *error);
+    /* Host memory that `copy` moves without waiting, and that `sample` can write. */
+    void *(*allocate_pinned)(struct device *device, size_t n_bytes, struct error *error);
+    /* What is still free, and what there is in all. */
+    void (*memory)(struct device *device, size_t *free_bytes, size_t *total_bytes);
+    /* Enqueues a copy in either direction. */
+    void (*copy)(struct device *device, void *to, const void *from, size_t n_bytes);
+
+    /* Marks the queue's present end with an event below DEVICE_EVENTS. */
+    void (*event_mark)(struct device *device, int event);
+    /* Blocks until the queue has passed the mark. Fails if anything has failed since the device
+     * was opened; the device is then of no further use. */
+    bool (*event_wait)(struct device *device, int event, struct error *error);
+
+    /* Calls `enqueue` and keeps its ops for `replay`, running none. A back end may instead call it
+     * again at each replay, so `context` stays valid and unchanged until the device closes. */
+    struct recording *(*record)(struct device *device, void (*enqueue)(void *context),
+                                void *context);
+    void (*replay)(struct device *device, struct recording *recording);
+
+    void (*close)(struct device *device);
+};
+
+struct device {
+    const struct device_calls *calls;
+    const struct ops *ops;
+    const char *kind; /* "cpu" or "cuda" */
+    char description[160];
+    enum dtype activation_type;
+    enum dtype kv_type;
+    /* True if the ops go on reading the host memory given to `load`. Such a device shares the
+     * host's memory and runs its ops during the call that enqueues them, so there is nothing to
+     * gain from padding a step or from launching ahead. */
+    bool is_host;
+};
+
+/* FP32 activations; `kv_type` is any type. */
+struct device *cpu_open(int n_threads, enum dtype kv_type, struct error *error);
+
+/* Activations, weights and the cache all take `type`, which has 16 bits. A failure's message gives
+ * the cause and the remedy; `*gpu_present` then says if the machine has an NVIDIA GPU at all. */
+struct device *cuda_open(int n_threads, enum dtype type, bool *gpu_present, struct error *error);
+
+#endif

@@ -1,0 +1,20 @@
+/* Element types, and their conversion on the host. Any thread. */
+#ifndef GANNET_KERNELS_DTYPE_H
+#define GANNET_KERNELS_DTYPE_H
+
+#include <stddef.h>
+
+enum dtype {
+    DTYPE_F32,
+    DTYPE_F16,
+    DTYPE_BF16,
+};
+
+size_t dtype_bytes(enum dtype type);
+/* As PyTorch spells it: "float32", "float16" or "bfloat16". */
+const char *dtype_name(enum dtype type);
+/* Rounds to nearest, ties to even. Neither pointer needs any alignment. */
+void dtype_convert(void *to, enum dtype to_type, const void *from, enum dtype from_type,
+                   size_t count);
+
+#endif

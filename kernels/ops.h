@@ -1,0 +1,247 @@
+/* The fused ops that a forward pass is made of, and the flat data that they read.
+ *
+ * One thread calls them. Ops enqueue in order and never allocate or wait; a failure shows at the
+ * next event_wait (device.h). Structs passed by pointer are host memory, read during the call.
+ * Pointers inside them, and bare array arguments, are device memory.
+ *
+ * A row's result depends on that row and its sequence's earlier tokens alone, bit for bit: never
+ * on the other rows, their number, or the thread count. Activations are row-major and dense, in
+ * the device's `activation_type`. */
+#ifndef GANNET_KERNELS_OPS_H
+#define GANNET_KERNELS_OPS_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "kernels/dtype.h"
+
+enum {
+    PAGE_TOKENS = 64,
+    MAX_WEIGHT_PARTS = 3,
+    MAX_TOP_LOGPROBS = 20,
+    /* Rows of logits start this many floats apart, or a multiple of it. */
+    LOGITS_ALIGNMENT = 64,
+    /* Activations and logits are allocated with their row count rounded up to a multiple of this,
+     * and ops may overwrite the rows between. */
+    ROW_ALIGNMENT = 8,
+    TOKEN_FROM_HISTORY = -1,
+    NO_SLOT = -1,
+    NO_TOKEN = -1,
+};
+
+struct device;
+
+/* ---- Weights ---- */
+
+struct weight_part {
+    const void *data; /* [n_rows, n_columns], row-major, with any alignment */
+    enum dtype type;
+    int n_rows;
+};
+
+/* A matrix [outputs, inputs] made of parts stacked along its rows, so that Q, K and V act as one
+ * weight without being copied. A vector has one column. An absent weight is all zeros. */
+struct weight {
+    struct weight_part parts[MAX_WEIGHT_PARTS];
+    int n_parts;
+    int n_rows;
+    int n_columns;
+};
+
+struct linear {
+    struct weight matrix;
+    struct weight bias; /* optional */
+};
+
+/* LayerNorm if it has a shift, RMSNorm if not. */
+struct norm {
+    struct weight scale;
+    struct weight shift;
+    float epsilon;
+};
+
+struct qkv_weights {
+    struct norm norm;
+    struct linear linear;   /* [(n_query + 2 * n_kv) * size, hidden]: Q, then K, then V */
+    struct norm query_norm; /* optional RMSNorm over each head, before RoPE; both or neither */
+    struct norm key_norm;
+};
+
+enum activation {
+    ACTIVATION_SILU_GATE, /* the matrix is gate over up: silu(gate) * up */
+    ACTIVATION_GELU_TANH,
+};
+
+struct mlp_up_weights {
+    struct norm norm;
+    struct linear linear;
+    enum activation activation;
+};
+
+/* Element i of a head turns with element i + size / 2, by the FP32 product of its position and
+ * frequencies[i]; both are then multiplied by `gain`. */
+struct rope {
+    const float *frequencies; /* [size / 2], or NULL for a model without RoPE */
+    float gain;
+};
+
+struct heads {
+    int n_query;
+    int n_kv; /* divides n_query; query head h reads KV head h / (n_query / n_kv) */
+    int size;
+};
+
+/* ---- A step ---- */
+
+/* Consecutive tokens of one sequence. A span of no rows is padding. */
+struct span {
+    int32_t first_row;
+    int32_t n_rows;
+    int32_t position;   /* of its first row */
+    int32_t first_page; /* where its sequence's page table starts in batch.pages */
+};
+
+/* One token. Padding has NO_SLOT: it is in no span, changes neither the history nor the cache, and
+ * its activations are undefined. */
+struct row {
+    int32_t token; /* or TOKEN_FROM_HISTORY, for one that `sample` drew */
+    int32_t slot;
+    int32_t position;
+    int32_t page; /* the page that holds this position */
+};
+
+/* The counts here are fixed in a recording, while the arrays' contents are read at each replay. */
+struct batch {
+    int n_rows;
+    int n_spans;
+    bool has_long_spans; /* false promises that no span has more than one row */
+    const struct row *rows;
+    const struct span *spans;
+    const int32_t *pages;
+};
+
+/* Every running sequence's tokens. It lets a drawn token feed the next step, and penalties count
+ * it, before the host has seen it. */
+struct history {
+    int32_t *tokens; /* [slots, stride] */
+    int stride;
+};
+
+/* One layer's cache, [n_pages, K then V, n_kv, PAGE_TOKENS, size] in the device's `kv_type`.
+ * Positions past a sequence's end may hold anything, NaN too. */
+struct kv_layer {
+    void *data;
+    int n_pages;
+};
+
+/* Attention is always causal; these hide or weigh keys further. A query that sees no key gives
+ * zeros. */
+struct attention_mask {
+    int window; /* a query sees this many keys, itself included; 0 for all */
+    /* Optional, added to the scaled scores, -inf allowed: [n_spans, n_bias_heads, bias_stride],
+     * indexed by the key's position and shared by a span's rows. */
+    const float *bias;
+    int n_bias_heads; /* 1 or n_query */
+    int bias_stride;
+};
+
+/* ---- Sampling ---- */
+
+/* Applied in this order: penalties, biases, temperature, top-k, top-p (over what top-k left),
+ * min-p, the draw. Tokens rank by value, ties going to the lowest id, and the best always stays. */
+struct sampling {
+    uint64_t seed;
+    float repetition_penalty; /* 1 is off; divides positive logits of all tokens so far, multiplies
+                                 negative ones */
+    float frequency_penalty;  /* subtracted for each time that a token was generated */
+    float presence_penalty;   /* subtracted once if it was generated */
+    float temperature;        /* 0 is greedy; anything above, however small, is safe */
+    int32_t top_k;            /* 0 is off */
+    float top_p;              /* 1 is off; a token stays if those ranked above it hold less */
+    float min_p;              /* 0 is off */
+    int32_t n_top_logprobs;   /* at most MAX_TOP_LOGPROBS, and at most the vocabulary's size */
+};
+
+/* Added to one logit; -inf bans the token. A row names a token at most once. */
+struct token_bias {
+    int32_t token;
+    float bias;
+};
+
+/* What to do with one row of logits: those that follow `position` of the sequence in `slot`. */
+struct sample_row {
+    struct sampling sampling;
+    int32_t slot;
+    int32_t position;
+    int32_t n_prompt; /* history from here to `position` counts as generated */
+    /* NO_TOKEN draws a token and stores it in the history at position + 1. Any other value is a
+     * known next token, which is only scored. */
+    int32_t scored_token;
+    int32_t first_bias;
+    int32_t n_biases;
+};
+
+/* Logprobs are the log-softmax of the raw logits. */
+struct token_logprob {
+    int32_t token;
+    float logprob;
+};
+
+struct sample_result {
+    /* NO_TOKEN if a logit was NaN or +inf, or no token was allowed. A drawing row then stores
+     * token 0 in the history, so that a step already in flight stays in bounds. */
+    struct token_logprob chosen;
+    struct token_logprob top[MAX_TOP_LOGPROBS]; /* best first; n_top_logprobs are written */
+};
+
+struct sample_batch {
+    int n_rows;
+    const struct sample_row *rows;
+    const struct token_bias *biases;
+    struct history history;
+};
+
+/* ---- The table ---- */
+
+/* Sizes not passed here are those of the workload given to `reserve` (device.h). */
+struct ops {
+    /* Works out, once a step, what every layer shares. Comes before qkv and attention. */
+    void (*plan)(struct device *device, const struct batch *batch, const struct rope *rope);
+
+    /* x[n_rows, hidden] = tokens[token] + positions[position]; `positions` is optional. Stores
+     * each row's token in the history, or reads it from there. */
+    void (*embed)(struct device *device, const struct batch *batch, const struct weight *tokens,
+                  const struct weight *positions, const struct history *history, void *x);
+
+    /* Norm, packed product, bias, QK norm and RoPE. Writes query[n_rows, n_query * size] and
+     * appends K and V to each row's page. */
+    void (*qkv)(struct device *device, const struct batch *batch, const struct qkv_weights *weights,
+                const void *x, const struct kv_layer *kv, void *query);
+
+    /* out[n_rows, n_query * size] = softmax(Q K^T / sqrt(size) + mask) V, with K and V as stored.
+     */
+    void (*attention)(struct device *device, const struct batch *batch, const void *query,
+                      const struct kv_layer *kv, const struct attention_mask *mask, void *out);
+
+    /* x[n_rows, hidden] += in * matrix^T + bias */
+    void (*project_add)(struct device *device, int n_rows, const struct linear *linear,
+                        const void *in, void *x);
+
+    /* out[n_rows, intermediate] = activation(norm(x) * matrix^T + bias) */
+    void (*mlp_up)(struct device *device, int n_rows, const struct mlp_up_weights *weights,
+                   const void *x, void *out);
+
+    /* logits[i, :vocabulary] = norm(x[rows[i]]) * head^T, in FP32, rows logits_stride() apart. */
+    void (*logits)(struct device *device, int n_rows, const int32_t *rows, const struct norm *norm,
+                   const struct weight *head, const void *x, float *logits);
+
+    /* Leaves the logits unchanged. `results` may be pinned memory. */
+    void (*sample)(struct device *device, const struct sample_batch *batch, const float *logits,
+                   struct sample_result *results);
+};
+
+static inline int logits_stride(int vocabulary) {
+    return (vocabulary + LOGITS_ALIGNMENT - 1) / LOGITS_ALIGNMENT * LOGITS_ALIGNMENT;
+}
+
+#endif
