@@ -6,6 +6,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "base/buffer.h"
 #include "base/error.h"
 
 struct tokenizer;
@@ -43,5 +44,10 @@ bool tokenizer_encode(const struct tokenizer *tokenizer, const char *text, size_
                       struct encode_options options, struct encoding *encoding,
                       struct error *error);
 void encoding_free(struct encoding *encoding);
+
+/* Appends, as valid UTF-8, the text of ids that begin a text, such as a prompt: the space that a
+ * SentencePiece tokenizer puts before the first word is dropped. Unknown ids are skipped. */
+void tokenizer_decode(const struct tokenizer *tokenizer, const int32_t *ids, size_t n_ids,
+                      bool skip_special, struct buffer *out);
 
 #endif
