@@ -21,7 +21,8 @@ cJSON *json_parse(const char *text, size_t n_bytes, struct json_limits limits, s
  * start with the path. */
 cJSON *json_read_file(const char *path, struct error *error);
 
-/* NULL if `object` is NULL or no object, or the key is missing or null. */
+/* NULL if `object` is NULL or no object, or the key is missing or null. The tree keeps every member
+ * of a repeated key, and this gives the last, as Python's json does. */
 const cJSON *json_get(const cJSON *object, const char *key);
 
 /* Each reads one value. Given NULL it leaves `*out` alone and succeeds, so callers set the default

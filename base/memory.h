@@ -3,6 +3,7 @@
 #ifndef GANNET_BASE_MEMORY_H
 #define GANNET_BASE_MEMORY_H
 
+#include <stdarg.h>
 #include <stddef.h>
 
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
@@ -17,5 +18,7 @@ void *memory_grow(void *items, size_t *capacity, size_t needed, size_t item_byte
 void *memory_copy(const void *items, size_t count, size_t item_bytes)
     __attribute__((returns_nonnull));
 char *memory_format(const char *format, ...) __attribute__((format(printf, 1, 2), returns_nonnull));
+char *memory_vformat(const char *format, va_list arguments)
+    __attribute__((format(printf, 1, 0), returns_nonnull));
 
 #endif

@@ -1,0 +1,49 @@
+#include "base/buffer.h"
+
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "base/memory.h"
+
+void buffer_append(struct buffer *buffer, const void *bytes, size_t n_bytes) {
+    REQUIRE(n_bytes < SIZE_MAX - buffer->length);
+    buffer->data = memory_grow(buffer->data, &buffer->capacity, buffer->length + n_bytes + 1, 1);
+    if (n_bytes > 0) {
+        memcpy(buffer->data + buffer->length, bytes, n_bytes);
+    }
+    buffer->length += n_bytes;
+    buffer->data[buffer->length] = '\0';
+}
+
+void buffer_append_text(struct buffer *buffer, const char *text) {
+    buffer_append(buffer, text, strlen(text));
+}
+
+void buffer_format(struct buffer *buffer, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    char *text = memory_vformat(format, arguments);
+    va_end(arguments);
+    buffer_append_text(buffer, text);
+    free(text);
+}
+
+void buffer_consume(struct buffer *buffer, size_t n_bytes) {
+    REQUIRE(n_bytes <= buffer->length);
+    if (n_bytes > 0) {
+        buffer->length -= n_bytes;
+        memmove(buffer->data, buffer->data + n_bytes, buffer->length);
+        buffer->data[buffer->length] = '\0';
+    }
+}
+
+void buffer_clear(struct buffer *buffer) {
+    buffer_consume(buffer, buffer->length);
+}
+
+void buffer_free(struct buffer *buffer) {
+    free(buffer->data);
+    *buffer = (struct buffer){0};
+}

@@ -1,0 +1,15 @@
+/* How json_parse.c stores, and json.c reads back, what a cJSON tree cannot hold. */
+#ifndef GANNET_BASE_JSON_TREE_H
+#define GANNET_BASE_JSON_TREE_H
+
+enum {
+    /* The length of \uXXXX. */
+    JSON_ESCAPE_BYTES = 6,
+    /* In a string or key, JSON_ESCAPE_BYTES of this byte, which UTF-8 never holds, mean U+0000. */
+    JSON_NUL_MASK = 0xFF,
+};
+
+/* From here up a double skips integers, so the number keeps its spelling in `valuestring`. */
+#define JSON_LEAST_LARGE_NUMBER 0x1p53
+
+#endif
