@@ -1,19 +1,55 @@
-# `make` builds build/gannet and installs nothing.
-comma := ,
+define HELP
+make            build $(BUILD)/gannet, with CUDA if there is a usable nvcc; installs nothing
+make run        install what is missing, build and serve; MODEL=id-or-folder ARGS='--port 9000'
+make test       install what is missing and run every test that needs no GPU
+make unit       run the Check suites alone; installs nothing
+make test-gpu   test the CUDA ops and whole models on a GPU
+make bench      measure tokens a second through HTTP; BENCH_ARGS=--help
+make lint       run the formatters and static checks
+make clean      remove $(BUILD)
+
+BUILD=folder    where everything goes
+NVCC=path       the CUDA compiler; empty builds for the CPU alone
+CUDA_ARCH=list  what to compile for, by default '80 90a'; 80 also adds PTX for newer cards
+PYTHON=path     a Python that has tests/requirements.txt; the tests then install nothing
+SANITIZE=list   passed to -fsanitize
+WERROR=1        treat warnings as errors
+endef
+
 BUILD ?= build
-NVCC ?= $(shell command -v nvcc)
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 CUDA_ARCH ?= 80 90a
 CFLAGS ?= -O2 -g
-SANITIZE ?=
+PYTHON ?= $(BUILD)/venv/bin/python
+
+MAKEFLAGS += --no-builtin-rules --no-print-directory
+.DELETE_ON_ERROR:
+.SECONDARY:
+.PHONY: all run test unit test-gpu bench lint clean help FORCE
+.PHONY: libraries programs sanitized-programs gpu-programs sm80-programs op-suites python
+all: $(BUILD)/gannet
+
+# ---- Compilers and flags
+
+ifeq ($(origin NVCC),undefined)
+# Sub-makes search again, because a toolkit may have been fetched by then, but do not warn again.
+NVCC := $(shell scripts/find-nvcc.sh $(BUILD)/cuda/bin/nvcc nvcc /usr/local/cuda/bin/nvcc \
+	$(if $(filter-out 0,$(MAKELEVEL)),2>/dev/null))
+PREPARE_GPU := $(if $(NVCC),,scripts/prepare-gpu.sh $(BUILD)/cuda)
+else ifneq ($(NVCC),)
+$(if $(shell scripts/find-nvcc.sh $(NVCC)),,$(error NVCC=$(NVCC) is not a usable CUDA compiler))
+endif
 
 PACKAGES := libmicrohttpd libcjson libutf8proc libpcre2-8 libcurl
-WARNINGS := -Wall -Wextra $(if $(WERROR),-Werror)
 SANITIZE_FLAGS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all)
 # Contraction is off because the compiler may fuse one loop and not its twin, which changes bits.
-C_FLAGS = -std=c11 -D_GNU_SOURCE -I. -pthread -ffp-contract=off $(WARNINGS) -Wshadow \
-	-Wstrict-prototypes $(SANITIZE_FLAGS) $(CFLAGS)
+C_FLAGS = -std=c11 -D_GNU_SOURCE -I. -pthread -ffp-contract=off -Wall -Wextra -Wshadow \
+	-Wstrict-prototypes $(if $(WERROR),-Werror) $(SANITIZE_FLAGS) $(CPPFLAGS) $(CFLAGS)
 LIBS = $(shell pkg-config --libs $(PACKAGES)) -lm -pthread $(CUDA_LIBS)
-ALLOCATOR := $(if $(SANITIZE),,-Wl,--push-state,--no-as-needed -ljemalloc -Wl,--pop-state)
+# No symbol names jemalloc, so the linker would drop it. The sanitizers bring their own allocator.
+JEMALLOC := -Wl,--push-state,--no-as-needed -ljemalloc -Wl,--pop-state
+ALLOCATOR := $(if $(SANITIZE),,$(JEMALLOC))
+LINK = $(CC) $(SANITIZE_FLAGS) $(LDFLAGS) -o $@ $(filter %.o %.a,$^) $(LIBS)
 
 SOURCES := $(filter-out server/main.c,$(wildcard base/*.c config/*.c kvcache/*.c kernels/dtype.c \
 	kernels/cpu/*.c engine/*.c engine/*/*.c server/*.c))
@@ -21,51 +57,135 @@ ifeq ($(NVCC),)
 SOURCES += kernels/no_cuda.c
 else
 SOURCES += $(wildcard kernels/cuda/*.cu)
-CUDA_ROOT := $(abspath $(dir $(realpath $(NVCC)))..)
-CUDA_LIBS := -L$(CUDA_ROOT)/lib64 -L$(CUDA_ROOT)/lib -lcudart_static -ldl -lrt -lstdc++
-# The PTX is that of sm_80, which every later card can compile.
+CUDA_ROOT := $(shell dirname "$$(dirname "$$(realpath "$$(command -v $(NVCC))")")")
+# The back end opens cuBLASLt by its bare name, and the RUNPATH leads it to this toolkit's.
+CUDA_LIBS := -L"$(CUDA_ROOT)/lib64" -L"$(CUDA_ROOT)/lib" -lcudart_static -ldl -lrt -lstdc++ \
+	-Wl,--enable-new-dtags,-rpath,"$(CUDA_ROOT)/lib64:$(CUDA_ROOT)/lib"
+# Every later card can compile the PTX of sm_80, but none that of sm_90a.
+PTX := -gencode arch=compute_80,code=compute_80
 NVCC_FLAGS := -std=c++17 -O3 -I. -Xcompiler -fPIC,-Wall,-Wextra \
 	$(if $(WERROR),-Werror all-warnings -Xcompiler -Werror) \
 	$(foreach arch,$(CUDA_ARCH),-gencode arch=compute_$(arch),code=sm_$(arch)) \
-	$(if $(filter 80,$(CUDA_ARCH)),-gencode arch=compute_80$(comma)code=compute_80)
+	$(if $(filter 80,$(CUDA_ARCH)),$(PTX))
 endif
-OBJECTS := $(SOURCES:%=$(BUILD)/%.o)
 
-UNIT_TESTS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/unit/test_*.c))
-TEST_SUPPORT := $(patsubst %,$(BUILD)/%.o,$(wildcard tests/support/*.c))
+objects = $(patsubst %,$(BUILD)/%.o,$(wildcard $1))
+executables = $(patsubst %.c,$(BUILD)/%,$(wildcard $1))
+OBJECTS := $(call objects,$(SOURCES))
+UNIT_TESTS := $(call executables,tests/unit/test_*.c)
 
-.PHONY: all clean unit
-.SECONDARY:
-all: $(BUILD)/gannet
+# ---- Building
 
-$(BUILD)/gannet: $(BUILD)/server/main.c.o $(BUILD)/libgannet.a
-	$(CC) $(SANITIZE_FLAGS) $(LDFLAGS) -o $@ $^ $(ALLOCATOR) $(LIBS)
+# Each file holds a setting and is rewritten only when that changes, which rebuilds what used it.
+SETTING_c = $(CC) $(C_FLAGS)
+SETTING_cuda = $(NVCC) $(NVCC_FLAGS) $(shell $(NVCC) --version)
+SETTING_link = $(CC) $(LDFLAGS) $(LIBS) $(OBJECTS)
+$(addprefix $(BUILD)/settings/,c cuda link): $(BUILD)/settings/%: FORCE | libraries
+	@mkdir -p $(@D); setting='$(subst ','\'',$(SETTING_$*))'; \
+	printf '%s\n' "$$setting" | cmp -s - $@ || printf '%s\n' "$$setting" >$@
+
+libraries:
+	@pkg-config --print-errors --short-errors --exists $(PACKAGES) || { echo \
+		'error: libraries are missing; scripts/install-packages.sh build installs them' >&2; exit 1; }
+
+$(BUILD)/%.c.o: %.c $(BUILD)/settings/c
+	@mkdir -p $(@D); echo "CC   $@"
+	@$(CC) $(C_FLAGS) -MMD -MP -c -o $@ $<
+
+# Before version 12, GCC's -O2 leaves loops scalar.
+$(BUILD)/kernels/dtype.c.o: private C_FLAGS += -ftree-vectorize
+
+$(BUILD)/%.cu.o: %.cu $(BUILD)/settings/cuda
+	@mkdir -p $(@D); echo "NVCC $@"
+	@$(NVCC) $(NVCC_FLAGS) -MMD -MP -c -o $@ $<
 
 $(BUILD)/libgannet.a: $(OBJECTS)
-	rm -f $@ && $(AR) qcs $@ $^
+$(BUILD)/tests/libsupport.a: $(call objects,tests/support/*.c)
+$(BUILD)/libgannet.a $(BUILD)/tests/libsupport.a: $(BUILD)/settings/link
+	@mkdir -p $(@D); rm -f $@
+	@$(AR) qcs $@ $(filter %.o,$^)
 
-$(BUILD)/tests/libsupport.a: $(TEST_SUPPORT)
-	mkdir -p $(@D) && rm -f $@ && $(AR) qcs $@ $^
+$(BUILD)/gannet: $(BUILD)/server/main.c.o $(BUILD)/libgannet.a
+	@echo "LINK $@ ($(if $(NVCC),CPU and CUDA,CPU only))"
+	@$(LINK) $(ALLOCATOR)
 
-$(BUILD)/tests/unit/test_%: $(BUILD)/tests/unit/test_%.c.o $(BUILD)/tests/unit/main.c.o \
-		$(BUILD)/tests/libsupport.a $(BUILD)/libgannet.a
-	$(CC) $(SANITIZE_FLAGS) $(LDFLAGS) -o $@ $^ $(shell pkg-config --libs check) $(LIBS)
+$(BUILD)/bench/load: $(call objects,bench/load*.c) $(BUILD)/libgannet.a
+	@$(LINK)
 
-$(BUILD)/tests/tools/%: $(BUILD)/tests/tools/%.c.o $(BUILD)/libgannet.a
-	$(CC) $(SANITIZE_FLAGS) $(LDFLAGS) -o $@ $^ $(LIBS)
+$(call executables,tests/tools/*.c): %: %.c.o $(BUILD)/libgannet.a
+	@$(LINK)
 
-$(BUILD)/%.c.o: %.c
-	@mkdir -p $(@D)
-	$(CC) $(C_FLAGS) -MMD -MP -c -o $@ $<
+$(UNIT_TESTS): %: %.c.o $(BUILD)/tests/unit/main.c.o $(BUILD)/tests/libsupport.a \
+		$(BUILD)/libgannet.a
+	@$(LINK) $(shell pkg-config --libs check)
 
-$(BUILD)/%.cu.o: %.cu
-	@mkdir -p $(@D)
-	$(NVCC) $(NVCC_FLAGS) -MMD -MP -c -o $@ $<
+$(BUILD)/venv/installed: tests/requirements.txt
+	python3 -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile -r $<
+	@touch $@
+
+-include $(patsubst %.o,%.d,$(OBJECTS) $(call objects,server/main.c bench/*.c tests/*/*.c))
+
+# ---- Commands. Each installs first, then builds in a sub-make that sees what was installed.
+
+JOBS = $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
+SANITIZED := BUILD=$(BUILD)/sanitized NVCC= SANITIZE=address,undefined CFLAGS='-O1 -g'
+OWN_PYTHON := $(filter file,$(origin PYTHON))
+INSTALL_FOR_TESTS := $(if $(OWN_PYTHON),scripts/install-packages.sh build test,:)
+
+python: $(if $(OWN_PYTHON),$(BUILD)/venv/installed)
+	@:
+
+programs: $(BUILD)/gannet $(BUILD)/bench/load $(UNIT_TESTS) $(call executables,tests/tools/*.c)
+
+sanitized-programs:
+	@$(MAKE) $(SANITIZED) programs
+
+op-suites: $(call executables,tests/unit/test_ops*.c)
+	$(if $(NVCC),,$(error the GPU tests need nvcc, and there is no usable one))
+
+sm80-programs:
+	@$(MAKE) BUILD=$(BUILD)/sm80 NVCC=$(NVCC) CUDA_ARCH=80 op-suites
+
+gpu-programs: $(BUILD)/gannet $(call executables,tests/tools/*.c) op-suites sm80-programs
+
+run:
+	@scripts/install-packages.sh build run
+	@$(PREPARE_GPU)
+	@$(MAKE) $(JOBS) all
+	@exec $(BUILD)/gannet --model "$(MODEL:~/%=$(HOME)/%)" $(ARGS)
 
 unit: $(UNIT_TESTS)
-	@set -e; for test in $^; do $$test; done
+	@status=0; for suite in $^; do $$suite || status=1; done; exit $$status
+
+test:
+	@$(INSTALL_FOR_TESTS)
+	@$(MAKE) $(JOBS) python programs sanitized-programs
+	@$(MAKE) unit
+	@echo 'The same suites under ASan and UBSan:'
+	@$(MAKE) $(SANITIZED) unit
+	BUILD_DIR=$(BUILD)/sanitized $(PYTHON) -m pytest tests/test_http*.py
+	BUILD_DIR=$(BUILD) $(PYTHON) -m pytest --ignore tests/gpu
+
+test-gpu:
+	@$(INSTALL_FOR_TESTS)
+	@$(if $(OWN_PYTHON),$(PREPARE_GPU))
+	@$(MAKE) $(JOBS) python gpu-programs
+	PYTHON=$(PYTHON) scripts/test-gpu.sh $(BUILD) $(BUILD)/sm80
+
+bench:
+	@$(INSTALL_FOR_TESTS)
+	@$(if $(OWN_PYTHON),$(PREPARE_GPU))
+	@$(MAKE) $(JOBS) python $(BUILD)/gannet $(BUILD)/bench/load
+	BUILD_DIR=$(BUILD) $(PYTHON) -m bench.run $(BENCH_ARGS)
+
+lint:
+	@$(INSTALL_FOR_TESTS) lint
+	@$(MAKE) python
+	@PYTHON=$(PYTHON) scripts/lint.sh
 
 clean:
 	rm -rf $(BUILD)
 
--include $(shell find $(BUILD) -name '*.[cu].d' -o -name '*.cu.d' 2>/dev/null | grep -v /venv/)
+help:
+	@: $(info $(HELP))

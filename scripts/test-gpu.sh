@@ -1,0 +1,39 @@
+#!/usr/bin/env bash
+# Usage: [PYTHON=python3] test-gpu.sh BUILD SM80_BUILD [PYTEST_ARGUMENT...]
+# Runs the GPU tests from the top of the source tree. It builds nothing, so the two folders, which
+# `make gpu-programs` fills, may come from another machine. Every stage runs, whatever fails.
+set -euo pipefail
+shopt -s failglob
+
+build=${1:?usage: test-gpu.sh BUILD SM80_BUILD}
+sm80_build=${2:?usage: test-gpu.sh BUILD SM80_BUILD}
+failed=()
+
+stage() {
+    echo "== $*"
+    "$@" || failed+=("$*")
+}
+
+# run_op_suites BUILD [WRAPPER...]
+run_op_suites() {
+    local suite
+    for suite in "$1"/tests/unit/test_ops*; do
+        if [[ $suite != *.[od] ]]; then
+            stage env TEST_DEVICE=cuda "${@:2}" "$suite"
+        fi
+    done
+}
+
+run_op_suites "$build"
+for tool in memcheck racecheck; do
+    run_op_suites "$build" TEST_QUICK=1 CK_FORK=no \
+        compute-sanitizer --tool "$tool" --error-exitcode 1
+done
+run_op_suites "$sm80_build"
+stage env BUILD_DIR="$build" "${PYTHON:-python3}" -m pytest tests/gpu "${@:3}"
+
+if ((${#failed[@]} > 0)); then
+    printf 'FAILED: %s\n' "${failed[@]}" >&2
+    exit 1
+fi
+echo "All GPU tests passed."
