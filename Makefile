@@ -17,7 +17,6 @@ WERROR=1        treat warnings as errors
 endef
 
 BUILD ?= build
-MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 CUDA_ARCH ?= 80 90a
 CFLAGS ?= -O2 -g
 PYTHON ?= $(BUILD)/venv/bin/python
@@ -120,8 +119,9 @@ $(UNIT_TESTS): %: %.c.o $(BUILD)/tests/unit/main.c.o $(BUILD)/tests/libsupport.a
 	@$(LINK) $(shell pkg-config --libs check)
 
 $(BUILD)/venv/installed: tests/requirements.txt
-	python3 -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile -r $<
+	@echo 'Installing $< into $(@D) (5 GB, most of it PyTorch)'
+	@python3 -m venv $(@D)
+	@$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile -r $<
 	@touch $@
 
 -include $(patsubst %.o,%.d,$(OBJECTS) $(call objects,server/main.c bench/*.c tests/*/*.c))
@@ -153,7 +153,7 @@ run:
 	@scripts/install-packages.sh build run
 	@$(PREPARE_GPU)
 	@$(MAKE) $(JOBS) all
-	@exec $(BUILD)/gannet --model "$(MODEL:~/%=$(HOME)/%)" $(ARGS)
+	@exec $(BUILD)/gannet $(if $(MODEL),--model "$(MODEL:~/%=$(HOME)/%)") $(ARGS)
 
 unit: $(UNIT_TESTS)
 	@status=0; for suite in $^; do $$suite || status=1; done; exit $$status
