@@ -9,6 +9,10 @@
 #include "base/buffer.h"
 #include "base/error.h"
 
+enum {
+    TOKENIZER_MAX_TEXT_BYTES = 64 << 20
+};
+
 struct tokenizer;
 
 /* Where a token came from, in bytes of the original text; empty for one that was added. */
@@ -35,8 +39,7 @@ void tokenizer_close(struct tokenizer *tokenizer);
 /* One more than the largest id. A model's vocabulary may be larger. */
 int tokenizer_size(const struct tokenizer *tokenizer);
 bool tokenizer_is_special(const struct tokenizer *tokenizer, int32_t id);
-/* The bytes that a token stands for in mid-text, which need not be UTF-8; none for an unknown id.
- */
+/* The bytes that a token stands for in mid-text, maybe not UTF-8; none for an unknown id. */
 const char *tokenizer_bytes(const struct tokenizer *tokenizer, int32_t id, size_t *n_bytes);
 
 /* `text` is UTF-8 and may hold NULs. On success the caller frees the encoding. */
