@@ -1,0 +1,351 @@
+/* Walks a family's tensor names, checks each tensor against config.json, and points a weight at
+ * it. Only matrices that are stored transposed are copied. */
+#include "engine/model/model.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "engine/model/config.h"
+#include "engine/model/shards.h"
+
+enum {
+    NAME_BYTES = 128,
+    TRANSPOSE_TILE = 32,
+    VECTOR = 0, /* as a count of columns */
+};
+
+static const char HEAD_NAME[] = "lm_head.weight";
+
+struct model_files {
+    struct shards *shards;
+    void **copies;
+    size_t n_copies;
+    size_t copies_capacity;
+};
+
+struct loader {
+    struct model *model;
+    const struct model_config *config;
+    const struct layout *layout;
+    const char *prefix;
+    char scope[NAME_BYTES]; /* the prefix, and the block that is being read */
+    struct error *error;
+};
+
+static bool check_shape(const struct tensor *tensor, int n_rows, int n_columns,
+                        struct error *error) {
+    bool is_vector = n_columns == VECTOR;
+    if (tensor->n_axes == (is_vector ? 1 : 2) && tensor->shape[0] == (uint64_t)n_rows &&
+        (is_vector || tensor->shape[1] == (uint64_t)n_columns)) {
+        return true;
+    }
+    struct buffer shapes = {0};
+    buffer_append_text(&shapes, "[");
+    for (int axis = 0; axis < tensor->n_axes; axis++) {
+        buffer_format(&shapes, "%s%" PRIu64, axis > 0 ? ", " : "", tensor->shape[axis]);
+    }
+    buffer_format(&shapes, "], but config.json implies [%d", n_rows);
+    if (!is_vector) {
+        buffer_format(&shapes, ", %d", n_columns);
+    }
+    error_set(error, "%s: tensor %s has the shape %s]", tensor->path, tensor->name, shapes.data);
+    buffer_free(&shapes);
+    return false;
+}
+
+static const struct tensor *require_tensor(const struct loader *loader, const char *name,
+                                           int n_rows, int n_columns) {
+    const struct shards *shards = loader->model->files->shards;
+    const struct tensor *tensor = shards_find(shards, name);
+    if (!tensor) {
+        error_set(loader->error, "%s: tensor %s is missing", shards_path(shards), name);
+        return NULL;
+    }
+    if (!tensor->has_supported_type) {
+        error_set(loader->error,
+                  "%s: tensor %s has the type %s, which is not supported (BF16, F16 and F32 are)",
+                  tensor->path, name, tensor->type_name);
+        return NULL;
+    }
+    return check_shape(tensor, n_rows, n_columns, loader->error) ? tensor : NULL;
+}
+
+static const struct tensor *require_in_scope(const struct loader *loader, const char *stem,
+                                             const char *kind, int n_rows, int n_columns) {
+    char *name = memory_format("%s%s.%s", loader->scope, stem, kind);
+    const struct tensor *tensor = require_tensor(loader, name, n_rows, n_columns);
+    free(name);
+    return tensor;
+}
+
+/* Takes NULL for a tensor that was refused. */
+static bool add_part(struct loader *loader, const struct tensor *tensor, struct weight *weight) {
+    if (!tensor) {
+        return false;
+    }
+    int n_rows = (int)tensor->shape[0];
+    weight->parts[weight->n_parts++] = (struct weight_part){tensor->data, tensor->type, n_rows};
+    weight->n_rows += n_rows;
+    weight->n_columns = tensor->n_axes == 1 ? 1 : (int)tensor->shape[1];
+    loader->model->weight_bytes += tensor->n_bytes;
+    return true;
+}
+
+static inline void transpose(char *to, const char *from, size_t n_rows, size_t n_columns,
+                             size_t item_bytes) {
+    for (size_t first = 0; first < n_rows; first += TRANSPOSE_TILE) {
+        size_t end = first + TRANSPOSE_TILE < n_rows ? first + TRANSPOSE_TILE : n_rows;
+        for (size_t column = 0; column < n_columns; column++) {
+            for (size_t row = first; row < end; row++) {
+                memcpy(to + (column * n_rows + row) * item_bytes,
+                       from + (row * n_columns + column) * item_bytes, item_bytes);
+            }
+        }
+    }
+}
+
+static bool add_transposed(struct loader *loader, const struct tensor *tensor,
+                           struct weight *weight) {
+    if (!tensor) {
+        return false;
+    }
+    char *copy = memory_new(tensor->n_bytes, 1);
+    struct model_files *files = loader->model->files;
+    files->copies =
+        memory_grow(files->copies, &files->copies_capacity, files->n_copies + 1, sizeof(void *));
+    files->copies[files->n_copies++] = copy;
+    /* A constant size turns each memcpy into one move. */
+    if (tensor->type == DTYPE_F32) {
+        transpose(copy, tensor->data, tensor->shape[0], tensor->shape[1], sizeof(uint32_t));
+    } else {
+        transpose(copy, tensor->data, tensor->shape[0], tensor->shape[1], sizeof(uint16_t));
+    }
+    safetensors_evict(tensor);
+    struct tensor turned = *tensor;
+    turned.data = copy;
+    turned.shape[0] = tensor->shape[1];
+    turned.shape[1] = tensor->shape[0];
+    return add_part(loader, &turned, weight);
+}
+
+static bool add_vector(struct loader *loader, const char *stem, const char *kind, int length,
+                       struct weight *weight) {
+    return add_part(loader, require_in_scope(loader, stem, kind, length, VECTOR), weight);
+}
+
+static bool add_linear(struct loader *loader, const char *stem, int n_outputs, int n_inputs,
+                       bool has_bias, struct linear *linear) {
+    bool ok =
+        loader->layout->is_transposed
+            ? add_transposed(loader, require_in_scope(loader, stem, "weight", n_inputs, n_outputs),
+                             &linear->matrix)
+            : add_part(loader, require_in_scope(loader, stem, "weight", n_outputs, n_inputs),
+                       &linear->matrix);
+    return ok && (!has_bias || add_vector(loader, stem, "bias", n_outputs, &linear->bias));
+}
+
+/* A matrix over the hidden state, stored whole or as one tensor for each count of outputs. */
+static bool add_packed(struct loader *loader, const char *const *stems, const int *n_outputs,
+                       bool has_bias, struct linear *linear) {
+    int hidden = loader->config->hidden;
+    if (!stems[1]) {
+        int total = n_outputs[0] + n_outputs[1] + n_outputs[2];
+        return add_linear(loader, stems[0], total, hidden, has_bias, linear);
+    }
+    for (int i = 0; i < MAX_WEIGHT_PARTS && stems[i]; i++) {
+        if (!add_linear(loader, stems[i], n_outputs[i], hidden, has_bias, linear)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool add_norm(struct loader *loader, const char *stem, int length, struct norm *norm) {
+    norm->epsilon = loader->config->epsilon;
+    return add_vector(loader, stem, "weight", length, &norm->scale) &&
+           (!loader->layout->has_norm_shift ||
+            add_vector(loader, stem, "bias", length, &norm->shift));
+}
+
+static bool add_attention(struct loader *loader, struct model_block *block) {
+    const struct model_config *config = loader->config;
+    const struct tensor_names *names = &loader->layout->tensors;
+    int size = config->heads.size;
+    int widths[MAX_WEIGHT_PARTS] = {config->heads.n_query * size, config->heads.n_kv * size,
+                                    config->heads.n_kv * size};
+    return add_norm(loader, names->attention_norm, config->hidden, &block->qkv.norm) &&
+           add_packed(loader, names->qkv, widths, config->has_qkv_bias, &block->qkv.linear) &&
+           (!config->family->has_head_norms ||
+            (add_norm(loader, "self_attn.q_norm", size, &block->qkv.query_norm) &&
+             add_norm(loader, "self_attn.k_norm", size, &block->qkv.key_norm))) &&
+           add_linear(loader, names->attention_out, config->hidden, widths[0],
+                      config->has_attention_out_bias, &block->attention_out);
+}
+
+static bool add_mlp(struct loader *loader, struct model_block *block) {
+    const struct model_config *config = loader->config;
+    const struct tensor_names *names = &loader->layout->tensors;
+    block->mlp_up.activation = loader->layout->activation;
+    bool is_gated = block->mlp_up.activation == ACTIVATION_SILU_GATE;
+    int widths[MAX_WEIGHT_PARTS] = {config->intermediate, is_gated ? config->intermediate : 0};
+    return add_norm(loader, names->mlp_norm, config->hidden, &block->mlp_up.norm) &&
+           add_packed(loader, names->mlp_up, widths, config->has_mlp_bias, &block->mlp_up.linear) &&
+           add_linear(loader, names->mlp_down, config->hidden, config->intermediate,
+                      config->has_mlp_bias, &block->mlp_down);
+}
+
+static bool add_blocks(struct loader *loader) {
+    struct model *model = loader->model;
+    for (int i = 0; i < model->n_blocks; i++) {
+        (void)snprintf(loader->scope, sizeof(loader->scope), "%s%s.%d.", loader->prefix,
+                       loader->layout->tensors.blocks, i);
+        model->blocks[i].window = loader->config->windows[i];
+        if (!add_attention(loader, &model->blocks[i]) || !add_mlp(loader, &model->blocks[i])) {
+            return false;
+        }
+    }
+    model->stored_type = model->blocks[0].mlp_down.matrix.parts[0].type;
+    return true;
+}
+
+/* A tied checkpoint may store its head all the same. As in transformers, one that differs from the
+ * embedding is used. */
+static bool add_head(struct loader *loader) {
+    struct model *model = loader->model;
+    bool is_tied = loader->config->is_tied;
+    if (!is_tied || shards_find(model->files->shards, HEAD_NAME)) {
+        const struct tensor *head =
+            require_tensor(loader, HEAD_NAME, model->vocabulary, model->hidden);
+        const struct weight_part *embedding = &model->token_embedding.parts[0];
+        if (!head || !is_tied || head->type != embedding->type ||
+            memcmp(head->data, embedding->data, head->n_bytes) != 0) {
+            return add_part(loader, head, &model->head);
+        }
+        safetensors_evict(head);
+    }
+    model->head = model->token_embedding;
+    return true;
+}
+
+static bool add_table(struct loader *loader, const char *stem, int n_rows, struct weight *weight) {
+    return add_part(
+        loader, require_in_scope(loader, stem, "weight", n_rows, loader->config->hidden), weight);
+}
+
+static bool add_weights(struct model *model, const struct model_config *config,
+                        struct error *error) {
+    const struct layout *layout = config->family->layout;
+    const struct tensor_names *names = &layout->tensors;
+    char *bare_name = memory_format("%s.weight", names->token_embedding);
+    const char *prefix = shards_find(model->files->shards, bare_name) ? "" : names->prefix;
+    free(bare_name);
+    struct loader loader = {model, config, layout, prefix, "", error};
+    (void)snprintf(loader.scope, sizeof(loader.scope), "%s", prefix);
+    return add_table(&loader, names->token_embedding, model->vocabulary, &model->token_embedding) &&
+           (!names->position_embedding ||
+            add_table(&loader, names->position_embedding, model->max_context,
+                      &model->position_embedding)) &&
+           add_norm(&loader, names->final_norm, model->hidden, &model->final_norm) &&
+           add_head(&loader) && add_blocks(&loader);
+}
+
+static struct model *new_model(const struct model_config *config) {
+    struct model *model = memory_new(1, sizeof(*model));
+    *model = (struct model){
+        .architecture = config->family->model_type,
+        .n_blocks = config->n_blocks,
+        .hidden = config->hidden,
+        .intermediate = config->intermediate,
+        .vocabulary = config->vocabulary,
+        .max_context = config->max_context,
+        .heads = config->heads,
+        .n_eos_tokens = config->n_eos_tokens,
+        .rope_gain = 1,
+        .blocks = memory_new((size_t)config->n_blocks, sizeof(struct model_block)),
+        .files = memory_new(1, sizeof(struct model_files)),
+    };
+    memcpy(model->eos_tokens, config->eos_tokens, sizeof(model->eos_tokens));
+    if (config->has_rope) {
+        model->rope_frequencies =
+            memory_copy(config->rope.frequencies, (size_t)config->heads.size / 2, sizeof(float));
+        model->rope_gain = config->rope.gain;
+    }
+    return model;
+}
+
+struct model *model_open(const char *folder, struct error *error) {
+    struct model_config config;
+    if (!model_config_read(folder, &config, error)) {
+        return NULL;
+    }
+    struct model *model = new_model(&config);
+    model->files->shards = shards_open(folder, error);
+    if (model->files->shards && add_weights(model, &config, error)) {
+        return model;
+    }
+    model_close(model);
+    return NULL;
+}
+
+struct weight_list {
+    struct weight **weights;
+    size_t count;
+    size_t capacity;
+};
+
+static void list_pair(struct weight_list *list, struct weight *first, struct weight *second) {
+    list->weights =
+        memory_grow(list->weights, &list->capacity, list->count + 2, sizeof(struct weight *));
+    if (first->n_parts > 0) {
+        list->weights[list->count++] = first;
+    }
+    if (second->n_parts > 0) {
+        list->weights[list->count++] = second;
+    }
+}
+
+struct weight **model_list_weights(struct model *model, int *n_weights) {
+    struct weight_list list = {0};
+    list_pair(&list, &model->token_embedding, &model->position_embedding);
+    for (int i = 0; i < model->n_blocks; i++) {
+        struct model_block *block = &model->blocks[i];
+        list_pair(&list, &block->qkv.norm.scale, &block->qkv.norm.shift);
+        list_pair(&list, &block->qkv.linear.matrix, &block->qkv.linear.bias);
+        list_pair(&list, &block->qkv.query_norm.scale, &block->qkv.key_norm.scale);
+        list_pair(&list, &block->attention_out.matrix, &block->attention_out.bias);
+        list_pair(&list, &block->mlp_up.norm.scale, &block->mlp_up.norm.shift);
+        list_pair(&list, &block->mlp_up.linear.matrix, &block->mlp_up.linear.bias);
+        list_pair(&list, &block->mlp_down.matrix, &block->mlp_down.bias);
+    }
+    list_pair(&list, &model->final_norm.scale, &model->final_norm.shift);
+    list_pair(&list, &model->head, &(struct weight){0});
+    *n_weights = (int)list.count;
+    return list.weights;
+}
+
+void model_release_files(struct model *model) {
+    struct model_files *files = model->files;
+    if (!files) {
+        return;
+    }
+    for (size_t i = 0; i < files->n_copies; i++) {
+        free(files->copies[i]);
+    }
+    free(files->copies);
+    shards_close(files->shards);
+    free(files);
+    model->files = NULL;
+}
+
+void model_close(struct model *model) {
+    if (!model) {
+        return;
+    }
+    model_release_files(model);
+    free(model->rope_frequencies);
+    free(model->blocks);
+    free(model);
+}
