@@ -1,0 +1,282 @@
+#include "engine/engine.h"
+
+#include <inttypes.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/log.h"
+#include "base/memory.h"
+#include "base/system.h"
+#include "engine/core.h"
+#include "engine/sequence.h"
+#include "engine/sizing.h"
+#include "engine/start.h"
+
+enum {
+    GPU_STUCK_SECONDS = 60,
+    /* One honest step of a large model on a few cores takes minutes. */
+    HOST_STUCK_SECONDS = 600,
+};
+
+/* A sequence to add or, without one, a request to cancel. */
+struct command {
+    struct sequence *sequence;
+    uint64_t request_id;
+};
+
+struct commands {
+    struct command *items;
+    size_t count;
+    size_t capacity;
+};
+
+struct engine {
+    struct engine_options options;
+    struct engine_info info;
+    int stuck_seconds;
+    struct model *own_model; /* these two are NULL after a bare engine_start */
+    struct device *own_device;
+    pthread_t thread;
+
+    /* The engine thread's alone. */
+    struct core *core;
+    struct commands taken;
+
+    /* Guards the rest, and is never held across a step or a callback. */
+    pthread_mutex_t lock;
+    pthread_cond_t wake;
+    struct commands inbox;
+    int64_t n_open; /* accepted, and without their last event */
+    bool is_closing;
+    struct engine_status status;
+    double progress_seconds; /* when the last step ended, or work came to an idle engine */
+};
+
+/* ---- The engine thread ---- */
+
+/* Sleeps while there is nothing to do. False once the engine is closing. */
+static bool apply_commands(struct engine *engine, bool is_busy) {
+    pthread_mutex_lock(&engine->lock);
+    while (!is_busy && engine->inbox.count == 0 && !engine->is_closing) {
+        pthread_cond_wait(&engine->wake, &engine->lock);
+    }
+    struct commands taken = engine->inbox;
+    engine->inbox = engine->taken;
+    bool is_closing = engine->is_closing;
+    pthread_mutex_unlock(&engine->lock);
+
+    for (size_t i = 0; i < taken.count; i++) {
+        if (taken.items[i].sequence != NULL) {
+            scheduler_add(engine->core->scheduler, taken.items[i].sequence);
+        } else {
+            scheduler_cancel(engine->core->scheduler, taken.items[i].request_id);
+        }
+    }
+    taken.count = 0;
+    engine->taken = taken;
+    return !is_closing;
+}
+
+/* The counts go first, so a client that has seen its last event finds its place in the queue free.
+ */
+static void publish(struct engine *engine) {
+    size_t n_events;
+    const struct event *events = scheduler_take_events(engine->core->scheduler, &n_events);
+    int n_ended = 0;
+    for (size_t i = 0; i < n_events; i++) {
+        n_ended += events[i].finish != FINISH_NONE;
+    }
+    struct scheduler_counts counts = scheduler_counts(engine->core->scheduler);
+
+    pthread_mutex_lock(&engine->lock);
+    engine->n_open -= n_ended;
+    engine->status.n_waiting = counts.n_waiting;
+    engine->status.n_running = counts.n_running;
+    engine->status.n_pages_held = counts.n_pages_held;
+    engine->status.n_preemptions = counts.n_preemptions;
+    engine->progress_seconds = system_seconds();
+    pthread_mutex_unlock(&engine->lock);
+
+    if (n_events > 0) {
+        engine->options.on_events(engine->options.context, events, n_events);
+    }
+}
+
+static void fail(struct engine *engine, const struct error *error) {
+    log_error("the device has failed: %s", error->message);
+    pthread_mutex_lock(&engine->lock);
+    engine->status.failed = true;
+    pthread_mutex_unlock(&engine->lock);
+    apply_commands(engine, true);
+    scheduler_end_all(engine->core->scheduler, FINISH_DEVICE_FAULT);
+    publish(engine);
+}
+
+static void *run(void *context) {
+    struct engine *engine = context;
+    struct core *core = engine->core;
+    bool is_open = true;
+    while (is_open || core_is_busy(core)) {
+        is_open = apply_commands(engine, core_is_busy(core));
+        if (!is_open) {
+            scheduler_end_all(core->scheduler, FINISH_CANCELLED);
+        }
+        struct error error;
+        if (!runner_advance(core->runner, core->scheduler, &error)) {
+            fail(engine, &error);
+            break;
+        }
+        publish(engine);
+    }
+    return NULL;
+}
+
+/* ---- Opening and closing ---- */
+
+static void free_engine(struct engine *engine) {
+    core_close(engine->core);
+    if (engine->own_device != NULL) {
+        engine->own_device->calls->close(engine->own_device);
+        model_close(engine->own_model);
+    }
+    pthread_cond_destroy(&engine->wake);
+    pthread_mutex_destroy(&engine->lock);
+    free(engine->inbox.items);
+    free(engine->taken.items);
+    free(engine);
+}
+
+struct engine *engine_start(struct model *model, struct device *device,
+                            const struct engine_options *options, struct error *error) {
+    struct core *core = core_open(model, device, options, error);
+    if (core == NULL) {
+        return NULL;
+    }
+    struct engine *engine = memory_new(1, sizeof(*engine));
+    engine->options = *options;
+    engine->core = core;
+    engine->info = (struct engine_info){
+        .device = device->kind,
+        .dtype = device->kv_type,
+        .vocabulary = model->vocabulary,
+        .max_context = core->limits.max_context,
+        .max_batch = core->limits.max_spans,
+        .max_queue = options->max_queue,
+        .kv_tokens = (int64_t)core->forward.n_pages * PAGE_TOKENS,
+        .eos_tokens = model->eos_tokens,
+        .n_eos_tokens = model->n_eos_tokens,
+    };
+    engine->stuck_seconds = device->is_host ? HOST_STUCK_SECONDS : GPU_STUCK_SECONDS;
+    engine->status.n_pages = core->forward.n_pages;
+    pthread_mutex_init(&engine->lock, NULL);
+    pthread_cond_init(&engine->wake, NULL);
+    int code = pthread_create(&engine->thread, NULL, run, engine);
+    if (code != 0) {
+        error_set(error, "cannot start the engine thread: %s", strerror(code));
+        free_engine(engine);
+        return NULL;
+    }
+    return engine;
+}
+
+static void log_sizes(const struct engine *engine, double n_seconds) {
+    const struct forward *forward = &engine->core->forward;
+    const struct engine_info *info = &engine->info;
+    double mib = 1 << 20;
+    log_info("model: %s, %d blocks, %.0f MiB of %s weights, ready in %.2f s",
+             forward->model->architecture, forward->model->n_blocks,
+             forward->model->weight_bytes / mib, dtype_name(forward->model->stored_type),
+             n_seconds);
+    log_info("KV cache: %" PRId64
+             " tokens in %s (%.0f MiB); context %d, batch %d, %d tokens a step",
+             info->kv_tokens, dtype_name(info->dtype),
+             forward_page_bytes(forward) * forward->n_pages / mib, info->max_context,
+             info->max_batch, engine->core->limits.max_rows);
+}
+
+struct engine *engine_open(const char *folder, const struct engine_options *options,
+                           struct error *error) {
+    double start_seconds = system_seconds();
+    struct model *model = model_open(folder, error);
+    if (model == NULL) {
+        return NULL;
+    }
+    struct device *device = sizing_open_device(model, options, error);
+    struct engine *engine = device != NULL ? engine_start(model, device, options, error) : NULL;
+    if (engine == NULL) {
+        if (device != NULL) {
+            device->calls->close(device);
+        }
+        model_close(model);
+        return NULL;
+    }
+    engine->own_model = model;
+    engine->own_device = device;
+    if (!device->is_host) {
+        model_release_files(model);
+    }
+    log_sizes(engine, system_seconds() - start_seconds);
+    return engine;
+}
+
+void engine_close(struct engine *engine) {
+    pthread_mutex_lock(&engine->lock);
+    engine->is_closing = true;
+    pthread_cond_signal(&engine->wake);
+    pthread_mutex_unlock(&engine->lock);
+    pthread_join(engine->thread, NULL);
+    free_engine(engine);
+}
+
+/* ---- Other threads ---- */
+
+const struct engine_info *engine_info(const struct engine *engine) {
+    return &engine->info;
+}
+
+struct engine_status engine_status(struct engine *engine) {
+    pthread_mutex_lock(&engine->lock);
+    struct engine_status status = engine->status;
+    status.stuck =
+        engine->n_open > 0 && system_seconds() - engine->progress_seconds > engine->stuck_seconds;
+    pthread_mutex_unlock(&engine->lock);
+    return status;
+}
+
+/* The caller holds the lock. */
+static void post(struct engine *engine, struct command command) {
+    struct commands *inbox = &engine->inbox;
+    inbox->items = memory_grow(inbox->items, &inbox->capacity, inbox->count + 1, sizeof(command));
+    inbox->items[inbox->count++] = command;
+    pthread_cond_signal(&engine->wake);
+}
+
+enum submit_result engine_submit(struct engine *engine, const struct request *request) {
+    struct sequence *sequence = sequence_new(request);
+    enum submit_result result = SUBMIT_ACCEPTED;
+    pthread_mutex_lock(&engine->lock);
+    if (engine->status.failed || engine->is_closing) {
+        result = SUBMIT_FAILED;
+    } else if (engine->n_open >= (int64_t)engine->info.max_batch + engine->info.max_queue) {
+        result = SUBMIT_QUEUE_FULL;
+    } else {
+        if (engine->n_open++ == 0) {
+            engine->progress_seconds = system_seconds();
+        }
+        post(engine, (struct command){.sequence = sequence});
+    }
+    pthread_mutex_unlock(&engine->lock);
+    if (result != SUBMIT_ACCEPTED) {
+        sequence_free(sequence);
+    }
+    return result;
+}
+
+void engine_cancel(struct engine *engine, uint64_t request_id) {
+    pthread_mutex_lock(&engine->lock);
+    if (engine->n_open > 0) {
+        post(engine, (struct command){.request_id = request_id});
+    }
+    pthread_mutex_unlock(&engine->lock);
+}

@@ -1,0 +1,114 @@
+#include "engine/sequence.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "base/memory.h"
+
+static bool is_stop_token(const struct request *request, int32_t token) {
+    for (int i = 0; i < request->n_stop_tokens; i++) {
+        if (request->stop_tokens[i] == token) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static void merge_early_biases(struct sequence *sequence) {
+    const struct request *request = &sequence->request;
+    struct token_bias *merged =
+        memory_new(request->n_biases + request->n_stop_tokens, sizeof(*merged));
+    int n_merged = 0;
+    for (int i = 0; i < request->n_stop_tokens; i++) {
+        merged[n_merged++] = (struct token_bias){request->stop_tokens[i], -INFINITY};
+    }
+    for (int i = 0; i < request->n_biases; i++) {
+        if (!is_stop_token(request, request->biases[i].token)) {
+            merged[n_merged++] = request->biases[i];
+        }
+    }
+    sequence->early_biases = merged;
+    sequence->n_early_biases = n_merged;
+}
+
+struct sequence *sequence_new(const struct request *request) {
+    REQUIRE(request->n_prompt >= 1 && request->max_tokens >= 1);
+    REQUIRE(request->n_biases <= REQUEST_MAX_BIASES);
+    REQUIRE(request->n_stop_tokens <= REQUEST_MAX_STOP_TOKENS);
+    struct sequence *sequence = memory_new(1, sizeof(*sequence));
+    sequence->tokens =
+        memory_resize(NULL, (size_t)request->n_prompt + request->max_tokens, sizeof(int32_t));
+    memcpy(sequence->tokens, request->prompt, request->n_prompt * sizeof(int32_t));
+    sequence->n_tokens = request->n_prompt;
+    sequence->request = *request;
+    sequence->request.prompt = sequence->tokens;
+    sequence->request.biases =
+        memory_copy(request->biases, request->n_biases, sizeof(struct token_bias));
+    sequence->request.stop_tokens =
+        memory_copy(request->stop_tokens, request->n_stop_tokens, sizeof(int32_t));
+    if (request->min_tokens > 0) {
+        merge_early_biases(sequence);
+    }
+    sequence->slot = NO_SLOT;
+    sequence->next_logit = request->score_prompt ? 0 : request->n_prompt - 1;
+    return sequence;
+}
+
+void sequence_free(struct sequence *sequence) {
+    REQUIRE(sequence->table.n_pages == 0);
+    free(sequence->early_biases);
+    free((void *)sequence->request.stop_tokens);
+    free((void *)sequence->request.biases);
+    free(sequence->tokens);
+    free(sequence);
+}
+
+int sequence_count_positions(const struct sequence *sequence) {
+    return sequence->request.n_prompt + sequence->request.max_tokens - 1;
+}
+
+int sequence_count_pending(const struct sequence *sequence) {
+    int n_prompt = sequence->request.n_prompt;
+    int n_available = sequence->next_logit < n_prompt ? n_prompt : sequence->next_logit + 1;
+    return n_available - sequence->n_planned;
+}
+
+const struct token_bias *sequence_biases(const struct sequence *sequence, int position,
+                                         int *n_biases) {
+    const struct request *request = &sequence->request;
+    int n_generated = position + 1 - request->n_prompt;
+    if (n_generated < request->min_tokens) {
+        *n_biases = sequence->n_early_biases;
+        return sequence->early_biases;
+    }
+    *n_biases = request->n_biases;
+    return request->biases;
+}
+
+struct event sequence_accept(struct sequence *sequence, int position,
+                             const struct sample_result *result) {
+    const struct request *request = &sequence->request;
+    struct event event = {.request_id = request->id, .result.chosen = result->chosen};
+    if (result->chosen.token == NO_TOKEN) {
+        event.kind = EVENT_END;
+        event.finish = FINISH_BAD_LOGITS;
+        return event;
+    }
+    memcpy(event.result.top, result->top,
+           request->sampling.n_top_logprobs * sizeof(result->top[0]));
+    if (position + 1 < request->n_prompt) {
+        event.kind = EVENT_PROMPT_TOKEN;
+        return event;
+    }
+    REQUIRE(position + 1 == sequence->n_tokens);
+    sequence->tokens[sequence->n_tokens++] = result->chosen.token;
+    event.kind = EVENT_TOKEN;
+    if (is_stop_token(request, result->chosen.token)) {
+        event.finish = FINISH_STOP_TOKEN;
+    } else if (sequence->n_tokens == request->n_prompt + request->max_tokens) {
+        event.finish = FINISH_LENGTH;
+    }
+    return event;
+}

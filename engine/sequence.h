@@ -1,0 +1,55 @@
+/* A request's own copy and its progress. Any thread may make one; from scheduler_add on, it is the
+ * scheduler's. */
+#ifndef GANNET_ENGINE_SEQUENCE_H
+#define GANNET_ENGINE_SEQUENCE_H
+
+#include <sys/queue.h>
+
+#include "engine/request.h"
+#include "kvcache/pages.h"
+
+enum sequence_state {
+    SEQUENCE_WAITING,
+    SEQUENCE_RUNNING,
+    /* These two are planned no further, and keep slot and pages for the steps in flight. */
+    SEQUENCE_PREEMPTED,
+    SEQUENCE_FINISHING,
+};
+
+struct sequence {
+    struct request request;
+    int32_t *tokens; /* the prompt, then each token as it is committed */
+    int n_tokens;
+    /* The request's biases with its stop tokens banned, for draws before min_tokens. */
+    struct token_bias *early_biases;
+    int n_early_biases;
+
+    enum sequence_state state;
+    bool has_ended; /* its last event is out, so results still in flight are dropped */
+    uint64_t arrival;
+    TAILQ_ENTRY(sequence) link;
+    int slot;
+    struct page_table table;
+    int n_steps_in_flight;
+    int n_planned; /* positions in the cache once the steps in flight have run */
+    /* Every position from here on wants logits, and none before it. Preemption resets n_planned
+     * and not this, so recomputing repeats no result. */
+    int next_logit;
+};
+
+struct sequence *sequence_new(const struct request *request);
+/* It holds no pages. */
+void sequence_free(struct sequence *sequence);
+
+/* How many positions a full-length answer computes: the last token is drawn but never read. */
+int sequence_count_positions(const struct sequence *sequence);
+/* How many rows could be planned now, counting a token whose draw is in flight. */
+int sequence_count_pending(const struct sequence *sequence);
+/* The biases for the draw that follows `position`. */
+const struct token_bias *sequence_biases(const struct sequence *sequence, int position,
+                                         int *n_biases);
+/* Takes the result for the logits at `position`, and returns the event that it amounts to. */
+struct event sequence_accept(struct sequence *sequence, int position,
+                             const struct sample_result *result);
+
+#endif

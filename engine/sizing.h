@@ -1,0 +1,34 @@
+/* Turns the options and their defaults into a device, step limits and a pool size. Called at start
+ * by one thread. A refusal gives the numbers and the option to change. */
+#ifndef GANNET_ENGINE_SIZING_H
+#define GANNET_ENGINE_SIZING_H
+
+#include "engine/engine.h"
+#include "engine/model/model.h"
+#include "engine/step.h"
+#include "kernels/device.h"
+
+/* A device's memory, in bytes, once all but the cache has been allocated. */
+struct memory_account {
+    size_t total;
+    size_t free;
+    size_t used; /* by the weights and buffers */
+};
+
+/* Logs the choice and its reason. */
+struct device *sizing_open_device(const struct model *model, const struct engine_options *options,
+                                  struct error *error);
+
+/* max_context is the option's or the model's; the pool may lower a default afterwards. */
+bool sizing_choose_limits(const struct model *model, const struct engine_options *options,
+                          bool is_host, struct step_limits *limits, struct error *error);
+
+/* Refuses, before any time goes into loading, weights that cannot fit on the device. */
+bool sizing_check_weights(const struct model *model, struct device *device, struct error *error);
+
+/* Returns the number of pages, or 0 on failure, and lowers a default max_context to the pool. */
+int sizing_choose_pool(const struct engine_options *options, bool is_host,
+                       struct memory_account memory, size_t page_bytes, struct step_limits *limits,
+                       struct error *error);
+
+#endif

@@ -1,0 +1,45 @@
+/* One step of the model, as flat data. There is no prefill mode or decode mode: decoding is a span
+ * of one token, and a prompt chunk is a longer span. */
+#ifndef GANNET_ENGINE_STEP_H
+#define GANNET_ENGINE_STEP_H
+
+#include "engine/request.h"
+
+/* What no step exceeds. */
+struct step_limits {
+    int max_context;
+    int max_spans; /* also the number of slots */
+    int max_rows;
+    int max_logit_rows; /* this and max_rows are at least max_spans */
+};
+
+struct sequence;
+
+/* `tokens` and `pages` last until the next call on the scheduler, the rest until the commit. */
+struct step_span {
+    struct sequence *sequence;
+    const struct request *request;
+    int slot;
+    int position;
+    int n_rows;
+    /* This many rows at the span's end want logits. A row before the prompt's last scores the next
+     * prompt token; any other draws one. */
+    int n_logit_rows;
+    const int32_t *tokens; /* [n_rows], or NULL for one token that only the device has seen */
+    const int32_t *pages;  /* from position 0 to the span's end */
+    const struct token_bias *biases; /* for the row that draws */
+    int n_biases;
+};
+
+struct step {
+    struct step_span *spans; /* room for max_spans */
+    int n_spans;
+    int n_rows;
+    int n_logit_rows;
+};
+
+static inline int step_count_pages(int n_tokens) {
+    return (n_tokens - 1) / PAGE_TOKENS + 1;
+}
+
+#endif
