@@ -18,6 +18,8 @@ struct text_stream {
     const struct tokenizer *tokenizer;
     struct stop_matcher *matchers;
     size_t n_matchers;
+    int min_tokens;
+    int n_tokens;
     bool keep_stop;
     bool has_ended;
     struct buffer unfinished; /* the first bytes of a character */
@@ -49,6 +51,7 @@ struct text_stream *text_stream_new(const struct tokenizer *tokenizer, struct te
     stream->matchers = memory_new(stops.n_strings, sizeof *stream->matchers);
     stream->n_matchers = stops.n_strings;
     stream->keep_stop = stops.keep;
+    stream->min_tokens = stops.min_tokens;
     for (size_t i = 0; i < stops.n_strings; i++) {
         matcher_init(&stream->matchers[i], stops.strings[i]);
     }
@@ -77,11 +80,12 @@ static bool find_stop(struct text_stream *stream, size_t start, size_t *end) {
         for (size_t i = 0; i < stream->n_matchers; i++) {
             struct stop_matcher *matcher = &stream->matchers[i];
             matcher->n_matched = match_byte(matcher, matcher->n_matched, stream->text.data[at]);
-            if (matcher->n_matched == matcher->length && matcher->length > longest) {
-                longest = matcher->length;
+            if (matcher->n_matched == matcher->length) {
+                longest = matcher->length > longest ? matcher->length : longest;
+                matcher->n_matched = matcher->borders[matcher->length - 1];
             }
         }
-        if (longest > 0) {
+        if (longest > 0 && stream->n_tokens >= stream->min_tokens) {
             *end = stream->keep_stop ? at + 1 : at + 1 - longest;
             return true;
         }
@@ -119,6 +123,7 @@ struct text_step text_stream_push(struct text_stream *stream, int32_t id,
     struct buffer *unfinished = &stream->unfinished;
     struct buffer *text = &stream->text;
 
+    stream->n_tokens++;
     drop_released(stream);
     size_t start = text->length;
     buffer_append(unfinished, bytes, stays_out ? 0 : n_bytes);

@@ -16,7 +16,8 @@ struct text_view {
 struct text_stops {
     const struct text_view *strings; /* none is empty */
     size_t n_strings;
-    bool keep; /* the text ends after the stop string, and not before it */
+    bool keep;      /* the text ends after the stop string, and not before it */
+    int min_tokens; /* a stop string completed by an earlier token than this is ordinary text */
 };
 
 enum text_position {
