@@ -1,0 +1,302 @@
+#include "config/options.h"
+
+#include <ctype.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/json.h"
+#include "base/log.h"
+#include "base/memory.h"
+
+#define VARIABLE_PREFIX "GANNET_"
+
+enum option_type {
+    OPTION_TEXT,
+    OPTION_CHOICE, /* text that is one of the words of `placeholder` */
+    OPTION_INTEGER,
+    OPTION_NUMBER,
+};
+
+struct option {
+    const char *name;
+    const char *placeholder;
+    const char *initial; /* as it would be typed */
+    enum option_type type;
+    size_t offset;
+    double min;
+    double max;
+    const char *help;
+};
+
+static const struct option OPTIONS[] = {
+    {"model", "FOLDER|ID", "HuggingFaceTB/SmolLM2-135M-Instruct", OPTION_TEXT,
+     offsetof(struct options, model), 0, 0, "A checkpoint's folder, or its Hugging Face Hub id."},
+    {"host", "ADDRESS", "127.0.0.1", OPTION_TEXT, offsetof(struct options, host), 0, 0,
+     "Where to listen; 0.0.0.0 or :: opens the server to other machines."},
+    {"port", "N", "8080", OPTION_INTEGER, offsetof(struct options, port), 0, 65535,
+     "The TCP port; 0 picks a free one, which the log names."},
+    {"device", "auto|cuda|cpu", "auto", OPTION_CHOICE, offsetof(struct options, device), 0, 0,
+     "Where the model runs; auto takes a GPU if one can be used."},
+    {"dtype", "auto|bfloat16|float16|float32", "auto", OPTION_CHOICE,
+     offsetof(struct options, dtype), 0, 0,
+     "The type of weights and KV cache on a GPU, and of the KV cache on the CPU."},
+    {"threads", "N", "0", OPTION_INTEGER, offsetof(struct options, threads), 0, 1024,
+     "CPU compute threads; 0 takes every core that the process may use."},
+    {"max-context", "N", "0", OPTION_INTEGER, offsetof(struct options, max_context), 0, 1 << 24,
+     "Most tokens in a request, prompt and output; 0 takes what model and pool allow."},
+    {"max-batch", "N", "0", OPTION_INTEGER, offsetof(struct options, max_batch), 0, 1 << 12,
+     "Most requests running at once; 0 suits the device."},
+    {"max-step-tokens", "N", "0", OPTION_INTEGER, offsetof(struct options, max_step_tokens), 0,
+     1 << 16, "Most tokens in one step, which bounds a prompt's chunks; 0 suits the device."},
+    {"max-queue", "N", "4096", OPTION_INTEGER, offsetof(struct options, max_queue), 0, 1 << 20,
+     "Most requests waiting beyond the batch; one more gets status 429."},
+    {"kv-tokens", "N", "0", OPTION_INTEGER, offsetof(struct options, kv_tokens), 0, INT_MAX,
+     "Tokens in the KV cache's pool; 0 sizes it from the memory at hand."},
+    {"gpu-memory-fraction", "X", "0.9", OPTION_NUMBER,
+     offsetof(struct options, gpu_memory_fraction), 0.01, 1,
+     "The share of the GPU's memory for the weights and the pool."},
+    {"max-new-tokens", "N", "1024", OPTION_INTEGER, offsetof(struct options, max_new_tokens), 1,
+     1 << 24, "Most tokens generated for a request that states no number of its own."},
+    {"max-body-bytes", "N", "4194304", OPTION_INTEGER, offsetof(struct options, max_body_bytes), 1,
+     1 << 30, "The largest request body; a larger one gets status 413."},
+    {"config", "FILE", NULL, OPTION_TEXT, offsetof(struct options, config), 0, 0,
+     "A JSON object of options, with keys such as \"max_batch\"."},
+};
+
+static void *field_of(struct options *options, const struct option *option) {
+    return (char *)options + option->offset;
+}
+
+static bool holds_text(const struct option *option) {
+    return option->type == OPTION_TEXT || option->type == OPTION_CHOICE;
+}
+
+/* Takes every source's spelling: max-batch, max_batch and MAX_BATCH. */
+static const struct option *find_option(const char *name, size_t length) {
+    for (size_t i = 0; i < COUNT_OF(OPTIONS); i++) {
+        const char *known = OPTIONS[i].name;
+        size_t n_same = 0;
+        while (n_same < length &&
+               known[n_same] ==
+                   (name[n_same] == '_' ? '-' : tolower((unsigned char)name[n_same]))) {
+            n_same++;
+        }
+        if (n_same == length && known[length] == '\0') {
+            return &OPTIONS[i];
+        }
+    }
+    return NULL;
+}
+
+static bool is_choice(const char *choices, const char *text) {
+    for (const char *word = choices; *word != '\0'; word += strspn(word, "|")) {
+        size_t length = strcspn(word, "|");
+        if (length == strlen(text) && memcmp(word, text, length) == 0) {
+            return true;
+        }
+        word += length;
+    }
+    return false;
+}
+
+static bool set_text(char **field, const struct option *option, const char *text,
+                     struct error *error) {
+    if (text[0] == '\0') {
+        return error_set(error, "must not be empty");
+    }
+    if (option->type == OPTION_CHOICE && !is_choice(option->placeholder, text)) {
+        return error_set(error, "must be one of %s, not \"%s\"", option->placeholder, text);
+    }
+    free(*field);
+    *field = memory_format("%s", text);
+    return true;
+}
+
+static bool set_option(struct options *options, const struct option *option, const char *text,
+                       struct error *error) {
+    void *field = field_of(options, option);
+    if (holds_text(option)) {
+        return set_text(field, option, text, error);
+    }
+    bool is_integer = option->type == OPTION_INTEGER;
+    char *end = NULL;
+    double value = is_integer ? (double)strtoll(text, &end, 10) : strtod(text, &end);
+    bool in_range = value >= option->min && value <= option->max;
+    if (end == text || *end != '\0' || !in_range) {
+        return error_set(error, "must be %s from %.10g to %.10g, not \"%s\"",
+                         is_integer ? "an integer" : "a number", option->min, option->max, text);
+    }
+    if (is_integer) {
+        *(int *)field = (int)value;
+    } else {
+        *(double *)field = value;
+    }
+    return true;
+}
+
+static bool read_flags(struct options *options, char *const *arguments, struct error *error) {
+    for (char *const *next = arguments; *next != NULL; next++) {
+        const char *word = *next;
+        if (strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0) {
+            options->command = COMMAND_HELP;
+            return true;
+        }
+        if (strcmp(word, "--version") == 0) {
+            options->command = COMMAND_VERSION;
+            return true;
+        }
+        if (word[0] != '-') {
+            return error_set(error, "unexpected argument \"%s\"; name a model with --model", word);
+        }
+        size_t length = strcspn(word, "=");
+        const struct option *option = word[1] == '-' ? find_option(word + 2, length - 2) : NULL;
+        if (option == NULL) {
+            return error_set(error, "unknown flag %.*s; --help lists them", (int)length, word);
+        }
+        bool is_joined = word[length] == '=';
+        if (!is_joined && (next[1] == NULL || strncmp(next[1], "--", 2) == 0)) {
+            return error_set(error, "flag --%s needs a value", option->name);
+        }
+        if (!set_option(options, option, is_joined ? word + length + 1 : *++next, error)) {
+            return error_prefix(error, "flag --%s", option->name);
+        }
+    }
+    return true;
+}
+
+/* For a Service named gannet, or gannet-anything, Kubernetes sets GANNET_PORT=tcp://10.0.0.1:80,
+ * GANNET_PORT_80_TCP_ADDR, GANNET_SERVICE_HOST and more in every pod of the namespace. */
+static bool is_service_link(const char *pair) {
+    return strstr(pair, "_PORT=tcp://") != NULL || strstr(pair, "_PORT_") != NULL ||
+           strstr(pair, "_SERVICE_") != NULL;
+}
+
+static bool read_variables(struct options *options, char *const *environment, struct error *error) {
+    size_t n_prefix = strlen(VARIABLE_PREFIX);
+    for (char *const *next = environment; *next != NULL; next++) {
+        const char *pair = *next;
+        const char *equals = strchr(pair, '=');
+        if (strncmp(pair, VARIABLE_PREFIX, n_prefix) != 0 || equals == NULL || equals[1] == '\0') {
+            continue;
+        }
+        int length = (int)(equals - pair);
+        const struct option *option = find_option(pair + n_prefix, (size_t)length - n_prefix);
+        if (is_service_link(pair) && (option == NULL || !holds_text(option))) {
+            continue;
+        }
+        if (option == NULL) {
+            log_warning("variable %.*s names no option, and is ignored", length, pair);
+        } else if (!set_option(options, option, equals + 1, error)) {
+            return error_prefix(error, "variable %.*s", length, pair);
+        }
+    }
+    return true;
+}
+
+static bool read_member(struct options *options, const struct option *option, const cJSON *member,
+                        struct error *error) {
+    void *field = field_of(options, option);
+    if (option->type == OPTION_INTEGER) {
+        return json_int(member, (int)option->min, (int)option->max, field, error);
+    }
+    if (option->type == OPTION_NUMBER) {
+        return json_double(member, option->min, option->max, field, error);
+    }
+    const char *text = NULL;
+    if (!json_string(member, &text, error)) {
+        return false;
+    }
+    return set_text(field, option, text, error) || error_prefix(error, "%s", member->string);
+}
+
+static bool read_members(struct options *options, const cJSON *object, struct error *error) {
+    const cJSON *seen[COUNT_OF(OPTIONS)] = {0};
+    for (const cJSON *member = object->child; member != NULL; member = member->next) {
+        const struct option *option = find_option(member->string, strlen(member->string));
+        if (option == NULL || field_of(options, option) == &options->config) {
+            return error_set(error, "unknown key \"%s\"", member->string);
+        }
+        if (cJSON_IsNull(member)) {
+            continue;
+        }
+        if (!read_member(options, option, member, error)) {
+            return false;
+        }
+        const cJSON **earlier = &seen[option - OPTIONS];
+        if (*earlier != NULL && !cJSON_Compare(*earlier, member, true)) {
+            return error_set(error, "key \"%s\" is given twice with two values", member->string);
+        }
+        *earlier = member;
+    }
+    return true;
+}
+
+static bool read_file(struct options *options, const char *path, struct error *error) {
+    cJSON *object = json_read_file(path, error);
+    if (object == NULL) {
+        return false;
+    }
+    bool ok = read_members(options, object, error) || error_prefix(error, "%s", path);
+    cJSON_Delete(object);
+    return ok;
+}
+
+static const char *config_variable(char *const *environment) {
+    const char *start = VARIABLE_PREFIX "CONFIG=";
+    size_t length = strlen(start);
+    for (char *const *next = environment; *next != NULL; next++) {
+        if (strncmp(*next, start, length) == 0 && (*next)[length] != '\0') {
+            return *next + length;
+        }
+    }
+    return NULL;
+}
+
+bool options_read(struct options *options, char *const *arguments, char *const *environment,
+                  struct error *error) {
+    *options = (struct options){0};
+    for (size_t i = 0; i < COUNT_OF(OPTIONS); i++) {
+        if (OPTIONS[i].initial != NULL) {
+            REQUIRE(set_option(options, &OPTIONS[i], OPTIONS[i].initial, error));
+        }
+    }
+    if (!read_flags(options, arguments, error)) {
+        return false;
+    }
+    if (options->command != COMMAND_SERVE) {
+        return true;
+    }
+    /* The file ranks lowest, yet the others name it. So the flags were read once to find it, and
+     * are read again on top of the rest. */
+    const char *path = options->config != NULL ? options->config : config_variable(environment);
+    return (path == NULL || read_file(options, path, error)) &&
+           read_variables(options, environment, error) && read_flags(options, arguments, error);
+}
+
+void options_free(struct options *options) {
+    for (size_t i = 0; i < COUNT_OF(OPTIONS); i++) {
+        if (holds_text(&OPTIONS[i])) {
+            free(*(char **)field_of(options, &OPTIONS[i]));
+        }
+    }
+    *options = (struct options){0};
+}
+
+void options_write_help(struct buffer *out) {
+    buffer_append_text(out, "Usage: gannet [options]\n\n"
+                            "Serves a Hugging Face language model over HTTP.\n\n");
+    for (size_t i = 0; i < COUNT_OF(OPTIONS); i++) {
+        const struct option *option = &OPTIONS[i];
+        buffer_format(out, "  --%s %s", option->name, option->placeholder);
+        if (option->initial != NULL) {
+            buffer_format(out, "  (default: %s)", option->initial);
+        }
+        buffer_format(out, "\n      %s\n", option->help);
+    }
+    buffer_append_text(
+        out, "  --help, --version\n\n"
+             "Each option is also a variable and a key of the --config file: --max-batch 8,\n"
+             "GANNET_MAX_BATCH=8 or {\"max_batch\": 8}. Flags outrank variables, which outrank\n"
+             "the file. Downloads honour HF_TOKEN, HF_HOME, HF_ENDPOINT and HF_HUB_OFFLINE.\n");
+}

@@ -1,0 +1,45 @@
+/* The program's options. One table gives the flags, the GANNET_* variables, the keys of the JSON
+ * file and the help, and the sources rank in that order. Only `main` calls this, once. */
+#ifndef GANNET_CONFIG_OPTIONS_H
+#define GANNET_CONFIG_OPTIONS_H
+
+#include "base/buffer.h"
+#include "base/error.h"
+
+#define GANNET_VERSION "0.1.0"
+
+enum command {
+    COMMAND_SERVE,
+    COMMAND_HELP,
+    COMMAND_VERSION,
+};
+
+/* Owns its strings. The table in options.c says what each field means. */
+struct options {
+    enum command command;
+    char *config; /* NULL without a file */
+    char *model;
+    char *host;
+    int port;
+    char *device;
+    char *dtype;
+    int threads;
+    int max_context;
+    int max_batch;
+    int max_step_tokens;
+    int max_queue;
+    int kv_tokens;
+    double gpu_memory_fraction;
+    int max_new_tokens;
+    int max_body_bytes;
+};
+
+/* Both lists end in NULL: the words after the program's name, and NAME=value pairs. A message names
+ * the option and its source. The caller frees the options even after a failure. */
+bool options_read(struct options *options, char *const *arguments, char *const *environment,
+                  struct error *error);
+void options_free(struct options *options);
+
+void options_write_help(struct buffer *out);
+
+#endif

@@ -1,0 +1,71 @@
+/* A wire dialect: it reads a body into a completion, and spells that completion's deltas. It never
+ * sees a socket or the engine. One thread at a time works on one reply. */
+#ifndef GANNET_SERVER_DIALECT_H
+#define GANNET_SERVER_DIALECT_H
+
+#include "base/json.h"
+#include "server/completion.h"
+
+enum delta_kind {
+    DELTA_PROMPT, /* under score_prompt, each of the prompt's tokens; the first has no logprob */
+    DELTA_TOKEN,
+};
+
+enum ending {
+    ENDING_NONE,
+    ENDING_LENGTH,
+    ENDING_EOS,
+    ENDING_STOP, /* a stop string or stop token of the request's own */
+};
+
+struct delta_token {
+    int32_t id;
+    struct text_view text; /* may hold a part of a character, unless it was generated */
+    float logprob;         /* finite */
+    bool is_special;
+};
+
+/* All that it points to lasts only for the call. */
+struct delta {
+    enum delta_kind kind;
+    int index; /* among the deltas of its kind, from 0 */
+    struct delta_token token;
+    const struct delta_token *top; /* the likeliest tokens in the place of a generated one */
+    int n_top;
+    struct text_view text; /* what the generated text grows by */
+    enum ending ending;    /* ENDING_NONE for all but the last */
+};
+
+enum failure {
+    FAILURE_BAD_JSON,
+    FAILURE_INVALID,
+    FAILURE_NOT_FOUND,
+    FAILURE_WRONG_METHOD,
+    FAILURE_TOO_LARGE,
+    FAILURE_OVERLOADED,
+    FAILURE_UNAVAILABLE, /* loading, or shutting down */
+    FAILURE_GENERATION,
+};
+
+struct dialect {
+    /* Returns the reply's own state, or NULL for an invalid request. */
+    void *(*read)(const cJSON *body, struct completion *completion, struct error *error);
+    /* Appends a stream's events, if the delta makes any; or else nothing until the last delta, and
+     * then the whole reply. */
+    void (*write)(void *reply, const struct completion *completion, const struct delta *delta,
+                  struct buffer *out);
+    void (*free_reply)(void *reply);
+    /* Appends the JSON of an error, and returns the HTTP status that goes with it. */
+    int (*write_failure)(enum failure failure, const char *message, struct buffer *out);
+};
+
+/* A request that has been read and prepared. It owns the completion and the reply. */
+struct order {
+    const struct dialect *dialect;
+    struct completion completion;
+    void *reply; /* NULL until it has been read */
+};
+
+void order_free(struct order *order);
+
+#endif

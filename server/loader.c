@@ -1,0 +1,57 @@
+#include "server/loader.h"
+
+#include <stdlib.h>
+#include <time.h>
+
+#include "engine/model/hub.h"
+
+enum {
+    STOP_WAIT_SECONDS = 2
+};
+
+struct tokenizer_opening {
+    const char *folder;
+    struct tokenizer *tokenizer;
+    struct error error;
+};
+
+static void *open_tokenizer(void *context) {
+    struct tokenizer_opening *opening = context;
+    opening->tokenizer = tokenizer_open(opening->folder, &opening->error);
+    return NULL;
+}
+
+static void open_folder(struct loader *loader, const char *folder) {
+    struct tokenizer_opening opening = {.folder = folder};
+    pthread_t thread;
+    REQUIRE(pthread_create(&thread, NULL, open_tokenizer, &opening) == 0);
+    loader->engine = engine_open(folder, &loader->options, &loader->error);
+    pthread_join(thread, NULL);
+    loader->tokenizer = opening.tokenizer;
+    if (loader->engine != NULL) {
+        loader->error = opening.error;
+    }
+}
+
+static void *load(void *context) {
+    struct loader *loader = context;
+    char *folder = hub_resolve(loader->model, &loader->stop, &loader->error);
+    if (folder != NULL) {
+        open_folder(loader, folder);
+    }
+    free(folder);
+    loop_post(loader->loop, &loader->done);
+    return NULL;
+}
+
+void loader_start(struct loader *loader) {
+    REQUIRE(pthread_create(&loader->thread, NULL, load, loader) == 0);
+}
+
+bool loader_stop(struct loader *loader) {
+    atomic_store(&loader->stop, true);
+    struct timespec deadline;
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_sec += STOP_WAIT_SECONDS;
+    return pthread_timedjoin_np(loader->thread, NULL, &deadline) == 0;
+}

@@ -1,0 +1,34 @@
+/* Finds and opens the model away from the loop, which answers probes and signals meanwhile. The
+ * tokenizer and the engine open side by side. Called on the loop's thread. */
+#ifndef GANNET_SERVER_LOADER_H
+#define GANNET_SERVER_LOADER_H
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "engine/engine.h"
+#include "engine/text/tokenizer.h"
+#include "server/loop.h"
+
+struct loader {
+    /* Set by the caller. */
+    const char *model;
+    struct engine_options options;
+    struct loop *loop;
+    struct task done; /* posted when the results are set */
+
+    /* The results, which the caller closes. If either is NULL, `error` says why. */
+    struct engine *engine;
+    struct tokenizer *tokenizer;
+    struct error error;
+
+    pthread_t thread;
+    atomic_bool stop;
+};
+
+void loader_start(struct loader *loader);
+/* Ends a download, and waits a moment for the thread. Returns false if that is still opening the
+ * model, which cannot be interrupted. */
+bool loader_stop(struct loader *loader);
+
+#endif

@@ -1,0 +1,234 @@
+#include "server/routes.h"
+
+#include <inttypes.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "server/tgi.h"
+
+enum {
+    /* A body this small is read in less time than a trip to a worker and back takes. */
+    MAX_INLINE_BODY_BYTES = 2048
+};
+
+static const struct json_limits BODY_LIMITS = {.max_depth = 64, .max_values = 500000};
+
+/* A GET route has `get`. A POST route with `post` answers from the body alone, on any thread; one
+ * without it generates. */
+struct route {
+    const char *path;
+    const struct dialect *dialect;
+    int (*get)(const struct service *service, struct buffer *out);
+    bool (*post)(const cJSON *body, const struct served_model *model, struct buffer *out,
+                 struct error *error);
+};
+
+static int get_health(const struct service *service, struct buffer *out) {
+    struct engine_status status = engine_status(service->engine);
+    if (status.failed || status.stuck) {
+        return TGI_GENERATE.write_failure(
+            FAILURE_UNAVAILABLE, status.failed ? "the device has failed" : "the engine is stuck",
+            out);
+    }
+    buffer_format(out,
+                  "{\"waiting\":%d,\"running\":%d,\"kv_pages\":%d,\"kv_pages_held\":%d,"
+                  "\"preemptions\":%" PRIu64 "}",
+                  status.n_waiting, status.n_running, status.n_pages, status.n_pages_held,
+                  status.n_preemptions);
+    return HTTP_OK;
+}
+
+static int get_info(const struct service *service, struct buffer *out) {
+    tgi_write_info(&service->model, service->version, out);
+    return HTTP_OK;
+}
+
+static const struct route ROUTES[] = {
+    {.path = "/generate", .dialect = &TGI_GENERATE},
+    {.path = "/generate_stream", .dialect = &TGI_GENERATE_STREAM},
+    {.path = "/", .dialect = &TGI_ROOT},
+    {.path = "/tokenize", .dialect = &TGI_GENERATE, .post = tgi_tokenize},
+    {.path = "/info", .dialect = &TGI_GENERATE, .get = get_info},
+    {.path = "/health", .dialect = &TGI_GENERATE, .get = get_health},
+};
+
+static const struct route NO_ROUTE = {.dialect = &TGI_GENERATE};
+
+static const char *allowed_methods(const struct route *route) {
+    return route->get != NULL ? "GET, HEAD" : "POST";
+}
+
+static void refuse(struct exchange *exchange, const struct route *route, enum failure failure,
+                   const char *message) {
+    struct http_header header = {0};
+    if (failure == FAILURE_WRONG_METHOD) {
+        header = (struct http_header){"Allow", allowed_methods(route)};
+    } else if (failure == FAILURE_OVERLOADED || failure == FAILURE_UNAVAILABLE) {
+        header = (struct http_header){"Retry-After", "1"};
+    }
+    struct buffer out = {0};
+    int status = route->dialect->write_failure(failure, message, &out);
+    http_reply(exchange, status, header, &out);
+}
+
+/* ---- Bodies ---- */
+
+/* A POST on its way. read_body may run on a worker, and so leaves the exchange alone. */
+struct post {
+    const struct service *service;
+    const struct route *route;
+    struct exchange *exchange;
+    atomic_bool is_abandoned; /* the client has left, and the exchange with it */
+    struct job job;
+    struct buffer body;
+
+    bool ok;
+    enum failure failure;
+    struct error error;
+    struct buffer answer; /* of a route with `post` */
+    struct order order;   /* of one without */
+};
+
+static bool read_object(struct post *post, const cJSON *body) {
+    const struct served_model *model = &post->service->model;
+    struct order *order = &post->order;
+    if (!cJSON_IsObject(body)) {
+        return error_set(&post->error, "the body must be a JSON object");
+    }
+    if (post->route->post != NULL) {
+        return post->route->post(body, model, &post->answer, &post->error);
+    }
+    order->reply = order->dialect->read(body, &order->completion, &post->error);
+    return order->reply != NULL && completion_prepare(&order->completion, model, &post->error);
+}
+
+static void read_body(void *context) {
+    struct post *post = context;
+    if (atomic_load(&post->is_abandoned)) {
+        return;
+    }
+    const char *text = post->body.length > 0 ? post->body.data : "";
+    cJSON *body = json_parse(text, post->body.length, BODY_LIMITS, &post->error);
+    post->ok = body != NULL ? read_object(post, body)
+                            : error_prefix(&post->error, "cannot read the body as JSON");
+    post->failure = body != NULL ? FAILURE_INVALID : FAILURE_BAD_JSON;
+    cJSON_Delete(body);
+}
+
+static void submit(struct post *post) {
+    const struct service *service = post->service;
+    enum submit_result result = relay_submit(service->relay, service->engine, &service->model,
+                                             &post->order, post->exchange);
+    if (result == SUBMIT_ACCEPTED) {
+        post->order = (struct order){0};
+    } else if (result == SUBMIT_QUEUE_FULL) {
+        refuse(post->exchange, post->route, FAILURE_OVERLOADED,
+               "the queue is full; try again shortly");
+    } else {
+        refuse(post->exchange, post->route, FAILURE_GENERATION, "the device has failed");
+    }
+}
+
+static void answer_post(struct post *post) {
+    if (!post->ok) {
+        refuse(post->exchange, post->route, post->failure, post->error.message);
+    } else if (post->route->post != NULL) {
+        http_reply(post->exchange, HTTP_OK, (struct http_header){0}, &post->answer);
+    } else {
+        submit(post);
+    }
+}
+
+static void finish_post(void *context) {
+    struct post *post = context;
+    if (!atomic_load(&post->is_abandoned)) {
+        answer_post(post);
+    }
+    buffer_free(&post->body);
+    buffer_free(&post->answer);
+    order_free(&post->order);
+    free(post);
+}
+
+static void abandon_post(void *context) {
+    struct post *post = context;
+    atomic_store(&post->is_abandoned, true);
+}
+
+static void start_post(const struct service *service, const struct route *route,
+                       struct exchange *exchange, struct buffer *body) {
+    struct post *post = memory_new(1, sizeof(*post));
+    post->service = service;
+    post->route = route;
+    post->exchange = exchange;
+    post->body = *body;
+    *body = (struct buffer){0};
+    post->order = (struct order){.dialect = route->dialect, .completion = completion_new()};
+    if (post->body.length <= MAX_INLINE_BODY_BYTES) {
+        read_body(post);
+        finish_post(post);
+        return;
+    }
+    post->job = (struct job){.work = read_body, .done = {.run = finish_post, .context = post}};
+    http_on_gone(exchange, abandon_post, post);
+    workers_run(service->workers, &post->job);
+}
+
+/* ---- Dispatch ---- */
+
+static const struct route *find_route(const char *path) {
+    for (size_t i = 0; i < COUNT_OF(ROUTES); i++) {
+        if (strcmp(ROUTES[i].path, path) == 0) {
+            return &ROUTES[i];
+        }
+    }
+    return &NO_ROUTE;
+}
+
+static bool allows(const struct route *route, const char *method) {
+    if (route->get != NULL) {
+        return strcmp(method, "GET") == 0 || strcmp(method, "HEAD") == 0;
+    }
+    return strcmp(method, "POST") == 0;
+}
+
+static bool admit(const struct service *service, const struct route *route,
+                  const struct http_request *request, enum failure *failure, struct error *error) {
+    if (route == &NO_ROUTE) {
+        *failure = FAILURE_NOT_FOUND;
+        return error_set(error, "there is no route %s", request->path);
+    }
+    if (!allows(route, request->method)) {
+        *failure = FAILURE_WRONG_METHOD;
+        return error_set(error, "%s takes %s, not %s", route->path, allowed_methods(route),
+                         request->method);
+    }
+    if (request->is_too_large) {
+        *failure = FAILURE_TOO_LARGE;
+        return error_set(error, "the body is larger than the limit of %zu bytes",
+                         service->max_body_bytes);
+    }
+    *failure = FAILURE_UNAVAILABLE;
+    if (service->is_draining) {
+        return error_set(error, "the server is shutting down");
+    }
+    return service->engine != NULL || error_set(error, "the model is still loading");
+}
+
+void routes_handle(void *context, struct exchange *exchange, const struct http_request *request) {
+    const struct service *service = context;
+    const struct route *route = find_route(request->path);
+    enum failure failure;
+    struct error error;
+    if (!admit(service, route, request, &failure, &error)) {
+        refuse(exchange, route, failure, error.message);
+    } else if (route->get != NULL) {
+        struct buffer out = {0};
+        int status = route->get(service, &out);
+        http_reply(exchange, status, (struct http_header){0}, &out);
+    } else {
+        start_post(service, route, exchange, request->body);
+    }
+}

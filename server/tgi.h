@@ -1,0 +1,16 @@
+/* The dialect of Hugging Face's text-generation-inference (TGI); docs/api.md is its reference. */
+#ifndef GANNET_SERVER_TGI_H
+#define GANNET_SERVER_TGI_H
+
+#include "server/dialect.h"
+
+extern const struct dialect TGI_GENERATE;
+extern const struct dialect TGI_GENERATE_STREAM; /* streams whatever the body says */
+extern const struct dialect TGI_ROOT;            /* a whole reply is an array of one */
+
+/* Appends the reply to a /tokenize body. Any thread. */
+bool tgi_tokenize(const cJSON *body, const struct served_model *model, struct buffer *out,
+                  struct error *error);
+void tgi_write_info(const struct served_model *model, const char *version, struct buffer *out);
+
+#endif
