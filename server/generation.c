@@ -131,7 +131,8 @@ static struct text_stream *open_text(const struct tokenizer *tokenizer,
     }
     struct text_stops stops = {.strings = strings,
                                .n_strings = (size_t)completion->n_stops,
-                               .keep = completion->keep_stop};
+                               .keep = completion->keep_stop,
+                               .min_tokens = completion->min_tokens};
     return text_stream_new(tokenizer, stops);
 }
 
