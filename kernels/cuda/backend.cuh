@@ -1,0 +1,40 @@
+/* The CUDA back end's state, shared by its device calls, its loader and its ops. */
+#ifndef GANNET_KERNELS_CUDA_BACKEND_CUH
+#define GANNET_KERNELS_CUDA_BACKEND_CUH
+
+#include <vector>
+
+#include "kernels/cuda/attention.cuh"
+#include "kernels/cuda/product.cuh"
+
+struct cuda_device : device {
+    queue q;
+    struct products *products;
+    int n_threads;
+    cudaEvent_t events[DEVICE_EVENTS];
+    std::vector<void *> allocations;
+    std::vector<void *> pinned_allocations;
+    std::vector<cudaGraphExec_t> recordings;
+
+    /* From `reserve` on. */
+    struct workload workload;
+    void *normed;  /* [rows, hidden] */
+    void *product; /* [rows, the widest product's outputs] */
+    float2 *rotations;
+    float *sample_scratch;
+    attention_plan plan;
+
+    bool has_rope; /* as the last `plan` found */
+};
+
+inline cuda_device &cuda_of(device *base) {
+    return *static_cast<cuda_device *>(base);
+}
+
+const struct ops *cuda_ops();
+
+bool cuda_reserve(device *base, const workload *workload, struct error *error);
+/* Leaves each weight as one part of the device's type, with zero rows up to ROW_ALIGNMENT. */
+bool cuda_load(device *base, weight *const *weights, int n_weights, struct error *error);
+
+#endif

@@ -1,0 +1,188 @@
+/* Opening the GPU, and its memory, events and graphs. It uses the first visible card. */
+#include <algorithm>
+#include <cstdio>
+#include <unistd.h>
+
+#include "kernels/cuda/backend.cuh"
+
+constexpr double BYTES_PER_GIB = 1 << 30;
+constexpr int LEAST_MAJOR_CAPABILITY = 8;
+
+static void memory(device *base, size_t *free_bytes, size_t *total_bytes) {
+    *free_bytes = 0;
+    *total_bytes = 0;
+    cuda_of(base).q.check(cudaMemGetInfo(free_bytes, total_bytes));
+}
+
+static void *allocate(device *base, size_t n_bytes, struct error *error) {
+    void *pointer = nullptr;
+    cudaError_t status = cudaMalloc(&pointer, std::max<size_t>(n_bytes, 1));
+    if (status != cudaSuccess) {
+        size_t free_bytes;
+        size_t total_bytes;
+        memory(base, &free_bytes, &total_bytes);
+        error_set(error, "cannot allocate %.2f GiB on the GPU, where %.2f of %.2f GiB are free: %s",
+                  n_bytes / BYTES_PER_GIB, free_bytes / BYTES_PER_GIB, total_bytes / BYTES_PER_GIB,
+                  cudaGetErrorString(status));
+        return nullptr;
+    }
+    cuda_of(base).allocations.push_back(pointer);
+    return pointer;
+}
+
+static void *allocate_pinned(device *base, size_t n_bytes, struct error *error) {
+    void *pointer = nullptr;
+    cudaError_t status = cudaMallocHost(&pointer, std::max<size_t>(n_bytes, 1));
+    if (status != cudaSuccess) {
+        error_set(error, "cannot pin %zu bytes of host memory: %s", n_bytes,
+                  cudaGetErrorString(status));
+        return nullptr;
+    }
+    cuda_of(base).pinned_allocations.push_back(pointer);
+    return pointer;
+}
+
+static void copy(device *base, void *to, const void *from, size_t n_bytes) {
+    queue &q = cuda_of(base).q;
+    q.check(cudaMemcpyAsync(to, from, n_bytes, cudaMemcpyDefault, q.stream));
+}
+
+static void event_mark(device *base, int event) {
+    cuda_device &d = cuda_of(base);
+    d.q.check(cudaEventRecord(d.events[event], d.q.stream));
+}
+
+static bool event_wait(device *base, int event, struct error *error) {
+    cuda_device &d = cuda_of(base);
+    d.q.check(cudaEventSynchronize(d.events[event]));
+    return d.q.failure == nullptr || error_set(error, "the GPU has failed: %s", d.q.failure);
+}
+
+static recording *record(device *base, void (*enqueue)(void *context), void *context) {
+    cuda_device &d = cuda_of(base);
+    cudaGraph_t graph = nullptr;
+    cudaGraphExec_t runnable = nullptr;
+    d.q.check(cudaStreamBeginCapture(d.q.stream, cudaStreamCaptureModeRelaxed));
+    enqueue(context);
+    d.q.check(cudaStreamEndCapture(d.q.stream, &graph));
+    if (graph != nullptr) {
+        d.q.check(cudaGraphInstantiate(&runnable, graph));
+        d.q.check(cudaGraphDestroy(graph));
+    }
+    if (runnable != nullptr) {
+        d.recordings.push_back(runnable);
+    }
+    return reinterpret_cast<recording *>(runnable);
+}
+
+static void replay(device *base, recording *recorded) {
+    queue &q = cuda_of(base).q;
+    if (q.failure == nullptr) {
+        q.check(cudaGraphLaunch(reinterpret_cast<cudaGraphExec_t>(recorded), q.stream));
+    }
+}
+
+static void close_device(device *base) {
+    cuda_device *d = &cuda_of(base);
+    if (d->q.stream != nullptr) {
+        cudaStreamSynchronize(d->q.stream);
+        cudaStreamDestroy(d->q.stream);
+    }
+    for (cudaGraphExec_t runnable : d->recordings) {
+        cudaGraphExecDestroy(runnable);
+    }
+    for (cudaEvent_t event : d->events) {
+        if (event != nullptr) {
+            cudaEventDestroy(event);
+        }
+    }
+    for (void *pointer : d->allocations) {
+        cudaFree(pointer);
+    }
+    for (void *pointer : d->pinned_allocations) {
+        cudaFreeHost(pointer);
+    }
+    products_close(d->products);
+    delete d;
+}
+
+static const device_calls *cuda_calls() {
+    static const device_calls calls = {cuda_reserve, cuda_load, allocate,    allocate_pinned,
+                                       memory,       copy,      event_mark,  event_wait,
+                                       record,       replay,    close_device};
+    return &calls;
+}
+
+static bool find_card(cudaDeviceProp *properties, bool *gpu_present, struct error *error) {
+    constexpr int VERSION_MAJOR_UNIT = 1000;
+    int driver_version = 0;
+    cudaDriverGetVersion(&driver_version);
+    cudaError_t status = cudaGetDeviceProperties(properties, 0);
+    bool has_driver = driver_version != 0 && status != cudaErrorStubLibrary;
+    *gpu_present = status == cudaSuccess || access("/dev/nvidiactl", F_OK) == 0;
+    if (!has_driver) {
+        return error_set(error, "no NVIDIA driver (libcuda.so.1) was found; install one, and in "
+                                "Docker pass --gpus all");
+    }
+    if (status == cudaErrorInsufficientDriver) {
+        return error_set(error,
+                         "the NVIDIA driver supports CUDA %d, but this build needs CUDA %d; update "
+                         "the driver, or build with an older toolkit",
+                         driver_version / VERSION_MAJOR_UNIT, CUDART_VERSION / VERSION_MAJOR_UNIT);
+    }
+    if (status != cudaSuccess) {
+        return error_set(error,
+                         "CUDA does not start (%s); check nvidia-smi and CUDA_VISIBLE_DEVICES",
+                         cudaGetErrorString(status));
+    }
+    if (properties->major < LEAST_MAJOR_CAPABILITY) {
+        return error_set(error, "the %s has compute capability %d.%d; use a card of %d.0 or later",
+                         properties->name, properties->major, properties->minor,
+                         LEAST_MAJOR_CAPABILITY);
+    }
+    return true;
+}
+
+static bool start_queue(cuda_device &d, const cudaDeviceProp &properties, struct error *error) {
+    d.q.check(cudaStreamCreateWithFlags(&d.q.stream, cudaStreamNonBlocking));
+    for (cudaEvent_t &event : d.events) {
+        d.q.check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+    }
+    if (d.q.failure != nullptr) {
+        return error_set(error, "the %s cannot be used (%s); check nvidia-smi for what holds it",
+                         properties.name, d.q.failure);
+    }
+    cudaError_t status = card_probe(&d.q.card);
+    if (status != cudaSuccess) {
+        return error_set(error,
+                         "this build has no code that the %s (sm_%d%d) runs (%s); build it again "
+                         "without CUDA_ARCH, with a toolkit no newer than the driver",
+                         properties.name, properties.major, properties.minor,
+                         cudaGetErrorString(status));
+    }
+    return true;
+}
+
+device *cuda_open(int n_threads, enum dtype type, bool *gpu_present, struct error *error) {
+    cudaDeviceProp properties = {};
+    if (!find_card(&properties, gpu_present, error)) {
+        return nullptr;
+    }
+    REQUIRE(type != DTYPE_F32);
+    auto *d = new cuda_device();
+    d->calls = cuda_calls();
+    d->ops = cuda_ops();
+    d->kind = "cuda";
+    d->activation_type = type;
+    d->kv_type = type;
+    d->n_threads = n_threads;
+    if (!start_queue(*d, properties, error) ||
+        (d->products = products_open(type, error)) == nullptr) {
+        close_device(d);
+        return nullptr;
+    }
+    snprintf(d->description, sizeof d->description, "%.80s, %.0f GiB, %s kernels", properties.name,
+             properties.totalGlobalMem / BYTES_PER_GIB,
+             d->q.card.runs_hopper_code ? "sm_90a" : "sm_80");
+    return d;
+}

@@ -1,0 +1,30 @@
+/* Matrix products through cuBLASLt, which is loaded at run time so that the binary starts without
+ * it. Given no workspace it cannot split K, and so gives a row the same bits at any row count;
+ * NVIDIA does not promise that, and the GPU tests keep it checked. One thread at a time. */
+#ifndef GANNET_KERNELS_CUDA_PRODUCT_CUH
+#define GANNET_KERNELS_CUDA_PRODUCT_CUH
+
+#include "kernels/cuda/launch.cuh"
+
+struct products;
+
+/* out[n_rows, n_outputs] (+)= in[n_rows, n_inputs] * matrix[n_outputs, n_inputs]^T, summed in FP32.
+ * Both n_rows and n_outputs are rounded up to ROW_ALIGNMENT, and the arrays have room for that. */
+struct product_problem {
+    int n_rows;
+    int n_outputs;
+    int n_inputs;
+    const void *matrix;
+    const void *in;
+    void *out;
+    enum dtype out_type;
+    int out_stride;
+    bool adds;
+};
+
+/* Matrices and inputs have the 16-bit `type`. */
+products *products_open(enum dtype type, struct error *error);
+void products_close(products *products);
+void products_run(products *products, queue &q, const product_problem &problem);
+
+#endif

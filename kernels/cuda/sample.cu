@@ -1,0 +1,419 @@
+/* Penalties, mask, softmax, top-k, top-p, min-p and the draw in one kernel, with no sort.
+ *
+ * A team owns a row. On Hopper it is a cluster that reads the logits once and keeps them in shared
+ * memory, a fixed chunk to a block; elsewhere it is one block working in global scratch. One row is
+ * bound by the team's barriers, and many rows by the random numbers.
+ *
+ * The draw is the best Gumbel-perturbed token above a floor. Top-k and min-p set the floor
+ * outright. Top-p is tested afterwards: if the tokens ranked above the winner already hold p, the
+ * floor moves above it and the same noise picks again. The last winner is the best of a superset of
+ * the kept tokens and is one of them, so it is exactly the kept tokens' winner. */
+#include "kernels/cuda/sample.cuh"
+
+#include "kernels/cuda/softmax_math.cuh"
+#include "kernels/random.h"
+
+#ifndef SAMPLE_THREADS
+#define SAMPLE_THREADS 512
+#endif
+constexpr int N_THREADS = SAMPLE_THREADS;
+constexpr int CLUSTER_BLOCKS = 8;
+constexpr int VECTOR = 4;
+constexpr int DIGIT_BITS = 8;
+constexpr int N_DIGITS = 1 << DIGIT_BITS;
+constexpr uint32_t LAST_TOKEN = UINT32_MAX;
+
+/* A place in the order of tokens: by value, ties going to the lowest id. */
+struct ranked {
+    float value;
+    uint32_t token;
+
+    static DEVICE ranked lowest() {
+        return {-INFINITY, LAST_TOKEN};
+    }
+
+    DEVICE bool is_above(ranked other) const {
+        return value > other.value || (value == other.value && token < other.token);
+    }
+
+    static DEVICE ranked best(ranked a, ranked b) {
+        return a.is_above(b) ? a : b;
+    }
+
+    /* The same order as an integer. Adding zero makes -0 into +0. */
+    DEVICE uint64_t key() const {
+        uint32_t bits = __float_as_uint(value + 0.0F);
+        return (uint64_t)(bits ^ ((int32_t)bits >> 31 | 0x80000000U)) << 32 | ~token;
+    }
+
+    /* A key below that of -inf gives NaN, which is above nothing and so is no floor. */
+    static DEVICE ranked of_key(uint64_t key) {
+        uint32_t bits = key >> 32;
+        return {__uint_as_float(bits ^ ((int32_t)~bits >> 31 | 0x80000000U)), ~(uint32_t)key};
+    }
+};
+
+struct team_memory {
+    float4 slots[2][CLUSTER_BLOCKS * N_THREADS / WARP_LANES];
+    int block_counts[2][N_DIGITS];
+    int team_counts[N_DIGITS];
+};
+
+/* One block's part of a row. Outside the penalties and biases, a thread touches only its own
+ * values, so passes need no barrier between them. */
+struct chunk {
+    team_memory &shared;
+    const float *logits; /* from the chunk's first token, as `values` is */
+    float *values;
+    int first_token;
+    int n_tokens;
+    int n_reductions = 0;
+
+    /* Tokens past the end read as -inf. */
+    DEVICE floats<VECTOR> raw_at(int at) const {
+        floats<VECTOR> vector = {};
+        if (at < n_tokens) {
+            vector = load_floats<VECTOR>(logits + at);
+        }
+#pragma unroll
+        for (int i = 0; i < VECTOR; i++) {
+            vector.at[i] = at + i < n_tokens ? vector.at[i] : -INFINITY;
+        }
+        return vector;
+    }
+
+    /* Visits this thread's tokens from the lowest id up. */
+    template <bool IS_RAW = false, class Visit> DEVICE void each(Visit visit) const {
+#pragma unroll 2
+        for (int at = threadIdx.x * VECTOR; at < n_tokens; at += N_THREADS * VECTOR) {
+            floats<VECTOR> vector = IS_RAW ? raw_at(at) : load_floats<VECTOR>(values + at);
+#pragma unroll
+            for (int i = 0; i < VECTOR; i++) {
+                visit(ranked{vector.at[i], (uint32_t)(first_token + at + i)});
+            }
+        }
+    }
+
+    DEVICE float *find(int32_t token) const {
+        return (unsigned)(token - first_token) < (unsigned)n_tokens ? values + token - first_token
+                                                                    : nullptr;
+    }
+
+    template <class Value, class Merge>
+    DEVICE Value reduce(Value value, Value identity, Merge merge) {
+        static_assert(sizeof(Value) <= sizeof(float4), "a slot holds it");
+        return team_reduce(value, identity, (Value *)shared.slots[n_reductions++ % 2], merge);
+    }
+};
+
+/* Leaves in each value's place 1 if the token has been seen, plus 2 for each time generated. */
+static DEVICE void count_history(const chunk &c, const sample_row &row, struct history history) {
+    for (int at = threadIdx.x * VECTOR; at < c.n_tokens; at += N_THREADS * VECTOR) {
+        store_floats(c.values + at, floats<VECTOR>{});
+    }
+    __syncthreads();
+    const int32_t *tokens = history.tokens + (size_t)row.slot * history.stride;
+    for (int i = threadIdx.x; i <= row.position; i += N_THREADS) {
+        int *count = (int *)c.find(tokens[i]);
+        if (count != nullptr && i < row.n_prompt) {
+            atomicOr(count, 1);
+        } else if (count != nullptr) {
+            atomicAdd(count, 2);
+        }
+    }
+    __syncthreads();
+}
+
+static DEVICE float penalize(float logit, int count, const sampling &options) {
+    if (count == 0) {
+        return logit;
+    }
+    float penalty = options.repetition_penalty;
+    logit = logit > 0.0F ? fminf(logit / penalty, FLT_MAX) : logit * penalty;
+    int n_generated = count / 2;
+    if (n_generated > 0) {
+        logit -= (float)n_generated * options.frequency_penalty + options.presence_penalty;
+    }
+    return logit;
+}
+
+/* Fills the values with the penalized and biased logits. Returns this thread's part of the raw
+ * logits' normalizer. */
+static DEVICE normalizer load_values(const chunk &c, const sample_row &row,
+                                     const sample_batch &batch) {
+    constexpr int IN_FLIGHT = 5;
+    constexpr int STRIDE = N_THREADS * VECTOR;
+    const sampling &options = row.sampling;
+    const bool is_penalized = options.repetition_penalty != 1.0F ||
+                              options.frequency_penalty != 0.0F || options.presence_penalty != 0.0F;
+    if (is_penalized) {
+        count_history(c, row, batch.history);
+    }
+    normalizer raw = normalizer::empty();
+    for (int first = threadIdx.x * VECTOR; first < c.n_tokens; first += IN_FLIGHT * STRIDE) {
+        floats<VECTOR> vectors[IN_FLIGHT];
+#pragma unroll
+        for (int j = 0; j < IN_FLIGHT; j++) {
+            vectors[j] = c.raw_at(first + j * STRIDE);
+        }
+#pragma unroll
+        for (int j = 0; j < IN_FLIGHT; j++) {
+            float *to = c.values + first + j * STRIDE;
+            if (first + j * STRIDE >= c.n_tokens) {
+                break;
+            }
+            raw.add(vectors[j]);
+            if (is_penalized) {
+#pragma unroll
+                for (int i = 0; i < VECTOR; i++) {
+                    vectors[j].at[i] = penalize(vectors[j].at[i], __float_as_int(to[i]), options);
+                }
+            }
+            store_floats(to, vectors[j]);
+        }
+    }
+    if (row.n_biases > 0) {
+        __syncthreads();
+        for (int i = threadIdx.x; i < row.n_biases; i += N_THREADS) {
+            token_bias bias = batch.biases[row.first_bias + i];
+            if (float *value = c.find(bias.token)) {
+                *value = fminf(*value + bias.bias, FLT_MAX);
+            }
+        }
+        __syncthreads();
+    }
+    return raw;
+}
+
+struct digit_choice {
+    int digit;
+    int n_above; /* tokens with a higher digit */
+    int n_equal;
+};
+
+/* The digit that holds the token of this rank, counted from 1. Every warp works it out. */
+static DEVICE digit_choice choose_digit(const int *counts, int rank) {
+    constexpr int LANE_DIGITS = N_DIGITS / WARP_LANES;
+    const int lane = threadIdx.x % WARP_LANES;
+    const int highest = N_DIGITS - 1 - lane * LANE_DIGITS;
+    int own = 0;
+#pragma unroll
+    for (int i = 0; i < LANE_DIGITS; i++) {
+        own += counts[highest - i];
+    }
+    int through = own;
+#pragma unroll
+    for (int distance = 1; distance < WARP_LANES; distance *= 2) {
+        int before = __shfl_up_sync(ALL_LANES, through, distance);
+        through += lane >= distance ? before : 0;
+    }
+    int owner = __ffs(__ballot_sync(ALL_LANES, through >= rank)) - 1;
+    digit_choice choice = {__shfl_sync(ALL_LANES, highest, owner),
+                           __shfl_sync(ALL_LANES, through - own, owner), 0};
+    for (;; choice.digit--) {
+        choice.n_equal = counts[choice.digit];
+        if (choice.n_above + choice.n_equal >= rank) {
+            return choice;
+        }
+        choice.n_above += choice.n_equal;
+    }
+}
+
+/* A floor with exactly k tokens at or above it, by radix selection on integer counts. */
+static DEVICE ranked top_k_floor(const chunk &c, int k) {
+    uint64_t prefix = 0;
+    for (int shift = 64 - DIGIT_BITS;; shift -= DIGIT_BITS) {
+        int *counts = c.shared.block_counts[shift / DIGIT_BITS % 2];
+        if (threadIdx.x < N_DIGITS) {
+            counts[threadIdx.x] = 0;
+        }
+        __syncthreads();
+        c.each([&](ranked token) {
+            uint64_t digit = (token.key() ^ prefix) >> shift;
+            if (digit < N_DIGITS) {
+                atomicAdd(counts + digit, 1);
+            }
+        });
+        team::sync();
+        if (threadIdx.x < N_DIGITS) {
+            int total = 0;
+#pragma unroll CLUSTER_BLOCKS
+            for (int rank = 0; rank < team::n_blocks(); rank++) {
+                total += team::in_block(counts, rank)[threadIdx.x];
+            }
+            c.shared.team_counts[threadIdx.x] = total;
+        }
+        __syncthreads();
+        digit_choice choice = choose_digit(c.shared.team_counts, k);
+        prefix |= (uint64_t)choice.digit << shift;
+        k -= choice.n_above;
+        if (k == choice.n_equal) {
+            return ranked::of_key(prefix);
+        }
+    }
+}
+
+/* log2 of an exponential variate. Near 0, where winners lie, 1 - unit would lose its digits. */
+static DEVICE float log2_exponential(float unit) {
+    constexpr float SERIES_LIMIT = 1.0F / 32;
+    float series = unit * (1.0F + unit * (1.0F / 2 + unit * (1.0F / 3 + unit * (1.0F / 4))));
+    return __log2f(unit < SERIES_LIMIT ? series : -LN_2 * __log2f(1.0F - unit));
+}
+
+struct alignas(16) contender {
+    ranked perturbed;
+    float value;
+    float mass; /* of all tokens that top-k keeps */
+
+    static DEVICE contender merge(contender a, contender b) {
+        contender winner = a.perturbed.is_above(b.perturbed) ? a : b;
+        winner.mass = a.mass + b.mass;
+        return winner;
+    }
+};
+
+static DEVICE uint32_t draw(chunk &c, const sample_row &row, int vocabulary, ranked best) {
+    const sampling &options = row.sampling;
+    const float scale = fminf(LOG2_E / options.temperature, FLT_MAX);
+    const float least_exponent = log2f(options.min_p);
+    const uint64_t key = random_key(options.seed, row.position);
+    ranked floor = ranked::lowest();
+    if (options.top_k > 0 && options.top_k < vocabulary) {
+        floor = top_k_floor(c, options.top_k);
+    }
+    float mass_limit = -1.0F;
+    for (;;) {
+        const contender none = {ranked::lowest(), -INFINITY, 0.0F};
+        contender own = none;
+        c.each([&](ranked token) {
+            if (floor.is_above(token)) {
+                return;
+            }
+            float exponent = (token.value - best.value) * scale;
+            own.mass += fast_exp2(exponent);
+            float perturbed = exponent - log2_exponential(random_unit(key, token.token));
+            if (perturbed > own.perturbed.value && exponent >= least_exponent) {
+                own = {{perturbed, token.token}, token.value, own.mass};
+            }
+        });
+        contender found = c.reduce(own, none, contender::merge);
+        const ranked winner = {found.value, found.perturbed.token};
+        if (options.top_p >= 1.0F || winner.token == best.token) {
+            return winner.token;
+        }
+        if (mass_limit < 0.0F) {
+            mass_limit = options.top_p * found.mass;
+        }
+        float mass_above = 0.0F;
+        c.each([&](ranked token) {
+            float weight = fast_exp2((token.value - best.value) * scale);
+            mass_above += token.is_above(winner) ? weight : 0.0F;
+        });
+        if (c.reduce(mass_above, 0.0F, [](float a, float b) { return a + b; }) < mass_limit) {
+            return winner.token;
+        }
+        floor = winner.token > 0 ? ranked{winner.value, winner.token - 1}
+                                 : ranked{nextafterf(winner.value, INFINITY), LAST_TOKEN};
+    }
+}
+
+static DEVICE token_logprob logprob_of(ranked token, normalizer raw) {
+    return {(int32_t)token.token, token.value - raw.max - raw.log_sum()};
+}
+
+/* Takes the best raw logit again and again; only the thread that held it has to look anew. */
+static DEVICE void report_top(chunk &c, int n_top, normalizer raw, token_logprob *top) {
+    ranked taken = {INFINITY, 0};
+    ranked own = taken;
+    for (int i = 0; i < n_top; i++) {
+        if (!taken.is_above(own)) {
+            own = ranked::lowest();
+            c.each<true>([&](ranked token) {
+                own = taken.is_above(token) ? ranked::best(own, token) : own;
+            });
+        }
+        taken = c.reduce(own, ranked::lowest(), ranked::best);
+        if (threadIdx.x == 0 && team::rank() == 0) {
+            top[i] = logprob_of(taken, raw);
+        }
+    }
+}
+
+struct alignas(16) summary {
+    normalizer raw;
+    ranked best;
+
+    static DEVICE summary merge(summary a, summary b) {
+        return {normalizer::merge(a.raw, b.raw), ranked::best(a.best, b.best)};
+    }
+};
+
+static __global__ void __launch_bounds__(N_THREADS, 2)
+    sample_kernel(const __grid_constant__ sample_problem p, int stride, int chunk_tokens) {
+    __shared__ team_memory shared;
+    extern __shared__ __align__(16) float on_chip[];
+    team::announce();
+    await_previous_kernel();
+    const sample_row row = p.batch.rows[blockIdx.y];
+    const float *logits = p.logits + (size_t)blockIdx.y * stride;
+    const int first = team::rank() * chunk_tokens;
+    float *values =
+        p.scratch != nullptr ? p.scratch + (size_t)blockIdx.y * stride + first : on_chip;
+    chunk c = {shared, logits + first, values, first,
+               max(0, min(chunk_tokens, p.vocabulary - first))};
+
+    const summary none = {normalizer::empty(), ranked::lowest()};
+    summary all = {load_values(c, row, p.batch), ranked::lowest()};
+    c.each([&](ranked token) { all.best = token.value > all.best.value ? token : all.best; });
+    team::await_all();
+    all = c.reduce(all, none, summary::merge);
+
+    const bool is_drawn = row.scored_token == NO_TOKEN;
+    const bool is_sound = all.raw.sum > 0.0F && (!is_drawn || all.best.value > -INFINITY);
+    sample_result &result = p.results[blockIdx.y];
+    uint32_t token = 0;
+    if (is_sound) {
+        token = is_drawn ? all.best.token : row.scored_token;
+        if (is_drawn && row.sampling.temperature > 0.0F) {
+            token = draw(c, row, p.vocabulary, all.best);
+        }
+        report_top(c, row.sampling.n_top_logprobs, all.raw, result.top);
+    }
+    if (threadIdx.x == 0 && team::rank() == 0) {
+        result.chosen =
+            is_sound ? logprob_of({logits[token], token}, all.raw) : token_logprob{NO_TOKEN, 0.0F};
+        if (is_drawn) {
+            const struct history &history = p.batch.history;
+            history.tokens[(size_t)row.slot * history.stride + row.position + 1] = (int32_t)token;
+        }
+    }
+}
+
+static int team_blocks(const card &card) {
+    return card.runs_hopper_code ? CLUSTER_BLOCKS : 1;
+}
+
+static int chunk_tokens_of(const card &card, int vocabulary) {
+    return round_up(divide_up(vocabulary, team_blocks(card)), VECTOR);
+}
+
+static bool fits_on_chip(const card &card, int vocabulary) {
+    size_t n_bytes = chunk_tokens_of(card, vocabulary) * sizeof(float) + sizeof(team_memory);
+    return n_bytes <= (size_t)card.max_shared_bytes;
+}
+
+size_t sample_scratch_bytes(const card &card, int n_rows, int vocabulary) {
+    return fits_on_chip(card, vocabulary) ? 0 : sizeof(float) * n_rows * logits_stride(vocabulary);
+}
+
+void sample_run(queue &q, const sample_problem &problem) {
+    int chunk_tokens = chunk_tokens_of(q.card, problem.vocabulary);
+    launch_shape shape = {dim3(team_blocks(q.card), problem.batch.n_rows), N_THREADS, 0,
+                          team_blocks(q.card)};
+    sample_problem placed = problem;
+    if (fits_on_chip(q.card, problem.vocabulary)) {
+        shape.shared_bytes = chunk_tokens * sizeof(float);
+        placed.scratch = nullptr;
+    }
+    launch(q, sample_kernel, shape, placed, logits_stride(problem.vocabulary), chunk_tokens);
+}
