@@ -124,11 +124,14 @@ class Server:
 
         return wait_until(look, f"the log to say {pattern!r}")
 
+    def connect(self):
+        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=TIMEOUT_S)
+
     def send(self, method, path, body=None, headers=None):
         """Sends bytes as they are and anything else as JSON; returns the open connection."""
         if body is not None and not isinstance(body, bytes):
             body = json.dumps(body).encode()
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=TIMEOUT_S)
+        connection = self.connect()
         connection.request(method, path, body, headers or {})
         return connection
 

@@ -1,0 +1,138 @@
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/memory.h"
+#include "config/options.h"
+#include "tests/unit/suite.h"
+
+enum {
+    MAX_WORDS = 6
+};
+
+struct sources {
+    char *flags[MAX_WORDS];
+    char *variables[MAX_WORDS];
+    const char *file; /* its text; a variable names it */
+};
+
+static bool read_sources(struct sources sources, struct options *options, struct error *error) {
+    char variable[] = "GANNET_CONFIG=/tmp/gannet-options-XXXXXX";
+    char *path = strchr(variable, '=') + 1;
+    char *environment[MAX_WORDS + 1] = {"OTHER=1"};
+    memcpy(environment + 1, sources.variables, sizeof(sources.variables));
+    if (sources.file != NULL) {
+        int descriptor = mkstemp(path);
+        ck_assert_int_eq(write(descriptor, sources.file, strlen(sources.file)),
+                         strlen(sources.file));
+        close(descriptor);
+        environment[0] = variable;
+    }
+    bool ok = options_read(options, sources.flags, environment, error);
+    if (sources.file != NULL) {
+        unlink(path);
+    }
+    return ok;
+}
+
+static struct options read_valid(struct sources sources) {
+    struct options options;
+    struct error error;
+    ck_assert_msg(read_sources(sources, &options, &error), "%s", error.message);
+    return options;
+}
+
+START_TEST(defaults) {
+    struct options options = read_valid((struct sources){0});
+    ck_assert_int_eq(options.command, COMMAND_SERVE);
+    ck_assert_str_eq(options.model, "HuggingFaceTB/SmolLM2-135M-Instruct");
+    ck_assert_str_eq(options.host, "127.0.0.1");
+    ck_assert_int_eq(options.port, 8080);
+    ck_assert_int_eq(options.max_batch, 0);
+    ck_assert_int_gt(options.max_queue, 1000);
+    ck_assert_double_eq(options.gpu_memory_fraction, 0.9);
+    options_free(&options);
+}
+
+static const struct {
+    struct sources sources;
+    int port;
+} PORTS[] = {
+    {{.flags = {"--port", "1"}}, 1},
+    {{.flags = {"--port=1", "--port=0"}}, 0},
+    {{.variables = {"GANNET_PORT=2"}}, 2},
+    {{.file = "\xEF\xBB\xBF{\r\n\"port\": 3, \"host\": null, \"port\": 3.0}\r\n"}, 3},
+    {{.flags = {"--port", "1"}, .variables = {"GANNET_PORT=2"}, .file = "{\"port\": 3}"}, 1},
+    {{.variables = {"GANNET_PORT=2"}, .file = "{\"port\": 3}"}, 2},
+    {{.variables = {"GANNET_PORT="}, .file = "{\"port\": 3}"}, 3},
+    {{.variables = {"GANNET_PORT=tcp://127.0.0.1:80"}, .file = "{\"port\": 3}"}, 3},
+    {{.variables = {"GANNET_SERVICE_PORT=80", "GANNET_PORT_80_TCP_PORT=80"}}, 8080},
+};
+
+START_TEST(sources_rank) {
+    struct options options = read_valid(PORTS[_i].sources);
+    ck_assert_int_eq(options.port, PORTS[_i].port);
+    options_free(&options);
+}
+
+START_TEST(every_type) {
+    struct options options = read_valid((struct sources){
+        .flags = {"--model=a=b", "--gpu-memory-fraction", ".5"},
+        .variables = {"GANNET_DTYPE=float16", "GANNET_HOST=MY_SERVICE_HOST"},
+        .file = "{\"device\": \"cpu\", \"max-batch\": 7, \"kv_tokens\": 1e6, \"model\": \"c\"}"});
+    ck_assert_str_eq(options.model, "a=b");
+    ck_assert_double_eq(options.gpu_memory_fraction, 0.5);
+    ck_assert_str_eq(options.dtype, "float16");
+    ck_assert_str_eq(options.host, "MY_SERVICE_HOST");
+    ck_assert_str_eq(options.device, "cpu");
+    ck_assert_int_eq(options.max_batch, 7);
+    ck_assert_int_eq(options.kv_tokens, 1000000);
+    options_free(&options);
+}
+
+static const struct {
+    struct sources sources;
+    const char *message;
+} MISTAKES[] = {
+    {{.flags = {"--max"}}, "unknown flag --max;"},
+    {{.flags = {"--ports=1"}}, "unknown flag --ports;"},
+    {{.flags = {"-"}}, "unknown flag -;"},
+    {{.flags = {"--=1"}}, "unknown flag --;"},
+    {{.flags = {"gpt2"}}, "unexpected argument \"gpt2\""},
+    {{.flags = {"--port"}}, "flag --port needs a value"},
+    {{.flags = {"--model", "--port", "1"}}, "flag --model needs a value"},
+    {{.flags = {"--model="}}, "flag --model: must not be empty"},
+    {{.flags = {"--port="}}, "flag --port: must be an integer"},
+    {{.flags = {"--port", "65536"}}, "from 0 to 65535, not \"65536\""},
+    {{.flags = {"--threads", "-1"}}, "flag --threads: must be an integer"},
+    {{.flags = {"--kv-tokens", "32k"}}, "flag --kv-tokens: must be an integer"},
+    {{.flags = {"--gpu-memory-fraction", "nan"}}, "must be a number from 0.01 to 1"},
+    {{.flags = {"--device", "cu"}}, "must be one of auto|cuda|cpu, not \"cu\""},
+    {{.flags = {"--config", "/no/such.json"}, .file = "{}"}, "/no/such.json"},
+    {{.flags = {"--port=1"}, .variables = {"GANNET_PORT=x"}}, "variable GANNET_PORT: must be"},
+    {{.file = "{\"prot\": null}"}, ": unknown key \"prot\""},
+    {{.file = "{\"config\": \"other.json\"}"}, ": unknown key \"config\""},
+    {{.file = "{\"port\": 1.5}"}, "port"},
+    {{.file = "{\"dtype\": \"int8\"}"}, ": dtype: must be one of"},
+    {{.file = "{\"max_batch\": 1, \"max-batch\": 2}"}, "\"max-batch\" is given twice"},
+    {{.file = "{\"port\": 1,}"}, "line 1"},
+};
+
+START_TEST(mistakes_are_named) {
+    struct options options;
+    struct error error;
+    ck_assert(!read_sources(MISTAKES[_i].sources, &options, &error));
+    ck_assert_msg(strstr(error.message, MISTAKES[_i].message) != NULL, "%s", error.message);
+    options_free(&options);
+}
+
+Suite *test_suite(void) {
+    TCase *cases = tcase_create("options");
+    tcase_add_test(cases, defaults);
+    tcase_add_loop_test(cases, sources_rank, 0, COUNT_OF(PORTS));
+    tcase_add_test(cases, every_type);
+    tcase_add_loop_test(cases, mistakes_are_named, 0, COUNT_OF(MISTAKES));
+    Suite *suite = suite_create("options");
+    suite_add_tcase(suite, cases);
+    return suite;
+}
