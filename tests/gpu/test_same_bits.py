@@ -1,0 +1,165 @@
+"""A position's logprobs depend on the tokens before it and on nothing else.
+
+The server prints digits that read back as the same float, so equal numbers are equal bits.
+"""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+
+import pytest
+from target import SHAPES, SMALL_SHAPE, at_once, serve, vocabulary_of
+
+import reference
+from harness import wait_until
+
+N_TOKENS = 16
+# Decoding takes each of these across a boundary at which attention may cut its keys.
+PROMPT_LENGTHS = [250, 1018, 4090]
+BATCH_SIZES = [4, 9, 32, 100, 256]
+STEP_TOKENS = [61, 8192]
+SAMPLINGS = [
+    {},
+    {"temperature": 0.7, "top_p": 0.9},
+    {"temperature": 1.3, "top_k": 40, "repetition_penalty": 1.2},
+    {"do_sample": True, "min_p": 0.02, "frequency_penalty": 0.5},
+]
+
+
+def decode(server, prompt):
+    return reference.trace(server, prompt, N_TOKENS, score_prompt=False, do_sample=True, seed=7)
+
+
+def first_difference(expected, found):
+    for i, (left, right) in enumerate(zip(expected, found, strict=True)):
+        if left != right:
+            return f"entry {i}: {str(left)[:70]} became {str(right)[:70]}"
+    return None
+
+
+def rows(answer):
+    return list(
+        zip(answer.tokens, answer.logprobs, answer.top_logprobs, answer.top_tokens, strict=True)
+    )
+
+
+@contextmanager
+def decoding(server, count, vocabulary):
+    """Keeps `count` more sequences running, of ragged lengths."""
+    n_running = server.health()["running"] + count
+    parameters = {
+        "max_new_tokens": server.get("/info")[1]["max_total_tokens"] - 64,
+        "ignore_eos": True,
+    }
+    with ExitStack() as connections:
+        for i in range(count):
+            body = {
+                "inputs": reference.random_prompt(1 + i % 23, vocabulary, i),
+                "parameters": parameters,
+            }
+            connections.enter_context(closing(server.send("POST", "/generate", body)))
+        wait_until(lambda: server.health()["running"] >= n_running, "the batch to fill")
+        yield
+        assert server.health()["running"] >= n_running, "the batch did not stay full"
+    wait_until(lambda: server.health()["running"] <= n_running - count, "the batch to empty")
+
+
+@contextmanager
+def prompting(server, vocabulary):
+    """Sends one prompt after another, so that steps mix prompts with decoding."""
+    done = threading.Event()
+
+    def send():
+        length = 0
+        while not done.is_set():
+            length = (length + 37) % 300
+            server.generate(reference.random_prompt(2 + length, vocabulary), max_new_tokens=1)
+
+    with ThreadPoolExecutor(1) as pool:
+        sender = pool.submit(send)
+        try:
+            yield
+        finally:
+            done.set()
+        sender.result()
+
+
+def decode_in_batches(server, prompts, vocabulary):
+    """Yields a label and the prompts' answers."""
+    for size in BATCH_SIZES:
+        server.wait_for_idle()
+        with decoding(server, size - len(prompts) - 1, vocabulary):
+            with decoding(server, 1, vocabulary):
+                yield f"batch {size}", at_once(lambda prompt: decode(server, prompt), prompts)
+            with prompting(server, vocabulary):
+                yield (
+                    f"batch {size} with prompts",
+                    at_once(lambda prompt: decode(server, prompt), prompts),
+                )
+
+
+def score(server, answers):
+    return at_once(
+        lambda each: reference.trace(server, each.prompt + each.tokens, 1).prompt_logprobs, answers
+    )
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_alone_in_batches_and_as_a_prompt(shape, shape_folder, report):
+    folder = shape_folder(shape)
+    vocabulary = vocabulary_of(folder)
+    prompts = [reference.random_prompt(length, vocabulary) for length in PROMPT_LENGTHS]
+    with serve(folder, "--kv-tokens", 196608, "--max-batch", max(BATCH_SIZES)) as server:
+        alone = [decode(server, prompt) for prompt in prompts]
+        scores = {"default steps": score(server, alone)}
+        batched = dict(decode_in_batches(server, prompts, vocabulary))
+
+    def score_in_steps(n_tokens):
+        with serve(
+            folder, "--kv-tokens", 8192, "--max-batch", 4, "--max-step-tokens", n_tokens
+        ) as server:
+            return f"steps of {n_tokens}", score(server, alone)
+
+    scores.update(at_once(score_in_steps, STEP_TOKENS))
+
+    differences = {}
+    for i, solo in enumerate(alone):
+        assert len(set(solo.logprobs)) > N_TOKENS // 2, (
+            "the logprobs are too alike to show anything"
+        )
+        length = len(solo.prompt)
+        for label, answers in batched.items():
+            differences[f"{length}, {label}"] = first_difference(rows(solo), rows(answers[i]))
+        expected = scores["default steps"][i][:-N_TOKENS] + solo.logprobs
+        for label, logprobs in scores.items():
+            differences[f"{length}, scored in {label}"] = first_difference(expected, logprobs[i])
+    failures = [f"prompt of {label}: {where}" for label, where in differences.items() if where]
+    report(f"{len(differences) - len(failures)} of {len(differences)} runs have the same bits")
+    if failures:
+        pytest.fail("\n".join(failures), pytrace=False)
+
+
+@pytest.mark.parametrize("is_starved", [True, False], ids=["preempted", "under-load"])
+def test_greedy_and_seeded_requests_give_their_solo_answers(is_starved, shape_folder, report):
+    folder = shape_folder(SMALL_SHAPE)
+    vocabulary = vocabulary_of(folder)
+    seeds = range(8)
+    with serve(folder, "--kv-tokens", 512 if is_starved else 131072, "--max-batch", 64) as server:
+
+        def ask(seed):
+            prompt = reference.random_prompt(30 + 4 * seed, vocabulary)
+            return reference.trace(
+                server, prompt, 160, seed=seed, **SAMPLINGS[seed % len(SAMPLINGS)]
+            )
+
+        alone = [ask(seed) for seed in seeds]
+        with decoding(server, 0 if is_starved else 50, vocabulary), prompting(server, vocabulary):
+            together = at_once(ask, seeds)
+        server.wait_for_idle()
+        n_preemptions = server.health()["preemptions"]
+
+    report(f"{n_preemptions} preemptions")
+    assert n_preemptions > 0 or not is_starved
+    for solo, loaded in zip(alone, together, strict=True):
+        assert first_difference(solo.prompt_logprobs, loaded.prompt_logprobs) is None
+        assert first_difference(rows(solo), rows(loaded)) is None
