@@ -164,7 +164,7 @@ test:
 	@$(MAKE) unit
 	@echo 'The same suites under ASan and UBSan:'
 	@$(MAKE) $(SANITIZED) unit
-	BUILD_DIR=$(BUILD)/sanitized $(PYTHON) -m pytest tests/test_http*.py
+	BUILD_DIR=$(BUILD)/sanitized $(PYTHON) -m pytest tests/test_http*.py tests/test_tokenizer.py
 	BUILD_DIR=$(BUILD) $(PYTHON) -m pytest --ignore tests/gpu
 
 test-gpu:
