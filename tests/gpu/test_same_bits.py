@@ -109,9 +109,10 @@ def test_alone_in_batches_and_as_a_prompt(shape, shape_folder, report):
     folder = shape_folder(shape)
     vocabulary = vocabulary_of(folder)
     prompts = [reference.random_prompt(length, vocabulary) for length in PROMPT_LENGTHS]
-    with serve(folder, "--kv-tokens", 196608, "--max-batch", max(BATCH_SIZES)) as server:
+    flags = ["--kv-tokens", 196608, "--max-batch", max(BATCH_SIZES), "--max-step-tokens", 2048]
+    with serve(folder, *flags) as server:
         alone = [decode(server, prompt) for prompt in prompts]
-        scores = {"default steps": score(server, alone)}
+        scores = {"steps of 2048": score(server, alone)}
         batched = dict(decode_in_batches(server, prompts, vocabulary))
 
     def score_in_steps(n_tokens):
@@ -130,7 +131,7 @@ def test_alone_in_batches_and_as_a_prompt(shape, shape_folder, report):
         length = len(solo.prompt)
         for label, answers in batched.items():
             differences[f"{length}, {label}"] = first_difference(rows(solo), rows(answers[i]))
-        expected = scores["default steps"][i][:-N_TOKENS] + solo.logprobs
+        expected = scores["steps of 2048"][i][:-N_TOKENS] + solo.logprobs
         for label, logprobs in scores.items():
             differences[f"{length}, scored in {label}"] = first_difference(expected, logprobs[i])
     failures = [f"prompt of {label}: {where}" for label, where in differences.items() if where]
