@@ -1,0 +1,191 @@
+/* The CPU as a device: memory is anonymous mappings, and the queue is always empty. */
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "base/memory.h"
+#include "base/system.h"
+#include "kernels/cpu/cpu.h"
+
+enum {
+    SCRATCH_ALIGNMENT = 4096
+};
+
+struct mapping {
+    void *data;
+    size_t n_bytes;
+    struct mapping *next;
+};
+
+struct recording {
+    void (*enqueue)(void *context);
+    void *context;
+    struct recording *next;
+};
+
+static size_t max_size(size_t a, size_t b) {
+    return a > b ? a : b;
+}
+
+static void *allocate(struct device *device, size_t n_bytes, struct error *error) {
+    struct cpu *cpu = cpu_of(device);
+    struct mapping mapping = {.n_bytes = max_size(n_bytes, 1), .next = cpu->mappings};
+    mapping.data = mmap(NULL, mapping.n_bytes, PROT_READ | PROT_WRITE,
+                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (mapping.data == MAP_FAILED) {
+        error_set(error, "cannot allocate %zu bytes: %s", n_bytes, strerror(errno));
+        return NULL;
+    }
+    cpu->mappings = memory_copy(&mapping, 1, sizeof mapping);
+    return mapping.data;
+}
+
+static bool reserve(struct device *device, const struct workload *workload, struct error *error) {
+    struct cpu *cpu = cpu_of(device);
+    cpu->workload = *workload;
+    struct scratch_size needs[] = {cpu_layers_scratch(cpu), cpu_attention_scratch(cpu),
+                                   cpu_sample_scratch(cpu)};
+    size_t shared_bytes = 0;
+    size_t thread_bytes = 0;
+    for (size_t i = 0; i < COUNT_OF(needs); i++) {
+        shared_bytes = max_size(shared_bytes, needs[i].shared_bytes);
+        thread_bytes = max_size(thread_bytes, needs[i].per_thread_bytes);
+    }
+    cpu->per_thread_bytes = (thread_bytes / SCRATCH_ALIGNMENT + 1) * SCRATCH_ALIGNMENT;
+
+    size_t max_rows = workload->max_rows;
+    cpu->rotations = allocate(device, max_rows * workload->heads.size * sizeof(float), error);
+    cpu->blocks = allocate(device, max_rows * sizeof *cpu->blocks, error);
+    cpu->shared = allocate(device, shared_bytes, error);
+    cpu->per_thread = allocate(device, cpu->n_threads * cpu->per_thread_bytes, error);
+    return cpu->rotations && cpu->blocks && cpu->shared && cpu->per_thread;
+}
+
+/* The ops read weights where they lie. */
+static bool load(struct device *device, struct weight *const *weights, int n_weights,
+                 struct error *error) {
+    (void)device;
+    (void)weights;
+    (void)n_weights;
+    (void)error;
+    return true;
+}
+
+static void memory(struct device *device, size_t *free_bytes, size_t *total_bytes) {
+    size_t used = 0;
+    for (struct mapping *mapping = cpu_of(device)->mappings; mapping; mapping = mapping->next) {
+        used += mapping->n_bytes;
+    }
+    *total_bytes = system_memory_bytes();
+    *free_bytes = max_size(*total_bytes, used) - used;
+}
+
+static void copy(struct device *device, void *to, const void *from, size_t n_bytes) {
+    (void)device;
+    memcpy(to, from, n_bytes);
+}
+
+static void event_mark(struct device *device, int event) {
+    (void)device;
+    REQUIRE(event >= 0 && event < DEVICE_EVENTS);
+}
+
+static bool event_wait(struct device *device, int event, struct error *error) {
+    (void)device;
+    (void)error;
+    REQUIRE(event >= 0 && event < DEVICE_EVENTS);
+    return true;
+}
+
+static struct recording *record(struct device *device, void (*enqueue)(void *context),
+                                void *context) {
+    struct cpu *cpu = cpu_of(device);
+    struct recording recording = {enqueue, context, cpu->recordings};
+    cpu->recordings = memory_copy(&recording, 1, sizeof recording);
+    return cpu->recordings;
+}
+
+static void replay(struct device *device, struct recording *recording) {
+    (void)device;
+    recording->enqueue(recording->context);
+}
+
+static void close_device(struct device *device) {
+    struct cpu *cpu = cpu_of(device);
+    pool_close(cpu->pool);
+    while (cpu->mappings) {
+        struct mapping *mapping = cpu->mappings;
+        cpu->mappings = mapping->next;
+        munmap(mapping->data, mapping->n_bytes);
+        free(mapping);
+    }
+    while (cpu->recordings) {
+        struct recording *recording = cpu->recordings;
+        cpu->recordings = recording->next;
+        free(recording);
+    }
+    free(cpu);
+}
+
+static void plan(struct device *device, const struct batch *batch, const struct rope *rope) {
+    struct cpu *cpu = cpu_of(device);
+    REQUIRE(batch->n_rows <= cpu->workload.max_rows);
+    cpu_plan_rope(cpu, batch, rope);
+    cpu_plan_attention(cpu, batch);
+}
+
+static const struct device_calls CALLS = {
+    .reserve = reserve,
+    .load = load,
+    .allocate = allocate,
+    .allocate_pinned = allocate,
+    .memory = memory,
+    .copy = copy,
+    .event_mark = event_mark,
+    .event_wait = event_wait,
+    .record = record,
+    .replay = replay,
+    .close = close_device,
+};
+
+static const struct ops OPS = {
+    .plan = plan,
+    .embed = cpu_embed,
+    .qkv = cpu_qkv,
+    .attention = cpu_attention,
+    .project_add = cpu_project_add,
+    .mlp_up = cpu_mlp_up,
+    .logits = cpu_logits,
+    .sample = cpu_sample,
+};
+
+struct device *cpu_open_with(const struct routines *routines, int n_threads, enum dtype kv_type,
+                             struct error *error) {
+    REQUIRE(n_threads >= 1);
+    struct pool *pool = pool_open(n_threads, error);
+    if (!pool) {
+        return NULL;
+    }
+    struct cpu *cpu = memory_new(1, sizeof *cpu);
+    cpu->device = (struct device){
+        .calls = &CALLS,
+        .ops = &OPS,
+        .kind = "cpu",
+        .activation_type = DTYPE_F32,
+        .kv_type = kv_type,
+        .is_host = true,
+    };
+    snprintf(cpu->device.description, sizeof cpu->device.description, "CPU (%s, %d thread%s)",
+             routines->name, n_threads, n_threads == 1 ? "" : "s");
+    cpu->routines = routines;
+    cpu->pool = pool;
+    cpu->n_threads = n_threads;
+    return &cpu->device;
+}
+
+struct device *cpu_open(int n_threads, enum dtype kv_type, struct error *error) {
+    const struct routines *avx2 = routines_avx2();
+    return cpu_open_with(avx2 ? avx2 : routines_portable(), n_threads, kv_type, error);
+}

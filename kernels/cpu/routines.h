@@ -1,0 +1,86 @@
+/* The inner loops of the CPU's ops, as one table for each instruction set. They are written once,
+ * over eight lanes, in the .inc files. Any thread. */
+#ifndef GANNET_KERNELS_CPU_ROUTINES_H
+#define GANNET_KERNELS_CPU_ROUTINES_H
+
+#include "kernels/ops.h"
+
+enum {
+    LANES = 8,
+    /* `accumulate` works on columns in runs of this many. */
+    ACCUMULATE_COLUMNS = 4 * LANES,
+    /* The most outputs of one `multiply`, and the distance between its rows of sums. */
+    PANEL_OUTPUTS = 32,
+    /* `multiply` may overwrite this many sums past the last output of a row. */
+    PANEL_SLACK = 8,
+    SUMS_STRIDE = PANEL_OUTPUTS + PANEL_SLACK,
+};
+
+/* Consecutive rows of a weight, as they lie on disk. */
+struct panel {
+    const char *data;
+    enum dtype type;
+    int n_outputs;
+    int n_columns;
+};
+
+struct matrix {
+    float *data;
+    size_t stride;
+};
+
+struct routines {
+    const char *name;
+
+    void (*widen)(float *to, const void *from, enum dtype type, int count);
+    /* to[column, row] = from[row, column], with zeros up to a multiple of LANES either way. */
+    void (*widen_transposed)(struct matrix to, const void *from, enum dtype type, int n_rows,
+                             int n_columns);
+
+    /* sums[row, output] = in[row] . panel[output]. Rows of `in` end in zeros up to a multiple of
+     * LANES. Prefetches the bytes that follow the panel. */
+    void (*multiply)(float *sums, struct matrix in, int n_rows, const struct panel *panel);
+    /* out[n_rows, n_columns] += left[n_rows, depth] * right[depth, n_columns], in order of depth.
+     */
+    void (*accumulate)(struct matrix out, struct matrix left, struct matrix right, int n_rows,
+                       int depth, int n_columns);
+
+    /* LayerNorm if there is a shift, RMSNorm if not. `to` may be `from`. */
+    void (*normalize)(float *to, const float *from, const float *scale, const float *shift,
+                      float epsilon, int count);
+    /* to = to * to_factor + from * from_factor */
+    void (*blend)(float *to, float to_factor, const float *from, float from_factor, int count);
+    void (*silu_gate)(float *to, const float *gate, const float *up, int count);
+    void (*gelu_tanh)(float *to, const float *from, int count);
+
+    /* -inf for no values. What a NaN does to it is unspecified. */
+    float (*maximum)(const float *values, int count);
+    /* to = exp((from - peak) / temperature). Returns their sum. `to` may be `from`. */
+    float (*exponentiate)(float *to, const float *from, float peak, float temperature, int count);
+};
+
+const struct routines *routines_portable(void);
+/* NULL on a processor without AVX2, FMA and F16C. */
+const struct routines *routines_avx2(void);
+
+static inline int min_int(int a, int b) {
+    return a < b ? a : b;
+}
+
+static inline int max_int(int a, int b) {
+    return a > b ? a : b;
+}
+
+static inline int divide_up(int count, int unit) {
+    return (count + unit - 1) / unit;
+}
+
+static inline int round_up(int count, int unit) {
+    return divide_up(count, unit) * unit;
+}
+
+static inline float *matrix_row(struct matrix matrix, int row) {
+    return matrix.data + row * matrix.stride;
+}
+
+#endif

@@ -1,0 +1,113 @@
+/* Eight lanes as one AVX register. */
+#include "kernels/cpu/routines.h"
+
+#ifdef __x86_64__
+
+#include <cpuid.h>
+#include <immintrin.h>
+
+#define ROUTINES_NAME "AVX2"
+#define ROUTINE static __attribute__((target("avx2,fma,f16c")))
+#define INLINE ROUTINE inline __attribute__((always_inline))
+
+typedef __m256 lanes;
+
+INLINE lanes lanes_all(float value) {
+    return _mm256_set1_ps(value);
+}
+
+INLINE lanes lanes_load(const void *from, enum dtype type) {
+    if (type == DTYPE_F32) {
+        return _mm256_loadu_ps(from);
+    }
+    __m128i halves = _mm_loadu_si128(from);
+    if (type == DTYPE_F16) {
+        return _mm256_cvtph_ps(halves);
+    }
+    /* The broadcast is part of the load, which leaves one shuffle to compete with the FMAs. */
+    __m256i spread = _mm256_setr_epi16(-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706, -1, 0x0908,
+                                       -1, 0x0b0a, -1, 0x0d0c, -1, 0x0f0e);
+    return _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(halves), spread));
+}
+
+INLINE void lanes_store(float *to, lanes values) {
+    _mm256_storeu_ps(to, values);
+}
+
+INLINE lanes lanes_add(lanes a, lanes b) {
+    return _mm256_add_ps(a, b);
+}
+
+INLINE lanes lanes_multiply(lanes a, lanes b) {
+    return _mm256_mul_ps(a, b);
+}
+
+INLINE lanes lanes_divide(lanes a, lanes b) {
+    return _mm256_div_ps(a, b);
+}
+
+INLINE lanes lanes_multiply_add(lanes a, lanes b, lanes addend) {
+    return _mm256_fmadd_ps(a, b, addend);
+}
+
+INLINE lanes lanes_if_less(lanes a, lanes b, lanes then, lanes otherwise) {
+    return _mm256_blendv_ps(otherwise, then, _mm256_cmp_ps(a, b, _CMP_LT_OQ));
+}
+
+INLINE lanes lanes_max(lanes a, lanes b) {
+    return _mm256_max_ps(a, b);
+}
+
+INLINE lanes lanes_shift_bits(lanes values, int n_bits) {
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(values), n_bits));
+}
+
+/* The sums of neighbours: a0+a1, a2+a3, b0+b1, b2+b3, and likewise in the upper half. */
+INLINE lanes add_pairs(lanes a, lanes b) {
+    return _mm256_add_ps(_mm256_shuffle_ps(a, b, 0x88), _mm256_shuffle_ps(a, b, 0xdd));
+}
+
+INLINE void lanes_sum_four(float *to, lanes a, lanes b, lanes c, lanes d) {
+    lanes halves = add_pairs(add_pairs(a, b), add_pairs(c, d));
+    _mm_storeu_ps(to, _mm_add_ps(_mm256_castps256_ps128(halves), _mm256_extractf128_ps(halves, 1)));
+}
+
+INLINE void lanes_transpose(lanes rows[LANES]) {
+    lanes quads[LANES];
+#pragma GCC unroll 2
+    for (int i = 0; i < LANES; i += 4) {
+        lanes low_a = _mm256_unpacklo_ps(rows[i], rows[i + 1]);
+        lanes high_a = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
+        lanes low_b = _mm256_unpacklo_ps(rows[i + 2], rows[i + 3]);
+        lanes high_b = _mm256_unpackhi_ps(rows[i + 2], rows[i + 3]);
+        quads[i] = _mm256_shuffle_ps(low_a, low_b, 0x44);
+        quads[i + 1] = _mm256_shuffle_ps(low_a, low_b, 0xee);
+        quads[i + 2] = _mm256_shuffle_ps(high_a, high_b, 0x44);
+        quads[i + 3] = _mm256_shuffle_ps(high_a, high_b, 0xee);
+    }
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; i++) {
+        rows[i] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x20);
+        rows[i + 4] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31);
+    }
+}
+
+#include "kernels/cpu/routines.inc"
+
+const struct routines *routines_avx2(void) {
+    unsigned eax = 0;
+    unsigned ebx = 0;
+    unsigned ecx = 0;
+    unsigned edx = 0;
+    bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+    return has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? &ROUTINES
+                                                                                       : NULL;
+}
+
+#else
+
+const struct routines *routines_avx2(void) {
+    return NULL;
+}
+
+#endif

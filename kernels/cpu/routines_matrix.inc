@@ -1,0 +1,226 @@
+/* The routines that work on register tiles. Twelve sums in flight keep two FMA units busy and leave
+ * four of AVX's sixteen registers for the operands. */
+
+enum {
+    /* `multiply` cuts the columns into equal blocks of at most this many, so that a tile's inputs
+     * stay in the L1 cache. Within a block each lane sums its columns in order; then the lanes are
+     * added, and then the blocks. No tile's shape changes that order. */
+    BLOCK_COLUMNS = 1024,
+    TILE_ROWS = 6,
+    TILE_OUTPUTS = 4,
+    TILE_SUMS = 12,
+    ACCUMULATE_ROWS = 3,
+    ACCUMULATE_VECTORS = ACCUMULATE_COLUMNS / LANES,
+};
+
+/* A pointer that runs through the weights to come while a panel is multiplied. It is an integer
+ * because it may leave the weight, which a prefetch tolerates. */
+struct lookahead {
+    uintptr_t address;
+    size_t step_bytes;
+};
+
+INLINE void multiply_step(lanes *sums, struct matrix in, const char *const *weights, int column,
+                          int count, enum dtype type, int n_rows, int n_outputs) {
+    lanes loaded[TILE_OUTPUTS];
+#pragma GCC unroll 4
+    for (int j = 0; j < n_outputs; j++) {
+        loaded[j] = load_some(weights[j] + column * element_bytes(type), type, count);
+    }
+#pragma GCC unroll 6
+    for (int i = 0; i < n_rows; i++) {
+        lanes x = lanes_load(matrix_row(in, i) + column, DTYPE_F32);
+#pragma GCC unroll 4
+        for (int j = 0; j < n_outputs; j++) {
+            sums[i * n_outputs + j] = lanes_multiply_add(x, loaded[j], sums[i * n_outputs + j]);
+        }
+    }
+}
+
+/* Adds one block of columns to the sums of `n_rows` rows and `n_outputs` outputs. */
+INLINE void multiply_tile(float *out, struct matrix in, const char *const *weights, int n_columns,
+                          struct lookahead *ahead, enum dtype type, int n_rows, int n_outputs) {
+    lanes sums[TILE_SUMS];
+#pragma GCC unroll 12
+    for (int i = 0; i < TILE_SUMS; i++) {
+        sums[i] = lanes_all(0);
+    }
+    uintptr_t address = ahead->address;
+    int column = 0;
+    for (; column + LANES <= n_columns; column += LANES) {
+        __builtin_prefetch((const void *)address); /* NOLINT(performance-no-int-to-ptr) */
+        address += ahead->step_bytes;
+        multiply_step(sums, in, weights, column, LANES, type, n_rows, n_outputs);
+    }
+    ahead->address = address;
+    if (column < n_columns) {
+        multiply_step(sums, in, weights, column, n_columns - column, type, n_rows, n_outputs);
+    }
+
+    float totals[TILE_SUMS];
+#pragma GCC unroll 3
+    for (int i = 0; i < n_rows * n_outputs; i += 4) {
+        lanes_sum_four(totals + i, sums[i], sums[i + 1], sums[i + 2], sums[i + 3]);
+    }
+#pragma GCC unroll 12
+    for (int i = 0; i < n_rows * n_outputs; i++) {
+        out[i / n_outputs * SUMS_STRIDE + i % n_outputs] += totals[i];
+    }
+}
+
+/* One tile's rows against the whole panel. */
+INLINE void multiply_strip(float *sums, struct matrix in, const struct panel *panel,
+                           struct lookahead *ahead, enum dtype type, int n_rows, int n_outputs) {
+    int n_blocks = divide_up(panel->n_columns, BLOCK_COLUMNS);
+    int block_columns = round_up(divide_up(panel->n_columns, n_blocks), LANES);
+    for (int column = 0; column < panel->n_columns; column += block_columns) {
+        struct matrix block = {in.data + column, in.stride};
+        int n_columns = min_int(block_columns, panel->n_columns - column);
+        for (int output = 0; output < panel->n_outputs; output += n_outputs) {
+            const char *weights[TILE_OUTPUTS];
+#pragma GCC unroll 4
+            for (int j = 0; j < n_outputs; j++) {
+                size_t row = min_int(output + j, panel->n_outputs - 1);
+                weights[j] = panel->data + (row * panel->n_columns + column) * element_bytes(type);
+            }
+            multiply_tile(sums + output, block, weights, n_columns, ahead, type, n_rows, n_outputs);
+        }
+    }
+}
+
+INLINE void multiply_typed(float *sums, struct matrix in, int n_rows, const struct panel *panel,
+                           enum dtype type) {
+    /* The strips share the fetching of the next panel, so that it hides behind their arithmetic. */
+    size_t panel_bytes = (size_t)panel->n_outputs * panel->n_columns * element_bytes(type);
+    struct lookahead ahead = {(uintptr_t)panel->data + panel_bytes, 0};
+    int n_strips = divide_up(n_rows, TILE_ROWS);
+    int step_outputs = n_rows <= 2 ? 4 : 2;
+    ahead.step_bytes = divide_up(step_outputs * LANES * (int)element_bytes(type), n_strips);
+
+    for (int row = 0; row < n_rows; row += TILE_ROWS) {
+        float *out = sums + (size_t)row * SUMS_STRIDE;
+        struct matrix rows = {matrix_row(in, row), in.stride};
+        switch (n_rows - row) {
+        case 1:
+            multiply_strip(out, rows, panel, &ahead, type, 1, 4);
+            break;
+        case 2:
+            multiply_strip(out, rows, panel, &ahead, type, 2, 4);
+            break;
+        case 3:
+            multiply_strip(out, rows, panel, &ahead, type, 3, 2);
+            break;
+        case 4:
+            multiply_strip(out, rows, panel, &ahead, type, 4, 2);
+            break;
+        case 5:
+            multiply_strip(out, rows, panel, &ahead, type, 5, 2);
+            break;
+        default:
+            multiply_strip(out, rows, panel, &ahead, type, TILE_ROWS, 2);
+        }
+    }
+}
+
+ROUTINE void multiply(float *sums, struct matrix in, int n_rows, const struct panel *panel) {
+    for (int row = 0; row < n_rows; row++) {
+        for (int i = 0; i < panel->n_outputs; i += LANES) {
+            lanes_store(sums + (size_t)row * SUMS_STRIDE + i, lanes_all(0));
+        }
+    }
+    if (panel->type == DTYPE_BF16) {
+        multiply_typed(sums, in, n_rows, panel, DTYPE_BF16);
+    } else if (panel->type == DTYPE_F16) {
+        multiply_typed(sums, in, n_rows, panel, DTYPE_F16);
+    } else {
+        multiply_typed(sums, in, n_rows, panel, DTYPE_F32);
+    }
+}
+
+INLINE void accumulate_tile(struct matrix out, struct matrix left, struct matrix right, int depth,
+                            int n_rows) {
+    lanes sums[ACCUMULATE_ROWS][ACCUMULATE_VECTORS];
+#pragma GCC unroll 3
+    for (int i = 0; i < n_rows; i++) {
+#pragma GCC unroll 4
+        for (size_t j = 0; j < ACCUMULATE_VECTORS; j++) {
+            sums[i][j] = lanes_load(matrix_row(out, i) + j * LANES, DTYPE_F32);
+        }
+    }
+    for (int k = 0; k < depth; k++) {
+#pragma GCC unroll 4
+        for (size_t j = 0; j < ACCUMULATE_VECTORS; j++) {
+            lanes x = lanes_load(matrix_row(right, k) + j * LANES, DTYPE_F32);
+#pragma GCC unroll 3
+            for (int i = 0; i < n_rows; i++) {
+                sums[i][j] = lanes_multiply_add(lanes_all(matrix_row(left, i)[k]), x, sums[i][j]);
+            }
+        }
+    }
+#pragma GCC unroll 3
+    for (int i = 0; i < n_rows; i++) {
+#pragma GCC unroll 4
+        for (size_t j = 0; j < ACCUMULATE_VECTORS; j++) {
+            lanes_store(matrix_row(out, i) + j * LANES, sums[i][j]);
+        }
+    }
+}
+
+ROUTINE void accumulate(struct matrix out, struct matrix left, struct matrix right, int n_rows,
+                        int depth, int n_columns) {
+    for (int column = 0; column < n_columns; column += ACCUMULATE_COLUMNS) {
+        struct matrix columns = {right.data + column, right.stride};
+        for (int row = 0; row < n_rows; row += ACCUMULATE_ROWS) {
+            struct matrix tile = {matrix_row(out, row) + column, out.stride};
+            struct matrix rows = {matrix_row(left, row), left.stride};
+            if (n_rows - row == 1) {
+                accumulate_tile(tile, rows, columns, depth, 1);
+            } else if (n_rows - row == 2) {
+                accumulate_tile(tile, rows, columns, depth, 2);
+            } else {
+                accumulate_tile(tile, rows, columns, depth, ACCUMULATE_ROWS);
+            }
+        }
+    }
+}
+
+INLINE void transpose_square(struct matrix to, const char *from, size_t row_bytes, enum dtype type,
+                             int n_rows, int n_columns) {
+    lanes square[LANES];
+#pragma GCC unroll 8
+    for (int i = 0; i < LANES; i++) {
+        square[i] = i < n_rows ? load_some(from + i * row_bytes, type, n_columns) : lanes_all(0);
+    }
+    lanes_transpose(square);
+#pragma GCC unroll 8
+    for (int i = 0; i < LANES; i++) {
+        lanes_store(matrix_row(to, i), square[i]);
+    }
+}
+
+INLINE void transpose_typed(struct matrix to, const char *from, enum dtype type, int n_rows,
+                            int n_columns) {
+    size_t row_bytes = n_columns * element_bytes(type);
+    for (int row = 0; row < n_rows; row += LANES) {
+        for (int column = 0; column < n_columns; column += LANES) {
+            struct matrix square = {matrix_row(to, column) + row, to.stride};
+            const char *corner = from + row * row_bytes + column * element_bytes(type);
+            if (row + LANES <= n_rows && column + LANES <= n_columns) {
+                transpose_square(square, corner, row_bytes, type, LANES, LANES);
+            } else {
+                transpose_square(square, corner, row_bytes, type, n_rows - row, n_columns - column);
+            }
+        }
+    }
+}
+
+ROUTINE void widen_transposed(struct matrix to, const void *from, enum dtype type, int n_rows,
+                              int n_columns) {
+    if (type == DTYPE_BF16) {
+        transpose_typed(to, from, DTYPE_BF16, n_rows, n_columns);
+    } else if (type == DTYPE_F16) {
+        transpose_typed(to, from, DTYPE_F16, n_rows, n_columns);
+    } else {
+        transpose_typed(to, from, DTYPE_F32, n_rows, n_columns);
+    }
+}

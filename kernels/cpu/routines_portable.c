@@ -1,0 +1,113 @@
+/* Eight lanes as two of the compiler's generic vectors, which become SSE2, NEON or scalar code. */
+#include <string.h>
+
+#include "kernels/cpu/routines.h"
+
+#define ROUTINES_NAME "portable"
+#define ROUTINE static
+#define INLINE static inline __attribute__((always_inline))
+
+typedef float quad __attribute__((vector_size(16)));
+typedef uint32_t quad_bits __attribute__((vector_size(16)));
+typedef uint16_t quad_halves __attribute__((vector_size(8)));
+
+typedef struct {
+    quad low;
+    quad high;
+} lanes;
+
+INLINE quad quad_select(quad_bits mask, quad then, quad otherwise) {
+    return (quad)((mask & (quad_bits)then) | (~mask & (quad_bits)otherwise));
+}
+
+INLINE quad quad_from_float16(quad_bits halves) {
+    quad_bits exponent = halves & 0x7c00;
+    quad_bits rebiased = ((halves & 0x7fff) << 13) + ((127 - 15) << 23);
+    quad normal = (quad)(rebiased | ((quad_bits)(exponent == 0x7c00) & 0x7f800000));
+    quad subnormal = (quad)(rebiased + (1 << 23)) - 0x1p-14F;
+    quad magnitude = quad_select((quad_bits)(exponent == 0), subnormal, normal);
+    return (quad)((quad_bits)magnitude | ((halves & 0x8000) << 16));
+}
+
+INLINE quad quad_load(const char *from, size_t index, enum dtype type) {
+    if (type == DTYPE_F32) {
+        quad values;
+        memcpy(&values, from + index * sizeof values, sizeof values);
+        return values;
+    }
+    quad_halves halves;
+    memcpy(&halves, from + index * sizeof halves, sizeof halves);
+    quad_bits bits = __builtin_convertvector(halves, quad_bits);
+    return type == DTYPE_F16 ? quad_from_float16(bits) : (quad)(bits << 16);
+}
+
+INLINE lanes lanes_all(float value) {
+    quad values = {value, value, value, value};
+    return (lanes){values, values};
+}
+
+INLINE lanes lanes_load(const void *from, enum dtype type) {
+    return (lanes){quad_load(from, 0, type), quad_load(from, 1, type)};
+}
+
+INLINE void lanes_store(float *to, lanes values) {
+    memcpy(to, &values.low, sizeof values.low);
+    memcpy(to + LANES / 2, &values.high, sizeof values.high);
+}
+
+INLINE lanes lanes_add(lanes a, lanes b) {
+    return (lanes){a.low + b.low, a.high + b.high};
+}
+
+INLINE lanes lanes_multiply(lanes a, lanes b) {
+    return (lanes){a.low * b.low, a.high * b.high};
+}
+
+INLINE lanes lanes_divide(lanes a, lanes b) {
+    return (lanes){a.low / b.low, a.high / b.high};
+}
+
+INLINE lanes lanes_multiply_add(lanes a, lanes b, lanes addend) {
+    return lanes_add(lanes_multiply(a, b), addend);
+}
+
+INLINE lanes lanes_if_less(lanes a, lanes b, lanes then, lanes otherwise) {
+    return (lanes){quad_select((quad_bits)(a.low < b.low), then.low, otherwise.low),
+                   quad_select((quad_bits)(a.high < b.high), then.high, otherwise.high)};
+}
+
+INLINE lanes lanes_max(lanes a, lanes b) {
+    return lanes_if_less(b, a, a, b);
+}
+
+INLINE lanes lanes_shift_bits(lanes values, int n_bits) {
+    return (lanes){(quad)((quad_bits)values.low << n_bits),
+                   (quad)((quad_bits)values.high << n_bits)};
+}
+
+INLINE float sum_one(lanes values) {
+    quad pairs = values.low + values.high;
+    return (pairs[0] + pairs[1]) + (pairs[2] + pairs[3]);
+}
+
+INLINE void lanes_sum_four(float *to, lanes a, lanes b, lanes c, lanes d) {
+    to[0] = sum_one(a);
+    to[1] = sum_one(b);
+    to[2] = sum_one(c);
+    to[3] = sum_one(d);
+}
+
+INLINE void lanes_transpose(lanes rows[LANES]) {
+    float cells[LANES][LANES];
+    memcpy(cells, rows, sizeof cells);
+    for (int i = 0; i < LANES; i++) {
+        rows[i] = (lanes){{cells[0][i], cells[1][i], cells[2][i], cells[3][i]},
+                          {cells[4][i], cells[5][i], cells[6][i], cells[7][i]}};
+    }
+}
+
+#include "kernels/cpu/routines.inc"
+
+const struct routines *routines_portable(void) {
+    return &ROUTINES;
+}

@@ -1,0 +1,256 @@
+/* The sampler. A task owns a row. Top-k and top-p each find the last token that they keep by a
+ * radix selection over integer histograms, so the vocabulary is never sorted. */
+#include <float.h>
+#include <math.h>
+#include <string.h>
+
+#include "kernels/cpu/cpu.h"
+#include "kernels/random.h"
+
+enum {
+    DIGIT_BITS = 11,
+    DIGIT_VALUES = 1 << DIGIT_BITS,
+    /* Sums run in FP32 over this many tokens, and in FP64 between such chunks. */
+    CHUNK_TOKENS = 1024,
+};
+
+/* The integer mass of the best token. A vocabulary of 2^24 tokens still fits in 63 bits. */
+static const float FULL_MASS = 0x1p38F;
+
+struct job {
+    const struct cpu *cpu;
+    const struct sample_batch *batch;
+    const float *logits;
+    struct sample_result *results;
+};
+
+/* A row in its thread's scratch memory. */
+struct draw {
+    const struct routines *routines;
+    int vocabulary;
+    float *values;  /* logits after penalties and biases */
+    float *weights; /* exp((value - the best) / temperature) */
+    int32_t *kept;  /* the tokens still in the draw */
+    int n_kept;
+    int32_t *spare;
+};
+
+struct scratch_size cpu_sample_scratch(const struct cpu *cpu) {
+    size_t stride = logits_stride(cpu->workload.vocabulary);
+    return (struct scratch_size){.per_thread_bytes =
+                                     2 * stride * (sizeof(float) + sizeof(int32_t))};
+}
+
+/* The first token with this value, which must occur. */
+static int32_t find_value(const float *values, float value) {
+    int32_t token = 0;
+    while (values[token] != value) {
+        token++;
+    }
+    return token;
+}
+
+/* NaN if a logit is NaN or +inf, or if all are -inf. */
+static float log_total_weight(const struct draw *draw, const float *logits, float peak) {
+    double total = 0;
+    for (int first = 0; first < draw->vocabulary; first += CHUNK_TOKENS) {
+        int count = min_int(CHUNK_TOKENS, draw->vocabulary - first);
+        total += draw->routines->exponentiate(draw->weights, logits + first, peak, 1, count);
+    }
+    return (float)log(total);
+}
+
+/* Leaves the raw logits in place of the logprobs. */
+static void find_top(const float *logits, int vocabulary, int n_top, struct token_logprob *top) {
+    for (int32_t token = 0; n_top > 0 && token < vocabulary; token++) {
+        if (token >= n_top && logits[token] <= top[n_top - 1].logprob) {
+            continue;
+        }
+        int place = min_int(token, n_top - 1);
+        for (; place > 0 && top[place - 1].logprob < logits[token]; place--) {
+            top[place] = top[place - 1];
+        }
+        top[place] = (struct token_logprob){token, logits[token]};
+    }
+}
+
+static void apply_penalties(const struct draw *draw, const struct sample_row *row,
+                            const int32_t *history) {
+    const struct sampling *sampling = &row->sampling;
+    if (sampling->repetition_penalty == 1 && sampling->frequency_penalty == 0 &&
+        sampling->presence_penalty == 0) {
+        return;
+    }
+    const int32_t applied = -1;
+    int32_t *counts = draw->spare;
+    for (int i = 0; i <= row->position; i++) {
+        counts[history[i]] = 0;
+    }
+    for (int i = row->n_prompt; i <= row->position; i++) {
+        counts[history[i]]++;
+    }
+    for (int i = 0; i <= row->position; i++) {
+        int32_t token = history[i];
+        if (counts[token] == applied) {
+            continue;
+        }
+        float value = draw->values[token];
+        value =
+            value > 0 ? value / sampling->repetition_penalty : value * sampling->repetition_penalty;
+        if (counts[token] > 0) {
+            value -= sampling->frequency_penalty * (float)counts[token];
+            value -= sampling->presence_penalty;
+        }
+        draw->values[token] = fminf(value, FLT_MAX);
+        counts[token] = applied;
+    }
+}
+
+/* Orders tokens from the best, at the lowest rank, to the worst. */
+static uint64_t token_rank(const struct draw *draw, int32_t token) {
+    float value = draw->values[token] + 0.0F; /* -0 ties with 0 */
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    uint32_t descending = bits ^ (((bits >> 31) - 1) >> 1);
+    return (uint64_t)descending << 32 | (uint32_t)token;
+}
+
+static int64_t token_mass(const struct draw *draw, int32_t token) {
+    return (int64_t)(draw->weights[token] * FULL_MASS);
+}
+
+/* Keeps the fewest best tokens whose count, or mass, reaches `target`; all of them must reach it.
+ * Each round settles the tokens on either side of one digit of the rank. */
+static void keep_best(struct draw *draw, bool by_mass, int64_t target) {
+    const int32_t *open = draw->kept;
+    int n_open = draw->n_kept;
+    draw->n_kept = 0;
+    for (int shift = 64 - DIGIT_BITS; n_open > 1; shift = max_int(0, shift - DIGIT_BITS)) {
+        int64_t histogram[DIGIT_VALUES] = {0};
+        for (int i = 0; i < n_open; i++) {
+            histogram[(token_rank(draw, open[i]) >> shift) % DIGIT_VALUES] +=
+                by_mass ? token_mass(draw, open[i]) : 1;
+        }
+        uint64_t edge = 0;
+        for (; histogram[edge] < target; edge++) {
+            target -= histogram[edge];
+        }
+        int n_on_edge = 0;
+        for (int i = 0; i < n_open; i++) {
+            int32_t token = open[i];
+            uint64_t digit = (token_rank(draw, token) >> shift) % DIGIT_VALUES;
+            if (digit < edge) {
+                draw->kept[draw->n_kept++] = token;
+            } else if (digit == edge) {
+                draw->spare[n_on_edge++] = token;
+            }
+        }
+        open = draw->spare;
+        n_open = n_on_edge;
+    }
+    draw->kept[draw->n_kept++] = open[0];
+}
+
+/* Top-k and top-p, over the tokens that have any weight. */
+static void truncate_draw(struct draw *draw, const struct sampling *sampling) {
+    draw->n_kept = 0;
+    for (int32_t token = 0; token < draw->vocabulary; token++) {
+        draw->kept[draw->n_kept] = token;
+        draw->n_kept += draw->weights[token] > 0;
+    }
+    if (sampling->top_k > 0 && sampling->top_k < draw->n_kept) {
+        keep_best(draw, false, sampling->top_k);
+    }
+    if (sampling->top_p < 1) {
+        int64_t total = 0;
+        for (int i = 0; i < draw->n_kept; i++) {
+            total += token_mass(draw, draw->kept[i]);
+        }
+        keep_best(draw, true, (int64_t)fmax(1, ceil((double)total * sampling->top_p)));
+    }
+}
+
+/* The largest weight / e wins, which is the rule of random.h without its logarithm. As e is at
+ * least the uniform number that it comes from, few tokens need e itself. */
+static int32_t race(const struct draw *draw, uint64_t key, float min_weight) {
+    int32_t winner = NO_TOKEN;
+    float record = 0;
+    for (int i = 0; i < draw->n_kept; i++) {
+        int32_t token = draw->kept[i];
+        float weight = draw->weights[token];
+        float unit = random_unit(key, token);
+        if (weight < record * unit || weight < min_weight) {
+            continue;
+        }
+        float score = weight / -log1pf(-unit);
+        if (score > record || (score == record && token < winner)) {
+            record = score;
+            winner = token;
+        }
+    }
+    return winner;
+}
+
+static int32_t choose(struct draw *draw, const struct sample_batch *batch,
+                      const struct sample_row *row, const float *logits) {
+    const struct sampling *sampling = &row->sampling;
+    memcpy(draw->values, logits, draw->vocabulary * sizeof *logits);
+    apply_penalties(draw, row, batch->history.tokens + (size_t)row->slot * batch->history.stride);
+    for (int i = 0; i < row->n_biases; i++) {
+        const struct token_bias *bias = &batch->biases[row->first_bias + i];
+        draw->values[bias->token] = fminf(draw->values[bias->token] + bias->bias, FLT_MAX);
+    }
+
+    float peak = draw->routines->maximum(draw->values, draw->vocabulary);
+    if (peak == -INFINITY) {
+        return NO_TOKEN;
+    }
+    if (sampling->temperature == 0) {
+        return find_value(draw->values, peak);
+    }
+    draw->routines->exponentiate(draw->weights, draw->values, peak, sampling->temperature,
+                                 draw->vocabulary);
+    truncate_draw(draw, sampling);
+    return race(draw, random_key(sampling->seed, row->position), fminf(sampling->min_p, 1));
+}
+
+static void sample_row(const void *context, int index, int thread) {
+    const struct job *job = context;
+    const struct sample_row *row = &job->batch->rows[index];
+    struct sample_result *result = &job->results[index];
+    int vocabulary = job->cpu->workload.vocabulary;
+    size_t stride = logits_stride(vocabulary);
+    const float *logits = job->logits + index * stride;
+    struct draw draw = {.routines = job->cpu->routines, .vocabulary = vocabulary};
+    draw.values = cpu_thread_scratch(job->cpu, thread);
+    draw.weights = draw.values + stride;
+    draw.kept = (int32_t *)(draw.weights + stride);
+    draw.spare = draw.kept + stride;
+
+    float peak = draw.routines->maximum(logits, vocabulary);
+    float log_total = log_total_weight(&draw, logits, peak);
+    bool is_drawn = row->scored_token == NO_TOKEN;
+    int32_t token = NO_TOKEN;
+    if (!isnan(log_total)) {
+        token = is_drawn ? choose(&draw, job->batch, row, logits) : row->scored_token;
+    }
+    result->chosen.token = token;
+    result->chosen.logprob = token == NO_TOKEN ? 0 : logits[token] - peak - log_total;
+    find_top(logits, vocabulary, row->sampling.n_top_logprobs, result->top);
+    for (int i = 0; i < row->sampling.n_top_logprobs; i++) {
+        result->top[i].logprob = result->top[i].logprob - peak - log_total;
+    }
+    if (is_drawn) {
+        const struct history *history = &job->batch->history;
+        REQUIRE(row->position + 1 < history->stride);
+        history->tokens[(size_t)row->slot * history->stride + row->position + 1] =
+            token == NO_TOKEN ? 0 : token;
+    }
+}
+
+void cpu_sample(struct device *device, const struct sample_batch *batch, const float *logits,
+                struct sample_result *results) {
+    const struct cpu *cpu = cpu_of(device);
+    struct job job = {cpu, batch, logits, results};
+    pool_run(cpu->pool, batch->n_rows, sample_row, &job);
+}
