@@ -1,0 +1,131 @@
+#include <getopt.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "bench/load.h"
+
+enum {
+    EXIT_USAGE = 2,
+    MAX_PORT = 65535,
+    MAX_COUNT = 10000000,
+};
+
+static const char USAGE[] =
+    "Usage: load --port N [options]\n"
+    "Streams from /generate_stream with ignore_eos, and prints the figures as JSON.\n"
+    "The exit status is 1 if any request failed.\n\n"
+    "  --host NAME        default 127.0.0.1\n"
+    "  --clients N        the most requests open at once; default 1\n"
+    "  --requests N       in all; by default one a client, which also gives the `window`\n"
+    "                     in which every stream is decoding\n"
+    "  --prompt-tokens N  default 128\n"
+    "  --new-tokens N     default 128\n"
+    "  --spread F         vary both lengths evenly by up to this fraction; default 0\n"
+    "  --rate R           Poisson arrivals, R a second; a wait for a free client counts toward\n"
+    "                     the first token. By default a client sends as soon as it is free\n"
+    "  --vocabulary N     prompts are random token ids below this; default 256\n"
+    "  --text             prompts are random words instead, about one a token\n"
+    "  --seed N           default 0\n"
+    "  --timeout-s S      requests unfinished by then fail; default 600\n";
+
+static const struct option FLAGS[] = {
+    {"host", required_argument, NULL, 'H'},
+    {"port", required_argument, NULL, 'P'},
+    {"clients", required_argument, NULL, 'c'},
+    {"requests", required_argument, NULL, 'n'},
+    {"prompt-tokens", required_argument, NULL, 'i'},
+    {"new-tokens", required_argument, NULL, 'o'},
+    {"spread", required_argument, NULL, 'm'},
+    {"rate", required_argument, NULL, 'r'},
+    {"vocabulary", required_argument, NULL, 'v'},
+    {"text", no_argument, NULL, 'x'},
+    {"seed", required_argument, NULL, 's'},
+    {"timeout-s", required_argument, NULL, 't'},
+    {"help", no_argument, NULL, 'h'},
+    {0},
+};
+
+static double read_number(const struct option *flag, double min, double max, bool is_whole) {
+    char *end;
+    double value = strtod(optarg, &end);
+    bool is_in_range = value >= min && value <= max;
+    if (end == optarg || *end != '\0' || !is_in_range || (is_whole && value != floor(value))) {
+        fprintf(stderr, "load: --%s takes a %snumber from %.10g to %.10g, not '%s'\n", flag->name,
+                is_whole ? "whole " : "", min, max, optarg);
+        exit(EXIT_USAGE);
+    }
+    return value;
+}
+
+static int read_count(const struct option *flag, int min, int max) {
+    return (int)read_number(flag, min, max, true);
+}
+
+static void apply_flag(struct load_options *options, const struct option *flag) {
+    switch (flag->val) {
+    case 'H':
+        options->host = optarg;
+        break;
+    case 'P':
+        options->port = read_count(flag, 1, MAX_PORT);
+        break;
+    case 'c':
+        options->n_clients = read_count(flag, 1, MAX_PORT);
+        break;
+    case 'n':
+        options->n_requests = read_count(flag, 1, MAX_COUNT);
+        break;
+    case 'i':
+        options->prompt_tokens = read_count(flag, 1, MAX_COUNT);
+        break;
+    case 'o':
+        options->new_tokens = read_count(flag, 1, MAX_COUNT);
+        break;
+    case 'm':
+        options->spread = read_number(flag, 0, 1, false);
+        break;
+    case 'r':
+        options->rate = read_number(flag, 0, MAX_COUNT, false);
+        break;
+    case 'v':
+        options->vocabulary = read_count(flag, 1, MAX_COUNT);
+        break;
+    case 'x':
+        options->uses_text = true;
+        break;
+    case 's':
+        options->seed = read_count(flag, 0, MAX_COUNT);
+        break;
+    case 't':
+        options->timeout_s = read_number(flag, 0, MAX_COUNT, false);
+        break;
+    default:
+        fputs(USAGE, stdout);
+        exit(EXIT_SUCCESS);
+    }
+}
+
+struct load_options load_parse_options(int argc, char **argv) {
+    struct load_options options = {
+        .host = "127.0.0.1",
+        .n_clients = 1,
+        .prompt_tokens = 128,
+        .new_tokens = 128,
+        .vocabulary = 256,
+        .timeout_s = 600,
+    };
+    int index = 0;
+    int letter;
+    while ((letter = getopt_long(argc, argv, "", FLAGS, &index)) != -1 && letter != '?') {
+        apply_flag(&options, &FLAGS[index]);
+    }
+    if (letter == '?' || optind < argc || options.port == 0) {
+        fputs(USAGE, stderr);
+        exit(EXIT_USAGE);
+    }
+    if (options.n_requests == 0) {
+        options.n_requests = options.n_clients;
+    }
+    return options;
+}
