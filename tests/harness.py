@@ -86,7 +86,7 @@ class Server:
             self.port = int(self.wait_for_log(r"listening on http://\S+:(\d+)\s")[1])
             self.url = f"http://127.0.0.1:{self.port}"
             if self.wait:
-                self.wait_for_log(r"ready in ")
+                self.wait_for_log(r" is ready in ")
                 assert self.get("/health")[0] == 200
         except BaseException:
             self._clean_up()
