@@ -4,6 +4,11 @@
 
 #include "base/memory.h"
 
+enum {
+    /* PCRE2's default would fail on a run of ten million spaces, which a pattern backs out of. */
+    MAX_MATCH_STEPS = 1 << 30
+};
+
 /* What ByteLevel splits by. The file does not spell it out. */
 #define GPT2_PATTERN                                                                               \
     "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+"
@@ -76,6 +81,9 @@ bool pre_tokenizer_read(struct pre_tokenizer *pre_tokenizer, const cJSON *root,
     };
     static const struct section section = {"pre_tokenizer", "pretokenizers", types,
                                            COUNT_OF(types)};
+    pre_tokenizer->limits = pcre2_match_context_create(NULL);
+    REQUIRE(pre_tokenizer->limits);
+    pcre2_set_match_limit(pre_tokenizer->limits, MAX_MATCH_STEPS);
     return section_read(&section, root, pre_tokenizer, error);
 }
 
@@ -83,6 +91,7 @@ void pre_tokenizer_free(struct pre_tokenizer *pre_tokenizer) {
     for (int i = 0; i < pre_tokenizer->n_steps; i++) {
         pcre2_code_free(pre_tokenizer->steps[i].pattern);
     }
+    pcre2_match_context_free(pre_tokenizer->limits);
 }
 
 /* Each step hands its pieces to the next, and steps are few. */
@@ -98,8 +107,9 @@ static bool cut_at_pattern(struct splitter *splitter, int index, struct piece pi
     const PCRE2_SIZE *found = pcre2_get_ovector_pointer(splitter->match);
     for (size_t at = 0; at < piece.length;) {
         /* Checking the UTF-8 again on every call would take quadratic time. */
-        int status = pcre2_match(step->pattern, (PCRE2_SPTR)piece.data, piece.length, at,
-                                 PCRE2_NO_UTF_CHECK, splitter->match, NULL);
+        int status =
+            pcre2_match(step->pattern, (PCRE2_SPTR)piece.data, piece.length, at, PCRE2_NO_UTF_CHECK,
+                        splitter->match, splitter->pre_tokenizer->limits);
         if (status < PCRE2_ERROR_NOMATCH) {
             return pattern_error(status, error);
         }

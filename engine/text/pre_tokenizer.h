@@ -19,6 +19,7 @@ struct split_step {
 struct pre_tokenizer {
     struct split_step steps[SECTION_MAX_STEPS];
     int n_steps;
+    pcre2_match_context *limits;
     bool is_byte_level; /* the vocabulary spells a word byte by byte */
 };
 
