@@ -78,8 +78,7 @@ static bool apply_commands(struct engine *engine, bool is_busy) {
     return !is_closing;
 }
 
-/* The counts go first, so a client that has seen its last event finds its place in the queue free.
- */
+/* Counts go first, so that a client who has seen its last event finds its place free. */
 static void publish(struct engine *engine) {
     size_t n_events;
     const struct event *events = scheduler_take_events(engine->core->scheduler, &n_events);

@@ -10,8 +10,7 @@
 enum {
     GPU_BATCH = 256,
     GPU_STEP_TOKENS = 4096,
-    /* A row of logits takes 0.6 MB at a vocabulary of 152k, and larger batches gain a CPU nothing.
-     */
+    /* A row of logits takes 0.6 MB at a vocabulary of 152k. */
     HOST_BATCH = 64,
     HOST_STEP_TOKENS = 256,
     LEAST_LOGIT_ROWS = 64,
@@ -44,7 +43,7 @@ struct device *sizing_open_device(const struct model *model, const struct engine
             return NULL;
         }
         if (gpu != NULL) {
-            log_info("device: cuda (%s) in %s, because %s", gpu->description,
+            log_info("device cuda: %s, in %s, because %s", gpu->description,
                      dtype_name(gpu->activation_type),
                      options->device == DEVICE_CUDA ? "--device cuda asks for it"
                                                     : "a usable GPU was found");
@@ -62,7 +61,7 @@ struct device *sizing_open_device(const struct model *model, const struct engine
     struct device *cpu =
         cpu_open(n_threads, options->has_dtype ? options->dtype : DTYPE_F32, error);
     if (cpu != NULL) {
-        log_info("device: cpu (%s), because %s", cpu->description, reason);
+        log_info("device cpu: %s, because %s", cpu->description, reason);
     }
     return cpu;
 }

@@ -1,0 +1,155 @@
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "engine/sequence.h"
+#include "tests/support/trial.h"
+#include "tests/unit/suite.h"
+
+enum {
+    HIDDEN = 32,
+    HEAD_SIZE = 16,
+    N_TRIALS = 24,
+    N_NUMBERS = 8192,
+};
+
+static struct core *open_core(struct model *model, struct device *device,
+                              struct engine_options options) {
+    struct error error;
+    struct core *core = core_open(model, device, &options, &error);
+    ck_assert_msg(core != NULL, "%s", error.message);
+    return core;
+}
+
+static void close_core(struct core *core) {
+    struct device *device = core->forward.device;
+    core_close(core);
+    device->calls->close(device);
+}
+
+static void run_together(struct core *core, struct trial *trials, int first, int count) {
+    for (int i = first; i < first + count; i++) {
+        scheduler_add(core->scheduler, sequence_new(&trials[i].request));
+    }
+    while (core_is_busy(core)) {
+        trial_advance(trials, core);
+    }
+}
+
+START_TEST(single_rows_replay_one_recording_for_each_bucket) {
+    static const int buckets[][2] = {{1, 1},     {2, 2},     {3, 4},     {4, 4},
+                                     {5, 8},     {9, 16},    {16, 16},   {17, 24},
+                                     {121, 128}, {129, 144}, {144, 144}, {145, 150}};
+    struct model *model = fake_model_new();
+    struct device *device = fake_device_open(FAKE_LAZY);
+    struct core *core = open_core(model, device, (struct engine_options){.max_batch = 150});
+    struct trial *trials = memory_new(150, sizeof(*trials));
+    for (size_t i = 0; i < COUNT_OF(buckets); i++) {
+        int n_rows = buckets[i][0];
+        for (int id = 0; id < n_rows; id++) {
+            trial_init(&trials[id], id, 2, 4);
+        }
+        struct fake_counts before = fake_device_counts(device);
+        run_together(core, trials, 0, n_rows);
+        struct fake_counts after = fake_device_counts(device);
+        bool is_new_bucket = i > 0 && buckets[i][1] != buckets[i - 1][1];
+        ck_assert_int_eq(after.last_n_rows, buckets[i][1]);
+        ck_assert_int_eq(after.n_recordings - before.n_recordings, is_new_bucket);
+        ck_assert_int_eq(after.n_replays - before.n_replays, 3);
+        ck_assert_int_eq(after.n_copies - before.n_copies, 4);
+        ck_assert_uint_le(after.last_copy_bytes, 160 * (size_t)buckets[i][1]);
+        trial_compare_with_fake(&trials[n_rows - 1]);
+    }
+    free(trials);
+    close_core(core);
+    fake_model_free(model);
+}
+END_TEST
+
+static struct weight pick_weight(const float *numbers, uint64_t *state, int n_rows, int n_columns) {
+    const float *data = numbers + trial_random(state, N_NUMBERS - n_rows * n_columns);
+    return (struct weight){{{data, DTYPE_F32, n_rows}}, 1, n_rows, n_columns};
+}
+
+static struct norm pick_norm(const float *numbers, uint64_t *state) {
+    return (struct norm){.scale = pick_weight(numbers, state, HIDDEN, 1), .epsilon = 1e-5F};
+}
+
+/* Turns the fake model into a small real one, whose weights are windows on `numbers`. */
+static struct model *make_real_model(float *numbers) {
+    uint64_t state = 1;
+    for (int i = 0; i < N_NUMBERS; i++) {
+        numbers[i] = (float)trial_random(&state, 2001) / 2000 - 0.5F;
+    }
+    struct model *model = fake_model_new();
+    model->hidden = model->intermediate = HIDDEN;
+    model->heads = (struct heads){2, 1, HEAD_SIZE};
+    model->rope_frequencies = numbers;
+    model->rope_gain = 1;
+    model->token_embedding = pick_weight(numbers, &state, FAKE_VOCABULARY, HIDDEN);
+    model->head = pick_weight(numbers, &state, FAKE_VOCABULARY, HIDDEN);
+    model->final_norm = pick_norm(numbers, &state);
+    for (int i = 0; i < model->n_blocks; i++) {
+        struct model_block *block = &model->blocks[i];
+        block->qkv.norm = pick_norm(numbers, &state);
+        block->qkv.linear.matrix = pick_weight(numbers, &state, 4 * HEAD_SIZE, HIDDEN);
+        block->attention_out.matrix = pick_weight(numbers, &state, HIDDEN, HIDDEN);
+        block->mlp_up.norm = pick_norm(numbers, &state);
+        block->mlp_up.linear.matrix = pick_weight(numbers, &state, 2 * HIDDEN, HIDDEN);
+        block->mlp_down.matrix = pick_weight(numbers, &state, HIDDEN, HIDDEN);
+    }
+    return model;
+}
+
+static struct trial *make_sampling_trials(void) {
+    struct trial *trials = memory_new(N_TRIALS, sizeof(*trials));
+    uint64_t state = 2;
+    for (int i = 0; i < N_TRIALS; i++) {
+        trial_init_random(&trials[i], i, &state, FAKE_CONTEXT);
+        struct sampling *sampling = &trials[i].request.sampling;
+        sampling->temperature = (float)trial_random(&state, 3);
+        sampling->frequency_penalty = 0.1F * (float)trial_random(&state, 2);
+        sampling->n_top_logprobs = trial_random(&state, 4);
+    }
+    return trials;
+}
+
+START_TEST(padding_recordings_and_launching_ahead_change_no_bit) {
+    static float numbers[N_NUMBERS];
+    struct error error;
+    struct model *model = make_real_model(numbers);
+    struct trial *alone = make_sampling_trials();
+    struct core *core =
+        open_core(model, cpu_open(1, DTYPE_F32, &error), (struct engine_options){.max_batch = 1});
+    for (int i = 0; i < N_TRIALS; i++) {
+        run_together(core, alone, i, 1);
+    }
+    close_core(core);
+
+    struct trial *together = make_sampling_trials();
+    struct device *device = cpu_open(1, DTYPE_F32, &error);
+    device->is_host = false;
+    struct engine_options crowded = {
+        .max_batch = 11, .max_step_tokens = 37, .kv_tokens = 14 * PAGE_TOKENS};
+    core = open_core(model, device, crowded);
+    run_together(core, together, 0, N_TRIALS);
+    ck_assert_uint_gt(scheduler_counts(core->scheduler).n_preemptions, 0);
+    for (int i = 0; i < N_TRIALS; i++) {
+        ck_assert_int_ne(trial_finish(&alone[i]), FINISH_BAD_LOGITS);
+        trial_compare(&together[i], alone[i].events, alone[i].n_events);
+    }
+    close_core(core);
+    free(together);
+    free(alone);
+    fake_model_free(model);
+}
+END_TEST
+
+Suite *test_suite(void) {
+    Suite *suite = suite_create("runner");
+    TCase *cases = tcase_create("runner");
+    tcase_set_timeout(cases, 120);
+    tcase_add_test(cases, single_rows_replay_one_recording_for_each_bucket);
+    tcase_add_test(cases, padding_recordings_and_launching_ahead_change_no_bit);
+    suite_add_tcase(suite, cases);
+    return suite;
+}
