@@ -6,7 +6,7 @@ shopt -s globstar nullglob
 
 python=${PYTHON:-python3}
 c_files=({base,bench,config,engine,kernels,kvcache,server,tests}/**/*.c)
-other_files=({base,bench,config,engine,kernels,kvcache,server,tests}/**/*.{h,cu,cuh})
+other_files=({base,bench,config,engine,include,kernels,kvcache,server,tests}/**/*.{h,cu,cuh})
 status=0
 
 check() {

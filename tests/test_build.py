@@ -96,3 +96,23 @@ def test_a_changed_flag_rebuilds_and_nothing_else_does(tmp_path):
     assert not compiles("CUDA_ARCH=80")
     assert compiles("CFLAGS=-O0 -DQUOTED='a b'")
     assert not compiles("CFLAGS=-O0 -DQUOTED='a b'")
+
+
+@pytest.mark.parametrize("racecheck_status", [0, 1])
+def test_every_gpu_stage_runs_and_any_failure_counts(tmp_path, tools, racecheck_status):
+    for build in "full", "sm80":
+        suite = tmp_path / build / "tests/unit/test_ops_x"
+        stand_in(suite, f'echo "ran {build} $TEST_DEVICE $TEST_QUICK"')
+        suite.with_suffix(".c.o").touch()
+    stand_in(tools / "compute-sanitizer", f'"$5"; [ "$2" = memcheck ] || exit {racecheck_status}')
+    stand_in(tools / "python3", 'echo "ran $*"')
+    result = run("scripts/test-gpu.sh", tmp_path / "full", tmp_path / "sm80", path=tools)
+    assert [line.strip() for line in result.stdout.splitlines() if line.startswith("ran ")] == [
+        "ran full cuda",
+        "ran full cuda 1",
+        "ran full cuda 1",
+        "ran sm80 cuda",
+        "ran -m pytest tests/gpu",
+    ]
+    assert result.returncode == racecheck_status
+    assert ("racecheck" in result.stderr) == bool(racecheck_status)
