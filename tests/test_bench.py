@@ -1,0 +1,147 @@
+"""The benchmark's own arithmetic and honesty, on a tiny shape and on canned replies."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import tokenizers
+
+from bench import rows, shapes
+from bench.server import decode_lengths
+from harness import BUILD, ROOT, TIMEOUT_S, Server
+
+TOKEN = b'data:{"index":1,"token":{"id":1,"text":"a"}}\n\n'
+HEAD = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
+END = b"0\r\n\r\n"
+
+
+def run_load(port, *flags):
+    command = [BUILD / "bench/load", "--port", str(port), *map(str, flags)]
+    done = subprocess.run(command, capture_output=True, timeout=TIMEOUT_S, check=False)
+    report = json.loads(done.stdout)
+    assert done.returncode == (report["failed"] > 0)
+    return report
+
+
+def chunks(data, size):
+    pieces = (data[at : at + size] for at in range(0, len(data), size))
+    return b"".join(b"%x\r\n%s\r\n" % (len(piece), piece) for piece in pieces)
+
+
+def load_canned(reply):
+    """Asks for three tokens, and gets `reply` a byte at a time."""
+
+    def serve_once(listener):
+        with listener.accept()[0] as connection:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while not connection.recv(65536).endswith(b"}}"):
+                pass
+            for byte in reply:
+                connection.send(bytes([byte]))
+
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as pool:
+        listener.settimeout(TIMEOUT_S)
+        pool.submit(serve_once, listener)
+        return run_load(listener.getsockname()[1], "--new-tokens", 3)
+
+
+@pytest.fixture(scope="module")
+def server():
+    with Server(shapes.checkpoint("tiny"), "--device", "cpu") as running:
+        yield running
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        HEAD + chunks(TOKEN * 3, 7) + END,
+        HEAD + chunks(b": ping\n\n" + TOKEN * 3, 999) + END,
+        b"HTTP/1.0 200 OK\r\n\r\n" + TOKEN.replace(b"\n", b"\r\n") * 3,
+    ],
+)
+def test_load_counts_tokens_however_they_are_framed(reply):
+    report = load_canned(reply)
+    assert (report["failed"], report["output_tokens"]) == (0, 3)
+
+
+@pytest.mark.parametrize(
+    ("reply", "words"),
+    [
+        (HEAD + chunks(TOKEN * 2, 99) + END, "only 2 of 3"),
+        (HEAD + chunks(TOKEN * 4, 99) + END, "more than 3"),
+        (HEAD + chunks(TOKEN * 3, 99), "closed after 3"),
+        (HEAD + chunks(TOKEN + b'data:{"error":"bad \\"token\\":"}\n\n', 99) + END, "no token"),
+        (b"HTTP/1.1 429 Busy\r\n\r\nfull", "status 429: full"),
+    ],
+)
+def test_load_reports_failures(reply, words):
+    report = load_canned(reply)
+    assert (report["failed"], report["output_tokens"], report["window"]) == (1, 0, None)
+    assert words in report["first_failure"]
+
+
+def test_load_with_text_mixed_lengths_and_poisson_arrivals(server):
+    flags = ["--clients", 4, "--requests", 30, "--prompt-tokens", 20, "--new-tokens", 20]
+    report = run_load(server.port, *flags, "--text", "--spread", 0.5, "--rate", 200)
+    assert (report["failed"], report["window"]) == (0, None)
+    assert 30 * 10 < report["output_tokens"] < 30 * 30
+    assert report["output_tokens"] != 30 * 20
+    # This tokenizer needs more than a token for most words, and the server's count is the one used.
+    assert report["prompt_tokens"] > 30 * 30
+
+
+def test_the_generated_tokenizer_fills_the_vocabulary(server):
+    tokenizer = tokenizers.Tokenizer.from_file(str(shapes.checkpoint("tiny") / "tokenizer.json"))
+    assert tokenizer.get_vocab_size() == shapes.ALL_SHAPES["tiny"].vocabulary
+    text = "a gannet dives, 30 m €\n"
+    served = server.post("/tokenize", {"inputs": text})[1]
+    assert [token["id"] for token in served] == tokenizer.encode(text).ids
+    assert tokenizer.decode(tokenizer.encode(text).ids) == text
+
+
+@pytest.mark.parametrize(
+    ("name", "limit"),
+    [("qwen2.5-7b:128x1024", 19180), ("llama-3.1-8b:1x512", 215), ("qwen2.5-0.5b:1x512", 3264)],
+)
+def test_limits_at_an_h100s_bandwidth(name, limit):
+    row = rows.parse_row(name)
+    rate = row.batch * 3245e9 / row.shape.step_bytes(row.batch, row.context)
+    assert rate == pytest.approx(limit, rel=0.005)
+
+
+@pytest.mark.parametrize("batch", [1, 8, 32, 128, 256])
+def test_lengths_centre_the_window_on_the_context(batch):
+    prompt, answer = decode_lengths(batch, 1024, 4096)
+    progress = [0] * batch  # positions computed
+    contexts = []
+    while progress[0] < prompt + answer - 1:
+        is_window = min(progress) >= prompt
+        budget = 4096
+        for stream, done in enumerate(progress):
+            n_rows = min(max(prompt - done, 1), budget)
+            progress[stream] += n_rows
+            budget -= n_rows
+        if is_window:
+            contexts.append(sum(progress) / batch)
+    assert len(contexts) >= 250
+    assert sum(contexts) / len(contexts) == pytest.approx(1024, abs=3)
+
+
+def test_run_reports_every_row_and_a_failing_one(tmp_path):
+    names = ["tiny:4x1000", "tiny:prompt64", "tiny:2x16"]
+    command = [sys.executable, "-m", "bench.run", "--rows", *names, "--json", tmp_path / "out"]
+    # Compiling the baseline's glue takes longer than all the other tests together.
+    environment = {"TORCHDYNAMO_DISABLE": "1", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    done = subprocess.run(
+        command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 1, done.stderr
+    assert "! tiny:2x16: gannet failed" in done.stdout
+    results = json.loads((tmp_path / "out").read_text())["rows"]
+    assert all(results[name]["baseline"]["tokens_per_s"] > 0 for name in names)
+    assert all(results[name]["gannet"]["tokens_per_s"] > 0 for name in names[:2])
+    assert results[names[0]]["gannet"]["load"]["window"]["streams"] == 4

@@ -1,0 +1,144 @@
+"""Through the real binary: neither load nor scheduling changes a bit of any answer."""
+
+import os
+import random
+import signal
+from contextlib import closing
+
+import pytest
+
+import checkpoints
+from harness import Server, run_gannet, strict_json, wait_until
+
+CONTEXT = 4096
+VARIANTS = [
+    {},
+    {"frequency_penalty": 1.5},
+    {"temperature": 0.9, "seed": 7, "top_n_tokens": 3},
+    {"decoder_input_details": True},
+    {"repetition_penalty": 1.3, "presence_penalty": 0.5},
+    {"temperature": 1.2, "top_p": 0.8, "top_k": 40, "seed": 8, "decoder_input_details": True},
+    {"logit_bias": {"5": 100}, "stop_token_ids": [5], "min_tokens": 90},
+    {},
+]
+
+
+def make_prompt(length):
+    return random.Random(length).choices(range(3, 256), k=length)
+
+
+def make_request(length, **options):
+    parameters = {"max_new_tokens": 150, "ignore_eos": True, "details": True} | options
+    return {"inputs": make_prompt(length), "parameters": parameters}
+
+
+REQUESTS = [
+    make_request(length, **variant)
+    for length, variant in zip([20, 20, 1, 150, 63, 64, 65, 200], VARIANTS, strict=True)
+]
+
+
+def answer(server, request):
+    return server.generate(request["inputs"], **request["parameters"])
+
+
+def answer_together(server, requests):
+    """The server is paused while the requests are sent, so that they overlap however fast it is."""
+    server.process.send_signal(signal.SIGSTOP)
+    connections = [server.send("POST", "/generate", request) for request in requests]
+    server.process.send_signal(signal.SIGCONT)
+    replies = []
+    for connection in connections:
+        with closing(connection):
+            replies.append(strict_json(connection.getresponse().read()))
+    return replies
+
+
+def serve(model, *flags, **options):
+    return Server(model, "--device", "cpu", *flags, **options)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    case = checkpoints.Case(checkpoints.decoder("qwen2", max_position_embeddings=CONTEXT))
+    return checkpoints.build(case, tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def solo(model):
+    with serve(model, "--threads", 1) as server:
+        return [answer(server, request) for request in REQUESTS]
+
+
+def test_a_neighbours_penalty_stays_its_own(model, solo):
+    assert solo[0]["details"]["tokens"] != solo[1]["details"]["tokens"]
+    with serve(model) as server:
+        assert answer_together(server, REQUESTS[:2]) == solo[:2]
+
+
+def test_min_tokens_outweighs_a_bias_toward_the_stop_token(solo):
+    ids = [token["id"] for token in solo[6]["details"]["tokens"]]
+    assert ids.index(5) == len(ids) - 1 == 90
+
+
+@pytest.mark.parametrize("step_tokens", [1, 7, 64, 1000])
+def test_same_bits_in_a_batch_with_any_chunk_size(model, solo, step_tokens):
+    with serve(model, "--max-step-tokens", step_tokens) as server:
+        assert answer_together(server, REQUESTS) == solo
+
+
+def test_same_bits_after_preemption(model, solo):
+    with serve(model, "--kv-tokens", 512, "--max-step-tokens", 16) as server:
+        assert answer_together(server, REQUESTS * 2) == solo * 2
+        assert server.health()["preemptions"] > 0
+        server.wait_for_idle()
+
+
+def test_scoring_an_answer_as_a_prompt_gives_its_logprobs(model, solo):
+    generated = solo[2]["details"]["tokens"]
+    prompt = REQUESTS[2]["inputs"] + [token["id"] for token in generated]
+    with serve(model) as server:
+        reply = server.generate(prompt, max_new_tokens=1, decoder_input_details=True)
+    scored = reply["details"]["prefill"][-len(generated) :]
+    assert [token["logprob"] for token in scored] == [token["logprob"] for token in generated]
+
+
+def test_cancel_in_prefill_leaves_no_trace(model, solo):
+    long_request = make_request(CONTEXT - 4, max_new_tokens=4)
+    with serve(model) as server:
+        fresh = answer(server, long_request)
+    with serve(model, "--max-step-tokens", 1) as server:
+        with closing(server.send("POST", "/generate_stream", long_request)):
+            wait_until(lambda: server.health()["running"] == 1, "the prompt to start")
+        server.wait_for_idle()
+        assert answer(server, REQUESTS[0]) == solo[0]
+        assert answer(server, long_request) == fresh
+
+
+def test_a_pool_of_one_page_refuses_what_never_fits_and_serves_the_rest(model, solo):
+    with serve(model, "--kv-tokens", 64) as server:
+        assert server.post("/generate", make_request(100, max_new_tokens=1))[0] == 422
+        for reply in answer_together(server, [make_request(20, max_new_tokens=44)] * 3):
+            assert reply["details"]["tokens"] == solo[0]["details"]["tokens"][:44]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--max-context", CONTEXT + 1], f"beyond the model's context of {CONTEXT}"),
+        (["--max-context", 200, "--kv-tokens", 128], "200 is beyond the KV cache's 128"),
+    ],
+)
+def test_a_context_that_cannot_be_had_stops_the_start(model, flags, words):
+    done = run_gannet("--model", model, "--port", 0, "--device", "cpu", *flags)
+    assert done.returncode != 0
+    assert words in done.stderr
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_threads_follow_the_cpus_granted(model, count):
+    cpus = sorted(os.sched_getaffinity(0))[:count]
+    if len(cpus) < count:
+        pytest.skip(f"this machine grants fewer than {count} CPUs")
+    with serve(model, launcher=["taskset", "-c", ",".join(map(str, cpus))]) as server:
+        assert f", {count} thread" in server.log()
