@@ -1,0 +1,440 @@
+/* The ops that read weights, as one chain in which each op takes the output of the one before.
+ * Each is judged against FP64 from the input that it really had. Runs of the rows are then computed
+ * again in smaller steps and from a recording, and must keep their bits. */
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "tests/support/op_batch.h"
+#include "tests/support/op_model.h"
+#include "tests/unit/suite.h"
+
+enum {
+    RECORDED_ROWS = 8,
+    /* Multiplications that a case spends on the reference, roughly. */
+    REFERENCE_BUDGET = 40000000,
+};
+
+struct layer_case {
+    struct op_case base;
+    int hidden;
+    int intermediate;
+    int vocabulary;
+    struct heads heads;
+    int n_rows;
+    enum dtype disk_type;
+    unsigned features;
+    unsigned paging_flags;
+};
+
+/* clang-format off */
+static const struct layer_case CASES[] = {
+    {{"tiny Qwen2", CASE_QUICK}, 128, 264, 301, {2, 1, 64}, 35, DTYPE_BF16,
+     MODEL_QKV_BIAS | MODEL_TIED_HEAD, 0},
+    {{"tiny Qwen3", CASE_QUICK}, 64, 128, 5, {3, 1, 128}, 35, DTYPE_F16, MODEL_QK_NORM, 0},
+    {{"tiny GPT-2", CASE_QUICK}, 48, 200, 77, {3, 3, 16}, 35, DTYPE_F32, MODEL_GPT2, 0},
+    {{"mixed types at odd addresses", 0}, 168, 88, 130, {5, 1, 80}, 300, DTYPE_F32,
+     MODEL_MIXED_TYPES | MODEL_ALL_BIASES | MODEL_QK_NORM, 0},
+    {{"smallest sizes", 0}, 8, 8, 2, {1, 1, 8}, 300, DTYPE_BF16, MODEL_ALL_BIASES, 0},
+    {{"odd sizes", CASE_CPU_ONLY}, 37, 51, 33, {3, 1, 6}, 300, DTYPE_F32,
+     MODEL_MIXED_TYPES | MODEL_QKV_BIAS | MODEL_QK_NORM, 0},
+    {{"odd sizes, GPT-2", CASE_CPU_ONLY}, 21, 1031, 3, {3, 3, 7}, 140, DTYPE_F32,
+     MODEL_MIXED_TYPES | MODEL_GPT2, 0},
+    {{"long sums", 0}, 64, 4872, 64, {20, 1, 64}, 140, DTYPE_BF16, 0, 0},
+    {{"wide rows", 0}, 2056, 64, 100, {1, 1, 128}, 140, DTYPE_F16, MODEL_QKV_BIAS, 0},
+    {{"vocabulary of 50,257", 0}, 32, 64, 50257, {2, 2, 16}, 35, DTYPE_F32,
+     MODEL_GPT2 | MODEL_TIED_HEAD, 0},
+    {{"vocabulary of 151,936", 0}, 16, 64, 151936, {2, 1, 64}, 9, DTYPE_BF16, MODEL_TIED_HEAD, 0},
+    {{"pages past element 2^31", 0}, 64, 64, 64, {4, 2, 128}, 35, DTYPE_BF16, 0, PAGING_FAR},
+    {{"SmolLM2-135M", CASE_GPU_ONLY}, 576, 1536, 4096, {9, 3, 64}, 300, DTYPE_BF16,
+     MODEL_TIED_HEAD, 0},
+    {{"GPT-2", CASE_GPU_ONLY}, 768, 3072, 1001, {12, 12, 64}, 300, DTYPE_F32, MODEL_GPT2, 0},
+    {{"Qwen2.5-0.5B", CASE_GPU_ONLY}, 896, 4864, 2048, {14, 2, 64}, 300, DTYPE_BF16,
+     MODEL_QKV_BIAS, 0},
+    {{"Qwen3-0.6B", CASE_GPU_ONLY}, 1024, 3072, 512, {16, 8, 128}, 300, DTYPE_BF16,
+     MODEL_QK_NORM, 0},
+    {{"Qwen2.5-7B's attention", CASE_GPU_ONLY}, 3584, 256, 256, {28, 4, 128}, 300, DTYPE_BF16,
+     MODEL_QKV_BIAS, 0},
+    {{"Qwen2.5-7B's MLP width", CASE_GPU_ONLY}, 256, 18944, 256, {8, 1, 128}, 300, DTYPE_BF16, 0, 0},
+};
+/* clang-format on */
+
+/* The chain's outputs. K and V together are read back from the pages. */
+enum tensor {
+    EMBEDDED,
+    QUERY,
+    KEY_VALUE,
+    ATTENDED,
+    ACTIVATED,
+    FINAL,
+    LOGITS,
+    N_TENSORS,
+};
+
+static const char *const TENSOR_NAMES[] = {
+    "embed",  "qkv's query",           "qkv's K and V", "project_add of the query",
+    "mlp_up", "project_add of mlp_up", "logits"};
+
+/* In roundings. Each is about twice the largest error that the roundings allowed to a 16-bit
+ * device give; the gate multiplies the errors of two sums by each other's values. */
+static const double TOLERANCES[] = {1, 6, 6, 4, 12, 4, 6};
+
+struct world {
+    struct rig *rig;
+    struct op_model model;
+    struct piece *rows; /* each row as a piece */
+    int n_rows;
+    int32_t *tokens;
+    float *residuals; /* what both project_add calls start from */
+    struct paging paging;
+    struct history history;
+    size_t n_history;
+    int widths[N_TENSORS];
+    float *results[N_TENSORS]; /* of all rows in one step */
+};
+
+struct launch {
+    const struct world *world;
+    struct batch batch;
+    int32_t *logit_rows;
+    void *buffers[N_TENSORS];
+};
+
+static size_t stride_of(const struct world *world, enum tensor tensor) {
+    return tensor == LOGITS ? logits_stride(world->widths[LOGITS]) : world->widths[tensor];
+}
+
+static enum dtype type_of(const struct world *world, enum tensor tensor) {
+    const struct device *device = world->rig->device;
+    if (tensor == LOGITS) {
+        return DTYPE_F32;
+    }
+    return tensor == KEY_VALUE ? device->kv_type : device->activation_type;
+}
+
+/* The first sequence starts at position 0, and the second ends at the last. */
+static void make_sequences(struct world *world, unsigned paging_flags) {
+    static const int LENGTHS[] = {3, 1, 1, 21, 1, 70, 2, 130};
+    struct rig *rig = world->rig;
+    const struct workload *workload = &world->model.workload;
+    struct piece *pieces = rig_host(rig, world->n_rows, sizeof *pieces);
+    world->rows = rig_host(rig, world->n_rows, sizeof *world->rows);
+    world->tokens = rig_host(rig, world->n_rows, sizeof *world->tokens);
+    int n_pieces = 0;
+    for (int row = 0; row < world->n_rows; n_pieces++) {
+        int length = LENGTHS[n_pieces % COUNT_OF(LENGTHS)];
+        length = length < world->n_rows - row ? length : world->n_rows - row;
+        int last_start = workload->max_context - length;
+        int position = n_pieces < 2 ? n_pieces * last_start : rig_below(rig, last_start);
+        pieces[n_pieces] = (struct piece){n_pieces, position, length};
+        for (int i = 0; i < length; i++, row++) {
+            world->rows[row] = (struct piece){n_pieces, position + i, 1};
+            world->tokens[row] = rig_below(rig, workload->vocabulary);
+        }
+    }
+    world->tokens[0] = workload->vocabulary - 1;
+    world->paging = paging_open(rig, workload->heads, pieces, n_pieces, paging_flags);
+    world->history.stride = workload->max_context + 1;
+    world->n_history = (size_t)n_pieces * world->history.stride;
+    world->history.tokens = rig_untouched(rig, world->n_history * sizeof(int32_t));
+}
+
+static struct launch launch_open(const struct world *world, int n_rows, bool has_long_spans) {
+    struct launch launch = {
+        .world = world,
+        .batch = batch_open(world->rig, &world->paging, n_rows, n_rows, has_long_spans),
+        .logit_rows = rig_untouched(world->rig, n_rows * sizeof(int32_t)),
+    };
+    for (int i = 0; i < N_TENSORS; i++) {
+        if (i != KEY_VALUE) {
+            launch.buffers[i] =
+                rig_rows(world->rig, n_rows, stride_of(world, i), type_of(world, i));
+        }
+    }
+    return launch;
+}
+
+static void enqueue(void *context) {
+    const struct launch *launch = context;
+    const struct world *world = launch->world;
+    const struct op_model *model = &world->model;
+    struct device *device = world->rig->device;
+    const struct ops *ops = device->ops;
+    const struct batch *batch = &launch->batch;
+    void *const *buffers = launch->buffers;
+    ops->plan(device, batch, &model->rope);
+    ops->embed(device, batch, &model->tokens, &model->positions, &world->history,
+               buffers[EMBEDDED]);
+    ops->qkv(device, batch, &model->qkv, buffers[EMBEDDED], &world->paging.kv, buffers[QUERY]);
+    ops->project_add(device, batch->n_rows, &model->attention_out, buffers[QUERY],
+                     buffers[ATTENDED]);
+    ops->mlp_up(device, batch->n_rows, &model->mlp_up, buffers[ATTENDED], buffers[ACTIVATED]);
+    ops->project_add(device, batch->n_rows, &model->mlp_down, buffers[ACTIVATED], buffers[FINAL]);
+    ops->logits(device, batch->n_rows, launch->logit_rows, &model->final_norm, &model->head,
+                buffers[FINAL], buffers[LOGITS]);
+}
+
+/* Every third token comes from the history. Returns what the history must hold afterwards. */
+static int32_t *write_step(const struct launch *launch, int first, int count) {
+    const struct world *world = launch->world;
+    struct rig *rig = world->rig;
+    size_t n_bytes = world->n_history * sizeof(int32_t);
+    int32_t *before = memset(memory_new(n_bytes, 1), POISON, n_bytes);
+    int32_t *after = memory_copy(before, n_bytes, 1);
+    int32_t *tokens = rig_host(rig, count, sizeof *tokens);
+    int32_t *logit_rows = rig_host(rig, launch->batch.n_rows, sizeof *logit_rows);
+    struct piece *pieces = rig_host(rig, count, sizeof *pieces);
+    int n_pieces = 0;
+    for (int i = 0; i < count; i++) {
+        const struct piece *row = &world->rows[first + i];
+        size_t at = (size_t)row->sequence * world->history.stride + row->position;
+        tokens[i] = after[at] = world->tokens[first + i];
+        if (i % 3 == 1) {
+            before[at] = tokens[i];
+            tokens[i] = TOKEN_FROM_HISTORY;
+        }
+        if (launch->batch.has_long_spans && i > 0 && row[-1].sequence == row->sequence) {
+            pieces[n_pieces - 1].n_rows++;
+        } else {
+            pieces[n_pieces++] = *row;
+        }
+        logit_rows[i] = count - 1 - i;
+    }
+    batch_write(rig, &launch->batch, &world->paging, pieces, n_pieces, tokens);
+    rig_copy(rig, launch->logit_rows, logit_rows, launch->batch.n_rows * sizeof *logit_rows);
+    rig_copy(rig, world->history.tokens, before, n_bytes);
+    free(before);
+    return after;
+}
+
+static void judge_history(const struct world *world, const int32_t *wanted) {
+    int32_t *got = memory_new(world->n_history, sizeof *got);
+    rig_copy(world->rig, got, world->history.tokens, world->n_history * sizeof *got);
+    for (size_t i = 0; i < world->n_history; i++) {
+        if (got[i] != wanted[i]) {
+            rig_fail(world->rig, "history of slot %zu at position %zu: got %d, wanted %d",
+                     i / world->history.stride, i % world->history.stride, got[i], wanted[i]);
+            break;
+        }
+    }
+    free(got);
+}
+
+/* Also checks that the rest of the cache is as it was. */
+static float *read_keys_and_values(const struct world *world, int first, int count) {
+    const struct paging *paging = &world->paging;
+    size_t head_bytes = paging->heads.size * sizeof(float);
+    float *cache =
+        rig_read(world->rig, paging->used, type_of(world, KEY_VALUE), paging->n_used_elements);
+    float *rows = rig_host(world->rig, (size_t)count * world->widths[KEY_VALUE], sizeof *rows);
+    float *to = rows;
+    for (const struct piece *row = &world->rows[first]; row < &world->rows[first + count]; row++) {
+        for (int head = 0; head < 2 * paging->heads.n_kv; head++, to += paging->heads.size) {
+            float *from = cache + paging_offset(paging, row->sequence, row->position, head);
+            memcpy(to, from, head_bytes);
+            memset(from, POISON, head_bytes);
+        }
+    }
+    for (size_t i = 0; i < paging->n_used_elements; i++) {
+        if (!isnan(cache[i])) {
+            rig_fail(world->rig, "element %zu of the pages belongs to no row, but became %g", i,
+                     cache[i]);
+            break;
+        }
+    }
+    return rows;
+}
+
+/* Runs `count` rows from `first` on; the rest of the launch is padding. */
+static void launch_run(struct launch *launch, struct recording *recording, int first, int count,
+                       float *results[N_TENSORS]) {
+    const struct world *world = launch->world;
+    struct rig *rig = world->rig;
+    size_t hidden = world->widths[FINAL];
+    int32_t *history = write_step(launch, first, count);
+    for (int i = 0; i < N_TENSORS; i++) {
+        size_t n_elements = i == KEY_VALUE ? world->paging.n_used_elements
+                                           : launch->batch.n_rows * stride_of(world, i);
+        rig_poison(rig, i == KEY_VALUE ? world->paging.used : launch->buffers[i],
+                   n_elements * dtype_bytes(type_of(world, i)));
+        if (i == ATTENDED || i == FINAL) {
+            rig_write(rig, launch->buffers[i], type_of(world, i), world->residuals + first * hidden,
+                      count * hidden);
+        }
+    }
+    if (recording) {
+        rig->device->calls->replay(rig->device, recording);
+    } else {
+        enqueue(launch);
+    }
+    judge_history(world, history);
+    free(history);
+    for (int i = 0; i < N_TENSORS; i++) {
+        results[i] = i == KEY_VALUE ? read_keys_and_values(world, first, count)
+                                    : rig_read(rig, launch->buffers[i], type_of(world, i),
+                                               count * stride_of(world, i));
+    }
+}
+
+/* The logits of a step of `count` rows come in reverse order. */
+static const float *result_row(const struct world *world, float *const results[N_TENSORS],
+                               enum tensor tensor, int row, int count) {
+    return results[tensor] + (tensor == LOGITS ? count - 1 - row : row) * stride_of(world, tensor);
+}
+
+static const float *whole_row(const struct world *world, enum tensor tensor, int row) {
+    return result_row(world, world->results, tensor, row, world->n_rows);
+}
+
+static const double *compute_exactly(const struct world *world, enum tensor tensor, int row,
+                                     double *out) {
+    const struct op_model *model = &world->model;
+    const float *residual = world->residuals + (size_t)row * world->widths[FINAL];
+    switch (tensor) {
+    case EMBEDDED:
+        exact_embed(model, world->tokens[row], world->rows[row].position, out);
+        return out;
+    case QUERY:
+    case KEY_VALUE:
+        exact_qkv(model, whole_row(world, EMBEDDED, row), world->rows[row].position, out);
+        return tensor == QUERY ? out : out + world->widths[QUERY];
+    case ATTENDED:
+        exact_project_add(model, &model->attention_out, whole_row(world, QUERY, row), residual,
+                          out);
+        return out;
+    case ACTIVATED:
+        exact_mlp_up(model, whole_row(world, ATTENDED, row), out);
+        return out;
+    case FINAL:
+        exact_project_add(model, &model->mlp_down, whole_row(world, ACTIVATED, row), residual, out);
+        return out;
+    default:
+        exact_logits(model, whole_row(world, FINAL, row), out);
+        return out;
+    }
+}
+
+static struct verdict verdict_for(const struct world *world, enum tensor tensor) {
+    bool has_heads = tensor == QUERY || tensor == KEY_VALUE;
+    return (struct verdict){.rig = world->rig,
+                            .tensor = TENSOR_NAMES[tensor],
+                            .head_size = has_heads ? world->model.workload.heads.size : 0};
+}
+
+static void judge_against_reference(const struct world *world) {
+    struct rig *rig = world->rig;
+    size_t all_widths = 0;
+    for (int i = 0; i < N_TENSORS; i++) {
+        all_widths += world->widths[i];
+    }
+    double *scratch = rig_host(rig, all_widths, sizeof *scratch);
+    int one_in =
+        (int)(2 * all_widths * world->widths[FINAL] * world->n_rows / REFERENCE_BUDGET) + 1;
+    for (int i = 0; i < N_TENSORS; i++) {
+        struct verdict verdict = verdict_for(world, i);
+        /* The CPU rounds once more, to its KV type. */
+        struct allowance allowance = {TOLERANCES[i] * rig_roundoff(rig->device->activation_type),
+                                      i == EMBEDDED ? 0 : 1};
+        if (i == KEY_VALUE && rig->device->kv_type != rig->device->activation_type) {
+            allowance.tolerance += rig_roundoff(rig->device->kv_type);
+        }
+        for (int row = 0; row < world->n_rows; row++) {
+            const float *got = whole_row(world, i, row);
+            if (row == 0 || row == world->n_rows - 1 || rig_below(rig, one_in) == 0) {
+                verdict_close(&verdict, row, 0, got, compute_exactly(world, i, row, scratch),
+                              world->widths[i], allowance);
+            } else {
+                verdict_finite(&verdict, row, got, world->widths[i]);
+            }
+        }
+        verdict_report(&verdict);
+    }
+}
+
+/* Stops at the first tensor that differs, as those after it follow from it. */
+static void run_again(struct launch *launch, struct recording *recording, int count) {
+    const struct world *world = launch->world;
+    int first = rig_below(world->rig, world->n_rows - count + 1);
+    rig_stage(world->rig, "bits of %d rows from row %d in a %s of %d", count, first,
+              recording ? "replay" : "step", launch->batch.n_rows);
+    float *results[N_TENSORS];
+    launch_run(launch, recording, first, count, results);
+    for (int i = 0; i < N_TENSORS; i++) {
+        struct verdict verdict = verdict_for(world, i);
+        for (int row = 0; row < count; row++) {
+            verdict_same(&verdict, row, result_row(world, results, i, row, count),
+                         whole_row(world, i, first + row), world->widths[i]);
+        }
+        verdict_report(&verdict);
+        if (verdict.n_bad > 0) {
+            return;
+        }
+    }
+}
+
+static void run_smaller_steps(const struct world *world) {
+    static const int COUNTS[] = {1, 2, 3, 4, 5, 7, 8, 16, 33, 128};
+    for (size_t i = 0; i < COUNT_OF(COUNTS) && COUNTS[i] < world->n_rows; i++) {
+        struct launch launch = launch_open(world, COUNTS[i], COUNTS[i] == 7 || COUNTS[i] == 33);
+        run_again(&launch, NULL, COUNTS[i]);
+    }
+    struct device *device = world->rig->device;
+    for (int n_rows = 1; n_rows <= RECORDED_ROWS; n_rows *= RECORDED_ROWS) {
+        struct launch *launch = rig_host(world->rig, 1, sizeof *launch);
+        *launch = launch_open(world, n_rows, false);
+        struct recording *recording = device->calls->record(device, enqueue, launch);
+        rig_stage(world->rig, "recording");
+        if (!isnan(*rig_read(world->rig, launch->buffers[EMBEDDED], device->activation_type, 1))) {
+            rig_fail(world->rig, "the ops ran while they were recorded");
+        }
+        run_again(launch, recording, n_rows);
+        run_again(launch, recording, n_rows / 2 + 1);
+    }
+}
+
+static void run_case(struct rig *rig, const void *test_case) {
+    const struct layer_case *test = test_case;
+    struct workload workload = {
+        .hidden = test->hidden,
+        .intermediate = test->intermediate,
+        .vocabulary = test->vocabulary,
+        .heads = test->heads,
+        .max_context = test->features & MODEL_GPT2 ? 1024 : 40000,
+        .max_rows = test->n_rows,
+        .max_spans = test->n_rows,
+        .max_logit_rows = test->n_rows,
+    };
+    struct world world = {
+        .rig = rig,
+        .model = {.rig = rig,
+                  .workload = workload,
+                  .features = test->features,
+                  .disk_type = test->disk_type},
+        .n_rows = test->n_rows,
+        .widths = {test->hidden, test->heads.n_query * test->heads.size,
+                   2 * test->heads.n_kv * test->heads.size, test->hidden, test->intermediate,
+                   test->hidden, test->vocabulary},
+    };
+    if (!rig_reserve(rig, &workload) || !op_model_load(&world.model)) {
+        return;
+    }
+    make_sequences(&world, test->paging_flags);
+    world.residuals =
+        rig_values(rig, (size_t)test->n_rows * test->hidden, 0.5F, 1, rig->device->activation_type);
+
+    rig_stage(rig, "%d rows", test->n_rows);
+    struct launch launch = launch_open(&world, test->n_rows, true);
+    launch_run(&launch, NULL, 0, test->n_rows, world.results);
+    judge_against_reference(&world);
+    run_smaller_steps(&world);
+}
+
+START_TEST(layers_are_right_and_keep_their_bits) {
+    rig_run(CASES, COUNT_OF(CASES), sizeof *CASES, run_case);
+}
+END_TEST
+
+Suite *test_suite(void) {
+    return rig_suite("ops_layers", layers_are_right_and_keep_their_bits);
+}
