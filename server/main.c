@@ -26,7 +26,8 @@ enum {
     MAX_WORKERS = 8,
 };
 
-static const char EXAMPLE_BODY[] = "{\"inputs\": \"Once upon a time\", \"max_tokens\": 40}";
+static const char EXAMPLE_BODY[] =
+    "{\"inputs\": \"Once upon a time, a little seabird\", \"max_tokens\": 22}";
 
 struct program {
     const struct options *options;

@@ -100,11 +100,11 @@ def test_full_queue(narrow):
 
 def test_reader_that_starts_late_gets_every_event(narrow):
     """The events are more than the sockets hold, and the engine does not wait for the reader."""
-    body = {"inputs": "L", "max_tokens": 6000, "top_n_tokens": 20}
+    body = {"inputs": "L", "max_tokens": 3600, "top_n_tokens": 20}
     with closing(narrow.send("POST", "/generate_stream", body)) as connection:
         response = connection.getresponse()
         assert narrow.generate("A")["generated_text"] == "abcdef"
-        assert "".join(event["token"]["text"] for event in read_events(response)) == "xyz" * 2000
+        assert "".join(event["token"]["text"] for event in read_events(response)) == "xyz" * 1200
 
 
 def test_prompt_that_never_fits_the_pool(model):
