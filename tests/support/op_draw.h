@@ -1,0 +1,28 @@
+/* The sampler's rules in FP64, by sorting the vocabulary. */
+#ifndef GANNET_TESTS_SUPPORT_OP_DRAW_H
+#define GANNET_TESTS_SUPPORT_OP_DRAW_H
+
+#include "kernels/ops.h"
+
+struct ranked_token {
+    int32_t token;
+    double value;
+};
+
+/* Rounding may move the edge of top-p or min-p: the first `n_sure` tokens must stay in the draw,
+ * and those from `n_possible` on must not. Both are 0 if no token is allowed. */
+struct exact_draw {
+    struct ranked_token *ranked; /* best first; the caller frees it */
+    int n_sure;
+    int n_possible;
+};
+
+/* `biases` and `history` are the row's own. */
+struct exact_draw exact_draw(const struct sample_row *row, const float *logits, int vocabulary,
+                             const struct token_bias *biases, const int32_t *history);
+/* The Gumbel score of the token at a rank: the largest wins. */
+double exact_score(const struct exact_draw *draw, const struct sample_row *row, int rank);
+/* NaN for a row that must fail. */
+double exact_log_total(const float *logits, int vocabulary);
+
+#endif
