@@ -107,7 +107,9 @@ class Server:
 
 def wait_for_port(process: "subprocess.Popen[bytes]", log: Path) -> int:
     deadline = time.monotonic() + START_TIMEOUT_S
-    while not (match := re.search(r"(?s)listening on \S+:(\d+)\s.*\bready in ", log.read_text())):
+    while not (
+        match := re.search(r"(?s)listening on \S+:(\d+)\s.*\bis ready in ", log.read_text())
+    ):
         if process.poll() is not None or time.monotonic() > deadline:
             raise BenchError("the server did not start")
         time.sleep(0.002)

@@ -183,7 +183,7 @@ static void log_sizes(const struct engine *engine, double n_seconds) {
     const struct forward *forward = &engine->core->forward;
     const struct engine_info *info = &engine->info;
     double mib = 1 << 20;
-    log_info("model: %s, %d blocks, %.0f MiB of %s weights, ready in %.2f s",
+    log_info("model: %s, %d blocks, %.0f MiB of %s weights, loaded in %.2f s",
              forward->model->architecture, forward->model->n_blocks,
              forward->model->weight_bytes / mib, dtype_name(forward->model->stored_type),
              n_seconds);

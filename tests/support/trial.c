@@ -2,6 +2,7 @@
 
 #include <check.h>
 
+#include "engine/sequence.h"
 #include "kernels/random.h"
 
 int trial_random(uint64_t *state, int bound) {
@@ -65,6 +66,29 @@ void trial_advance(struct trial *trials, struct core *core) {
     size_t n_events;
     const struct event *events = scheduler_take_events(core->scheduler, &n_events);
     trial_deliver(trials, events, n_events);
+}
+
+struct core *trial_open_core(struct model *model, struct device *device,
+                             struct engine_options options) {
+    struct error error;
+    struct core *core = core_open(model, device, &options, &error);
+    ck_assert_msg(core != NULL, "%s", error.message);
+    return core;
+}
+
+void trial_close_core(struct core *core) {
+    struct device *device = core->forward.device;
+    core_close(core);
+    device->calls->close(device);
+}
+
+void trial_run(struct trial *trials, struct core *core, int first, int count) {
+    for (int i = first; i < first + count; i++) {
+        scheduler_add(core->scheduler, sequence_new(&trials[i].request));
+    }
+    while (core_is_busy(core)) {
+        trial_advance(trials, core);
+    }
 }
 
 static bool is_same_token(struct token_logprob a, struct token_logprob b) {

@@ -26,7 +26,14 @@ void trial_init_random(struct trial *trial, int id, uint64_t *state, int max_con
 void trial_deliver(struct trial *trials, const struct event *events, size_t n_events);
 /* Advances the core once, and delivers the events. */
 void trial_advance(struct trial *trials, struct core *core);
+/* Adds `count` trials at once, and advances until all have ended. */
+void trial_run(struct trial *trials, struct core *core, int first, int count);
 enum finish trial_finish(const struct trial *trial);
+
+/* Fails the test if it cannot. Closing the core closes its device too. */
+struct core *trial_open_core(struct model *model, struct device *device,
+                             struct engine_options options);
+void trial_close_core(struct core *core);
 
 /* Fails the test unless the events are the expected ones, bit for bit. A request that was
  * cancelled or met a fault has some of them, and then EVENT_END. */

@@ -1,7 +1,6 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
-#include "engine/sequence.h"
 #include "tests/support/trial.h"
 #include "tests/unit/suite.h"
 
@@ -12,36 +11,13 @@ enum {
     N_NUMBERS = 8192,
 };
 
-static struct core *open_core(struct model *model, struct device *device,
-                              struct engine_options options) {
-    struct error error;
-    struct core *core = core_open(model, device, &options, &error);
-    ck_assert_msg(core != NULL, "%s", error.message);
-    return core;
-}
-
-static void close_core(struct core *core) {
-    struct device *device = core->forward.device;
-    core_close(core);
-    device->calls->close(device);
-}
-
-static void run_together(struct core *core, struct trial *trials, int first, int count) {
-    for (int i = first; i < first + count; i++) {
-        scheduler_add(core->scheduler, sequence_new(&trials[i].request));
-    }
-    while (core_is_busy(core)) {
-        trial_advance(trials, core);
-    }
-}
-
 START_TEST(single_rows_replay_one_recording_for_each_bucket) {
     static const int buckets[][2] = {{1, 1},     {2, 2},     {3, 4},     {4, 4},
                                      {5, 8},     {9, 16},    {16, 16},   {17, 24},
                                      {121, 128}, {129, 144}, {144, 144}, {145, 150}};
     struct model *model = fake_model_new();
     struct device *device = fake_device_open(FAKE_LAZY);
-    struct core *core = open_core(model, device, (struct engine_options){.max_batch = 150});
+    struct core *core = trial_open_core(model, device, (struct engine_options){.max_batch = 150});
     struct trial *trials = memory_new(150, sizeof(*trials));
     for (size_t i = 0; i < COUNT_OF(buckets); i++) {
         int n_rows = buckets[i][0];
@@ -49,7 +25,7 @@ START_TEST(single_rows_replay_one_recording_for_each_bucket) {
             trial_init(&trials[id], id, 2, 4);
         }
         struct fake_counts before = fake_device_counts(device);
-        run_together(core, trials, 0, n_rows);
+        trial_run(trials, core, 0, n_rows);
         struct fake_counts after = fake_device_counts(device);
         bool is_new_bucket = i > 0 && buckets[i][1] != buckets[i - 1][1];
         ck_assert_int_eq(after.last_n_rows, buckets[i][1]);
@@ -60,7 +36,7 @@ START_TEST(single_rows_replay_one_recording_for_each_bucket) {
         trial_compare_with_fake(&trials[n_rows - 1]);
     }
     free(trials);
-    close_core(core);
+    trial_close_core(core);
     fake_model_free(model);
 }
 END_TEST
@@ -118,26 +94,26 @@ START_TEST(padding_recordings_and_launching_ahead_change_no_bit) {
     struct error error;
     struct model *model = make_real_model(numbers);
     struct trial *alone = make_sampling_trials();
-    struct core *core =
-        open_core(model, cpu_open(1, DTYPE_F32, &error), (struct engine_options){.max_batch = 1});
+    struct core *core = trial_open_core(model, cpu_open(1, DTYPE_F32, &error),
+                                        (struct engine_options){.max_batch = 1});
     for (int i = 0; i < N_TRIALS; i++) {
-        run_together(core, alone, i, 1);
+        trial_run(alone, core, i, 1);
     }
-    close_core(core);
+    trial_close_core(core);
 
     struct trial *together = make_sampling_trials();
     struct device *device = cpu_open(1, DTYPE_F32, &error);
     device->is_host = false;
     struct engine_options crowded = {
         .max_batch = 11, .max_step_tokens = 37, .kv_tokens = 14 * PAGE_TOKENS};
-    core = open_core(model, device, crowded);
-    run_together(core, together, 0, N_TRIALS);
+    core = trial_open_core(model, device, crowded);
+    trial_run(together, core, 0, N_TRIALS);
     ck_assert_uint_gt(scheduler_counts(core->scheduler).n_preemptions, 0);
     for (int i = 0; i < N_TRIALS; i++) {
         ck_assert_int_ne(trial_finish(&alone[i]), FINISH_BAD_LOGITS);
         trial_compare(&together[i], alone[i].events, alone[i].n_events);
     }
-    close_core(core);
+    trial_close_core(core);
     free(together);
     free(alone);
     fake_model_free(model);

@@ -56,11 +56,9 @@ static void simulate(enum fake_timing timing, uint64_t seed, struct tally *tally
     struct engine_options options = {.max_batch = 1 + trial_random(&state, 12)};
     options.max_step_tokens = options.max_batch + trial_random(&state, seed % 2 ? 8 : 200);
     options.kv_tokens = PAGE_TOKENS * (1 + trial_random(&state, 14));
-    struct error error;
     struct model *model = fake_model_new();
     struct device *device = fake_device_open(timing);
-    struct core *core = core_open(model, device, &options, &error);
-    ck_assert_msg(core != NULL, "%s", error.message);
+    struct core *core = trial_open_core(model, device, options);
 
     struct trial *trials = memory_new(N_TRIALS, sizeof(*trials));
     run_trials(core, trials, &state);
@@ -72,8 +70,7 @@ static void simulate(enum fake_timing timing, uint64_t seed, struct tally *tally
     ck_assert_int_eq(fake_device_counts(device).most_marks_pending, timing == FAKE_HOST ? 1 : 2);
 
     free(trials);
-    core_close(core);
-    device->calls->close(device);
+    trial_close_core(core);
     fake_model_free(model);
 }
 
@@ -89,11 +86,31 @@ START_TEST(every_request_gets_its_solo_answer) {
 }
 END_TEST
 
+/* Chance seldom brings this about: the older sequence must grow twice during one prompt. */
+START_TEST(a_prompt_preempted_while_it_is_scored_repeats_no_token) {
+    static struct trial trials[2];
+    struct engine_options options = {.max_step_tokens = 2, .kv_tokens = 5 * PAGE_TOKENS};
+    struct model *model = fake_model_new();
+    struct core *core = trial_open_core(model, fake_device_open(_i), options);
+    trial_init(&trials[0], 0, 60, 190);
+    trial_init(&trials[1], 1, 190, 2);
+    trials[1].request.score_prompt = true;
+    trial_run(trials, core, 0, 2);
+    ck_assert_uint_eq(scheduler_counts(core->scheduler).n_preemptions, 1);
+    trial_compare_with_fake(&trials[0]);
+    trial_compare_with_fake(&trials[1]);
+    trial_close_core(core);
+    fake_model_free(model);
+}
+END_TEST
+
 Suite *test_suite(void) {
     Suite *suite = suite_create("simulation");
     TCase *cases = tcase_create("simulation");
     tcase_set_timeout(cases, 120);
     tcase_add_loop_test(cases, every_request_gets_its_solo_answer, 0, FAKE_TIMINGS);
+    tcase_add_loop_test(cases, a_prompt_preempted_while_it_is_scored_repeats_no_token, 0,
+                        FAKE_TIMINGS);
     suite_add_tcase(suite, cases);
     return suite;
 }
