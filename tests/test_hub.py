@@ -64,9 +64,10 @@ def refusal(env, repository=REPOSITORY):
     return result.stderr.splitlines()[-1]
 
 
-def wait_for_partial_file(cache):
+def wait_for_partial_file(hub, cache):
+    pattern = f"*/blobs/{hub.etag(WEIGHTS)}*.incomplete"
     wait_until(
-        lambda: any(path.stat().st_size == CUT_AT for path in cache.glob("*/blobs/*.incomplete")),
+        lambda: any(path.stat().st_size == CUT_AT for path in cache.glob(pattern)),
         "a part of the weights",
     )
 
@@ -203,7 +204,7 @@ def test_cut_download_is_not_used_and_is_resumed(hub, env, cache, honours_ranges
 def test_sigterm_during_a_stalled_download(hub, env, cache):
     hub.cut_at, hub.holds = CUT_AT, True
     with start(env, wait=False) as server:
-        wait_for_partial_file(cache)
+        wait_for_partial_file(hub, cache)
         assert server.get("/health")[0] == 503
     assert cached(cache, WEIGHTS) is None
 
@@ -211,7 +212,7 @@ def test_sigterm_during_a_stalled_download(hub, env, cache):
 def test_two_processes_download_once(hub, env, cache):
     hub.cut_at, hub.holds = CUT_AT, True
     with start(env, wait=False) as first:
-        wait_for_partial_file(cache)
+        wait_for_partial_file(hub, cache)
         with start(env, wait=False) as second:
             second.wait_for_log("waiting for another process")
             hub.release.set()
