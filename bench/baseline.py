@@ -156,22 +156,25 @@ def recorded(step: Step) -> Callable[[], object]:
     return replay
 
 
+def tokens_per_second(step: Step) -> float:
+    if not step().isfinite().all():
+        raise RuntimeError("the logits are not finite")
+    count = PROMPT_STEPS if step.row.is_prompt else DECODE_STEPS
+    return step.row.batch * step.n_new / seconds_per_call(recorded(step), count)
+
+
 def measure(model: Model, row: Row) -> dict[str, Any]:
     step = Step(model, row)
-    rates, refusals = {}, {}
+    rates: dict[str, float] = {}
+    refusals = {}
     for name, backend in ATTENTION_BACKENDS.items():
-        with sdpa_kernel(backend):
-            try:
-                logits = step()
-            except RuntimeError as error:
-                refusals[name] = str(error).strip().partition("\n")[0]
-                continue
-            if not logits.isfinite().all():
-                raise RuntimeError(f"the logits are not finite with {name} attention")
-            count = PROMPT_STEPS if row.is_prompt else DECODE_STEPS
-            rates[name] = row.batch * step.n_new / seconds_per_call(recorded(step), count)
-    if not rates:
-        raise RuntimeError(f"no attention back end ran: {refusals}")
+        try:
+            with sdpa_kernel(backend):
+                rates[name] = tokens_per_second(step)
+        except RuntimeError as error:
+            refusals[name] = str(error).strip().partition("\n")[0]
+            if len(refusals) == len(ATTENTION_BACKENDS):
+                raise
     return {"tokens_per_s": max(rates.values()), "by_attention": rates, "refusals": refusals}
 
 
