@@ -78,7 +78,8 @@ bool sizing_choose_limits(const struct model *model, const struct engine_options
     }
     int max_rows = options->max_step_tokens;
     if (max_rows == 0) {
-        max_rows = MAX(is_host ? HOST_STEP_TOKENS : GPU_STEP_TOKENS, options->max_batch);
+        /* Twice the batch, so that a prompt still gets on beside a full batch of decodes. */
+        max_rows = MAX(is_host ? HOST_STEP_TOKENS : GPU_STEP_TOKENS, 2 * options->max_batch);
     }
     int max_spans = options->max_batch;
     if (max_spans == 0) {

@@ -66,7 +66,7 @@ START_TEST(defaults_give_way_to_stated_options) {
     ck_assert_int_gt(choose_on_card((struct engine_options){.max_step_tokens = 7}), 0);
     ck_assert_int_eq(limits.max_spans, 7);
     ck_assert_int_gt(choose_on_card((struct engine_options){.max_batch = 5000}), 0);
-    ck_assert_int_eq(limits.max_rows, 5000);
+    ck_assert_int_eq(limits.max_rows, 10000);
 }
 END_TEST
 
