@@ -195,32 +195,53 @@ static void weigh_scores(const struct unit *unit, int query, int base, float *st
     state[STATE_WEIGHT] += unit->routines->exponentiate(scores, scores, peak, 1, PAGE_TOKENS);
 }
 
-/* Reads only the keys that some row of the block sees, for the others may hold anything. */
-static void attend_page(const struct unit *unit, int base, struct matrix states) {
+/* The keys or values of the page at `base`; no bytes if it is past the block's last key. */
+static struct extent page_extent(const struct unit *unit, int base, bool is_value) {
     const struct job *job = unit->job;
+    int index = min_int(base, unit->end_key - 1) / PAGE_TOKENS;
+    int page = job->batch->pages[job->batch->spans[unit->span].first_page + index];
+    int n_keys = max_int(0, min_int(PAGE_TOKENS, unit->end_key - base));
+    return (struct extent){cpu_page_head(job->cpu, job->kv, page, is_value, unit->kv_head),
+                           n_keys * unit->size * (int)dtype_bytes(job->cpu->device.kv_type)};
+}
+
+/* The values from `first` to `end` of a page, in FP32 and padded for `accumulate`. */
+static struct matrix read_values(const struct unit *unit, const char *page, int first, int end) {
+    enum dtype type = unit->job->cpu->device.kv_type;
+    size_t row_bytes = unit->size * dtype_bytes(type);
+    const char *rows = page + first * row_bytes;
+    if (unit->size % ACCUMULATE_COLUMNS != 0) {
+        for (int i = 0; i < end - first; i++) {
+            unit->routines->widen(matrix_row(unit->values, i), rows + i * row_bytes, type,
+                                  unit->size);
+        }
+    } else if (type != DTYPE_F32) {
+        unit->routines->widen(unit->values.data, rows, type, (end - first) * unit->size);
+    } else {
+        return (struct matrix){(float *)rows, unit->size};
+    }
+    return unit->values;
+}
+
+/* Uses only the values that some row of the block sees, for the others may hold anything. */
+static void attend_page(const struct unit *unit, int base, struct matrix states) {
     const struct routines *routines = unit->routines;
-    enum dtype type = job->cpu->device.kv_type;
-    size_t key_bytes = unit->size * dtype_bytes(type);
-    int page = job->batch->pages[job->batch->spans[unit->span].first_page + base / PAGE_TOKENS];
-    const char *keys = cpu_page_head(job->cpu, job->kv, page, false, unit->kv_head);
-    const char *values = cpu_page_head(job->cpu, job->kv, page, true, unit->kv_head);
+    struct extent values = page_extent(unit, base, true);
     int first = max_int(0, unit->first_key - base);
     int end = min_int(PAGE_TOKENS, unit->end_key - base);
 
-    routines->widen_transposed(unit->keys, keys, type, end, unit->size);
+    routines->widen_transposed(unit->keys, page_extent(unit, base, false).data,
+                               unit->job->cpu->device.kv_type, end, unit->size);
     memset(unit->scores.data, 0, unit->n_queries * sizeof(float[PAGE_TOKENS]));
-    routines->accumulate(unit->scores, unit->queries, unit->keys, unit->n_queries, unit->size, end);
+    routines->accumulate(unit->scores, unit->queries, unit->keys, unit->n_queries, unit->size, end,
+                         values);
     for (int i = 0; i < unit->n_queries; i++) {
         weigh_scores(unit, i, base, matrix_row(states, i));
     }
-
-    for (int i = first; i < end; i++) {
-        routines->widen(matrix_row(unit->values, i), values + i * key_bytes, type, unit->size);
-    }
     routines->accumulate((struct matrix){states.data + STATE_SUMS, states.stride},
                          (struct matrix){unit->scores.data + first, PAGE_TOKENS},
-                         (struct matrix){matrix_row(unit->values, first), unit->values.stride},
-                         unit->n_queries, end - first, unit->size);
+                         read_values(unit, values.data, first, end), unit->n_queries, end - first,
+                         unit->size, page_extent(unit, base + PAGE_TOKENS, false));
 }
 
 /* `index` counts from the block's first visible segment. */

@@ -6,7 +6,7 @@
 #include <string.h>
 
 enum {
-    CACHE_LINE_FLOATS = 16,
+    CACHE_LINE_FLOATS = CACHE_LINE_BYTES / sizeof(float),
     ROWS_PER_INPUT_TASK = 8,
 };
 

@@ -7,6 +7,7 @@
 
 enum {
     LANES = 8,
+    CACHE_LINE_BYTES = 64,
     /* `accumulate` works on columns in runs of this many. */
     ACCUMULATE_COLUMNS = 4 * LANES,
     /* The most outputs of one `multiply`, and the distance between its rows of sums. */
@@ -29,6 +30,11 @@ struct matrix {
     size_t stride;
 };
 
+struct extent {
+    const char *data;
+    int n_bytes;
+};
+
 struct routines {
     const char *name;
 
@@ -41,9 +47,9 @@ struct routines {
      * LANES. Prefetches the bytes that follow the panel. */
     void (*multiply)(float *sums, struct matrix in, int n_rows, const struct panel *panel);
     /* out[n_rows, n_columns] += left[n_rows, depth] * right[depth, n_columns], in order of depth.
-     */
+     * Meanwhile it prefetches `upcoming`. */
     void (*accumulate)(struct matrix out, struct matrix left, struct matrix right, int n_rows,
-                       int depth, int n_columns);
+                       int depth, int n_columns, struct extent upcoming);
 
     /* LayerNorm if there is a shift, RMSNorm if not. `to` may be `from`. */
     void (*normalize)(float *to, const float *from, const float *scale, const float *shift,

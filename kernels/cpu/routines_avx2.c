@@ -30,6 +30,12 @@ INLINE lanes lanes_load(const void *from, enum dtype type) {
     return _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(halves), spread));
 }
 
+/* GCC would otherwise repeat a load in each FMA that uses it, and run out of load slots. */
+INLINE lanes lanes_in_register(lanes values) {
+    __asm__("" : "+x"(values));
+    return values;
+}
+
 INLINE void lanes_store(float *to, lanes values) {
     _mm256_storeu_ps(to, values);
 }

@@ -9,16 +9,34 @@ enum {
     TILE_ROWS = 6,
     TILE_OUTPUTS = 4,
     TILE_SUMS = 12,
+    PREFETCH_STREAMS = 4,
     ACCUMULATE_ROWS = 3,
     ACCUMULATE_VECTORS = ACCUMULATE_COLUMNS / LANES,
 };
 
-/* A pointer that runs through the weights to come while a panel is multiplied. It is an integer
- * because it may leave the weight, which a prefetch tolerates. */
+/* Runs through the data to come while a loop works, so that memory is never idle. It takes turns
+ * between PREFETCH_STREAMS parts of it, since one core reads several streams about half again as
+ * fast as one. Addresses are integers because they may leave the data, which a prefetch tolerates.
+ */
 struct lookahead {
     uintptr_t address;
-    size_t step_bytes;
+    uintptr_t end;
+    size_t part_bytes;
+    size_t rewind_bytes; /* from past the end to one step further into the first part */
 };
+
+INLINE struct lookahead lookahead_open(uintptr_t start, size_t n_bytes, int step_bytes) {
+    size_t part_bytes = n_bytes / PREFETCH_STREAMS;
+    size_t all_bytes = part_bytes * PREFETCH_STREAMS;
+    return (struct lookahead){start, start + all_bytes, part_bytes,
+                              all_bytes - min_int(step_bytes, CACHE_LINE_BYTES)};
+}
+
+INLINE void look_ahead(struct lookahead *ahead) {
+    __builtin_prefetch((const void *)ahead->address); /* NOLINT(performance-no-int-to-ptr) */
+    uintptr_t next = ahead->address + ahead->part_bytes;
+    ahead->address = next < ahead->end ? next : next - ahead->rewind_bytes;
+}
 
 INLINE void multiply_step(lanes *sums, struct matrix in, const char *const *weights, int column,
                           int count, enum dtype type, int n_rows, int n_outputs) {
@@ -29,7 +47,7 @@ INLINE void multiply_step(lanes *sums, struct matrix in, const char *const *weig
     }
 #pragma GCC unroll 6
     for (int i = 0; i < n_rows; i++) {
-        lanes x = lanes_load(matrix_row(in, i) + column, DTYPE_F32);
+        lanes x = lanes_in_register(lanes_load(matrix_row(in, i) + column, DTYPE_F32));
 #pragma GCC unroll 4
         for (int j = 0; j < n_outputs; j++) {
             sums[i * n_outputs + j] = lanes_multiply_add(x, loaded[j], sums[i * n_outputs + j]);
@@ -45,14 +63,14 @@ INLINE void multiply_tile(float *out, struct matrix in, const char *const *weigh
     for (int i = 0; i < TILE_SUMS; i++) {
         sums[i] = lanes_all(0);
     }
-    uintptr_t address = ahead->address;
     int column = 0;
     for (; column + LANES <= n_columns; column += LANES) {
-        __builtin_prefetch((const void *)address); /* NOLINT(performance-no-int-to-ptr) */
-        address += ahead->step_bytes;
+        look_ahead(ahead);
+        if (n_outputs * LANES * element_bytes(type) > CACHE_LINE_BYTES) {
+            look_ahead(ahead);
+        }
         multiply_step(sums, in, weights, column, LANES, type, n_rows, n_outputs);
     }
-    ahead->address = address;
     if (column < n_columns) {
         multiply_step(sums, in, weights, column, n_columns - column, type, n_rows, n_outputs);
     }
@@ -92,10 +110,9 @@ INLINE void multiply_typed(float *sums, struct matrix in, int n_rows, const stru
                            enum dtype type) {
     /* The strips share the fetching of the next panel, so that it hides behind their arithmetic. */
     size_t panel_bytes = (size_t)panel->n_outputs * panel->n_columns * element_bytes(type);
-    struct lookahead ahead = {(uintptr_t)panel->data + panel_bytes, 0};
-    int n_strips = divide_up(n_rows, TILE_ROWS);
-    int step_outputs = n_rows <= 2 ? 4 : 2;
-    ahead.step_bytes = divide_up(step_outputs * LANES * (int)element_bytes(type), n_strips);
+    int step_bytes = (n_rows <= 2 ? 4 : 2) * LANES * (int)element_bytes(type);
+    struct lookahead ahead = lookahead_open((uintptr_t)panel->data + panel_bytes, panel_bytes,
+                                            divide_up(step_bytes, divide_up(n_rows, TILE_ROWS)));
 
     for (int row = 0; row < n_rows; row += TILE_ROWS) {
         float *out = sums + (size_t)row * SUMS_STRIDE;
@@ -138,7 +155,7 @@ ROUTINE void multiply(float *sums, struct matrix in, int n_rows, const struct pa
 }
 
 INLINE void accumulate_tile(struct matrix out, struct matrix left, struct matrix right, int depth,
-                            int n_rows) {
+                            struct lookahead *ahead, int n_rows) {
     lanes sums[ACCUMULATE_ROWS][ACCUMULATE_VECTORS];
 #pragma GCC unroll 3
     for (int i = 0; i < n_rows; i++) {
@@ -148,9 +165,11 @@ INLINE void accumulate_tile(struct matrix out, struct matrix left, struct matrix
         }
     }
     for (int k = 0; k < depth; k++) {
+        look_ahead(ahead);
+        look_ahead(ahead);
 #pragma GCC unroll 4
         for (size_t j = 0; j < ACCUMULATE_VECTORS; j++) {
-            lanes x = lanes_load(matrix_row(right, k) + j * LANES, DTYPE_F32);
+            lanes x = lanes_in_register(lanes_load(matrix_row(right, k) + j * LANES, DTYPE_F32));
 #pragma GCC unroll 3
             for (int i = 0; i < n_rows; i++) {
                 sums[i][j] = lanes_multiply_add(lanes_all(matrix_row(left, i)[k]), x, sums[i][j]);
@@ -167,18 +186,22 @@ INLINE void accumulate_tile(struct matrix out, struct matrix left, struct matrix
 }
 
 ROUTINE void accumulate(struct matrix out, struct matrix left, struct matrix right, int n_rows,
-                        int depth, int n_columns) {
+                        int depth, int n_columns, struct extent upcoming) {
+    int n_steps =
+        2 * depth * divide_up(n_rows, ACCUMULATE_ROWS) * divide_up(n_columns, ACCUMULATE_COLUMNS);
+    struct lookahead ahead = lookahead_open((uintptr_t)upcoming.data, upcoming.n_bytes,
+                                            divide_up(upcoming.n_bytes, n_steps));
     for (int column = 0; column < n_columns; column += ACCUMULATE_COLUMNS) {
         struct matrix columns = {right.data + column, right.stride};
         for (int row = 0; row < n_rows; row += ACCUMULATE_ROWS) {
             struct matrix tile = {matrix_row(out, row) + column, out.stride};
             struct matrix rows = {matrix_row(left, row), left.stride};
             if (n_rows - row == 1) {
-                accumulate_tile(tile, rows, columns, depth, 1);
+                accumulate_tile(tile, rows, columns, depth, &ahead, 1);
             } else if (n_rows - row == 2) {
-                accumulate_tile(tile, rows, columns, depth, 2);
+                accumulate_tile(tile, rows, columns, depth, &ahead, 2);
             } else {
-                accumulate_tile(tile, rows, columns, depth, ACCUMULATE_ROWS);
+                accumulate_tile(tile, rows, columns, depth, &ahead, ACCUMULATE_ROWS);
             }
         }
     }

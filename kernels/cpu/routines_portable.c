@@ -50,6 +50,10 @@ INLINE lanes lanes_load(const void *from, enum dtype type) {
     return (lanes){quad_load(from, 0, type), quad_load(from, 1, type)};
 }
 
+INLINE lanes lanes_in_register(lanes values) {
+    return values;
+}
+
 INLINE void lanes_store(float *to, lanes values) {
     memcpy(to, &values.low, sizeof values.low);
     memcpy(to + LANES / 2, &values.high, sizeof values.high);
