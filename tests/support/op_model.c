@@ -130,6 +130,7 @@ bool op_model_load(struct op_model *model) {
 static void normalize(const struct op_model *model, const struct norm *norm, double *x, int size) {
     const float *scale = values_of(model, &norm->scale);
     const float *shift = values_of(model, &norm->shift);
+    REQUIRE(scale);
     double mean = 0;
     double variance = 0;
     for (int i = 0; shift && i < size; i++) {

@@ -230,7 +230,8 @@ static uint64_t run_on(struct session *session, const struct op_case *test_case,
     struct rig rig = {.stage = "setting up"};
     snprintf(rig.label, sizeof rig.label, "%s [%s %s]", test_case->name,
              target.routines ? target.routines->name : "cuda", dtype_name(target.type));
-    if (getenv("TEST_CASE") && !strstr(rig.label, getenv("TEST_CASE"))) {
+    const char *chosen = getenv("TEST_CASE");
+    if (chosen && !strstr(rig.label, chosen)) {
         return 0;
     }
     for (const char *letter = test_case->name; *letter; letter++) {
