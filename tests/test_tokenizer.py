@@ -223,6 +223,13 @@ def test_long_runs(family, tmp_path):
     check_encoding(tmp_path, [f"x{run * 3000}y" for run in runs])
 
 
+@pytest.mark.parametrize("pattern", [r"\s", r"\S", r"[x\s]", r"[^\s]", r"[\S]", r"[^\S\n]"])
+def test_which_characters_are_spaces(pattern, tmp_path):
+    codes = [*range(0x3100), 0xE000, 0xFEFF, 0xFFFF, 0x1F600, 0xE0020, 0x10FFFF]
+    save(tmp_path, describe(byte_level(split_by(pattern, "removed"))))
+    check_encoding(tmp_path, ["".join(map(chr, codes))])
+
+
 @pytest.mark.parametrize("ignore_merges", [False, True])
 @pytest.mark.parametrize("merges", [["b c", "a b"], [["b", "c"], ["a", "b"]]])
 def test_merges(merges, ignore_merges, tmp_path):

@@ -5,6 +5,12 @@
 
 #include "base/buffer.h"
 
+/* Unicode's White_Space and the rest, as the insides of a class. PCRE2's own \s includes U+180E,
+ * which is no longer a space, and it knows \p{White_Space} only from 10.40 on. */
+static const char SPACES[] = "\\p{Zs}\\t-\\r\\x85\\p{Zl}\\p{Zp}";
+static const char NOT_SPACES[] = "\\p{L}\\p{M}\\p{N}\\x00-\\x08\\x0E-\\x1F\\x7F-\\x84\\x86-\\x9F"
+                                 "\\p{P}\\p{S}\\p{Cf}\\p{Co}\\p{Cn}";
+
 static bool starts_with(const char *text, const char *prefix) {
     return strncmp(text, prefix, strlen(prefix)) == 0;
 }
@@ -47,11 +53,10 @@ static bool translate(const char *source, struct buffer *out, struct error *erro
     bool in_class = false;
     for (const char *at = source; *at;) {
         size_t length = 2;
-        /* PCRE2's own \s includes U+180E, which Unicode no longer counts as a space. */
         if (starts_with(at, "\\s")) {
-            buffer_append_text(out, "\\p{White_Space}");
+            buffer_format(out, in_class ? "%s" : "[%s]", SPACES);
         } else if (starts_with(at, "\\S")) {
-            buffer_append_text(out, "\\P{White_Space}");
+            buffer_format(out, in_class ? "%s" : "[^%s]", in_class ? NOT_SPACES : SPACES);
         } else {
             length = shared_length(at, in_class);
             if (length == 0) {
