@@ -3,7 +3,6 @@
  * the numbers are. The scan moves no byte, so cJSON's positions hold for the original text. */
 #include <ctype.h>
 #include <errno.h>
-#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -271,12 +270,10 @@ static void keep_large_numbers(cJSON *value, const char *const *numbers, size_t 
 }
 
 static cJSON *build_tree(struct scan *scan) {
-    /* Every parse writes cJSON's global error position, even one that succeeds. */
-    static pthread_mutex_t cjson_lock = PTHREAD_MUTEX_INITIALIZER;
+    /* Every parse writes cJSON's global error position. Its manual allows threads all the same, as
+     * long as nobody reads that with cJSON_GetErrorPtr. */
     const char *stop = scan->end;
-    pthread_mutex_lock(&cjson_lock);
     cJSON *tree = cJSON_ParseWithOpts(scan->text, &stop, true);
-    pthread_mutex_unlock(&cjson_lock);
     if (!tree) {
         scan->at = scan->text + (stop - scan->text);
         refuse(scan, "a key, colon, value, comma or bracket is missing or misplaced");

@@ -242,6 +242,22 @@ START_TEST(written_floats_are_short_and_read_back) {
 }
 END_TEST
 
+/* An allocator for cJSON that, the first time, runs a whole parse of its own. */
+static void *allocate_after_a_parse(size_t n_bytes) {
+    cJSON_InitHooks(NULL);
+    cJSON_Delete(parsed("[2]"));
+    return malloc(n_bytes);
+}
+
+/* A lock around the parse would let one large body stall the thread that serves every stream. */
+START_TEST(a_parse_does_not_wait_for_another) {
+    cJSON_InitHooks(&(cJSON_Hooks){.malloc_fn = allocate_after_a_parse, .free_fn = free});
+    cJSON *tree = parsed("[1]");
+    ck_assert_int_eq(tree->child->valueint, 1);
+    cJSON_Delete(tree);
+}
+END_TEST
+
 Suite *test_suite(void) {
     Suite *suite = suite_create("json");
     TCase *cases = tcase_create("json");
@@ -255,6 +271,7 @@ Suite *test_suite(void) {
     tcase_add_test(cases, what_is_no_64_bit_integer_is_refused);
     tcase_add_test(cases, typed_reads_name_the_key_and_leave_defaults);
     tcase_add_test(cases, damaged_text_parses_or_fails_with_a_message);
+    tcase_add_test(cases, a_parse_does_not_wait_for_another);
     tcase_add_test(cases, file_errors_start_with_the_path);
     tcase_add_test(cases, written_strings_are_strict_json_on_one_line);
     tcase_add_test(cases, written_floats_are_short_and_read_back);
