@@ -173,6 +173,17 @@ def test_leading_space_and_bos_of_a_sentencepiece_tokenizer(tmp_path):
         ("L", {"stop": "z", "min_tokens": 4}, "xyzxyz", "stop_sequence", 6),
         ("L", {"stop": "yzx", "min_tokens": 4}, "xyzx", "stop_sequence", 4),
         ("E", {"stop": "€", "min_tokens": 2}, "€", "stop_sequence", 3),
+        ("M", {"stop": MARK}, "", "stop_sequence", 1),
+        ("M", {"stop": MARK, "min_tokens": 2}, "m", "eos_token", 3),
+        ("M", {"stop": MARK[:-1]}, "m", "eos_token", 3),
+        ("A", {"stop": EOS}, "abcdef", "eos_token", 4),
+        (
+            "A",
+            {"stop": ["efg", EOS], "ignore_eos": True, "include_stop_str_in_output": False},
+            "abcdef",
+            "stop_sequence",
+            4,
+        ),
         ("L", {"stop_token_ids": [122, 122]}, "xyz", "stop_sequence", 3),
         (
             "L",

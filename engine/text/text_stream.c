@@ -3,6 +3,7 @@
 #include "engine/text/text_stream.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/memory.h"
 #include "engine/text/characters.h"
@@ -93,6 +94,16 @@ static bool find_stop(struct text_stream *stream, size_t start, size_t *end) {
     return false;
 }
 
+static bool spells_stop(const struct text_stream *stream, const char *bytes, size_t n_bytes) {
+    for (size_t i = 0; i < stream->n_matchers; i++) {
+        const struct stop_matcher *matcher = &stream->matchers[i];
+        if (matcher->length == n_bytes && memcmp(matcher->string, bytes, n_bytes) == 0) {
+            return stream->n_tokens >= stream->min_tokens;
+        }
+    }
+    return false;
+}
+
 static size_t count_held_bytes(const struct text_stream *stream) {
     size_t n_held = 0;
     for (size_t i = 0; i < stream->n_matchers && !stream->keep_stop; i++) {
@@ -117,13 +128,14 @@ struct text_step text_stream_push(struct text_stream *stream, int32_t id,
     REQUIRE(!stream->has_ended);
     struct text_step step = {.is_special = tokenizer_is_special(stream->tokenizer, id)};
     bool stays_out = step.is_special || position == TEXT_EOS;
-    bool is_last = position != TEXT_MORE;
     size_t n_bytes = 0;
     const char *bytes = tokenizer_bytes(stream->tokenizer, id, &n_bytes);
     struct buffer *unfinished = &stream->unfinished;
     struct buffer *text = &stream->text;
 
     stream->n_tokens++;
+    bool is_stop = step.is_special && position != TEXT_EOS && spells_stop(stream, bytes, n_bytes);
+    bool is_last = position != TEXT_MORE || is_stop;
     drop_released(stream);
     size_t start = text->length;
     buffer_append(unfinished, bytes, stays_out ? 0 : n_bytes);
@@ -137,7 +149,7 @@ struct text_step text_stream_push(struct text_stream *stream, int32_t id,
     }
 
     size_t end = text->length;
-    step.hit_stop = find_stop(stream, start, &end);
+    step.hit_stop = find_stop(stream, start, &end) || is_stop;
     stream->has_ended = is_last || step.hit_stop;
     if (!stream->has_ended) {
         end -= count_held_bytes(stream);

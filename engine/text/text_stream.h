@@ -12,7 +12,8 @@ struct text_view {
     size_t length;
 };
 
-/* The text ends at the first stop string to be completed; of several at once, the longest. */
+/* The text ends at the first stop string to be completed; of several at once, the longest. A
+ * special token, though not in the text, ends it if a stop string is its whole spelling. */
 struct text_stops {
     const struct text_view *strings; /* none is empty */
     size_t n_strings;
