@@ -188,10 +188,11 @@ static void log_sizes(const struct engine *engine, double n_seconds) {
              forward->model->weight_bytes / mib, dtype_name(forward->model->stored_type),
              n_seconds);
     log_info("KV cache: %" PRId64
-             " tokens in %s (%.0f MiB); context %d, batch %d, %d tokens a step",
+             " tokens in %s (%.0f MiB); context %d, batch %d, %d tokens a step, "
+             "%d for prompts beside decoding",
              info->kv_tokens, dtype_name(info->dtype),
              forward_page_bytes(forward) * forward->n_pages / mib, info->max_context,
-             info->max_batch, engine->core->limits.max_rows);
+             info->max_batch, engine->core->limits.max_rows, engine->core->limits.max_mixed_rows);
 }
 
 struct engine *engine_open(const char *folder, const struct engine_options *options,

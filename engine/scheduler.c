@@ -12,6 +12,7 @@ TAILQ_HEAD(sequence_list, sequence);
 
 struct scheduler {
     struct step_limits limits;
+    int row_budget; /* of the step being planned */
     struct page_pool pool;
     int *free_slots; /* a stack */
     int n_free_slots;
@@ -110,7 +111,7 @@ static void end_early(struct scheduler *scheduler, struct sequence *sequence, en
 /* ---- Planning ---- */
 
 static bool has_room(const struct scheduler *scheduler, const struct step *step) {
-    return step->n_rows < scheduler->limits.max_rows &&
+    return step->n_rows < scheduler->row_budget &&
            step->n_logit_rows < scheduler->limits.max_logit_rows;
 }
 
@@ -118,7 +119,7 @@ static bool has_room(const struct scheduler *scheduler, const struct step *step)
 static void add_span(struct scheduler *scheduler, struct step *step, struct sequence *sequence) {
     int position = sequence->n_planned;
     int end =
-        position + MIN(sequence_count_pending(sequence), scheduler->limits.max_rows - step->n_rows);
+        position + MIN(sequence_count_pending(sequence), scheduler->row_budget - step->n_rows);
     end = MIN(end, sequence->next_logit + scheduler->limits.max_logit_rows - step->n_logit_rows);
     struct step_span *span = &step->spans[step->n_spans++];
     *span = (struct step_span){
@@ -237,6 +238,7 @@ static void plan_admissions(struct scheduler *scheduler, struct step *step) {
 
 struct scheduler *scheduler_new(const struct step_limits *limits, int n_pages) {
     REQUIRE(limits->max_rows >= limits->max_spans && limits->max_logit_rows >= limits->max_spans);
+    REQUIRE(limits->max_mixed_rows > 0);
     REQUIRE(step_count_pages(limits->max_context) <= n_pages);
     struct scheduler *scheduler = memory_new(1, sizeof(*scheduler));
     scheduler->limits = *limits;
@@ -291,7 +293,12 @@ void scheduler_end_all(struct scheduler *scheduler, enum finish finish) {
 
 bool scheduler_plan(struct scheduler *scheduler, struct step *step) {
     *step = (struct step){.spans = step->spans};
+    scheduler->row_budget = scheduler->limits.max_rows;
     bool has_pages = plan_single_rows(scheduler, step);
+    if (step->n_rows > 0) {
+        scheduler->row_budget =
+            MIN(scheduler->row_budget, step->n_rows + scheduler->limits.max_mixed_rows);
+    }
     plan_chunks(scheduler, step);
     if (has_pages) {
         plan_admissions(scheduler, step);

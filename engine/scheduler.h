@@ -1,9 +1,11 @@
 /* Decides what each step computes. It has no clock, thread or device, and one thread calls it.
  *
  * A step spends one token budget on decoding sequences, then on prompt chunks, then on admissions,
- * each oldest first. Out of pages, the newest sequence is preempted and later recomputed. The
- * oldest never is, and any one sequence fits the pool, so there is always progress. A step may be
- * planned before earlier ones are committed; pages and slots stay held while any names them. */
+ * each oldest first. While any sequence decodes, prompts get at most max_mixed_rows of it.
+ *
+ * Out of pages, the newest sequence is preempted and later recomputed. The oldest never is, and any
+ * one sequence fits the pool, so there is always progress. A step may be planned before earlier
+ * ones are committed; pages and slots stay held while any names them. */
 #ifndef GANNET_ENGINE_SCHEDULER_H
 #define GANNET_ENGINE_SCHEDULER_H
 

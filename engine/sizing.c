@@ -10,6 +10,9 @@
 enum {
     GPU_BATCH = 256,
     GPU_STEP_TOKENS = 4096,
+    /* Enough rows to keep the tensor cores busy. More would only make the streams wait longer, and
+     * leave more steps that read all the weights for a few decodes. */
+    GPU_MIXED_TOKENS = 1024,
     /* A row of logits takes 0.6 MB at a vocabulary of 152k. */
     HOST_BATCH = 64,
     HOST_STEP_TOKENS = 256,
@@ -91,11 +94,13 @@ bool sizing_choose_limits(const struct model *model, const struct engine_options
                          "sequence needs a token in each step",
                          max_rows, max_spans);
     }
+    bool spares_decodes = !is_host && options->max_step_tokens == 0;
     *limits = (struct step_limits){
         .max_context = max_context,
         .max_spans = max_spans,
         .max_rows = max_rows,
         .max_logit_rows = MIN(MAX(max_spans, LEAST_LOGIT_ROWS), max_rows),
+        .max_mixed_rows = spares_decodes ? GPU_MIXED_TOKENS : max_rows,
     };
     return true;
 }

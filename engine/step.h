@@ -11,6 +11,7 @@ struct step_limits {
     int max_spans; /* also the number of slots */
     int max_rows;
     int max_logit_rows; /* this and max_rows are at least max_spans */
+    int max_mixed_rows; /* for prompts, in a step in which other sequences decode */
 };
 
 struct sequence;

@@ -19,12 +19,16 @@ static struct step steps[2];
 static int n_planned;
 static int n_committed;
 
-static void open_scheduler(int n_pages) {
-    struct step_limits limits = {2 * PAGE_TOKENS, MAX_SPANS, MAX_ROWS, MAX_LOGIT_ROWS};
+static void open_with_mixed_rows(int n_pages, int n_rows) {
+    struct step_limits limits = {2 * PAGE_TOKENS, MAX_SPANS, MAX_ROWS, MAX_LOGIT_ROWS, n_rows};
     scheduler = scheduler_new(&limits, n_pages);
     steps[0].spans = spans[0];
     steps[1].spans = spans[1];
     n_planned = n_committed = 0;
+}
+
+static void open_scheduler(int n_pages) {
+    open_with_mixed_rows(n_pages, MAX_ROWS);
 }
 
 static void close_scheduler(void) {
@@ -93,6 +97,18 @@ START_TEST(budget_goes_to_decodes_then_chunks_then_admissions) {
     expect_step("0:11+1* 1:120+1* 2:69+11* 3:0+1*");
     ck_assert_int_eq(scheduler_counts(scheduler).n_waiting, 1);
     expect_step("0:12+1* 1:121+1* 2:80+1* 4:0+2*");
+}
+END_TEST
+
+START_TEST(prompts_get_fewer_rows_only_while_others_decode) {
+    open_with_mixed_rows(20, 30);
+    add(0, 60, 3);
+    add(1, 80, 1);
+    add(2, 125, 1);
+    expect_step("0:0+60* 1:0+40");
+    expect_step("0:60+1* 1:40+30");
+    expect_step("0:61+1* 1:70+10* 2:0+20");
+    expect_step("2:20+100");
 }
 END_TEST
 
@@ -223,6 +239,7 @@ Suite *test_suite(void) {
     tcase_add_checked_fixture(cases, NULL, close_scheduler);
     tcase_set_timeout(cases, 30);
     tcase_add_test(cases, budget_goes_to_decodes_then_chunks_then_admissions);
+    tcase_add_test(cases, prompts_get_fewer_rows_only_while_others_decode);
     tcase_add_test(cases, plans_ahead_but_never_past_max_tokens);
     tcase_add_test(cases, drops_the_row_planned_after_a_stop_token);
     tcase_add_test(cases, bans_stop_tokens_until_min_tokens);
