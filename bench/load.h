@@ -16,6 +16,8 @@ struct load_options {
     int vocabulary;
     int seed;
     bool uses_text;
+    double temperature;
+    double top_p;
     double spread;
     double rate;
     double timeout_s;

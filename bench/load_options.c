@@ -26,6 +26,8 @@ static const char USAGE[] =
     "                     the first token. By default a client sends as soon as it is free\n"
     "  --vocabulary N     prompts are random token ids below this; default 256\n"
     "  --text             prompts are random words instead, about one a token\n"
+    "  --temperature T    default 1; the choice is greedy unless this or --top-p is not 1\n"
+    "  --top-p P          default 1\n"
     "  --seed N           default 0\n"
     "  --timeout-s S      requests unfinished by then fail; default 600\n";
 
@@ -40,6 +42,8 @@ static const struct option FLAGS[] = {
     {"rate", required_argument, NULL, 'r'},
     {"vocabulary", required_argument, NULL, 'v'},
     {"text", no_argument, NULL, 'x'},
+    {"temperature", required_argument, NULL, 'T'},
+    {"top-p", required_argument, NULL, 'p'},
     {"seed", required_argument, NULL, 's'},
     {"timeout-s", required_argument, NULL, 't'},
     {"help", no_argument, NULL, 'h'},
@@ -94,6 +98,12 @@ static void apply_flag(struct load_options *options, const struct option *flag) 
     case 'x':
         options->uses_text = true;
         break;
+    case 'T':
+        options->temperature = read_number(flag, 0, MAX_COUNT, false);
+        break;
+    case 'p':
+        options->top_p = read_number(flag, 0, 1, false);
+        break;
     case 's':
         options->seed = read_count(flag, 0, MAX_COUNT);
         break;
@@ -113,6 +123,8 @@ struct load_options load_parse_options(int argc, char **argv) {
         .prompt_tokens = 128,
         .new_tokens = 128,
         .vocabulary = 256,
+        .temperature = 1,
+        .top_p = 1,
         .timeout_s = 600,
     };
     int index = 0;

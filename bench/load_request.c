@@ -56,9 +56,16 @@ void load_write_request(const struct load_options *options, int index, struct re
     struct buffer body = {0};
     buffer_append_text(&body, "{\"inputs\":");
     write_prompt(options, index, record->n_prompt, &body);
+    buffer_append_text(&body, ",\"parameters\":{");
+    /* Some servers refuse a top_p of 1, so what is off is left out. */
+    if (options->temperature != 1) {
+        buffer_format(&body, "\"temperature\":%g,", options->temperature);
+    }
+    if (options->top_p != 1) {
+        buffer_format(&body, "\"top_p\":%g,", options->top_p);
+    }
     /* Only the server knows a text's length in tokens, and it says so in the details. */
-    buffer_format(&body,
-                  ",\"parameters\":{\"max_new_tokens\":%d,\"ignore_eos\":true,\"details\":%s}}",
+    buffer_format(&body, "\"max_new_tokens\":%d,\"ignore_eos\":true,\"details\":%s}}",
                   record->n_wanted, options->uses_text ? "true" : "false");
     buffer_format(out,
                   "POST /generate_stream HTTP/1.1\r\nHost: %s:%d\r\nConnection: close\r\n"

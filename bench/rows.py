@@ -32,6 +32,14 @@ class Row:
     def shape(self) -> Shape:
         return ALL_SHAPES[self.shape_name]
 
+    @property
+    def step_bytes(self) -> int:
+        return self.shape.step_bytes(self.batch, self.context)
+
+    def limit(self, read_bytes_per_s: float) -> float | None:
+        """The most tokens a second that the memory allows; it is not what limits a prompt."""
+        return None if self.is_prompt else self.batch * read_bytes_per_s / self.step_bytes
+
 
 def parse_row(name: str) -> Row:
     match = re.fullmatch(r"(.+):(?:([1-9]\d*)x|prompt)([1-9]\d*)", name)

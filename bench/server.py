@@ -1,6 +1,5 @@
 """Starts gannet on a loopback port, and measures rows on it with the load generator."""
 
-import http.client
 import itertools
 import json
 import math
@@ -10,13 +9,17 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 from pathlib import Path
-from typing import Any
 
 from bench.rows import Row
-from bench.shapes import BUILD
+from bench.shapes import BUILD, DEVICE
+from bench.tables import Result
 
 START_TIMEOUT_S = 180
+LOAD_TIMEOUT_S = 90 if DEVICE == "cuda" else 3600
+REPLY_TIMEOUT_S = 60
+FIRST_BODY = json.dumps({"inputs": "a", "parameters": {"max_new_tokens": 1}})
 LEAST_WINDOW_STEPS = 128
 PROMPT_REQUESTS = 8
 WARM_UP_TOKENS = 48
@@ -26,14 +29,30 @@ class BenchError(Exception):
     pass
 
 
-def decode_lengths(batch: int, context: int, step_tokens: int) -> tuple[int, int]:
+def run_program(*command: object) -> str:
+    words = list(map(str, command))
+    done = subprocess.run(words, capture_output=True, text=True, check=False)
+    if done.returncode != 0:
+        raise BenchError(f"{words[0]} failed: {(done.stderr or done.stdout).strip()[-1000:]}")
+    return done.stdout
+
+
+def find_number(pattern: str, log: str) -> int:
+    if not (match := re.search(pattern, log)):
+        raise BenchError(f"nothing in the server's log matches {pattern!r}")
+    return int(match[1])
+
+
+def decode_lengths(
+    batch: int, context: int, step_tokens: int, mixed_tokens: int
+) -> tuple[int, int]:
     """Prompt and answer lengths that keep all streams decoding around the wanted mean context.
 
     While later prompts are read, earlier streams run ahead: the first by all the steps that the
     reading takes, and the average one by half of them.
     """
     window = min(max(context // 2, LEAST_WINDOW_STEPS + 16), 2 * LEAST_WINDOW_STEPS)
-    lead_per_token = (batch - 1) / (step_tokens - batch / 2)
+    lead_per_token = (batch - 1) / min(step_tokens - batch / 2, mixed_tokens)
     prompt = round((context - window / 2) / (1 + lead_per_token / 2))
     if prompt < 1:
         raise BenchError(f"a window of {window} steps has a mean context above {context}")
@@ -41,19 +60,23 @@ def decode_lengths(batch: int, context: int, step_tokens: int) -> tuple[int, int
 
 
 class Server:
-    def __init__(self, process: "subprocess.Popen[bytes]", port: int) -> None:
+    def __init__(self, process: "subprocess.Popen[bytes]", folder: Path, log: str) -> None:
         self.process = process
-        self.port = port
+        self.vocabulary = json.loads((folder / "config.json").read_text())["vocab_size"]
+        self.port = find_number(r"listening on \S+:(\d+)\s", log)
+        self.max_batch = find_number(r", batch (\d+)", log)
+        self.step_tokens = find_number(r"(\d+) tokens a step", log)
+        self.mixed_tokens = find_number(r"(\d+) for prompts", log)
         self.first_token_s = math.nan
         self.seeds = itertools.count(1)  # so that no two runs share a prompt
 
-    def generate_one_token(self) -> None:
-        body = json.dumps({"inputs": "a", "parameters": {"max_new_tokens": 1}})
-        with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)) as connection:
-            connection.request("POST", "/generate", body)
+    def request(self, path: str, body: str | None = None) -> bytes:
+        with closing(HTTPConnection("127.0.0.1", self.port, REPLY_TIMEOUT_S)) as connection:
+            connection.request("POST" if body else "GET", path, body)
             response = connection.getresponse()
             if response.status != 200:
-                raise BenchError(f"the first request got {response.status}: {response.read()!r}")
+                raise BenchError(f"{path} got {response.status}: {response.read()!r}")
+            return response.read()
 
     def host_bytes(self) -> int:
         """Resident memory, pinned buffers included, without the pages of mapped files."""
@@ -68,32 +91,31 @@ class Server:
                 counted = "Anonymous:" if is_file else "Rss:"
         return total_kib * 1024
 
-    def load(self, row: Row, prompt: int, answer: int, requests: int) -> dict[str, Any]:
+    def load(self, clients: int, prompt: int, answer: int, **more: float) -> Result:
+        """`more` holds further flags of the load generator."""
         options = {
             "port": self.port,
-            "clients": row.batch,
-            "requests": requests,
-            "prompt-tokens": prompt,
-            "new-tokens": answer,
-            "vocabulary": row.shape.vocabulary,
+            "clients": clients,
+            "prompt_tokens": prompt,
+            "new_tokens": answer,
+            "vocabulary": self.vocabulary,
             "seed": next(self.seeds),
-        }
-        command = [str(BUILD / "bench/load"), *(f"--{k}={v}" for k, v in options.items())]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
-        if done.returncode != 0:
-            raise BenchError(f"the load generator failed: {done.stderr.strip()}")
-        report: dict[str, Any] = json.loads(done.stdout)
-        return report
+            "timeout_s": LOAD_TIMEOUT_S,
+        } | more
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+        report: Result = json.loads(run_program(BUILD / "bench/load", *flags))
+        return report | {"options": options}
 
-    def measure(self, row: Row, step_tokens: int) -> dict[str, Any]:
+    def measure(self, row: Row, **sampling: float) -> Result:
         if row.is_prompt:
-            self.load(row, row.context, 1, requests=1)
-            report = self.load(row, row.context, 1, PROMPT_REQUESTS)
+            self.load(1, row.context, 1)
+            report = self.load(1, row.context, 1, requests=PROMPT_REQUESTS)
             rate = 1000 * row.context / report["first_token_ms"]["p50"]
         else:
-            prompt, answer = decode_lengths(row.batch, row.context, step_tokens)
-            self.load(row, 4, WARM_UP_TOKENS, row.batch)  # has the batch's graph recorded
-            report = self.load(row, prompt, answer, row.batch)
+            budgets = self.step_tokens, self.mixed_tokens
+            prompt, answer = decode_lengths(row.batch, row.context, *budgets)
+            self.load(row.batch, 4, WARM_UP_TOKENS, **sampling)  # has the batch's graph recorded
+            report = self.load(row.batch, prompt, answer, **sampling)
             if report["window"] is None:
                 raise BenchError(f"the {row.batch} streams were never all decoding at once")
             rate = report["window"]["tokens_per_s"]
@@ -105,15 +127,13 @@ class Server:
         }
 
 
-def wait_for_port(process: "subprocess.Popen[bytes]", log: Path) -> int:
+def wait_until_ready(process: "subprocess.Popen[bytes]", log: Path) -> str:
     deadline = time.monotonic() + START_TIMEOUT_S
-    while not (
-        match := re.search(r"(?s)listening on \S+:(\d+)\s.*\bis ready in ", log.read_text())
-    ):
+    while " is ready in " not in (text := log.read_text()):
         if process.poll() is not None or time.monotonic() > deadline:
             raise BenchError("the server did not start")
         time.sleep(0.002)
-    return int(match[1])
+    return text
 
 
 @contextmanager
@@ -125,8 +145,8 @@ def serve(folder: Path, flags: list[str]) -> Iterator[Server]:
         start = time.perf_counter()
         with subprocess.Popen(command + flags, stdout=file, stderr=file) as process:
             try:
-                server = Server(process, wait_for_port(process, log))
-                server.generate_one_token()
+                server = Server(process, folder, wait_until_ready(process, log))
+                server.request("/generate", FIRST_BODY)
                 server.first_token_s = time.perf_counter() - start
                 yield server
             finally:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -10,8 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import tokenizers
 
-from bench import rows, shapes
+from bench import rows, shapes, tables
 from bench.server import decode_lengths
+from bench.serving import run_wrk
 from harness import BUILD, ROOT, TIMEOUT_S, Server
 
 TOKEN = b'data:{"index":1,"token":{"id":1,"text":"a"}}\n\n'
@@ -109,39 +111,78 @@ def test_the_generated_tokenizer_fills_the_vocabulary(server):
 )
 def test_limits_at_an_h100s_bandwidth(name, limit):
     row = rows.parse_row(name)
-    rate = row.batch * 3245e9 / row.shape.step_bytes(row.batch, row.context)
-    assert rate == pytest.approx(limit, rel=0.005)
+    assert row.limit(3245e9) == pytest.approx(limit, rel=0.005)
 
 
+@pytest.mark.parametrize("mixed_tokens", [1024, 4096])
 @pytest.mark.parametrize("batch", [1, 8, 32, 128, 256])
-def test_lengths_centre_the_window_on_the_context(batch):
-    prompt, answer = decode_lengths(batch, 1024, 4096)
+def test_lengths_centre_the_window_on_the_context(batch, mixed_tokens):
+    prompt, answer = decode_lengths(batch, 1024, 4096, mixed_tokens)
     progress = [0] * batch  # positions computed
     contexts = []
     while progress[0] < prompt + answer - 1:
-        is_window = min(progress) >= prompt
-        budget = 4096
+        n_decoding = sum(done >= prompt for done in progress)
+        budget = min(n_decoding + mixed_tokens, 4096) if n_decoding else 4096
         for stream, done in enumerate(progress):
             n_rows = min(max(prompt - done, 1), budget)
             progress[stream] += n_rows
             budget -= n_rows
-        if is_window:
+        if n_decoding == batch:
             contexts.append(sum(progress) / batch)
     assert len(contexts) >= 250
-    assert sum(contexts) / len(contexts) == pytest.approx(1024, abs=3)
+    assert sum(contexts) / len(contexts) == pytest.approx(1024, abs=4)
+
+
+def test_load_sends_its_sampling_options(server):
+    assert run_load(server.port, "--temperature", 0.7, "--top-p", 0.9)["failed"] == 0
+    assert "temperature" in run_load(server.port, "--temperature", 2e6)["first_failure"]
+
+
+@pytest.mark.skipif(not shutil.which("wrk"), reason="wrk is not installed")
+def test_wrk_counts_the_replies_other_than_200(server):
+    result = run_wrk(f"{server.url}/missing", ["-t2", "-c2", "-d1s"])
+    assert result["not_200"] == result["replies"] > 0
+    assert "error" in result
+
+
+def run_module(*words):
+    # Compiling the baseline's glue takes longer than all the other tests together.
+    environment = {"TORCHDYNAMO_DISABLE": "1", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-m", *words]
+    return subprocess.run(
+        command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True, check=False
+    )
 
 
 def test_run_reports_every_row_and_a_failing_one(tmp_path):
     names = ["tiny:4x1000", "tiny:prompt64", "tiny:2x16"]
-    command = [sys.executable, "-m", "bench.run", "--rows", *names, "--json", tmp_path / "out"]
-    # Compiling the baseline's glue takes longer than all the other tests together.
-    environment = {"TORCHDYNAMO_DISABLE": "1", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    done = subprocess.run(
-        command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True, check=False
+    done = run_module(
+        "bench.run", "--rows", *names, "--json", tmp_path / "out", "--charts", tmp_path
     )
     assert done.returncode == 1, done.stderr
-    assert "! tiny:2x16: gannet failed" in done.stdout
+    assert "! rows: tiny:2x16: gannet: a window" in done.stdout
     results = json.loads((tmp_path / "out").read_text())["rows"]
     assert all(results[name]["baseline"]["tokens_per_s"] > 0 for name in names)
     assert all(results[name]["gannet"]["tokens_per_s"] > 0 for name in names[:2])
     assert results[names[0]]["gannet"]["load"]["window"]["streams"] == 4
+    assert "tiny:prompt64" in (tmp_path / "rows.svg").read_text()
+
+
+def test_a_failing_part_loses_no_other_and_saved_runs_are_drawn(tmp_path):
+    trial = ["bench.run", "--trial", "--shape", "tiny", "--parts"]
+    parts = ["growth", "sampling", "serving", "curve", "start", "wrk"]
+    # The context is too short for the growth part's last case, and for no other request.
+    done = run_module(*trial, *parts, "--server-args=--max-context 1800", "--json", tmp_path / "a")
+    assert done.returncode == 1, done.stderr
+    report = json.loads((tmp_path / "a").read_text())
+    assert [part for part in parts if tables.list_errors(report[part])] == ["growth"]
+    assert report["serving"]["8 clients, 64 in, 16 out"]["output_tokens"] == 8 * 8 * 16
+
+    done = run_module(*trial, "schedule", "http", "--json", tmp_path / "b")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert json.loads((tmp_path / "b").read_text())["http"]["open streams"]["streams"] == 125
+
+    drawn = run_module("bench.charts", tmp_path / "charts", tmp_path / "a", tmp_path / "b")
+    assert "| clients: 512 " in drawn.stdout, drawn.stderr
+    assert "| 512 running, 10000 waiting " in drawn.stdout
+    assert {path.name for path in (tmp_path / "charts").iterdir()} == {"curve.svg", "growth.svg"}

@@ -1,0 +1,42 @@
+"""What the command line tells every part of the benchmark."""
+
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench.rows import Row, parse_row
+from bench.server import Server, serve
+from bench.shapes import DEVICE, checkpoint
+from bench.tables import Result
+
+# A part yields each case's name and result as soon as it has them.
+Cases = Iterator[tuple[str, Result]]
+TRIAL_DIVISOR = 16
+
+
+@dataclass(frozen=True)
+class Settings:
+    rows: list[Row]
+    only: str | None
+    shape_name: str
+    server_flags: list[str]
+    is_trial: bool
+    llama_cpp: Path | None
+    cpu_models: list[str]
+    read_bytes_per_s: float
+
+    def size(self, full: int, least: int = 1) -> int:
+        """A count or a length, which a trial shrinks."""
+        return max(full // TRIAL_DIVISOR, least) if self.is_trial else full
+
+    def decode_row(self, batch: int, context: int) -> Row:
+        return parse_row(f"{self.shape_name}:{self.size(batch)}x{self.size(context, least=256)}")
+
+    def serve(self, *flags: str, shape_name: str = "") -> AbstractContextManager[Server]:
+        """A server with default options but for `flags` and the command line's."""
+        start = time.perf_counter()
+        folder = checkpoint(shape_name or self.shape_name)
+        print(f"checkpoint {folder} ({time.perf_counter() - start:.1f} s)", flush=True)
+        return serve(folder, ["--device", DEVICE, *flags, *self.server_flags])

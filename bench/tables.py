@@ -1,0 +1,144 @@
+"""Writes results as Markdown tables, a line at a time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+Result = dict[str, Any]
+NAME_WIDTH = 32
+LEAST_WIDTH = 8
+
+
+def pick(result: Result, path: str) -> Any:
+    """The value at a path of keys joined by dots, or None."""
+    value: Any = result
+    for key in path.split("."):
+        value = (value or {}).get(key)
+    return value
+
+
+def ratio(top: str, bottom: str) -> Callable[[Result], float | None]:
+    def divide(result: Result) -> float | None:
+        above, below = pick(result, top), pick(result, bottom)
+        return above / below if above and below else None
+
+    return divide
+
+
+def megabytes(path: str) -> Callable[[Result], float | None]:
+    return lambda result: (n_bytes := pick(result, path)) and n_bytes / 1e6
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    source: str | Callable[[Result], float | None]
+    spec: str = ",.1f"
+
+    @property
+    def width(self) -> int:
+        return max(len(self.title), LEAST_WIDTH)
+
+    def cell(self, result: Result) -> str:
+        value = pick(result, self.source) if isinstance(self.source, str) else self.source(result)
+        return "-" if value is None else format(value, self.spec)
+
+
+def percentiles(title: str, key: str, *ranks: str) -> list[Column]:
+    return [Column(f"{title} {rank} ms", f"{key}.{rank}") for rank in ranks]
+
+
+GANNET = Column("tok/s", "gannet.tokens_per_s")
+LIMIT = [
+    Column("limit", "limit_tokens_per_s", ",.0f"),
+    Column("of limit", ratio("gannet.tokens_per_s", "limit_tokens_per_s"), ".0%"),
+]
+LOAD = [
+    Column("requests", "requests", ",d"),
+    Column("output tok/s", "output_tokens_per_s", ",.0f"),
+    *percentiles("first", "first_token_ms", "p50", "p90", "p99"),
+    *percentiles("gap", "between_tokens_ms", "p50", "p90", "p99", "max"),
+]
+REPLIES = [Column("replies", "replies", ",d"), Column("a second", "replies_per_s", ",.0f")]
+TABLES = {
+    "rows": [
+        GANNET,
+        Column("baseline", "baseline.tokens_per_s"),
+        Column("ratio", ratio("gannet.tokens_per_s", "baseline.tokens_per_s"), ".3f"),
+        *LIMIT,
+        Column("steps", "gannet.load.window.steps", "d"),
+        Column("context", "gannet.load.window.mean_context", ".0f"),
+        Column("host MB", megabytes("gannet.host_bytes"), ".0f"),
+        Column("start s", "gannet.exec_to_first_token_s", ".2f"),
+    ],
+    "sampling": [
+        Column("greedy tok/s", "greedy.tokens_per_s"),
+        Column("sampled tok/s", "sampled.tokens_per_s"),
+        Column("cost", "cost", ".1%"),
+    ],
+    "serving": LOAD,
+    "curve": [Column("arrivals a second", "options.rate"), *LOAD],
+    "growth": [
+        Column("before ms", "small_ms", ".3f"),
+        Column("after ms", "large_ms", ".3f"),
+        Column("time grows", ratio("large_ms", "small_ms"), ".2f"),
+        Column("bytes grow", "bytes_ratio", ".2f"),
+    ],
+    "start": [
+        Column("exec to first token s", "first_token_s", ".2f"),
+        Column("host MB", megabytes("host_bytes"), ".0f"),
+    ],
+    "wrk": [
+        *REPLIES,
+        Column("not 200", "not_200", ",d"),
+        Column("time-outs", "timeouts", ",d"),
+        Column("socket errors", "socket_errors", ",d"),
+        *percentiles("reply", "reply_ms", "p50", "p99", "max"),
+    ],
+    "schedule": [Column(f"step {rank} us", f"step_us.{rank}") for rank in ("p50", "p99")],
+    "http": [
+        *REPLIES,
+        *percentiles("reply", "reply_ms", "p50"),
+        *percentiles("gap", "between_tokens_ms", "p50", "p99", "max"),
+        Column("streams", "streams", ",d"),
+        Column("host MB", megabytes("host_bytes"), ".0f"),
+    ],
+}
+
+
+def format_line(part: str, name: str, cells: list[str]) -> str:
+    padded = (cell.rjust(column.width) for cell, column in zip(cells, TABLES[part], strict=True))
+    return f"| {name:<{NAME_WIDTH}} | {' | '.join(padded)} |"
+
+
+def format_head(part: str) -> str:
+    titles = format_line(part, part, [column.title for column in TABLES[part]])
+    rules = ["-" * (column.width - 1) + ":" for column in TABLES[part]]
+    return f"{titles}\n{format_line(part, '-' * NAME_WIDTH, rules)}"
+
+
+def format_case(part: str, name: str, result: Result) -> str:
+    if "skipped" in result:
+        name = f"{name} skipped: {result['skipped']}"
+    return format_line(part, name, [column.cell(result) for column in TABLES[part]])
+
+
+def format_machine(report: Result) -> str:
+    reading = f"reading {report['read_bytes_per_s'] / 1e9:,.0f} GB/s"
+    return f"{report['card']}, {reading}; torch {report['torch']}; options: {report['command']}"
+
+
+def list_errors(result: Result, where: str = "") -> list[str]:
+    errors = [f"! {where}{result['error']}"] if "error" in result else []
+    for key, value in result.items():
+        if isinstance(value, dict):
+            errors += list_errors(value, f"{where}{key}: ")
+    return errors
+
+
+def format_report(report: Result) -> str:
+    lines = [format_machine(report)]
+    for part in filter(report.get, TABLES):
+        lines += ["", format_head(part)]
+        lines += [format_case(part, name, result) for name, result in report[part].items()]
+    return "\n".join([*lines, "", *list_errors(report)])
