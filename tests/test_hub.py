@@ -146,13 +146,14 @@ def test_shards(hub, env):
         ({"config.json": b'{"model_type": "mamba"}'}, '"mamba" is not supported'),
         ({"config.json": None}, "no config.json"),
         ({"tokenizer.json": None}, "no tokenizer.json"),
+        ({"tokenizer.json": b'{"model": {"type": "Unigram"}}'}, '"Unigram" is not supported'),
         ({WEIGHTS: None}, "other formats"),
         (
             {WEIGHTS: None, f"{WEIGHTS}.index.json": b'{"weight_map": {"a": "../a"}}'},
             "within the folder",
         ),
     ],
-    ids=["architecture", "config", "tokenizer", "weights", "index"],
+    ids=["architecture", "config", "tokenizer", "unigram", "weights", "index"],
 )
 def test_refusal_comes_before_the_weights(hub, env, changes, cause):
     hub.files = {name: data for name, data in (hub.files | changes).items() if data}

@@ -15,6 +15,7 @@
 #include "engine/model/folder.h"
 #include "engine/model/hub_cache.h"
 #include "engine/model/shards.h"
+#include "engine/text/tokenizer.h"
 
 enum {
     MAX_REPOSITORY_BYTES = 200,
@@ -177,13 +178,25 @@ static bool obtain_weights(struct walk *walk) {
     return ok;
 }
 
+static bool obtain_tokenizer(struct walk *walk) {
+    if (!obtain_required(walk, "tokenizer.json", "tokenizers in other formats are not supported")) {
+        return false;
+    }
+    if (!walk->client) {
+        return true; /* no download is at stake, and a restart should read it only once */
+    }
+    struct tokenizer *tokenizer = tokenizer_open(walk->cache.snapshot, walk->error);
+    bool ok = tokenizer != NULL;
+    tokenizer_close(tokenizer);
+    return ok;
+}
+
 /* The small files come first, so that a model that cannot run is refused before its weights move.
  */
 static bool obtain_all(struct walk *walk) {
     struct model_config config;
     if (obtain(walk, FILE_CONFIG) != HUB_FOUND ||
-        !model_config_read(walk->cache.snapshot, &config, walk->error) ||
-        !obtain_required(walk, "tokenizer.json", "tokenizers in other formats are not supported")) {
+        !model_config_read(walk->cache.snapshot, &config, walk->error) || !obtain_tokenizer(walk)) {
         return false;
     }
     for (size_t i = 0; i < COUNT_OF(OPTIONAL_FILES); i++) {
