@@ -15,20 +15,19 @@ OURS, THEIRS = "#d95f02", "#1f78b4"
 LATENCIES = {"between_tokens_ms": "Between tokens, ms", "first_token_ms": "To the first token, ms"}
 
 
-def draw_ratios(figure: Figure, cases: Result, peer: str) -> None:
+def draw_ratios(figure: Figure, cases: Result, peer: str, title: str) -> None:
     against_peer = ratio("gannet.tokens_per_s", f"{peer}.tokens_per_s")
     ratios = {name: value for name, case in cases.items() if (value := against_peer(case))}
     if not ratios:
         return
-    axes = figure.add_subplot(xlabel=f"Tokens a second, as a multiple of the {peer}'s")
+    axes = figure.add_subplot(xlabel=f"Tokens a second, as a multiple of {title}'s")
     bars = axes.barh(list(ratios), list(ratios.values()), color=OURS)
     rates = (cases[name]["gannet"]["tokens_per_s"] for name in ratios)
     labels = [
         f"{x:.2f} ({rate:,.0f} tok/s)" for x, rate in zip(ratios.values(), rates, strict=True)
     ]
-    axes.bar_label(bars, labels, padding=3, backgroundcolor="white")
+    axes.bar_label(bars, labels, label_type="center", color="white")
     axes.axvline(1, color=THEIRS)
-    axes.margins(x=0.3)
     axes.invert_yaxis()
 
 
@@ -81,9 +80,10 @@ def draw_charts(report: Result, folder: Path) -> None:
     with rc_context(STYLE):
         figures = {
             part: Figure(figsize=(8, 3.6), layout="constrained")
-            for part in ("rows", "curve", "growth")
+            for part in ("rows", "cpu", "curve", "growth")
         }
-        draw_ratios(figures["rows"], report.get("rows", {}), "baseline")
+        draw_ratios(figures["rows"], report.get("rows", {}), "baseline", "the graph baseline")
+        draw_ratios(figures["cpu"], report.get("cpu", {}), "peer", "llama.cpp")
         draw_curve(figures["curve"], report.get("curve", {}))
         draw_growth(figures["growth"], report.get("growth", {}))
         for part, figure in figures.items():

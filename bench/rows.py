@@ -23,14 +23,14 @@ H100_BASELINES = {
 @dataclass(frozen=True)
 class Row:
     name: str
-    shape_name: str
+    shape: Shape
     batch: int
     context: int
     is_prompt: bool
 
     @property
-    def shape(self) -> Shape:
-        return ALL_SHAPES[self.shape_name]
+    def shape_name(self) -> str:
+        return self.name.rpartition(":")[0]
 
     @property
     def step_bytes(self) -> int:
@@ -48,7 +48,9 @@ def parse_row(name: str) -> Row:
             f"{name!r} is not a row: write SHAPE:BATCHxCONTEXT or SHAPE:promptLENGTH, "
             f"with a shape among {', '.join(ALL_SHAPES)}"
         )
-    return Row(name, match[1], int(match[2] or 1), int(match[3]), is_prompt=match[2] is None)
+    return Row(
+        name, ALL_SHAPES[match[1]], int(match[2] or 1), int(match[3]), is_prompt=match[2] is None
+    )
 
 
 def select_rows(words: list[str]) -> list[Row]:

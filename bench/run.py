@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from bench import host, serving, steady, tables
+from bench import cpu, host, serving, steady, tables
 from bench.baseline import seconds_per_call
 from bench.charts import draw_charts
 from bench.rows import H100_BASELINES, select_rows
@@ -30,8 +30,9 @@ PARTS: dict[str, Callable[[Settings], Cases]] = {
     "wrk": serving.measure_wrk,
     "schedule": host.measure_schedule,
     "http": host.measure_http,
+    "cpu": cpu.measure_cpu,
 }
-HOST_PARTS = ["schedule", "http"]
+HOST_PARTS = ["schedule", "http", "cpu"]
 
 
 def measure_bandwidth() -> float:

@@ -107,6 +107,8 @@ class Server:
         return report | {"options": options}
 
     def measure(self, row: Row, **sampling: float) -> Result:
+        if row.batch > self.max_batch:
+            raise BenchError(f"{row.name} needs a --max-batch above {self.max_batch}")
         if row.is_prompt:
             self.load(1, row.context, 1)
             report = self.load(1, row.context, 1, requests=PROMPT_REQUESTS)

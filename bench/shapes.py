@@ -128,6 +128,23 @@ SHAPES = {
 ALL_SHAPES = SHAPES | {"tiny": Shape(2, 128, 256, 2, 1, 64, 2048, False, qwen2(8192, eos=2047))}
 
 
+def read_shape(folder: Path) -> Shape:
+    """That of a Llama or Qwen2 checkpoint."""
+    config = json.loads((folder / "config.json").read_text())
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    return Shape(
+        layers=config["num_hidden_layers"],
+        hidden=hidden,
+        intermediate=config["intermediate_size"],
+        heads=heads,
+        kv_heads=config["num_key_value_heads"],
+        head_size=config.get("head_dim") or hidden // heads,
+        vocabulary=config["vocab_size"],
+        tied=config["tie_word_embeddings"],
+        family=config,
+    )
+
+
 def byte_spellings() -> list[str]:
     """The character that a byte-level tokenizer writes for each byte."""
     stand_ins = map(chr, itertools.count(256))

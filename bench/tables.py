@@ -103,6 +103,13 @@ TABLES = {
         Column("streams", "streams", ",d"),
         Column("host MB", megabytes("host_bytes"), ".0f"),
     ],
+    "cpu": [
+        GANNET,
+        Column("llama.cpp", "peer.tokens_per_s"),
+        Column("ratio", ratio("gannet.tokens_per_s", "peer.tokens_per_s"), ".3f"),
+        *LIMIT,
+        Column("llama.cpp's best setting", "peer.best", "s"),
+    ],
 }
 
 

@@ -133,6 +133,11 @@ def test_lengths_centre_the_window_on_the_context(batch, mixed_tokens):
     assert sum(contexts) / len(contexts) == pytest.approx(1024, abs=4)
 
 
+def test_a_shape_is_read_back_from_its_checkpoint():
+    shape = shapes.read_shape(shapes.checkpoint("tiny"))
+    assert shape.tensors() == shapes.ALL_SHAPES["tiny"].tensors()
+
+
 def test_load_sends_its_sampling_options(server):
     assert run_load(server.port, "--temperature", 0.7, "--top-p", 0.9)["failed"] == 0
     assert "temperature" in run_load(server.port, "--temperature", 2e6)["first_failure"]
@@ -178,11 +183,15 @@ def test_a_failing_part_loses_no_other_and_saved_runs_are_drawn(tmp_path):
     assert [part for part in parts if tables.list_errors(report[part])] == ["growth"]
     assert report["serving"]["8 clients, 64 in, 16 out"]["output_tokens"] == 8 * 8 * 16
 
-    done = run_module(*trial, "schedule", "http", "--json", tmp_path / "b")
+    done = run_module(
+        *trial, "schedule", "http", "cpu", "--cpu-models", "tiny", "--json", tmp_path / "b"
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     assert json.loads((tmp_path / "b").read_text())["http"]["open streams"]["streams"] == 125
 
     drawn = run_module("bench.charts", tmp_path / "charts", tmp_path / "a", tmp_path / "b")
     assert "| clients: 512 " in drawn.stdout, drawn.stderr
+    assert "| tiny:16x256 " in drawn.stdout
+    assert "llama.cpp skipped" in drawn.stdout
     assert "| 512 running, 10000 waiting " in drawn.stdout
     assert {path.name for path in (tmp_path / "charts").iterdir()} == {"curve.svg", "growth.svg"}
