@@ -110,7 +110,9 @@ struct row {
     int32_t page; /* the page that holds this position */
 };
 
-/* The counts here are fixed in a recording, while the arrays' contents are read at each replay. */
+/* No span reads a page that another span of its batch writes in `qkv`.
+ *
+ * The counts here are fixed in a recording, while the arrays' contents are read at each replay. */
 struct batch {
     int n_rows;
     int n_spans;

@@ -16,6 +16,7 @@ attention_plan attention_plan_place(const attention_limits &limits, void *memory
     plan.max_segments = segment_of(limits.max_context - 1) + 1;
     place(plan.n_split_items, 1);
     place(plan.n_tiled_items, 1);
+    place(plan.n_claimed, 1);
     place(plan.split_items, n_spans * plan.max_segments);
     place(plan.tiled_items, limits.max_rows * group / MMA_BLOCK_ROWS + n_spans);
     place(plan.arrivals, n_heads);
@@ -24,59 +25,103 @@ attention_plan attention_plan_place(const attention_limits &limits, void *memory
     return plan;
 }
 
-/* Lists every part of every span, the highest parts first, as those are the longest. The order
- * among equals varies from run to run, and affects no result. */
-template <class Count>
-static DEVICE void list_items(const batch &batch, Count count_parts, attention_item *items,
+/* Lists the items that each(span, index, add) adds, the longest first, by a counting sort on their
+ * tiles. The order among equals varies from run to run, and affects no result. */
+template <class Each>
+static DEVICE void list_items(const batch &batch, Each each, attention_item *items,
                               int32_t *n_items) {
-    __shared__ int n_listed;
-    __shared__ int max_parts;
+    __shared__ int places[PLAN_THREADS];
+    __shared__ int warp_totals[PLAN_THREADS / WARP_LANES];
+    auto each_item = [&](auto visit) {
+        for (int i = threadIdx.x; i < batch.n_spans; i += PLAN_THREADS) {
+            each(batch.spans[i], i, [&](const attention_item &item, int n_tiles) {
+                visit(item, atomicAdd(&places[max(0, PLAN_THREADS - n_tiles)], 1));
+            });
+        }
+        __syncthreads();
+    };
+    places[threadIdx.x] = 0;
+    __syncthreads();
+    each_item([](const attention_item &, int) {});
+    int through = lanes_running_sum(places[threadIdx.x]);
+    if (threadIdx.x % WARP_LANES == WARP_LANES - 1) {
+        warp_totals[threadIdx.x / WARP_LANES] = through;
+    }
+    __syncthreads();
+    for (unsigned warp = 0; warp < threadIdx.x / WARP_LANES; warp++) {
+        through += warp_totals[warp];
+    }
+    places[threadIdx.x] = through - places[threadIdx.x];
+    if (threadIdx.x == PLAN_THREADS - 1) {
+        *n_items = through;
+    }
+    __syncthreads();
+    each_item([&](const attention_item &item, int place) { items[place] = item; });
+}
+
+/* A span's first segments are joined as far as one block's fair share of all the tiles: a large
+ * batch then needs few merges, and a small one still spreads over the card. */
+static DEVICE void plan_split(struct heads heads, const batch &batch, int n_blocks,
+                              const attention_plan &plan) {
+    __shared__ unsigned n_tiles;
     if (threadIdx.x == 0) {
-        n_listed = 0;
-        max_parts = 0;
+        n_tiles = 0;
+        *plan.n_claimed = 0;
     }
     __syncthreads();
     for (int i = threadIdx.x; i < batch.n_spans; i += PLAN_THREADS) {
-        atomicMax(&max_parts, count_parts(batch.spans[i]));
+        span s = batch.spans[i];
+        atomicAdd(&n_tiles, s.n_rows == 1 ? s.position / TILE_KEYS + 1 : 0);
+    }
+    for (int i = threadIdx.x; i < batch.n_spans * heads.n_query; i += PLAN_THREADS) {
+        plan.arrivals[i] = 0;
     }
     __syncthreads();
-    for (int part = max_parts - 1; part >= 0; part--) {
-        for (int i = threadIdx.x; i < batch.n_spans; i += PLAN_THREADS) {
-            if (part < count_parts(batch.spans[i])) {
-                items[atomicAdd(&n_listed, 1)] = {batch.spans[i], i, part};
-            }
+    const float share = ceilf((float)n_tiles * (float)heads.n_kv / (float)n_blocks);
+    const int share_keys = (int)fminf(share, INT32_MAX / TILE_KEYS) * TILE_KEYS;
+    auto each = [=](span s, int index, auto add) {
+        int last = s.n_rows == 1 ? segment_of(s.position) : -1;
+        int joined = s.position < share_keys ? last : max(0, segment_of(share_keys) - 1);
+        for (int part = max(joined, 0); part <= last; part++) {
+            int first_key = part == joined ? 0 : segment_start(part);
+            int n_keys = min(segment_start(part + 1), s.position + 1) - first_key;
+            add({s, index, part, joined}, divide_up(n_keys, TILE_KEYS));
         }
-        __syncthreads();
-    }
-    if (threadIdx.x == 0) {
-        *n_items = n_listed;
-    }
+    };
+    list_items(batch, each, plan.split_items, plan.n_split_items);
 }
 
-/* Block 0 plans for the split kernel and block 1 for the tiled one. */
-static __global__ void plan_kernel(struct heads heads, batch batch, int block_rows,
-                                   attention_plan plan) {
+static DEVICE void plan_tiled(struct heads heads, const batch &batch, int block_rows,
+                              const attention_plan &plan) {
+    const int group = heads.n_query / heads.n_kv;
+    auto each = [=](span s, int index, auto add) {
+        int n_blocks = s.n_rows > 1 ? divide_up(s.n_rows * group, block_rows) : 0;
+        for (int part = 0; part < n_blocks; part++) {
+            int position = s.position + part * block_rows / group;
+            add({s, index, part, 0}, position / TILE_KEYS + 1);
+        }
+    };
+    list_items(batch, each, plan.tiled_items, plan.n_tiled_items);
+}
+
+/* It lets no kernel start early and ends with a fence, so later ones may read the plan without
+ * waiting. */
+static __global__ void plan_kernel(struct heads heads, batch batch, int n_split_blocks,
+                                   int block_rows, attention_plan plan) {
     await_previous_kernel();
     if (blockIdx.x == 0) {
-        for (int i = threadIdx.x; i < batch.n_spans * heads.n_query; i += PLAN_THREADS) {
-            plan.arrivals[i] = 0;
-        }
-        auto segments = [](span s) { return s.n_rows == 1 ? segment_of(s.position) + 1 : 0; };
-        list_items(batch, segments, plan.split_items, plan.n_split_items);
+        plan_split(heads, batch, n_split_blocks, plan);
     } else {
-        int group = heads.n_query / heads.n_kv;
-        auto blocks = [=](span s) {
-            return s.n_rows > 1 ? divide_up(s.n_rows * group, block_rows) : 0;
-        };
-        list_items(batch, blocks, plan.tiled_items, plan.n_tiled_items);
+        plan_tiled(heads, batch, block_rows, plan);
     }
+    __threadfence();
 }
 
 void attention_plan_fill(queue &q, struct heads heads, const batch &batch,
                          const attention_plan &plan) {
-    int block_rows = q.card.runs_hopper_code ? HOPPER_BLOCK_ROWS : MMA_BLOCK_ROWS;
     launch(q, plan_kernel, {dim3(batch.has_long_spans ? 2 : 1), PLAN_THREADS}, heads, batch,
-           block_rows, plan);
+           q.card.n_multiprocessors * split_blocks_each(heads.size),
+           q.card.runs_hopper_code ? HOPPER_BLOCK_ROWS : MMA_BLOCK_ROWS, plan);
 }
 
 void attention_run(queue &q, const attention_problem &problem) {

@@ -20,16 +20,21 @@ struct attention_limits {
     int max_spans;
 };
 
-/* One segment of a one-row span's keys, or one block of a longer span's query rows. */
+/* Some of a one-row span's segments, or one block of a longer span's query rows.
+ *
+ * Segments merge from first to last, so one item may take all of them up to `joined`, and merge
+ * them as it goes; each later segment is an item of its own. */
 struct alignas(16) attention_item {
     struct span span;
     int32_t span_index;
-    int32_t part;
+    int32_t part; /* the item's last segment, or its block */
+    int32_t joined;
 };
 
 struct attention_plan {
     int32_t *n_split_items;
     int32_t *n_tiled_items;
+    uint32_t *n_claimed;         /* by the split kernel's blocks; zero between launches */
     attention_item *split_items; /* both lists put the longest work first */
     attention_item *tiled_items;
     int32_t *arrivals;     /* [max_spans, n_query]: segments done; zero between launches */
@@ -48,6 +53,9 @@ struct attention_problem {
     const void *cache;
     struct attention_mask mask;
     void *out;
+    /* True if, since the plan, only the pages of the batch's own rows have been written. The others
+     * may then be read while earlier kernels still run. */
+    bool has_settled_pages;
 };
 
 /* Lays a plan out in `memory`, which is 256-byte aligned. With NULL it only gives n_bytes. */
@@ -62,6 +70,11 @@ constexpr int HOPPER_BLOCK_ROWS = 128;
 void attention_split(queue &q, const attention_problem &problem);
 void attention_tiled_mma(queue &q, const attention_problem &problem);
 void attention_tiled_hopper(queue &q, const attention_problem &problem);
+
+/* How many blocks of the split kernel a multiprocessor holds. */
+__host__ __device__ constexpr int split_blocks_each(int head_size) {
+    return head_size <= 64 ? 4 : 3;
+}
 
 /* Calls `body` with the element type and the head size that the kernels pad to. */
 template <class Body> void with_attention_shape(const attention_problem &problem, Body body) {

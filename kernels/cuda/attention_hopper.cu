@@ -7,11 +7,10 @@
 #include <algorithm>
 
 #include "kernels/cuda/attention_tiled.cuh"
-#include "kernels/cuda/hopper.cuh"
+#include "kernels/cuda/wgmma.cuh"
 
 constexpr int N_COMPUTE_THREADS = 2 * WARPGROUP_THREADS;
 constexpr int N_THREADS = COPY_THREADS + N_COMPUTE_THREADS;
-constexpr int TILE_ALIGNMENT = 1024;
 constexpr int N_KV_STAGES = 2;
 
 template <int D> struct shared_layout {
@@ -122,11 +121,11 @@ static DEVICE void start_scores(float (&scores)[TILE_FRAGMENTS][4], uint32_t que
     uint64_t query = wgmma_tile<HOPPER_BLOCK_ROWS>(query_tile);
     uint64_t keys = wgmma_tile<TILE_KEYS>(key_tile);
     wgmma_begin();
-    wgmma_shared<T, false>(scores, query, keys);
+    wgmma_shared<T, false, TILE_FRAGMENTS>(scores, query, keys);
 #pragma unroll
     for (int step = 1; step < D / 16; step++) {
         int chunks = 2 * step / PANEL_CHUNKS * TILE_KEYS * PANEL_CHUNKS + 2 * step % PANEL_CHUNKS;
-        wgmma_shared<T, true>(scores, query + chunks, keys + chunks);
+        wgmma_shared<T, true, TILE_FRAGMENTS>(scores, query + chunks, keys + chunks);
     }
     wgmma_commit();
 }
@@ -147,15 +146,11 @@ static DEVICE void start_values(float (&values)[N][4], uint32_t (&weights)[TILE_
 
 /* Named barrier 1 + g holds warpgroup g until the other has started its products. */
 static DEVICE void await_turn(int warpgroup) {
-#ifndef NO_TURNS
     named_barrier_sync(1 + warpgroup, N_COMPUTE_THREADS);
-#endif
 }
 
 static DEVICE void pass_turn(int warpgroup) {
-#ifndef NO_TURNS
     named_barrier_arrive(2 - warpgroup, N_COMPUTE_THREADS);
-#endif
 }
 
 template <class T, int D>
@@ -231,14 +226,14 @@ static __global__ void __launch_bounds__(N_THREADS, 1)
 #if HOPPER_CODE
     using layout = shared_layout<D>;
     extern __shared__ __align__(128) char shared[];
-    const uint32_t memory = round_up<uint32_t>(shared_address(shared), TILE_ALIGNMENT);
+    const uint32_t memory = round_up<uint32_t>(shared_address(shared), SWIZZLE_ALIGNMENT);
     if (threadIdx.x < layout::N_TILES) {
         uint32_t full = memory + layout::BARRIERS + threadIdx.x * 2 * sizeof(uint64_t);
         barrier_init(full, COPY_THREADS);
         barrier_init(full + sizeof(uint64_t), N_COMPUTE_THREADS / WARP_LANES);
     }
     __syncthreads();
-    await_previous_kernel();
+    take_turn();
     const int n_works = *p.plan.n_tiled_items * p.heads.n_kv;
     /* The shuffle tells the compiler that this is the same in all lanes. */
     const int warpgroup = __shfl_sync(ALL_LANES, (int)threadIdx.x / WARPGROUP_THREADS - 1, 0);
@@ -272,6 +267,6 @@ void attention_tiled_hopper(queue &q, const attention_problem &problem) {
     with_attention_shape(problem, [&](auto element, auto padded_size) {
         constexpr int D = padded_size;
         launch(q, hopper_kernel<decltype(element), D>,
-               {dim3(n_blocks), N_THREADS, shared_layout<D>::BYTES + TILE_ALIGNMENT}, problem);
+               {dim3(n_blocks), N_THREADS, shared_layout<D>::BYTES + SWIZZLE_ALIGNMENT}, problem);
     });
 }

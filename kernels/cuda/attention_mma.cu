@@ -10,7 +10,7 @@ template <class T, int D>
 static __global__ void __launch_bounds__(N_THREADS)
     tiled_kernel(const __grid_constant__ attention_problem p) {
     extern __shared__ __align__(128) char shared[];
-    await_previous_kernel();
+    take_turn();
     if ((int)blockIdx.x >= *p.plan.n_tiled_items * p.heads.n_kv) {
         return;
     }

@@ -1,11 +1,11 @@
-/* Decode attention. A block takes one segment of one KV head of one sequence at a time, with the
+/* Decode attention. A block takes one item of the plan for one KV head at a time, with the
  * group's query heads as the rows of a tensor-core tile, so K and V are read once for the group.
  * Bound by memory bandwidth, or with few sequences by latency.
  *
  * Pages stream through a ring: a tile's two of K, then its two of V. The four warps share the keys
  * of Q K^T and the columns of the product with V, and each repeats the small softmax between; no
- * sum is cut, so the bits are those of one warp working alone. The last block to finish a segment
- * of a head merges all of them. */
+ * sum is cut, so the bits are those of one warp working alone. Where a head has several
+ * items, the last block to finish merges them. */
 #include <algorithm>
 
 #include "kernels/cuda/attention_math.cuh"
@@ -15,16 +15,8 @@ constexpr int N_THREADS = COPY_THREADS;
 constexpr int N_WARPS = N_THREADS / WARP_LANES;
 constexpr int WARP_KEYS = PAGE_TOKENS / N_WARPS;
 constexpr int SCORE_STRIDE = TILE_KEYS + 8; /* keeps a half-warp's rows in different banks */
-static_assert(MAX_SEGMENT_KEYS / PAGE_TOKENS <= WARP_LANES, "a lane holds each page number");
 
-#ifndef SPLIT_STAGES
-#define SPLIT_STAGES 4
-#endif
-#ifndef SPLIT_BLOCKS
-#define SPLIT_BLOCKS 3
-#endif
-template <int D> constexpr int N_STAGES = SPLIT_STAGES *MAX_HEAD_SIZE / D;
-constexpr int BLOCKS_PER_MULTIPROCESSOR = SPLIT_BLOCKS;
+template <int D> constexpr int N_STAGES = D == 64 ? 6 : 4;
 template <int D> constexpr int STAGE_BYTES = PAGE_TOKENS *D * 2;
 
 struct split_work {
@@ -34,30 +26,39 @@ struct split_work {
     int kv_head;
     int first_head;
     int n_heads;
-    int segment;
-    int first_segment; /* the first that the window reaches */
-    int last_segment;
+    int part; /* parts are numbered by their last segments */
+    int first_part;
+    int last_part;
     int first_key; /* at the start of a tile */
     int n_keys;
-    const int32_t *pages; /* from first_key's */
+    const int32_t *pages; /* from first_key's on */
 };
 
-static DEVICE split_work work_of(const attention_problem &p, const attention_item &item,
-                                 int kv_head, int head_block, int block_heads) {
-    int group = p.heads.n_query / p.heads.n_kv;
-    int visible = first_visible_key(item.span.position, p.mask.window);
+/* A work is an item for one KV head, and for 8 * HALVES of its query heads. The plan's lists are
+ * read past L1, which may still hold an earlier step's. */
+template <int HALVES>
+static DEVICE split_work work_at(const attention_problem &p, int index, int n_head_blocks) {
+    const int item_works = p.heads.n_kv * n_head_blocks;
+    const int4 *from = (const int4 *)(p.plan.split_items + index / item_works);
+    const int4 words[2] = {__ldcg(from), __ldcg(from + 1)};
+    attention_item item;
+    memcpy(&item, words, sizeof item);
+    const int group = p.heads.n_query / p.heads.n_kv;
+    const int head_in_group = index % n_head_blocks * 8 * HALVES;
+    const int visible = first_visible_key(item.span.position, p.mask.window);
     split_work w;
     w.span_index = item.span_index;
     w.row = item.span.first_row;
     w.position = item.span.position;
-    w.kv_head = kv_head;
-    w.first_head = kv_head * group + head_block * block_heads;
-    w.n_heads = min(block_heads, group - head_block * block_heads);
-    w.segment = item.part;
-    w.first_segment = segment_of(visible);
-    w.last_segment = segment_of(w.position);
-    w.first_key = max(segment_start(w.segment), visible / TILE_KEYS * TILE_KEYS);
-    w.n_keys = min(segment_start(w.segment + 1), w.position + 1) - w.first_key;
+    w.kv_head = index % item_works / n_head_blocks;
+    w.first_head = w.kv_head * group + head_in_group;
+    w.n_heads = min(8 * HALVES, group - head_in_group);
+    w.part = item.part;
+    w.first_part = max(item.joined, segment_of(visible));
+    w.last_part = segment_of(w.position);
+    w.first_key =
+        max(w.part == item.joined ? 0 : segment_start(w.part), visible / TILE_KEYS * TILE_KEYS);
+    w.n_keys = min(segment_start(w.part + 1), w.position + 1) - w.first_key;
     w.pages = p.batch.pages + item.span.first_page + w.first_key / PAGE_TOKENS;
     return w;
 }
@@ -67,32 +68,49 @@ template <class T, int D> struct page_ring {
     const attention_problem &p;
     const split_work &w;
     uint32_t memory;
-    int lane_page;
+    int lane_page; /* the lanes hold 32 page numbers at a time */
     int n_taken = 0;
 
+    /* Includes await_previous_kernel(), as late as the pages allow. */
     DEVICE page_ring(const attention_problem &problem, const split_work &work, uint32_t stages)
         : p(problem), w(work), memory(stages) {
-        int lane = threadIdx.x % WARP_LANES;
-        lane_page = lane * PAGE_TOKENS < w.n_keys ? w.pages[lane] : 0;
-#pragma unroll
+        read_pages(0);
+#pragma unroll 1
         for (int load = 0; load < N_STAGES<D> - 1; load++) {
+            if (!p.has_settled_pages ||
+                w.first_key + (page_of(load) + 1) * PAGE_TOKENS > w.position) {
+                await_previous_kernel();
+            }
             fetch(load);
         }
+        await_previous_kernel();
+    }
+
+    static DEVICE int page_of(unsigned load) {
+        return load / TILE_LOADS * TILE_PAGES + load % TILE_PAGES;
     }
 
     DEVICE uint32_t stage_of(unsigned load) const {
         return memory + load % N_STAGES<D> * STAGE_BYTES<D>;
     }
 
-    DEVICE void fetch(unsigned load) const {
-        int tile = load / TILE_LOADS;
-        if (tile * TILE_KEYS < w.n_keys) {
-            int index = tile * TILE_PAGES + load % TILE_PAGES;
+    DEVICE void read_pages(int first) {
+        int index = first + threadIdx.x % WARP_LANES;
+        lane_page = index * PAGE_TOKENS < w.n_keys ? __ldcg(w.pages + index) : 0;
+    }
+
+    DEVICE void fetch(unsigned load) {
+        constexpr int LANES_LOADS = 2 * WARP_LANES;
+        if ((int)(load / TILE_LOADS) * TILE_KEYS < w.n_keys) {
+            int index = page_of(load);
             int page = __shfl_sync(ALL_LANES, lane_page, index);
             bool is_value = load % TILE_LOADS >= TILE_PAGES;
-            copy_page<PAGE_TOKENS, D>(stage_of(load),
-                                      page_run<T>(p.cache, p.heads, page, is_value, w.kv_head),
-                                      w.n_keys - index * PAGE_TOKENS, p.heads.size);
+            copy_page<PAGE_TOKENS, D, true>(
+                stage_of(load), page_run<T>(p.cache, p.heads, page, is_value, w.kv_head),
+                w.n_keys - index * PAGE_TOKENS, p.heads.size);
+            if (load % LANES_LOADS == LANES_LOADS - 1) {
+                read_pages(index + 1);
+            }
         }
         copies_commit();
     }
@@ -106,11 +124,24 @@ template <class T, int D> struct page_ring {
     }
 };
 
-/* A segment's sums, as one warp holds them. HALVES of the tile's rows hold 8 heads each. */
+/* Sums over keys, as one warp holds them. HALVES of the tile's rows hold 8 heads each. */
 template <int D, int HALVES> struct segment_sums {
     static constexpr int FRAGMENTS = D / 8 / N_WARPS;
     row_state states[HALVES];
     float values[FRAGMENTS][4] = {};
+
+    DEVICE void merge(const segment_sums &segment) {
+#pragma unroll
+        for (int half = 0; half < HALVES; half++) {
+            merge_factors factors =
+                merge_segment(states[half], close_segment(segment.states[half]));
+#pragma unroll
+            for (int j = 0; j < 2 * FRAGMENTS; j++) {
+                int i = 2 * half + j % 2;
+                values[j / 2][i] = factors.apply(values[j / 2][i], segment.values[j / 2][i]);
+            }
+        }
+    }
 };
 
 static DEVICE int own_head(int half) {
@@ -173,8 +204,8 @@ static DEVICE void sum_tile(page_ring<T, D> &ring, float *shared_scores, float s
 }
 
 template <class T, int D, int HALVES>
-static DEVICE segment_sums<D, HALVES> sum_segment(const attention_problem &p, const split_work &w,
-                                                  char *shared) {
+static DEVICE segment_sums<D, HALVES> sum_part(const attention_problem &p, const split_work &w,
+                                               char *shared) {
     page_ring<T, D> ring(p, w, shared_address(shared));
     float *shared_scores = (float *)(shared + N_STAGES<D> * STAGE_BYTES<D>);
     uint32_t query[D / 16][4] = {};
@@ -187,29 +218,35 @@ static DEVICE segment_sums<D, HALVES> sum_segment(const attention_problem &p, co
         views[half] = view_of(p.mask, w.span_index, head, w.position);
     }
     float scale = score_scale(p.heads.size);
-    segment_sums<D, HALVES> sums;
-    for (int key = 0; key < w.n_keys; key += TILE_KEYS) {
-        score_tile(ring, query, views, w.first_key + key, scale, shared_scores);
-        sum_tile(ring, shared_scores, scale_after_mask(p.mask, scale), sums);
+    segment_sums<D, HALVES> total;
+    segment_sums<D, HALVES> segment;
+    const int end = w.first_key + w.n_keys;
+    for (int key = w.first_key; key < end; key += TILE_KEYS) {
+        score_tile(ring, query, views, key, scale, shared_scores);
+        sum_tile(ring, shared_scores, scale_after_mask(p.mask, scale), segment);
+        if (key + TILE_KEYS >= end || starts_segment(key / TILE_KEYS + 1)) {
+            total.merge(segment);
+            segment = {};
+        }
     }
-    return sums;
+    return total;
 }
 
 static DEVICE size_t first_partial(const attention_problem &p, const split_work &w, int head) {
     return ((size_t)w.span_index * p.heads.n_query + w.first_head + head) * p.plan.max_segments;
 }
 
-/* Writes the segment's sums for the merge or, where it is the only one, the output itself. */
+/* Writes the part's sums for the merge or, where it is the only one, the output itself. */
 template <class T, int D, int HALVES>
-static DEVICE void store_segment(const attention_problem &p, const split_work &w,
-                                 const segment_sums<D, HALVES> &sums) {
+static DEVICE void store_part(const attention_problem &p, const split_work &w,
+                              const segment_sums<D, HALVES> &sums) {
     const int size = p.heads.size;
     int first_column = threadIdx.x / WARP_LANES * 8 * sums.FRAGMENTS + threadIdx.x % QUAD_LANES * 2;
 #pragma unroll
     for (int half = 0; half < HALVES; half++) {
-        row_state state = close_segment(sums.states[half]);
+        row_state state = sums.states[half];
         int head = own_head(half);
-        size_t partial = first_partial(p, w, head) + w.segment;
+        size_t partial = first_partial(p, w, head) + w.part;
         T *out = (T *)p.out + ((size_t)w.row * p.heads.n_query + w.first_head + head) * size;
         if (head < w.n_heads && first_column == 0) {
             p.plan.partial_norms[partial] = {state.max, state.sum};
@@ -221,7 +258,7 @@ static DEVICE void store_segment(const attention_problem &p, const split_work &w
             if (head >= w.n_heads || column >= size) {
                 continue;
             }
-            if (w.first_segment == w.last_segment) {
+            if (w.first_part == w.last_part) {
                 float factor = output_factor(state);
                 *(uint32_t *)(out + column) = pack_pair<T>(pair.x * factor, pair.y * factor);
             } else {
@@ -231,40 +268,48 @@ static DEVICE void store_segment(const attention_problem &p, const split_work &w
     }
 }
 
-/* True in the block that stored the last of these heads' segments, which may then read them all. */
-static DEVICE bool arrives_last(const attention_problem &p, const split_work &w) {
+struct handover {
+    bool merges; /* this block stored the last of its heads' parts, and may read them all */
+    int next_work;
+};
+
+/* Every work claims one more, so the count wraps to zero with the last claim. */
+static DEVICE handover finish_work(const attention_problem &p, const split_work &w, int n_works) {
+    __shared__ handover found;
     __syncthreads();
-    bool is_last = false;
-    if (threadIdx.x == 0 && w.first_segment != w.last_segment) {
-        int32_t *arrivals = p.plan.arrivals + w.span_index * p.heads.n_query + w.first_head;
-        int n_before;
-        asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;"
-                     : "=r"(n_before)
-                     : "l"(arrivals)
-                     : "memory");
-        is_last = n_before == w.last_segment - w.first_segment;
-        if (is_last) {
-            *arrivals = 0;
+    if (threadIdx.x == WARP_LANES) {
+        bool has_more = n_works > (int)gridDim.x;
+        found.next_work = gridDim.x + (has_more ? atomicInc(p.plan.n_claimed, n_works - 1) : 0);
+    } else if (threadIdx.x == 0) {
+        int n_before = -1;
+        if (w.n_keys > 0 && w.first_part != w.last_part) {
+            int32_t *arrivals = p.plan.arrivals + w.span_index * p.heads.n_query + w.first_head;
+            asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                         : "=r"(n_before)
+                         : "l"(arrivals), "r"(w.last_part - w.first_part)
+                         : "memory");
         }
+        found.merges = n_before == w.last_part - w.first_part;
     }
-    return __syncthreads_or(is_last);
+    __syncthreads();
+    return found;
 }
 
 /* One thread merges eight columns of one head, with several segments' loads in flight. */
 template <class T>
 static DEVICE void merge_columns(const attention_problem &p, const split_work &w, int head,
                                  int column) {
-    constexpr int IN_FLIGHT = 8;
+    constexpr int IN_FLIGHT = 6;
     const int size = p.heads.size;
     const size_t first = first_partial(p, w, head);
     row_state total;
     floats<8> values = {};
-    for (int segment = w.first_segment; segment <= w.last_segment; segment += IN_FLIGHT) {
+    for (int segment = w.first_part; segment <= w.last_part; segment += IN_FLIGHT) {
         float2 norms[IN_FLIGHT];
         float4 parts[IN_FLIGHT][2];
 #pragma unroll
         for (int i = 0; i < IN_FLIGHT; i++) {
-            size_t partial = first + min(segment + i, w.last_segment);
+            size_t partial = first + min(segment + i, w.last_part);
             const float4 *from = (const float4 *)(p.plan.partial_values + partial * size + column);
             norms[i] = __ldcg(p.plan.partial_norms + partial);
             parts[i][0] = __ldcg(from);
@@ -273,7 +318,7 @@ static DEVICE void merge_columns(const attention_problem &p, const split_work &w
 #pragma unroll
         for (int i = 0; i < IN_FLIGHT; i++) {
             /* Past the end, the last segment comes again as one that is wholly masked. */
-            float maximum = segment + i <= w.last_segment ? norms[i].x : -INFINITY;
+            float maximum = segment + i <= w.last_part ? norms[i].x : -INFINITY;
             merge_factors factors = merge_segment(total, {maximum, norms[i].y});
 #pragma unroll
             for (int j = 0; j < 8; j++) {
@@ -291,23 +336,27 @@ static DEVICE void merge_columns(const attention_problem &p, const split_work &w
 }
 
 template <class T, int D, int HALVES>
-static __global__ void __launch_bounds__(N_THREADS, BLOCKS_PER_MULTIPROCESSOR)
+static __global__ void __launch_bounds__(N_THREADS, HALVES == 1 ? split_blocks_each(D) : 2)
     split_kernel(const __grid_constant__ attention_problem p, int n_head_blocks) {
     extern __shared__ __align__(128) char shared[];
-    await_previous_kernel();
-    const int item_works = p.heads.n_kv * n_head_blocks;
+    let_next_kernel_start();
     /* The grid is no larger than the list's room, so the first item is read beside the count. */
-    attention_item item = p.plan.split_items[blockIdx.x / item_works];
-    const int n_works = *p.plan.n_split_items * item_works;
-    for (int index = blockIdx.x; index < n_works; index += gridDim.x) {
-        int within = index % item_works;
-        split_work w = work_of(p, item, within / n_head_blocks, within % n_head_blocks, 8 * HALVES);
-        item = p.plan.split_items[min(index + (int)gridDim.x, n_works - 1) / item_works];
-        if (w.segment < w.first_segment) {
-            continue;
+    const int n_works = __ldcg(p.plan.n_split_items) * p.heads.n_kv * n_head_blocks;
+    split_work w = work_at<HALVES>(p, blockIdx.x, n_head_blocks);
+    if ((int)blockIdx.x >= n_works) {
+        if (blockIdx.x == 0) {
+            await_previous_kernel();
         }
-        store_segment<T>(p, w, sum_segment<T, D, HALVES>(p, w, shared));
-        if (arrives_last(p, w)) {
+        return;
+    }
+    for (;;) {
+        if (w.n_keys > 0) {
+            store_part<T>(p, w, sum_part<T, D, HALVES>(p, w, shared));
+        } else {
+            await_previous_kernel(); /* the window hides this part */
+        }
+        handover next = finish_work(p, w, n_works);
+        if (next.merges) {
             constexpr int HEAD_THREADS = D / 8;
             int column = threadIdx.x % HEAD_THREADS * 8;
             for (int head = threadIdx.x / HEAD_THREADS; head < w.n_heads && column < p.heads.size;
@@ -315,6 +364,10 @@ static __global__ void __launch_bounds__(N_THREADS, BLOCKS_PER_MULTIPROCESSOR)
                 merge_columns<T>(p, w, head, column);
             }
         }
+        if (next.next_work >= n_works) {
+            return;
+        }
+        w = work_at<HALVES>(p, next.next_work, n_head_blocks);
     }
 }
 
@@ -324,8 +377,8 @@ void attention_split(queue &q, const attention_problem &problem) {
     int n_head_blocks = divide_up(group, 8 * halves);
     int64_t max_works = (int64_t)problem.batch.n_spans * problem.plan.max_segments *
                         problem.heads.n_kv * n_head_blocks;
-    int n_blocks =
-        std::min<int64_t>(max_works, q.card.n_multiprocessors * BLOCKS_PER_MULTIPROCESSOR);
+    int n_blocks = std::min<int64_t>(max_works, q.card.n_multiprocessors *
+                                                    split_blocks_each(problem.heads.size));
     with_attention_shape(problem, [&](auto element, auto padded_size) {
         using T = decltype(element);
         constexpr int D = padded_size;

@@ -1,7 +1,7 @@
 /* Launching kernels in order on one stream. One thread at a time uses a queue.
  *
- * On Hopper a kernel may start while the one before it still runs, so every kernel calls
- * await_previous_kernel() before it touches memory. */
+ * On Hopper a kernel may start while earlier ones still run. Until await_previous_kernel() it may
+ * read only what they do not write, and write nothing. */
 #ifndef GANNET_KERNELS_CUDA_LAUNCH_CUH
 #define GANNET_KERNELS_CUDA_LAUNCH_CUH
 
@@ -53,39 +53,65 @@ struct launch_shape {
     int cluster_blocks = 1; /* above 1 only where Hopper code runs */
 };
 
+struct launch_config : cudaLaunchConfig_t {
+    cudaLaunchAttribute attributes[2] = {};
+
+    /* Also raises the kernel's limits to what the shape needs. */
+    template <class Kernel>
+    launch_config(queue &q, Kernel *kernel, launch_shape shape) : cudaLaunchConfig_t() {
+        constexpr int DEFAULT_SHARED_BYTES = 32 * 1024;
+        constexpr int PORTABLE_CLUSTER_BLOCKS = 8;
+        if (shape.shared_bytes > DEFAULT_SHARED_BYTES) {
+            /* Always the most, since another thread may be launching the same kernel. */
+            cudaFuncAttributes fixed = {};
+            q.check(cudaFuncGetAttributes(&fixed, kernel));
+            if (fixed.maxDynamicSharedSizeBytes < shape.shared_bytes) {
+                q.check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                             q.card.max_shared_bytes - (int)fixed.sharedSizeBytes));
+            }
+        }
+        if (shape.cluster_blocks > PORTABLE_CLUSTER_BLOCKS) {
+            q.check(
+                cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+        }
+        attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+        attributes[0].val.programmaticStreamSerializationAllowed = q.card.runs_hopper_code;
+        attributes[1].id = cudaLaunchAttributeClusterDimension;
+        attributes[1].val.clusterDim = {(unsigned)shape.cluster_blocks, 1, 1};
+        gridDim = shape.grid;
+        blockDim = dim3(shape.n_threads);
+        dynamicSmemBytes = shape.shared_bytes;
+        stream = q.stream;
+        attrs = attributes;
+        numAttrs = shape.cluster_blocks > 1 ? 2 : 1;
+    }
+};
+
 template <class... Parameters, class... Arguments>
 void launch(queue &q, void (*kernel)(Parameters...), launch_shape shape, Arguments... arguments) {
-    constexpr int DEFAULT_SHARED_BYTES = 32 * 1024;
-    constexpr int PORTABLE_CLUSTER_BLOCKS = 8;
-    if (shape.shared_bytes > DEFAULT_SHARED_BYTES) {
-        q.check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                     shape.shared_bytes));
-    }
-    if (shape.cluster_blocks > PORTABLE_CLUSTER_BLOCKS) {
-        q.check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
-    }
-    cudaLaunchAttribute attributes[2] = {};
-    attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes[0].val.programmaticStreamSerializationAllowed = q.card.runs_hopper_code;
-    attributes[1].id = cudaLaunchAttributeClusterDimension;
-    attributes[1].val.clusterDim = {(unsigned)shape.cluster_blocks, 1, 1};
-
-    cudaLaunchConfig_t config = {};
-    config.gridDim = shape.grid;
-    config.blockDim = dim3(shape.n_threads);
-    config.dynamicSmemBytes = shape.shared_bytes;
-    config.stream = q.stream;
-    config.attrs = attributes;
-    config.numAttrs = shape.cluster_blocks > 1 ? 2 : 1;
+    launch_config config(q, kernel, shape);
     q.check(cudaLaunchKernelEx(&config, kernel, static_cast<Parameters>(arguments)...));
 }
 
-/* Also lets the next kernel start, which then waits here in its turn. */
+/* The next kernel starts once every block of this one has called this, or ended. */
+__device__ __forceinline__ void let_next_kernel_start() {
+#if HOPPER_CODE
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/* Returns once all earlier kernels have ended and their writes show. At least one block of every
+ * kernel calls it, so that this holds down the chain. */
 __device__ __forceinline__ void await_previous_kernel() {
 #if HOPPER_CODE
     asm volatile("griddepcontrol.wait;" ::: "memory");
-    asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
+
+/* How a kernel that reads nothing ahead begins. */
+__device__ __forceinline__ void take_turn() {
+    let_next_kernel_start();
+    await_previous_kernel();
 }
 
 /* Calls `body` with a value of the 16-bit type. */

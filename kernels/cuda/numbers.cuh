@@ -88,7 +88,7 @@ template <int N, class T> DEVICE void add_optional(floats<N> &values, const T *v
         floats<N> addend = load_floats<N>(vector + at);
 #pragma unroll
         for (int i = 0; i < N; i++) {
-            values.at[i] += addend.at[i];
+            values.at[i] = __fadd_rn(values.at[i], addend.at[i]);
         }
     }
 }
@@ -127,6 +127,16 @@ DEVICE Value lanes_reduce(Value value, int n_lanes, Merge merge) {
 
 DEVICE float lanes_sum(float value, int n_lanes) {
     return lanes_reduce(value, n_lanes, [](float a, float b) { return __fadd_rn(a, b); });
+}
+
+/* The sum over this lane and those below it. */
+DEVICE int lanes_running_sum(int value) {
+#pragma unroll
+    for (unsigned distance = 1; distance < WARP_LANES; distance *= 2) {
+        int below = __shfl_up_sync(ALL_LANES, value, distance);
+        value += threadIdx.x % WARP_LANES >= distance ? below : 0;
+    }
+    return value;
 }
 
 DEVICE float lanes_max(float value, int n_lanes) {

@@ -2,8 +2,8 @@
 #include <algorithm>
 
 #include "kernels/cuda/backend.cuh"
-#include "kernels/cuda/qkv.cuh"
-#include "kernels/cuda/rows.cuh"
+#include "kernels/cuda/few_rows.cuh"
+#include "kernels/cuda/gate_product.cuh"
 #include "kernels/cuda/sample.cuh"
 
 static bool check_sizes(const workload &w, struct error *error) {
@@ -51,15 +51,56 @@ static const void *data_of(const weight &w) {
     return w.parts[0].data;
 }
 
-static void multiply(cuda_device &d, int n_rows, const weight &matrix, const void *in, void *out,
-                     bool adds) {
-    products_run(d.products, d.q,
-                 {n_rows, matrix.n_rows, matrix.n_columns, data_of(matrix), in, out,
-                  d.activation_type, matrix.n_rows, adds});
-}
-
 static rows_shape hidden_rows(const cuda_device &d, int n_rows) {
     return {d.activation_type, n_rows, d.workload.hidden};
+}
+
+static norm_weights weights_of(const struct norm &norm) {
+    return {data_of(norm.scale), data_of(norm.shift), norm.epsilon};
+}
+
+static bool is_few(const cuda_device &d, const few_rows_input &input) {
+    return few_rows_suits(d.q.card, input.n_rows, input.n_outputs, input.n_inputs);
+}
+
+static few_rows_input input_of(const cuda_device &d, int n_rows, const weight &matrix,
+                               const void *in) {
+    return {d.activation_type,
+            n_rows,
+            matrix.n_rows,
+            matrix.n_columns,
+            data_of(matrix),
+            in,
+            {},
+            nullptr};
+}
+
+/* Runs the norm now, unless the product will. */
+static few_rows_input normed_input(cuda_device &d, int n_rows, const struct norm &norm,
+                                   const weight &matrix, const void *x,
+                                   const int32_t *picks = nullptr) {
+    few_rows_input input = input_of(d, n_rows, matrix, x);
+    if (is_few(d, input) && few_rows_fuses_norm(n_rows, input.n_inputs)) {
+        input.norm = weights_of(norm);
+        input.picks = picks;
+    } else {
+        rows_norm(d.q, hidden_rows(d, n_rows), weights_of(norm), picks, x, d.normed);
+        input.in = d.normed;
+    }
+    return input;
+}
+
+static void multiply(cuda_device &d, const few_rows_input &input, const product_output &out) {
+    if (is_few(d, input)) {
+        few_rows_store(d.q, input, out);
+    } else {
+        products_run(d.products, d.q,
+                     {input.n_rows, input.n_outputs, input.n_inputs, input.matrix, input.in, out});
+    }
+}
+
+static void multiply_into_scratch(cuda_device &d, const few_rows_input &input) {
+    multiply(d, input, {d.product, input.type, input.n_outputs, false});
 }
 
 static void op_plan(device *base, const batch *batch, const rope *rope) {
@@ -81,29 +122,43 @@ static void op_embed(device *base, const batch *batch, const weight *tokens,
 static void op_qkv(device *base, const batch *batch, const qkv_weights *weights, const void *x,
                    const kv_layer *kv, void *query) {
     cuda_device &d = cuda_of(base);
-    rows_norm(d.q, hidden_rows(d, batch->n_rows), weights->norm, nullptr, x, d.normed);
-    multiply(d, batch->n_rows, weights->linear.matrix, d.normed, d.product, false);
-    qkv_bias(d.q, {d.activation_type, d.workload.heads, batch->n_rows, batch->rows, d.product,
-                   data_of(weights->linear.bias), data_of(weights->query_norm.scale),
-                   data_of(weights->key_norm.scale), weights->query_norm.epsilon,
-                   d.has_rope ? d.rotations : nullptr, query, kv->data});
+    few_rows_input input = normed_input(d, batch->n_rows, weights->norm, weights->linear.matrix, x);
+    qkv_problem problem = {d.activation_type,
+                           d.workload.heads,
+                           batch->n_rows,
+                           batch->rows,
+                           d.product,
+                           data_of(weights->linear.bias),
+                           data_of(weights->query_norm.scale),
+                           data_of(weights->key_norm.scale),
+                           weights->query_norm.epsilon,
+                           d.has_rope ? d.rotations : nullptr,
+                           query,
+                           kv->data};
+    if (is_few(d, input) && few_rows_fuses_qkv(problem)) {
+        few_rows_qkv(d.q, input, problem);
+    } else {
+        multiply_into_scratch(d, input);
+        qkv_bias(d.q, problem);
+    }
 }
 
 static void op_attention(device *base, const batch *batch, const void *query, const kv_layer *kv,
                          const attention_mask *mask, void *out) {
     cuda_device &d = cuda_of(base);
-    attention_run(
-        d.q, {d.activation_type, d.workload.heads, *batch, d.plan, query, kv->data, *mask, out});
+    attention_run(d.q, {d.activation_type, d.workload.heads, *batch, d.plan, query, kv->data, *mask,
+                        out, true});
 }
 
 /* cuBLASLt does not say in which order it would add both a bias and the residual. */
 static void op_project_add(device *base, int n_rows, const linear *linear, const void *in,
                            void *x) {
     cuda_device &d = cuda_of(base);
+    few_rows_input input = input_of(d, n_rows, linear->matrix, in);
     if (data_of(linear->bias) == nullptr) {
-        multiply(d, n_rows, linear->matrix, in, x, true);
+        multiply(d, input, {x, input.type, input.n_outputs, true});
     } else {
-        multiply(d, n_rows, linear->matrix, in, d.product, false);
+        multiply_into_scratch(d, input);
         rows_add(d.q, hidden_rows(d, n_rows), d.product, data_of(linear->bias), x);
     }
 }
@@ -111,20 +166,28 @@ static void op_project_add(device *base, int n_rows, const linear *linear, const
 static void op_mlp_up(device *base, int n_rows, const mlp_up_weights *weights, const void *x,
                       void *out) {
     cuda_device &d = cuda_of(base);
-    rows_norm(d.q, hidden_rows(d, n_rows), weights->norm, nullptr, x, d.normed);
-    multiply(d, n_rows, weights->linear.matrix, d.normed, d.product, false);
-    rows_activate(d.q, {d.activation_type, n_rows, d.workload.intermediate}, weights->activation,
-                  d.product, data_of(weights->linear.bias), out);
+    few_rows_input input = normed_input(d, n_rows, weights->norm, weights->linear.matrix, x);
+    const void *bias = data_of(weights->linear.bias);
+    bool is_plain_gate = weights->activation == ACTIVATION_SILU_GATE && bias == nullptr;
+    gate_problem gate = {input.type, n_rows, d.workload.intermediate, input.n_inputs, input.matrix,
+                         input.in,   out};
+    if (is_plain_gate && is_few(d, input)) {
+        few_rows_gate(d.q, input, out);
+    } else if (is_plain_gate && gate_product_suits(d.q.card, gate)) {
+        gate_product(d.q, gate);
+    } else {
+        multiply_into_scratch(d, input);
+        rows_activate(d.q, {input.type, n_rows, d.workload.intermediate}, weights->activation,
+                      d.product, bias, out);
+    }
 }
 
 static void op_logits(device *base, int n_rows, const int32_t *rows, const struct norm *norm,
                       const weight *head, const void *x, float *logits) {
     cuda_device &d = cuda_of(base);
     if (n_rows > 0) {
-        rows_norm(d.q, hidden_rows(d, n_rows), *norm, rows, x, d.normed);
-        products_run(d.products, d.q,
-                     {n_rows, head->n_rows, head->n_columns, data_of(*head), d.normed, logits,
-                      DTYPE_F32, logits_stride(d.workload.vocabulary), false});
+        multiply(d, normed_input(d, n_rows, *norm, *head, x, rows),
+                 {logits, DTYPE_F32, logits_stride(d.workload.vocabulary), false});
     }
 }
 

@@ -105,14 +105,14 @@ static const product_plan &plan_for(products &p, const product_problem &problem)
     int n_outputs = round_up<int>(problem.n_outputs, ROW_ALIGNMENT);
     int n_inputs = problem.n_inputs;
     auto [entry, is_new] =
-        p.plans.try_emplace({n_rows, n_outputs, n_inputs, problem.out_stride, problem.out_type});
+        p.plans.try_emplace({n_rows, n_outputs, n_inputs, problem.out.stride, problem.out.type});
     product_plan &plan = entry->second;
     if (is_new) {
         cudaDataType type = cuda_type(p.type);
         p.init_layout(&plan.matrix, sizeof plan.matrix, type, n_inputs, n_outputs, n_inputs);
         p.init_layout(&plan.in, sizeof plan.in, type, n_inputs, n_rows, n_inputs);
-        p.init_layout(&plan.out, sizeof plan.out, cuda_type(problem.out_type), n_outputs, n_rows,
-                      problem.out_stride);
+        p.init_layout(&plan.out, sizeof plan.out, cuda_type(problem.out.type), n_outputs, n_rows,
+                      problem.out.stride);
         cublasLtMatmulHeuristicResult_t choice = {};
         int n_choices = 0;
         plan.status = p.choose(p.handle, &p.operation, &plan.matrix, &plan.in, &plan.out, &plan.out,
@@ -128,12 +128,12 @@ static const product_plan &plan_for(products &p, const product_problem &problem)
 void products_run(products *p, queue &q, const product_problem &problem) {
     product_plan plan = plan_for(*p, problem);
     const float alpha = 1.0F;
-    const float beta = problem.adds ? 1.0F : 0.0F;
+    const float beta = problem.out.adds ? 1.0F : 0.0F;
     cublasStatus_t status = plan.status;
     if (status == CUBLAS_STATUS_SUCCESS) {
         status = p->multiply(p->handle, &p->operation, &alpha, problem.matrix, &plan.matrix,
-                             problem.in, &plan.in, &beta, problem.out, &plan.out, problem.out,
-                             &plan.out, &plan.algorithm, nullptr, 0, q.stream);
+                             problem.in, &plan.in, &beta, problem.out.data, &plan.out,
+                             problem.out.data, &plan.out, &plan.algorithm, nullptr, 0, q.stream);
     }
     if (status != CUBLAS_STATUS_SUCCESS) {
         q.fail(p->status_string(status));

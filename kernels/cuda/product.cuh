@@ -8,6 +8,13 @@
 
 struct products;
 
+struct product_output {
+    void *data;
+    enum dtype type;
+    int stride;
+    bool adds; /* only for a 16-bit type */
+};
+
 /* out[n_rows, n_outputs] (+)= in[n_rows, n_inputs] * matrix[n_outputs, n_inputs]^T, summed in FP32.
  * Both n_rows and n_outputs are rounded up to ROW_ALIGNMENT, and the arrays have room for that. */
 struct product_problem {
@@ -16,10 +23,7 @@ struct product_problem {
     int n_inputs;
     const void *matrix;
     const void *in;
-    void *out;
-    enum dtype out_type;
-    int out_stride;
-    bool adds;
+    product_output out;
 };
 
 /* Matrices and inputs have the 16-bit `type`. */

@@ -3,14 +3,14 @@
  * but the norm's sum. Bound by launch latency in decoding and by memory in a prompt. */
 #include "kernels/cuda/qkv.cuh"
 
-#include "kernels/cuda/numbers.cuh"
+#include "kernels/cuda/row_math.cuh"
 
 constexpr int N_THREADS = 128;
 constexpr int GROUP = 4;
 using group_floats = floats<GROUP>;
 
 static __global__ void rotations_kernel(const row *rows, struct rope rope, float2 *rotations) {
-    await_previous_kernel();
+    take_turn();
     float sine;
     float cosine;
     sincosf((float)rows[blockIdx.x].position * rope.frequencies[threadIdx.x], &sine, &cosine);
@@ -42,15 +42,12 @@ template <class T> static DEVICE void rescale(group_floats &values, float invers
 static DEVICE void rotate(group_floats &low, group_floats &high, const float2 *rotations) {
 #pragma unroll
     for (int i = 0; i < GROUP; i++) {
-        float2 turn = rotations[i];
-        float turned_low = low.at[i] * turn.x - high.at[i] * turn.y;
-        high.at[i] = high.at[i] * turn.x + low.at[i] * turn.y;
-        low.at[i] = turned_low;
+        rope_turn(low.at[i], high.at[i], rotations[i]);
     }
 }
 
 template <class T> static __global__ void qkv_kernel(qkv_problem p, int head_lanes) {
-    await_previous_kernel();
+    take_turn();
     const int size = p.heads.size;
     const int half = size / 2;
     const int n_heads = p.heads.n_query + 2 * p.heads.n_kv;
@@ -87,9 +84,7 @@ template <class T> static __global__ void qkv_kernel(qkv_problem p, int head_lan
     }
     T *out = (T *)p.query + ((size_t)blockIdx.x * p.heads.n_query + head) * size;
     if (!is_query) {
-        /* A page lists its K heads and then its V heads, as the packed row does. */
-        size_t run = (size_t)own.page * 2 * p.heads.n_kv + (head - p.heads.n_query);
-        out = (T *)p.cache + (run * PAGE_TOKENS + own.position % PAGE_TOKENS) * size;
+        out = (T *)p.cache + cache_offset(p.heads, own, head);
     }
     store_floats(out + column, low);
     store_floats(out + column + half, high);

@@ -2,10 +2,9 @@
  * are bound by launch latency, and with many by memory. */
 #include "kernels/cuda/rows.cuh"
 
-#include "kernels/cuda/numbers.cuh"
+#include "kernels/cuda/row_math.cuh"
 
 constexpr int N_THREADS = 256;
-using row_floats = floats<ROW_VECTOR>;
 
 /* A block owns N_THREADS vectors of row blockIdx.x. */
 static launch_shape per_vector(rows_shape shape) {
@@ -19,7 +18,7 @@ static DEVICE int own_column() {
 template <class T>
 static __global__ void embed_kernel(int width, const row *rows, const T *tokens, const T *positions,
                                     struct history history, T *x) {
-    await_previous_kernel();
+    take_turn();
     int column = own_column();
     if (column >= width) {
         return;
@@ -48,67 +47,24 @@ void rows_embed(queue &q, rows_shape shape, const row *rows, const void *tokens,
     });
 }
 
-/* The mean of term(element) over a row, by one tree for any number of rows. */
-template <class T, class Term>
-static DEVICE float row_mean(const T *values, int width, float *warp_sums, Term term) {
-    float sum = 0.0F;
-    for (int column = threadIdx.x * ROW_VECTOR; column < width; column += N_THREADS * ROW_VECTOR) {
-        row_floats vector = load_floats<ROW_VECTOR>(values + column);
-#pragma unroll
-        for (int i = 0; i < ROW_VECTOR; i++) {
-            sum += term(vector.at[i]);
-        }
-    }
-    sum = lanes_sum(sum, WARP_LANES);
-    if (threadIdx.x % WARP_LANES == 0) {
-        warp_sums[threadIdx.x / WARP_LANES] = sum;
-    }
-    __syncthreads();
-    constexpr int N_WARPS = N_THREADS / WARP_LANES;
-    return lanes_sum(warp_sums[threadIdx.x % N_WARPS], N_WARPS) / (float)width;
-}
-
-/* A block owns a row, which its later passes find in L1. */
+/* A block owns a row. */
 template <class T>
-static __global__ void norm_kernel(int width, const T *scale, const T *shift, float epsilon,
+static __global__ void norm_kernel(int width, const __grid_constant__ norm_weights weights,
                                    const int32_t *picks, const T *x, T *out) {
-    __shared__ float warp_sums[2][N_THREADS / WARP_LANES];
-    int first_column = threadIdx.x * ROW_VECTOR;
-    for (int column = first_column; column < width; column += N_THREADS * ROW_VECTOR) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(scale + column));
-    }
+    let_next_kernel_start();
+    const row_norm<T> norm(weights, width);
     await_previous_kernel();
-    const T *values = x + (size_t)(picks != nullptr ? picks[blockIdx.x] : blockIdx.x) * width;
-    float mean = 0.0F;
-    if (shift != nullptr) {
-        mean = row_mean(values, width, warp_sums[0], [](float value) { return value; });
-    }
-    float variance = row_mean(values, width, warp_sums[1],
-                              [=](float value) { return (value - mean) * (value - mean); });
-    float inverse = rsqrtf(variance + epsilon);
-    for (int column = first_column; column < width; column += N_THREADS * ROW_VECTOR) {
-        row_floats vector = load_floats<ROW_VECTOR>(values + column);
-        row_floats scales = load_floats<ROW_VECTOR>(scale + column);
-#pragma unroll
-        for (int i = 0; i < ROW_VECTOR; i++) {
-            vector.at[i] = (vector.at[i] - mean) * inverse * scales.at[i];
-        }
-        add_optional(vector, shift, column);
-        store_floats(out + (size_t)blockIdx.x * width + column, vector);
-    }
+    size_t row = picks != nullptr ? picks[blockIdx.x] : blockIdx.x;
+    norm.run(x + row * width,
+             [&](int column) { return out + (size_t)blockIdx.x * width + column; });
 }
 
-void rows_norm(queue &q, rows_shape shape, const struct norm &weights, const int32_t *picks,
+void rows_norm(queue &q, rows_shape shape, norm_weights weights, const int32_t *picks,
                const void *x, void *out) {
     with_16_bit_type(shape.type, [&](auto element) {
-        launch(q, norm_kernel<decltype(element)>, {dim3(shape.n_rows), N_THREADS}, shape.width,
-               weights.scale.parts[0].data, weights.shift.parts[0].data, weights.epsilon, picks, x,
-               out);
+        launch(q, norm_kernel<decltype(element)>, {dim3(shape.n_rows), NORM_THREADS}, shape.width,
+               weights, picks, x, out);
     });
-}
-
-static DEVICE float sigmoid(float x) {
-    return __fdividef(1.0F, 1.0F + fast_exp2(-x * LOG2_E));
 }
 
 /* 0.5 * (1 + tanh(u)) is sigmoid(2u). */
@@ -121,7 +77,7 @@ static DEVICE float gelu_tanh(float x) {
 template <class T>
 static __global__ void activate_kernel(int width, bool is_gated, const T *in, const T *bias,
                                        T *out) {
-    await_previous_kernel();
+    take_turn();
     int column = own_column();
     if (column >= width) {
         return;
@@ -134,7 +90,7 @@ static __global__ void activate_kernel(int width, bool is_gated, const T *in, co
         add_optional(up, bias, width + column);
 #pragma unroll
         for (int i = 0; i < ROW_VECTOR; i++) {
-            values.at[i] = values.at[i] * sigmoid(values.at[i]) * up.at[i];
+            values.at[i] = silu_gate(values.at[i], up.at[i]);
         }
     } else {
         add_optional(values, bias, column);
@@ -155,7 +111,7 @@ void rows_activate(queue &q, rows_shape shape, enum activation activation, const
 }
 
 template <class T> static __global__ void add_kernel(int width, const T *in, const T *bias, T *x) {
-    await_previous_kernel();
+    take_turn();
     int column = own_column();
     if (column >= width) {
         return;

@@ -13,11 +13,18 @@ struct rows_shape {
     int width;
 };
 
+/* LayerNorm with a shift, RMSNorm without. */
+struct norm_weights {
+    const void *scale;
+    const void *shift;
+    float epsilon;
+};
+
 /* `positions` is optional. */
 void rows_embed(queue &q, rows_shape shape, const row *rows, const void *tokens,
                 const void *positions, struct history history, void *x);
-/* out[i] = norm(x[picks[i]]), or of x[i] without picks. `weights` are on the device. */
-void rows_norm(queue &q, rows_shape shape, const struct norm &weights, const int32_t *picks,
+/* out[i] = norm(x[picks[i]]), or of x[i] without picks. */
+void rows_norm(queue &q, rows_shape shape, norm_weights weights, const int32_t *picks,
                const void *x, void *out);
 /* `in` is twice as wide under a gate. `bias` is optional. */
 void rows_activate(queue &q, rows_shape shape, enum activation activation, const void *in,

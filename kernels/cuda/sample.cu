@@ -13,10 +13,7 @@
 #include "kernels/cuda/softmax_math.cuh"
 #include "kernels/random.h"
 
-#ifndef SAMPLE_THREADS
-#define SAMPLE_THREADS 512
-#endif
-constexpr int N_THREADS = SAMPLE_THREADS;
+constexpr int N_THREADS = 512;
 constexpr int CLUSTER_BLOCKS = 8;
 constexpr int VECTOR = 4;
 constexpr int DIGIT_BITS = 8;
@@ -33,7 +30,7 @@ struct ranked {
     }
 
     DEVICE bool is_above(ranked other) const {
-        return value > other.value || (value == other.value && token < other.token);
+        return (value > other.value) | ((value == other.value) & (token < other.token));
     }
 
     static DEVICE ranked best(ranked a, ranked b) {
@@ -82,16 +79,22 @@ struct chunk {
         return vector;
     }
 
-    /* Visits this thread's tokens from the lowest id up. */
-    template <bool IS_RAW = false, class Visit> DEVICE void each(Visit visit) const {
+    /* Visits this thread's vectors, with their first tokens, from the lowest id up. */
+    template <bool IS_RAW = false, class Visit> DEVICE void each_vector(Visit visit) const {
 #pragma unroll 2
         for (int at = threadIdx.x * VECTOR; at < n_tokens; at += N_THREADS * VECTOR) {
-            floats<VECTOR> vector = IS_RAW ? raw_at(at) : load_floats<VECTOR>(values + at);
+            visit(IS_RAW ? raw_at(at) : load_floats<VECTOR>(values + at),
+                  (uint32_t)(first_token + at));
+        }
+    }
+
+    template <bool IS_RAW = false, class Visit> DEVICE void each(Visit visit) const {
+        each_vector<IS_RAW>([&](const floats<VECTOR> &vector, uint32_t first) {
 #pragma unroll
             for (int i = 0; i < VECTOR; i++) {
-                visit(ranked{vector.at[i], (uint32_t)(first_token + at + i)});
+                visit(ranked{vector.at[i], first + i});
             }
-        }
+        });
     }
 
     DEVICE float *find(int32_t token) const {
@@ -201,12 +204,7 @@ static DEVICE digit_choice choose_digit(const int *counts, int rank) {
     for (int i = 0; i < LANE_DIGITS; i++) {
         own += counts[highest - i];
     }
-    int through = own;
-#pragma unroll
-    for (int distance = 1; distance < WARP_LANES; distance *= 2) {
-        int before = __shfl_up_sync(ALL_LANES, through, distance);
-        through += lane >= distance ? before : 0;
-    }
+    int through = lanes_running_sum(own);
     int owner = __ffs(__ballot_sync(ALL_LANES, through >= rank)) - 1;
     digit_choice choice = {__shfl_sync(ALL_LANES, highest, owner),
                            __shfl_sync(ALL_LANES, through - own, owner), 0};
@@ -265,6 +263,10 @@ struct alignas(16) contender {
     float value;
     float mass; /* of all tokens that top-k keeps */
 
+    static DEVICE contender none() {
+        return {ranked::lowest(), -INFINITY, 0.0F};
+    }
+
     static DEVICE contender merge(contender a, contender b) {
         contender winner = a.perturbed.is_above(b.perturbed) ? a : b;
         winner.mass = a.mass + b.mass;
@@ -272,31 +274,63 @@ struct alignas(16) contender {
     }
 };
 
+/* This thread's best perturbed token at or above the floor. Its score is weight / e, and e is at
+ * least the uniform number, so most tokens lose to the warp's best so far without any log. */
+static DEVICE contender find_contender(const chunk &c, const sample_row &row, float best_value,
+                                       float scale, ranked floor) {
+    constexpr float SAFELY_BELOW = 0.99F;
+    const float least_exponent = log2f(row.sampling.min_p);
+    const uint64_t key = random_key(row.sampling.seed, row.position);
+    contender own = contender::none();
+    float score_to_beat = 0.0F;
+    c.each_vector([&](const floats<VECTOR> &vector, uint32_t first) {
+        float exponents[VECTOR];
+        float weights[VECTOR];
+        float mass = 0.0F;
+#pragma unroll
+        for (int i = 0; i < VECTOR; i++) {
+            bool is_cut = floor.is_above({vector.at[i], first + i});
+            exponents[i] = is_cut ? -INFINITY : (vector.at[i] - best_value) * scale;
+            mass += weights[i] = fast_exp2(exponents[i]);
+        }
+        own.mass += mass;
+        if (mass == 0.0F) {
+            return;
+        }
+        float units[VECTOR];
+        bool may_win = false;
+#pragma unroll
+        for (int i = 0; i < VECTOR; i++) {
+            units[i] = random_unit(key, first + i);
+            may_win |= weights[i] > units[i] * score_to_beat;
+        }
+        if (may_win) {
+#pragma unroll
+            for (int i = 0; i < VECTOR; i++) {
+                float perturbed = exponents[i] - log2_exponential(units[i]);
+                if ((perturbed > own.perturbed.value) & (exponents[i] >= least_exponent)) {
+                    own = {{perturbed, first + i}, vector.at[i], own.mass};
+                }
+            }
+        }
+        float own_score = fmaxf(score_to_beat, SAFELY_BELOW * fast_exp2(own.perturbed.value));
+        score_to_beat =
+            __uint_as_float(__reduce_max_sync(__activemask(), __float_as_uint(own_score)));
+    });
+    return own;
+}
+
 static DEVICE uint32_t draw(chunk &c, const sample_row &row, int vocabulary, ranked best) {
     const sampling &options = row.sampling;
     const float scale = fminf(LOG2_E / options.temperature, FLT_MAX);
-    const float least_exponent = log2f(options.min_p);
-    const uint64_t key = random_key(options.seed, row.position);
     ranked floor = ranked::lowest();
     if (options.top_k > 0 && options.top_k < vocabulary) {
         floor = top_k_floor(c, options.top_k);
     }
     float mass_limit = -1.0F;
     for (;;) {
-        const contender none = {ranked::lowest(), -INFINITY, 0.0F};
-        contender own = none;
-        c.each([&](ranked token) {
-            if (floor.is_above(token)) {
-                return;
-            }
-            float exponent = (token.value - best.value) * scale;
-            own.mass += fast_exp2(exponent);
-            float perturbed = exponent - log2_exponential(random_unit(key, token.token));
-            if (perturbed > own.perturbed.value && exponent >= least_exponent) {
-                own = {{perturbed, token.token}, token.value, own.mass};
-            }
-        });
-        contender found = c.reduce(own, none, contender::merge);
+        contender found = c.reduce(find_contender(c, row, best.value, scale, floor),
+                                   contender::none(), contender::merge);
         const ranked winner = {found.value, found.perturbed.token};
         if (options.top_p >= 1.0F || winner.token == best.token) {
             return winner.token;
@@ -318,7 +352,7 @@ static DEVICE uint32_t draw(chunk &c, const sample_row &row, int vocabulary, ran
 }
 
 static DEVICE token_logprob logprob_of(ranked token, normalizer raw) {
-    return {(int32_t)token.token, token.value - raw.max - raw.log_sum()};
+    return {(int32_t)token.token, softmax_output(raw, true).of(token.value)};
 }
 
 /* Takes the best raw logit again and again; only the thread that held it has to look anew. */
@@ -352,8 +386,8 @@ static __global__ void __launch_bounds__(N_THREADS, 2)
     sample_kernel(const __grid_constant__ sample_problem p, int stride, int chunk_tokens) {
     __shared__ team_memory shared;
     extern __shared__ __align__(16) float on_chip[];
-    team::announce();
-    await_previous_kernel();
+    team::sync(); /* no block writes to another that has yet to start */
+    take_turn();
     const sample_row row = p.batch.rows[blockIdx.y];
     const float *logits = p.logits + (size_t)blockIdx.y * stride;
     const int first = team::rank() * chunk_tokens;
@@ -365,7 +399,6 @@ static __global__ void __launch_bounds__(N_THREADS, 2)
     const summary none = {normalizer::empty(), ranked::lowest()};
     summary all = {load_values(c, row, p.batch), ranked::lowest()};
     c.each([&](ranked token) { all.best = token.value > all.best.value ? token : all.best; });
-    team::await_all();
     all = c.reduce(all, none, summary::merge);
 
     const bool is_drawn = row.scored_token == NO_TOKEN;

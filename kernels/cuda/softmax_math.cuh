@@ -1,8 +1,8 @@
-/* The softmax's normalizer, and reductions over all the threads that hold one row. */
+/* The softmax's arithmetic, which the sampler and the standalone kernels share. */
 #ifndef GANNET_KERNELS_CUDA_SOFTMAX_MATH_CUH
 #define GANNET_KERNELS_CUDA_SOFTMAX_MATH_CUH
 
-#include "kernels/cuda/numbers.cuh"
+#include "kernels/cuda/team.cuh"
 
 DEVICE float fast_exp(float x) {
     return fast_exp2(x * LOG2_E);
@@ -50,73 +50,30 @@ struct normalizer {
     }
 };
 
-/* The blocks of a cluster, or one block where there are no clusters. */
-struct team {
-    static DEVICE int n_blocks() {
-#if HOPPER_CODE
-        return __clusterSizeInBlocks();
-#else
-        return 1;
-#endif
+/* Turns values into probabilities, or their logs, once the whole row's normalizer is known. */
+struct softmax_output {
+    float shift;
+    float scale; /* the inverse of the sum, or its log */
+    bool is_log;
+
+    softmax_output() = default;
+
+    DEVICE softmax_output(normalizer row, bool wants_log)
+        : shift(finite_shift(row.max)), scale(wants_log ? row.log_sum() : row.inverse_sum()),
+          is_log(wants_log) {
     }
 
-    static DEVICE int rank() {
-#if HOPPER_CODE
-        return __clusterRelativeBlockRank();
-#else
-        return 0;
-#endif
+    DEVICE float of(float value) const {
+        return is_log ? value - shift - scale : fast_exp(value - shift) * scale;
     }
 
-    /* The same shared variable in another block, which must have started and not ended. */
-    template <class Value> static DEVICE Value *in_block(Value *own, [[maybe_unused]] int rank) {
-#if HOPPER_CODE
-        return (Value *)__cluster_map_shared_rank(own, rank);
-#else
-        return own;
-#endif
-    }
-
-    /* The two halves of a barrier that shows all blocks to have started. */
-    static DEVICE void announce() {
-#if HOPPER_CODE
-        __cluster_barrier_arrive_relaxed();
-#endif
-    }
-
-    static DEVICE void await_all() {
-#if HOPPER_CODE
-        __cluster_barrier_wait();
-#endif
-    }
-
-    static DEVICE void sync() {
-#if HOPPER_CODE
-        __cluster_barrier_arrive();
-        __cluster_barrier_wait();
-#else
-        __syncthreads();
-#endif
+    template <int N> DEVICE floats<N> of(floats<N> values) const {
+#pragma unroll
+        for (int i = 0; i < N; i++) {
+            values.at[i] = of(values.at[i]);
+        }
+        return values;
     }
 };
-
-/* Merges a value from every thread of the team, by one fixed tree and with one barrier, and gives
- * all of them the result. `slots` is shared memory for one value per warp of the team, which nobody
- * may write again before the team's next barrier. */
-template <class Value, class Merge>
-DEVICE Value team_reduce(Value value, Value identity, Value *slots, Merge merge) {
-    const int lane = threadIdx.x % WARP_LANES;
-    const int block_warps = blockDim.x / WARP_LANES;
-    value = lanes_reduce(value, WARP_LANES, merge);
-    if (lane < team::n_blocks()) {
-        team::in_block(slots, lane)[team::rank() * block_warps + threadIdx.x / WARP_LANES] = value;
-    }
-    team::sync();
-    value = identity;
-    for (int i = lane; i < team::n_blocks() * block_warps; i += WARP_LANES) {
-        value = merge(value, slots[i]);
-    }
-    return lanes_reduce(value, WARP_LANES, merge);
-}
 
 #endif

@@ -12,6 +12,7 @@ constexpr int CHUNK_ELEMENTS = 8;
 constexpr int CHUNK_BYTES = 16;
 constexpr int PANEL_CHUNKS = 8;
 constexpr int PANEL_ROW_BYTES = PANEL_CHUNKS * CHUNK_BYTES;
+constexpr int PANEL_COLUMNS = PANEL_CHUNKS * CHUNK_ELEMENTS;
 constexpr int COPY_THREADS = 128;
 
 DEVICE uint32_t shared_address(const void *pointer) {
@@ -23,10 +24,29 @@ template <int ROWS> DEVICE uint32_t tile_offset(unsigned row, unsigned chunk) {
            ((chunk ^ row) % PANEL_CHUNKS) * CHUNK_BYTES;
 }
 
+/* Policies for L2. What is read once goes first, and so does not push out what is read again. */
+DEVICE uint64_t evict_first() {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    return policy;
+}
+
+DEVICE uint64_t evict_normally() {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    return policy;
+}
+
 /* Writes zeros, and reads nothing, unless `is_real`. */
 DEVICE void copy_chunk(uint32_t to, const void *from, bool is_real) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                  "r"(is_real ? CHUNK_BYTES : 0)
+                 : "memory");
+}
+
+DEVICE void copy_chunk_once(uint32_t to, const void *from) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to),
+                 "l"(from), "l"(evict_first())
                  : "memory");
 }
 
@@ -41,7 +61,7 @@ template <int N_PENDING> DEVICE void copies_wait() {
 /* COPY_THREADS threads copy one head's run of a page to `tile`, which may point at a later row of a
  * taller tile. Rows from `n_keys` on and columns from `size` to D become zeros: stale NaN would
  * survive a weight of zero. */
-template <int ROWS, int D, class T>
+template <int ROWS, int D, bool IS_READ_ONCE = false, class T>
 DEVICE void copy_page(uint32_t tile, const T *run, int n_keys, int size) {
     constexpr int ROW_CHUNKS = D / CHUNK_ELEMENTS;
     constexpr int PASS_ROWS = COPY_THREADS / ROW_CHUNKS;
@@ -52,7 +72,11 @@ DEVICE void copy_page(uint32_t tile, const T *run, int n_keys, int size) {
     if (size == D && n_keys >= PAGE_TOKENS) {
 #pragma unroll
         for (int ahead = 0; ahead < PAGE_TOKENS; ahead += PASS_ROWS) {
-            copy_chunk(to + ahead * PANEL_ROW_BYTES, from + ahead * D, true);
+            if constexpr (IS_READ_ONCE) {
+                copy_chunk_once(to + ahead * PANEL_ROW_BYTES, from + ahead * D);
+            } else {
+                copy_chunk(to + ahead * PANEL_ROW_BYTES, from + ahead * D, true);
+            }
         }
         return;
     }
@@ -86,6 +110,13 @@ DEVICE void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b_low, uint32
 #undef MMA
 }
 
+/* Four blocks of 8 rows by one chunk; each lane gives the address of one row. */
+DEVICE void load_fragments(uint32_t (&words)[4], uint32_t row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(row));
+}
+
 /* Reads one half of the query's A operands from a head in global memory; NULL gives zeros. */
 template <int STEPS, class T>
 DEVICE void load_query(uint32_t (&query)[STEPS][4], int half, const T *head, int size) {
@@ -110,9 +141,7 @@ DEVICE void multiply_keys(float (&scores)[N][4], const uint32_t (&query)[STEPS][
 #pragma unroll
         for (int j = 0; j < N; j += 2) {
             uint32_t b[4];
-            asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                         : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])
-                         : "r"(from + 8 * j * PANEL_ROW_BYTES));
+            load_fragments(b, from + 8 * j * PANEL_ROW_BYTES);
             mma<T>(scores[j], query[step], b[0], b[1]);
             mma<T>(scores[j + 1], query[step], b[2], b[3]);
         }

@@ -56,6 +56,9 @@ static const struct layer_case CASES[] = {
      MODEL_QK_NORM, 0},
     {{"Qwen2.5-7B's attention", CASE_GPU_ONLY}, 3584, 256, 256, {28, 4, 128}, 300, DTYPE_BF16,
      MODEL_QKV_BIAS, 0},
+    {{"two tiles of rows", CASE_GPU_ONLY | CASE_QUICK}, 64, 264, 8, {1, 1, 64}, 131, DTYPE_BF16, 0, 0},
+    {{"a long prompt's MLP", CASE_GPU_ONLY}, 64, 1160, 8, {1, 1, 64}, 4500, DTYPE_BF16, 0, 0},
+    {{"Llama-3.1-8B's MLP width", CASE_GPU_ONLY}, 128, 14336, 64, {2, 1, 128}, 140, DTYPE_BF16, 0, 0},
     {{"Qwen2.5-7B's MLP width", CASE_GPU_ONLY}, 256, 18944, 256, {8, 1, 128}, 300, DTYPE_BF16, 0, 0},
 };
 /* clang-format on */
@@ -374,7 +377,7 @@ static void run_again(struct launch *launch, struct recording *recording, int co
 }
 
 static void run_smaller_steps(const struct world *world) {
-    static const int COUNTS[] = {1, 2, 3, 4, 5, 7, 8, 16, 33, 128};
+    static const int COUNTS[] = {1, 2, 3, 4, 5, 7, 8, 13, 16, 25, 32, 33, 128, 250};
     for (size_t i = 0; i < COUNT_OF(COUNTS) && COUNTS[i] < world->n_rows; i++) {
         struct launch launch = launch_open(world, COUNTS[i], COUNTS[i] == 7 || COUNTS[i] == 33);
         run_again(&launch, NULL, COUNTS[i]);

@@ -106,7 +106,9 @@ struct sample_case {
 };
 
 static const struct sample_case CASES[] = {
-    {{"vocabulary of 4,999", CASE_QUICK}, 4999, COUNT_OF(RECIPES), 0, COUNT_OF(RECIPES)},
+    /* Few rows, because racecheck takes about a second for each. */
+    {{"vocabulary of 999", CASE_QUICK}, 999, RECORDED_ROWS, 5, RECORDED_ROWS},
+    {{"vocabulary of 4,999", 0}, 4999, COUNT_OF(RECIPES), 0, COUNT_OF(RECIPES)},
     {{"vocabulary of 1", 0}, 1, 80, 0, 80},
     {{"vocabulary of 5", 0}, 5, 256, 0, 256},
     {{"vocabulary of 64", 0}, 64, 256, 0, 256},
@@ -486,6 +488,9 @@ static void run_case(struct rig *rig, const void *test_case) {
     run_rounds(&world, test, &whole);
     for (int i = 0; i < test->n_rows; i++) {
         free(world.draws[i].ranked);
+    }
+    if (test->n_rows == RECORDED_ROWS) {
+        return; /* no other batch can be cut from these */
     }
 
     for (size_t i = 0; i < COUNT_OF(COUNTS) && COUNTS[i] < test->n_rows; i++) {
