@@ -5,6 +5,8 @@ make test       install what is missing and run every test that needs no GPU
 make unit       run the Check suites alone; installs nothing
 make test-gpu   test the CUDA ops and whole models on a GPU
 make bench      measure tokens a second through HTTP; BENCH_ARGS=--help
+make bench-kernels  check the kernels and time them beside their peers; BENCH_ARGS=--help
+make library    build $(BUILD)/libgannet_kernels.so; installs nothing
 make lint       run the formatters and static checks
 make clean      remove $(BUILD)
 
@@ -24,7 +26,7 @@ PYTHON ?= $(BUILD)/venv/bin/python
 MAKEFLAGS += --no-builtin-rules --no-print-directory
 .DELETE_ON_ERROR:
 .SECONDARY:
-.PHONY: all run test unit test-gpu bench lint clean help FORCE
+.PHONY: all run test unit test-gpu bench bench-kernels library lint clean help FORCE
 .PHONY: libraries programs sanitized-programs gpu-programs sm80-programs op-suites python
 all: $(BUILD)/gannet
 
@@ -71,6 +73,9 @@ endif
 objects = $(patsubst %,$(BUILD)/%.o,$(wildcard $1))
 executables = $(patsubst %.c,$(BUILD)/%,$(wildcard $1))
 OBJECTS := $(call objects,$(SOURCES))
+LIBRARY := $(BUILD)/libgannet_kernels.so
+LIBRARY_OBJECTS := $(call objects,$(addprefix kernels/cuda/,library/*.cu attention*.cu card.cu \
+	qkv.cu sample.cu))
 UNIT_TESTS := $(call executables,tests/unit/test_*.c)
 
 # ---- Building
@@ -108,6 +113,14 @@ $(BUILD)/gannet: $(BUILD)/server/main.c.o $(BUILD)/libgannet.a
 	@echo "LINK $@ ($(if $(NVCC),CPU and CUDA,CPU only))"
 	@$(LINK) $(ALLOCATOR)
 
+$(LIBRARY): $(LIBRARY_OBJECTS) kernels/cuda/library/exports.map
+	@echo "LINK $@"
+	@$(CC) -shared $(LDFLAGS) -o $@ $(LIBRARY_OBJECTS) $(CUDA_LIBS) -lm \
+		-Wl,-soname,$(@F),--no-undefined,--version-script=$(filter %.map,$^)
+
+$(BUILD)/bench/schedule: $(BUILD)/bench/schedule.c.o $(BUILD)/libgannet.a
+	@$(LINK)
+
 $(BUILD)/bench/load: $(call objects,bench/load*.c) $(BUILD)/libgannet.a
 	@$(LINK)
 
@@ -124,7 +137,8 @@ $(BUILD)/venv/installed: tests/requirements.txt
 	@$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile -r $<
 	@touch $@
 
--include $(patsubst %.o,%.d,$(OBJECTS) $(call objects,server/main.c bench/*.c tests/*/*.c))
+-include $(patsubst %.o,%.d,$(OBJECTS) $(LIBRARY_OBJECTS) \
+	$(call objects,server/main.c bench/*.c tests/*/*.c))
 
 # ---- Commands. Each installs first, then builds in a sub-make that sees what was installed.
 
@@ -136,18 +150,23 @@ INSTALL_FOR_TESTS := $(if $(OWN_PYTHON),scripts/install-packages.sh build test,:
 python: $(if $(OWN_PYTHON),$(BUILD)/venv/installed)
 	@:
 
-programs: $(BUILD)/gannet $(BUILD)/bench/load $(UNIT_TESTS) $(call executables,tests/tools/*.c)
+BENCH_PROGRAMS := $(BUILD)/bench/load $(BUILD)/bench/schedule
+programs: $(BUILD)/gannet $(BENCH_PROGRAMS) $(UNIT_TESTS) $(call executables,tests/tools/*.c) \
+	$(if $(NVCC),library)
 
 sanitized-programs:
 	@$(MAKE) $(SANITIZED) programs
+
+library: $(if $(NVCC),$(LIBRARY))
+	$(if $(NVCC),,$(error the kernel library needs nvcc, and there is no usable one))
 
 op-suites: $(call executables,tests/unit/test_ops*.c)
 	$(if $(NVCC),,$(error the GPU tests need nvcc, and there is no usable one))
 
 sm80-programs:
-	@$(MAKE) BUILD=$(BUILD)/sm80 NVCC=$(NVCC) CUDA_ARCH=80 op-suites
+	@$(MAKE) BUILD=$(BUILD)/sm80 NVCC=$(NVCC) CUDA_ARCH=80 op-suites library
 
-gpu-programs: $(BUILD)/gannet $(call executables,tests/tools/*.c) op-suites sm80-programs
+gpu-programs: $(BUILD)/gannet $(call executables,tests/tools/*.c) op-suites library sm80-programs
 
 run:
 	@scripts/install-packages.sh build run
@@ -176,8 +195,14 @@ test-gpu:
 bench:
 	@$(INSTALL_FOR_TESTS)
 	@$(if $(OWN_PYTHON),$(PREPARE_GPU))
-	@$(MAKE) $(JOBS) python $(BUILD)/gannet $(BUILD)/bench/load
+	@$(MAKE) $(JOBS) python $(BUILD)/gannet $(BENCH_PROGRAMS)
 	BUILD_DIR=$(BUILD) $(PYTHON) -m bench.run $(BENCH_ARGS)
+
+bench-kernels:
+	@$(INSTALL_FOR_TESTS)
+	@$(if $(OWN_PYTHON),$(PREPARE_GPU))
+	@$(MAKE) $(JOBS) python library
+	BUILD_DIR=$(BUILD) $(PYTHON) -m bench.kernels.run $(BENCH_ARGS)
 
 lint:
 	@$(INSTALL_FOR_TESTS) lint

@@ -30,6 +30,7 @@ for tool in memcheck racecheck; do
         compute-sanitizer --tool "$tool" --error-exitcode 1
 done
 run_op_suites "$sm80_build"
+stage env BUILD_DIR="$sm80_build" "${PYTHON:-python3}" -m pytest tests/gpu/test_library.py
 stage env BUILD_DIR="$build" "${PYTHON:-python3}" -m pytest tests/gpu "${@:3}"
 
 if ((${#failed[@]} > 0)); then

@@ -25,7 +25,8 @@ TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 6e-3, torch.float32: 1e-5}
 def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Compiled afresh for the one shape that it will see."""
     torch.compiler.reset()
-    return torch.compile(function, dynamic=False)
+    fused: Callable[..., Tensor] = torch.compile(function, dynamic=False)
+    return fused
 
 
 def inputs(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Tensor, Tensor]:

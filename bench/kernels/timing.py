@@ -46,7 +46,7 @@ def microseconds(run: Timed, n_sets: int) -> float:
         mark.record()
     torch.cuda.synchronize()
     times = [marks[i].elapsed_time(marks[i + 1]) for i in range(REPLAYS)]
-    return statistics.median(times) * 1000 / n_calls
+    return float(statistics.median(times)) * 1000 / n_calls
 
 
 def check_rows(got: Tensor, wanted: Tensor, tolerance: float) -> None:

@@ -1,0 +1,266 @@
+/* The functions of include/gannet_kernels.h: each checks its arguments, before any CUDA call, and
+ * hands them to the launcher that the server uses. */
+#include <cmath>
+#include <initializer_list>
+#include <mutex>
+
+#include "kernels/cuda/attention.cuh"
+#include "kernels/cuda/library/softmax.cuh"
+#include "kernels/cuda/qkv.cuh"
+#include "kernels/cuda/sample.cuh"
+
+/* The public structs that live in device memory are read as the engine's own. */
+static_assert(sizeof(gannet_row) == sizeof(row) && sizeof(gannet_span) == sizeof(span));
+static_assert(sizeof(gannet_sample_row) == sizeof(sample_row) &&
+              offsetof(gannet_sample_row, slot) == offsetof(sample_row, slot));
+static_assert(sizeof(gannet_token_bias) == sizeof(token_bias) &&
+              sizeof(gannet_sample_result) == sizeof(sample_result));
+static_assert((int)GANNET_PAGE_TOKENS == PAGE_TOKENS && (int)GANNET_FLOAT16 == DTYPE_F16 &&
+              (int)GANNET_BFLOAT16 == DTYPE_BF16);
+
+constexpr int VECTOR_ALIGNMENT = 16;
+constexpr int WORKSPACE_ALIGNMENT = 256;
+constexpr int MAX_LENGTH = 1 << 30;
+constexpr int MAX_HEADS = 4096;
+
+struct rule {
+    bool holds;
+    const char *message;
+};
+
+static const char *first_broken(std::initializer_list<rule> rules) {
+    for (const rule &r : rules) {
+        if (!r.holds) {
+            return r.message;
+        }
+    }
+    return nullptr;
+}
+
+static bool all_given(std::initializer_list<const void *> pointers) {
+    for (const void *pointer : pointers) {
+        if (pointer == nullptr) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool all_aligned(size_t alignment, std::initializer_list<const void *> pointers) {
+    uintptr_t bits = 0;
+    for (const void *pointer : pointers) {
+        bits |= (uintptr_t)pointer;
+    }
+    return bits % alignment == 0;
+}
+
+static bool within(int value, int max) {
+    return value >= 1 && value <= max;
+}
+
+/* Probing waits for the device, which a capture forbids, so each device is probed once. */
+static cudaError_t current_card(card *out) {
+    constexpr int MAX_DEVICES = 64;
+    static std::mutex mutex;
+    static card cards[MAX_DEVICES];
+    int ordinal = 0;
+    cudaError_t status = cudaGetDevice(&ordinal);
+    if (status != cudaSuccess || ordinal >= MAX_DEVICES) {
+        return status != cudaSuccess ? status : cudaErrorInvalidDevice;
+    }
+    std::lock_guard<std::mutex> lock(mutex);
+    *out = cards[ordinal];
+    if (out->n_multiprocessors == 0 && (status = card_probe(out)) == cudaSuccess) {
+        cards[ordinal] = *out;
+    }
+    return status;
+}
+
+/* Calls `body` with a queue, unless there is already a failure. */
+template <class Body> static const char *run(const char *failure, void *stream, Body body) {
+    queue q = {(cudaStream_t)stream, {}, failure};
+    if (q.failure == nullptr) {
+        q.check(current_card(&q.card));
+    }
+    if (q.failure == nullptr) {
+        body(q);
+    }
+    return q.failure;
+}
+
+static const char *check_softmax(enum gannet_type type, const void *x, const void *out,
+                                 const void *mask, float scale, double n_rows, int length) {
+    constexpr double MAX_ELEMENTS = 1LL << 36;
+    return first_broken({
+        {type >= GANNET_FLOAT32 && type <= GANNET_BFLOAT16, "type is not a gannet_type"},
+        {all_given({x, out}), "x and out are required"},
+        {all_aligned(type == GANNET_FLOAT32 ? 4 : 2, {x, out, mask}),
+         "x, out and the mask must be aligned to their elements"},
+        {n_rows >= 1 && within(length, MAX_LENGTH), "sizes must be from 1 to 2^30"},
+        {n_rows <= MAX_LENGTH && n_rows * length <= MAX_ELEMENTS,
+         "a softmax takes at most 2^30 rows and 2^36 elements"},
+        {std::isfinite(scale), "scale must be finite"},
+    });
+}
+
+const char *gannet_softmax(const gannet_softmax_args *a, void *stream) {
+    bool is_sized = a->n_batches > 0 && a->n_heads > 0 && a->n_queries > 0;
+    double n_rows = is_sized ? (double)a->n_batches * a->n_heads * a->n_queries : 0;
+    return run(check_softmax(a->type, a->x, a->out, a->additive_mask, a->scale, n_rows, a->length),
+               stream, [&](queue &q) { softmax_rows(q, *a); });
+}
+
+const char *gannet_softmax_middle(const gannet_softmax_middle_args *a, void *stream) {
+    double n_rows = a->outer > 0 && a->inner > 0 ? (double)a->outer * a->inner : 0;
+    return run(check_softmax(a->type, a->x, a->out, nullptr, a->scale, n_rows, a->length), stream,
+               [&](queue &q) { softmax_middle(q, *a); });
+}
+
+static rule head_size_rule(int size) {
+    return {within(size, MAX_HEAD_SIZE) && size % HEAD_SIZE_UNIT == 0,
+            "the head size must be a multiple of 8, at most 128"};
+}
+
+static rule head_count_rule(gannet_heads h) {
+    return {within(h.n_query, MAX_HEADS) && h.n_kv >= 1 && h.n_query % h.n_kv == 0,
+            "the query heads must be a multiple of the KV heads, at most 4,096"};
+}
+
+static rule type_rule(enum gannet_type type) {
+    return {type == GANNET_FLOAT16 || type == GANNET_BFLOAT16,
+            "type must be GANNET_FLOAT16 or GANNET_BFLOAT16"};
+}
+
+static heads heads_of(gannet_heads h) {
+    return {h.n_query, h.n_kv, h.size};
+}
+
+const char *gannet_rotations(const gannet_rotations_args *a, void *stream) {
+    const char *failure = first_broken({
+        head_size_rule(a->head_size),
+        {within(a->n_rows, INT32_MAX / MAX_HEAD_SIZE), "n_rows must be from 1 to 2^24 - 1"},
+        {all_given({a->rows, a->frequencies, a->rotations}),
+         "rows, frequencies and rotations are required"},
+        {all_aligned(sizeof(float2), {a->rotations}), "rotations must be aligned to 8 bytes"},
+    });
+    return run(failure, stream, [&](queue &q) {
+        qkv_rotations(q, a->n_rows, (const row *)a->rows, a->head_size, {a->frequencies, a->gain},
+                      (float2 *)a->rotations);
+    });
+}
+
+const char *gannet_qkv_bias(const gannet_qkv_bias_args *a, void *stream) {
+    const char *failure = first_broken({
+        type_rule(a->type),
+        head_count_rule(a->heads),
+        head_size_rule(a->heads.size),
+        {a->n_rows >= 1, "n_rows must be at least 1"},
+        {all_given({a->rows, a->packed, a->query, a->cache}),
+         "rows, packed, query and cache are required"},
+        {(a->query_scale == nullptr) == (a->key_scale == nullptr),
+         "query_scale and key_scale go together"},
+        {all_aligned(VECTOR_ALIGNMENT,
+                     {a->packed, a->bias, a->query_scale, a->key_scale, a->query, a->cache}) &&
+             all_aligned(sizeof(float2), {a->rotations}),
+         "arrays of elements must be aligned to 16 bytes, and rotations to 8"},
+    });
+    return run(failure, stream, [&](queue &q) {
+        qkv_bias(q, {(enum dtype)a->type, heads_of(a->heads), a->n_rows, (const row *)a->rows,
+                     a->packed, a->bias, a->query_scale, a->key_scale, a->epsilon,
+                     (const float2 *)a->rotations, a->query, a->cache});
+    });
+}
+
+static const char *check_batch(const gannet_batch &b, bool needs_arrays) {
+    return first_broken({
+        head_count_rule(b.heads),
+        head_size_rule(b.heads.size),
+        {b.n_spans >= 1 && b.n_rows >= 1 && within(b.max_context, MAX_LENGTH),
+         "n_spans, n_rows and max_context must be from 1 to 2^30"},
+        {((int64_t)b.n_rows + b.n_spans) * b.heads.n_query <= MAX_LENGTH,
+         "rows and spans, times the query heads, must be at most 2^30"},
+        {!needs_arrays || all_given({b.spans, b.pages, b.workspace}),
+         "spans, pages and workspace are required"},
+        {!needs_arrays || all_aligned(WORKSPACE_ALIGNMENT, {b.workspace}),
+         "the workspace must be aligned to 256 bytes"},
+    });
+}
+
+static attention_plan plan_of(const gannet_batch &b) {
+    return attention_plan_place({heads_of(b.heads), b.max_context, b.n_rows, b.n_spans},
+                                b.workspace);
+}
+
+static batch batch_of(const gannet_batch &b) {
+    return {b.n_rows, b.n_spans, b.has_long_spans != 0, nullptr, (const span *)b.spans, b.pages};
+}
+
+const char *gannet_attention_workspace(const gannet_batch *b, size_t *n_bytes) {
+    const char *failure = check_batch(*b, false);
+    *n_bytes = failure == nullptr ? plan_of(*b).n_bytes : 0;
+    return failure;
+}
+
+const char *gannet_attention_plan(const gannet_batch *b, void *stream) {
+    return run(check_batch(*b, true), stream, [&](queue &q) {
+        attention_plan_fill(q, heads_of(b->heads), batch_of(*b), plan_of(*b));
+    });
+}
+
+const char *gannet_attention(const gannet_batch *b, const gannet_attention_args *a, void *stream) {
+    const char *batch_failure = check_batch(*b, true);
+    const char *failure = first_broken({
+        {batch_failure == nullptr, batch_failure},
+        type_rule(a->type),
+        {all_given({a->query, a->cache, a->out}), "query, cache and out are required"},
+        {all_aligned(VECTOR_ALIGNMENT, {a->query, a->cache, a->out}),
+         "query, cache and out must be aligned to 16 bytes"},
+        {a->window >= 0, "window must not be negative"},
+        {a->additive_mask == nullptr ||
+             (a->mask_stride >= 1 && (a->n_mask_heads == 1 || a->n_mask_heads == b->heads.n_query)),
+         "an additive mask needs a stride, and 1 head or as many as the query"},
+    });
+    return run(failure, stream, [&](queue &q) {
+        attention_mask mask = {a->window, a->additive_mask, a->n_mask_heads, a->mask_stride};
+        attention_run(q, {(enum dtype)a->type, heads_of(b->heads), batch_of(*b), plan_of(*b),
+                          a->query, a->cache, mask, a->out, false});
+    });
+}
+
+static const char *check_sample_sizes(const gannet_sample_args &a) {
+    constexpr int MAX_GRID_ROWS = 65535;
+    return first_broken({
+        {within(a.n_rows, MAX_GRID_ROWS), "n_rows must be from 1 to 65,535"},
+        {within(a.vocabulary, MAX_LENGTH), "vocabulary must be from 1 to 2^30"},
+    });
+}
+
+const char *gannet_sample_workspace(const gannet_sample_args *a, size_t *n_bytes) {
+    *n_bytes = 0;
+    return run(check_sample_sizes(*a), nullptr, [&](queue &q) {
+        *n_bytes = sample_scratch_bytes(q.card, a->n_rows, a->vocabulary);
+    });
+}
+
+const char *gannet_sample(const gannet_sample_args *a, void *stream) {
+    const char *size_failure = check_sample_sizes(*a);
+    const char *failure = first_broken({
+        {size_failure == nullptr, size_failure},
+        {all_given({a->logits, a->rows, a->history, a->results}) && a->history_stride >= 1,
+         "logits, rows, history with its stride, and results are required"},
+        {all_aligned(VECTOR_ALIGNMENT, {a->logits, a->workspace}),
+         "logits and workspace must be aligned to 16 bytes"},
+    });
+    return run(failure, stream, [&](queue &q) {
+        if (a->workspace == nullptr && sample_scratch_bytes(q.card, a->n_rows, a->vocabulary) > 0) {
+            q.fail("this vocabulary needs a workspace on this card");
+            return;
+        }
+        sample_batch rows = {a->n_rows,
+                             (const sample_row *)a->rows,
+                             (const token_bias *)a->biases,
+                             {a->history, a->history_stride}};
+        sample_run(q, {rows, a->vocabulary, a->logits, (float *)a->workspace,
+                       (sample_result *)a->results});
+    });
+}

@@ -1,0 +1,227 @@
+/* Softmax along the last axis, bound by memory bandwidth.
+ *
+ * A row is read once and written once if it fits on chip: in the registers of part of a warp, of a
+ * block or of a Hopper cluster, or in their shared memory. A longer row is read twice, the second
+ * time backwards, so that it meets what L2 still holds of the first. */
+#include "kernels/cuda/library/softmax_row.cuh"
+#include "kernels/cuda/tiles.cuh"
+
+constexpr int MAX_THREADS = 512;
+constexpr int MAX_CLUSTER_BLOCKS = 16;
+constexpr int MAX_TEAM_WARPS = MAX_CLUSTER_BLOCKS * MAX_THREADS / WARP_LANES;
+
+static DEVICE normalizer merge_team(normalizer own) {
+    __shared__ normalizer slots[MAX_TEAM_WARPS];
+    team::await_all();
+    return team_reduce(own, normalizer::empty(), slots, normalizer::merge);
+}
+
+template <int N> static DEVICE void take_max(float &maximum, const floats<N> &values) {
+#pragma unroll
+    for (int i = 0; i < N; i++) {
+        maximum = fmaxf(maximum, values.at[i]);
+    }
+}
+
+/* Sums exp(value - shift), and keeps that in the value's place unless logs are wanted. */
+template <int N>
+static DEVICE void take_exp(float &sum, floats<N> &values, float shift, bool is_log) {
+#pragma unroll
+    for (int i = 0; i < N; i++) {
+        float weight = fast_exp(values.at[i] - shift);
+        sum += weight;
+        values.at[i] = is_log ? values.at[i] - shift : weight;
+    }
+}
+
+template <int N> static DEVICE floats<N> affine(floats<N> values, float factor, float offset) {
+#pragma unroll
+    for (int i = 0; i < N; i++) {
+        values.at[i] = fmaf(values.at[i], factor, offset);
+    }
+    return values;
+}
+
+/* A row belongs to `row_lanes` lanes or, if that is 0, to the whole team. Each thread takes exp
+ * against its own maximum, so one reduction and one exp an element are enough. */
+template <class T, int N_VALUES, bool IS_GENERAL>
+static __global__ void __launch_bounds__(MAX_THREADS)
+    resident_kernel(const __grid_constant__ gannet_softmax_args a, unsigned n_rows, int row_lanes) {
+    const int n_threads = row_lanes > 0 ? row_lanes : team::n_blocks() * blockDim.x;
+    unsigned row_index = team::index();
+    int thread = team::rank() * blockDim.x + threadIdx.x;
+    if (row_lanes > 0) {
+        int lane_bits = __ffs(row_lanes) - 1;
+        row_index = blockIdx.x * (blockDim.x >> lane_bits) + (threadIdx.x >> lane_bits);
+        thread &= row_lanes - 1;
+    }
+    team::announce();
+    take_turn();
+    const softmax_row<T, IS_GENERAL> row(a, n_rows, row_index);
+    constexpr int N = N_VALUES / VECTOR<T>;
+    vector_floats<T> values[N];
+    floats<2> singles = row.load_singles(thread);
+    /* A mask is read again for the next head, so x gives way to it. */
+    row.template load<IS_GENERAL ? reuse::NEVER : reuse::NORMAL>(values, thread, n_threads);
+
+    normalizer own = normalizer::empty();
+    take_max(own.max, singles);
+#pragma unroll
+    for (int j = 0; j < N; j++) {
+        take_max(own.max, values[j]);
+    }
+    take_exp(own.sum, singles, finite_shift(own.max), a.is_log);
+#pragma unroll
+    for (int j = 0; j < N; j++) {
+        take_exp(own.sum, values[j], finite_shift(own.max), a.is_log);
+    }
+    normalizer all =
+        row_lanes > 0 ? lanes_reduce(own, row_lanes, normalizer::merge) : merge_team(own);
+
+    float gap = own.max - finite_shift(all.max);
+    float factor = a.is_log ? 1.0F : fast_exp(gap) * all.inverse_sum();
+    float offset = a.is_log ? gap - all.log_sum() : 0.0F;
+#pragma unroll
+    for (int j = 0; j < N; j++) {
+        row.store(affine(values[j], factor, offset), thread + j * n_threads);
+    }
+    row.store_singles(affine(singles, factor, offset), a.is_log ? -INFINITY : 0.0F, thread);
+}
+
+/* Where two_pass_kernel reads its vectors. Shared memory holds values unwidened and needs few
+ * registers, so more blocks have loads on their way while one waits for its team. */
+enum class source {
+    SHARED,
+    GLOBAL,
+    GLOBAL_GENERAL
+};
+
+constexpr int PASS_VECTORS = 2;
+
+/* A team owns a row, and uses the online normalizer. Its threads meet once, between the passes. */
+template <class T, source SOURCE>
+static __global__ void __launch_bounds__(MAX_THREADS, SOURCE == source::SHARED ? 3 : 2)
+    two_pass_kernel(const __grid_constant__ gannet_softmax_args a, unsigned n_rows) {
+    constexpr int N = SOURCE == source::GLOBAL ? 2 * PASS_VECTORS : PASS_VECTORS;
+    extern __shared__ uint4 stage[];
+    vector_bits<T> *own_stage = (vector_bits<T> *)stage + threadIdx.x;
+    const int n_threads = team::n_blocks() * blockDim.x;
+    const int thread = team::rank() * blockDim.x + threadIdx.x;
+    team::announce();
+    take_turn();
+    const softmax_row<T, SOURCE == source::GLOBAL_GENERAL> row(a, n_rows, team::index());
+    if (SOURCE == source::SHARED) {
+        for (int j = 0, at = thread; at < row.n_valid_vectors; j++, at += n_threads) {
+            copy_chunk(shared_address(own_stage + j * blockDim.x),
+                       row.x + row.lead + at * VECTOR<T>, true);
+        }
+        copies_commit();
+    }
+    const floats<2> singles = row.load_singles(thread);
+    copies_wait<0>();
+
+    vector_floats<T> values[N];
+    auto load = [&](auto hint, int round) {
+        int first = round * N * n_threads + thread;
+        if constexpr (SOURCE == source::SHARED) {
+            vector_bits<T> bits[N] = {};
+#pragma unroll
+            for (int j = 0; j < N; j++) {
+                if (first + j * n_threads < row.n_valid_vectors) {
+                    bits[j] = own_stage[(round * N + j) * blockDim.x];
+                }
+            }
+            row.apply_masks(values, bits, first, n_threads);
+        } else {
+            row.template load<hint>(values, first, n_threads);
+        }
+    };
+    normalizer own = normalizer::empty();
+    for (int round = 0; round * N * n_threads + thread < row.n_valid_vectors; round++) {
+        load(std::integral_constant<reuse, reuse::SOON>{}, round);
+        floats<N * VECTOR<T>> all;
+        memcpy(&all, values, sizeof all);
+        own.add(all);
+    }
+    own.add(singles);
+    const softmax_output output(merge_team(own), a.is_log);
+
+    for (int round = (row.n_vectors - 1) / (N * n_threads); round >= 0; round--) {
+        load(std::integral_constant<reuse, reuse::NEVER>{}, round);
+#pragma unroll
+        for (int j = 0; j < N; j++) {
+            row.store(output.of(values[j]), (round * N + j) * n_threads + thread);
+        }
+    }
+    row.store_singles(output.of(singles), a.is_log ? -INFINITY : 0.0F, thread);
+}
+
+/* A row of at most WARP_LANES * 32 values belongs to a run of lanes. */
+template <class T, bool IS_GENERAL>
+static void launch_short(queue &q, const gannet_softmax_args &a, unsigned n_rows, int n_values) {
+    constexpr int N_THREADS = 128;
+    int lanes = 8; /* enough for the single elements */
+    while (lanes < WARP_LANES && lanes * 16 < n_values) {
+        lanes *= 2;
+    }
+    launch(q,
+           n_values <= lanes * 16 ? resident_kernel<T, 16, IS_GENERAL>
+                                  : resident_kernel<T, 32, IS_GENERAL>,
+           {dim3(divide_up<unsigned>(n_rows, N_THREADS / lanes)), N_THREADS}, a, n_rows, lanes);
+}
+
+/* Enough blocks to hold the row, and more if there are too few rows to fill the card. */
+static int count_team_blocks(const card &card, unsigned n_rows, int n_values, int block_values) {
+    constexpr int LEAST_BLOCK_VALUES = 4096;
+    int n_blocks = 1;
+    while (card.runs_hopper_code && n_blocks < MAX_CLUSTER_BLOCKS) {
+        bool is_sparse = n_rows < (unsigned)card.n_multiprocessors / n_blocks;
+        if (n_values <= n_blocks * (is_sparse ? LEAST_BLOCK_VALUES : block_values)) {
+            break;
+        }
+        n_blocks *= 2;
+    }
+    return n_blocks;
+}
+
+template <class T, bool IS_GENERAL>
+static void launch_rows(queue &q, const gannet_softmax_args &a) {
+    constexpr int BLOCK_VALUES = 8192;
+    constexpr int STAGED_BYTES = 64 * 1024;
+    constexpr int STAGED_THREADS = 256;
+    const unsigned n_rows = (unsigned)a.n_batches * a.n_heads * a.n_queries;
+    const int n_values = a.length / VECTOR<T> * VECTOR<T>;
+    if (n_values <= WARP_LANES * 32) {
+        launch_short<T, IS_GENERAL>(q, a, n_rows, n_values);
+        return;
+    }
+    const bool stages = !IS_GENERAL && n_values > BLOCK_VALUES;
+    const int n_blocks = count_team_blocks(q.card, n_rows, n_values,
+                                           stages ? STAGED_BYTES / sizeof(T) : BLOCK_VALUES);
+    const int block_values = divide_up(n_values, n_blocks);
+    launch_shape shape = {dim3(n_rows * n_blocks), MAX_THREADS, 0, n_blocks};
+    if (stages && block_values * sizeof(T) <= STAGED_BYTES) {
+        shape.n_threads = STAGED_THREADS;
+        shape.shared_bytes = round_up(block_values, STAGED_THREADS * VECTOR<T>) * sizeof(T);
+        launch(q, two_pass_kernel<T, source::SHARED>, shape, a, n_rows);
+    } else if (block_values <= MAX_THREADS * 64) {
+        int thread_values = block_values <= MAX_THREADS * 32 ? 32 : 64;
+        shape.n_threads = round_up(divide_up(block_values, thread_values), WARP_LANES);
+        launch(q,
+               thread_values == 32 ? resident_kernel<T, 32, IS_GENERAL>
+                                   : resident_kernel<T, 64, IS_GENERAL>,
+               shape, a, n_rows, 0);
+    } else {
+        launch(q, two_pass_kernel < T, IS_GENERAL ? source::GLOBAL_GENERAL : source::GLOBAL >,
+               shape, a, n_rows);
+    }
+}
+
+void softmax_rows(queue &q, const gannet_softmax_args &args) {
+    bool is_general = args.additive_mask != nullptr || args.bit_mask != nullptr ||
+                      ((uintptr_t)args.x ^ (uintptr_t)args.out) % VECTOR_BYTES != 0;
+    with_softmax_type(args.type, [&](auto element) {
+        using T = decltype(element);
+        (is_general ? launch_rows<T, true> : launch_rows<T, false>)(q, args);
+    });
+}

@@ -1,0 +1,92 @@
+"""libgannet_kernels.so as a C program sees it. Arguments are checked before any CUDA call, so none
+of this needs a GPU."""
+
+import ctypes
+import re
+import subprocess
+
+import pytest
+
+from bench.kernels import library
+from harness import BUILD, ROOT
+
+LIBRARY = BUILD / "libgannet_kernels.so"
+HEADER = ROOT / "include/gannet_kernels.h"
+pytestmark = pytest.mark.skipif(not LIBRARY.exists(), reason="this build was made without nvcc")
+
+ADDRESS = 4096  # aligned, and never followed
+STRUCTS = {
+    "softmax_args": library.Softmax,
+    "softmax_middle_args": library.SoftmaxMiddle,
+    "rotations_args": library.Rotations,
+    "qkv_bias_args": library.QkvBias,
+    "batch": library.Batch,
+    "attention_args": library.Attention,
+    "sample_row": library.SampleRow,
+    "sample_args": library.Sample,
+}
+
+
+def sound(kind, **changes):
+    """Arguments that pass every check, but for these changes."""
+    fields = {name: ADDRESS if type_ is ctypes.c_void_p else 8 for name, type_ in kind._fields_}
+    fields |= {"type": 1, "heads": library.Heads(8, 2, 64)}
+    return kind(**{name: (fields | changes)[name] for name, _ in kind._fields_})
+
+
+REFUSALS = [
+    ("softmax", library.Softmax, {"length": 0}, "sizes"),
+    ("softmax", library.Softmax, {"n_heads": -1, "n_queries": -1}, "sizes"),
+    ("softmax", library.Softmax, {"n_heads": 1 << 20, "n_queries": 1 << 20}, "at most 2^30 rows"),
+    ("softmax", library.Softmax, {"type": 3}, "type"),
+    ("softmax", library.Softmax, {"out": None}, "required"),
+    ("softmax", library.Softmax, {"x": ADDRESS + 1}, "aligned"),
+    ("softmax", library.Softmax, {"scale": float("nan")}, "finite"),
+    ("softmax_middle", library.SoftmaxMiddle, {"inner": 0}, "sizes"),
+    ("rotations", library.Rotations, {"head_size": 12}, "head size"),
+    ("qkv_bias", library.QkvBias, {"heads": library.Heads(7, 2, 64)}, "multiple of the KV heads"),
+    ("qkv_bias", library.QkvBias, {"heads": library.Heads(8, 0, 64)}, "multiple of the KV heads"),
+    ("qkv_bias", library.QkvBias, {"type": 0}, "GANNET_FLOAT16"),
+    ("qkv_bias", library.QkvBias, {"key_scale": None}, "together"),
+    ("attention_plan", library.Batch, {"heads": library.Heads(8, 2, 256)}, "head size"),
+    ("attention_plan", library.Batch, {"workspace": ADDRESS + 16}, "256 bytes"),
+    ("sample", library.Sample, {"n_rows": 65536}, "65,535"),
+    ("sample", library.Sample, {"history": None}, "required"),
+]
+
+
+@pytest.mark.parametrize(("name", "kind", "changes", "words"), REFUSALS)
+def test_bad_arguments_are_named(name, kind, changes, words):
+    with pytest.raises(library.KernelError, match=re.escape(words)):
+        library.call(f"gannet_{name}", ctypes.byref(sound(kind, **changes)), None)
+
+
+@pytest.mark.parametrize(
+    ("heads", "changes", "words"),
+    [
+        ((9, 2, 64), {}, "multiple of the KV heads"),
+        ((8, 2, 64), {"n_mask_heads": 2}, "1 head or as many"),
+        ((8, 2, 64), {"window": -1}, "window"),
+    ],
+)
+def test_bad_attention_is_named(heads, changes, words):
+    structs = sound(library.Batch, heads=library.Heads(*heads)), sound(library.Attention, **changes)
+    with pytest.raises(library.KernelError, match=words):
+        library.call("gannet_attention", *map(ctypes.byref, structs), None)
+
+
+def test_it_exports_the_headers_functions_and_no_others():
+    symbols = subprocess.check_output(["nm", "-Dj", "--defined-only", LIBRARY], text=True).split()
+    assert sorted(symbols) == sorted(re.findall(r"^const char \*(\w+)\(", HEADER.read_text(), re.M))
+
+
+def test_the_header_is_c_and_the_python_binding_matches_it():
+    lines = [f'#include "{HEADER}"']
+    for name, kind in STRUCTS.items():
+        struct = f"struct gannet_{name}"
+        facts = [f"sizeof({struct}) == {ctypes.sizeof(kind)}"]
+        facts += [f"offsetof({struct}, {f}) == {getattr(kind, f).offset}" for f, _ in kind._fields_]
+        lines += [f'_Static_assert({fact}, "{fact}");' for fact in facts]
+    command = ["cc", "-std=c11", "-Wall", "-Wpedantic", "-Werror", "-fsyntax-only", "-xc", "-"]
+    done = subprocess.run(command, input="\n".join(lines), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
