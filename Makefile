@@ -178,7 +178,7 @@ unit: $(UNIT_TESTS)
 	@status=0; for suite in $^; do $$suite || status=1; done; exit $$status
 
 test:
-	@$(INSTALL_FOR_TESTS)
+	@$(INSTALL_FOR_TESTS) bench
 	@$(MAKE) $(JOBS) python programs sanitized-programs
 	@$(MAKE) unit
 	@echo 'The same suites under ASan and UBSan:'
@@ -193,7 +193,7 @@ test-gpu:
 	PYTHON=$(PYTHON) scripts/test-gpu.sh $(BUILD) $(BUILD)/sm80
 
 bench:
-	@$(INSTALL_FOR_TESTS)
+	@$(INSTALL_FOR_TESTS) bench
 	@$(if $(OWN_PYTHON),$(PREPARE_GPU))
 	@$(MAKE) $(JOBS) python $(BUILD)/gannet $(BENCH_PROGRAMS)
 	BUILD_DIR=$(BUILD) $(PYTHON) -m bench.run $(BENCH_ARGS)

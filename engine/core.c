@@ -77,8 +77,11 @@ struct core *core_open(struct model *model, struct device *device,
     size_t free_bytes;
     size_t total_bytes;
     device->calls->memory(device, &free_bytes, &total_bytes);
-    if (sizing_choose_limits(model, options, device->is_host, &core->limits, error) &&
-        load_weights(model, device, &core->limits, error) &&
+    bool has_limits = sizing_choose_limits(model, options, device->is_host, &core->limits, error);
+    if (has_limits && !device->is_host) {
+        sizing_bound_context(model, options, free_bytes, &core->limits);
+    }
+    if (has_limits && load_weights(model, device, &core->limits, error) &&
         forward_init(&core->forward, device, model, &core->limits, error)) {
         core->runner = runner_new(&core->forward, &core->limits, error);
     }

@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <pthread.h>
+#include <search.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -48,10 +49,32 @@ struct engine {
     pthread_cond_t wake;
     struct commands inbox;
     int64_t n_open; /* accepted, and without their last event */
+    /* A tsearch tree of the ids of those that hold a place: open, and not cancelled. */
+    void *places;
+    int64_t n_places;
     bool is_closing;
     struct engine_status status;
     double progress_seconds; /* when the last step ended, or work came to an idle engine */
 };
+
+static int compare_ids(const void *left, const void *right) {
+    uint64_t a = *(const uint64_t *)left;
+    uint64_t b = *(const uint64_t *)right;
+    return (a > b) - (a < b);
+}
+
+/* The caller holds the lock. False if the request held no place. */
+static bool leave_place(struct engine *engine, uint64_t request_id) {
+    uint64_t **entry = tfind(&request_id, &engine->places, compare_ids);
+    if (entry == NULL) {
+        return false;
+    }
+    uint64_t *stored = *entry;
+    tdelete(&request_id, &engine->places, compare_ids);
+    free(stored);
+    engine->n_places--;
+    return true;
+}
 
 /* ---- The engine thread ---- */
 
@@ -82,14 +105,15 @@ static bool apply_commands(struct engine *engine, bool is_busy) {
 static void publish(struct engine *engine) {
     size_t n_events;
     const struct event *events = scheduler_take_events(engine->core->scheduler, &n_events);
-    int n_ended = 0;
-    for (size_t i = 0; i < n_events; i++) {
-        n_ended += events[i].finish != FINISH_NONE;
-    }
     struct scheduler_counts counts = scheduler_counts(engine->core->scheduler);
 
     pthread_mutex_lock(&engine->lock);
-    engine->n_open -= n_ended;
+    for (size_t i = 0; i < n_events; i++) {
+        if (events[i].finish != FINISH_NONE) {
+            engine->n_open--;
+            leave_place(engine, events[i].request_id);
+        }
+    }
     engine->status.n_waiting = counts.n_waiting;
     engine->status.n_running = counts.n_running;
     engine->status.n_pages_held = counts.n_pages_held;
@@ -188,10 +212,11 @@ static void log_sizes(const struct engine *engine, double n_seconds) {
              forward->model->weight_bytes / mib, dtype_name(forward->model->stored_type),
              n_seconds);
     log_info("KV cache: %" PRId64
-             " tokens in %s (%.0f MiB); context %d, batch %d, %d tokens a step, "
+             " tokens in %s (%.0f MiB%s); context %d, batch %d, %d tokens a step, "
              "%d for prompts beside decoding",
              info->kv_tokens, dtype_name(info->dtype),
-             forward_page_bytes(forward) * forward->n_pages / mib, info->max_context,
+             forward_page_bytes(forward) * forward->n_pages / mib,
+             forward->device->is_host ? " at most, taken as it is used" : "", info->max_context,
              info->max_batch, engine->core->limits.max_rows, engine->core->limits.max_mixed_rows);
 }
 
@@ -258,12 +283,15 @@ enum submit_result engine_submit(struct engine *engine, const struct request *re
     pthread_mutex_lock(&engine->lock);
     if (engine->status.failed || engine->is_closing) {
         result = SUBMIT_FAILED;
-    } else if (engine->n_open >= (int64_t)engine->info.max_batch + engine->info.max_queue) {
+    } else if (engine->n_places >= (int64_t)engine->info.max_batch + engine->info.max_queue) {
         result = SUBMIT_QUEUE_FULL;
     } else {
         if (engine->n_open++ == 0) {
             engine->progress_seconds = system_seconds();
         }
+        uint64_t *id = memory_copy(&request->id, 1, sizeof(*id));
+        REQUIRE(tsearch(id, &engine->places, compare_ids) != NULL);
+        engine->n_places++;
         post(engine, (struct command){.sequence = sequence});
     }
     pthread_mutex_unlock(&engine->lock);
@@ -275,7 +303,7 @@ enum submit_result engine_submit(struct engine *engine, const struct request *re
 
 void engine_cancel(struct engine *engine, uint64_t request_id) {
     pthread_mutex_lock(&engine->lock);
-    if (engine->n_open > 0) {
+    if (leave_place(engine, request_id)) {
         post(engine, (struct command){.request_id = request_id});
     }
     pthread_mutex_unlock(&engine->lock);

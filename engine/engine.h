@@ -76,7 +76,8 @@ struct engine_status engine_status(struct engine *engine);
 
 /* Copies the request. One that is not accepted gets no event. */
 enum submit_result engine_submit(struct engine *engine, const struct request *request);
-/* Harmless for a request that has ended. Tokens may still arrive before the last event. */
+/* Frees the request's place in the queue at once, though tokens may still arrive before its last
+ * event. Harmless for a request that has ended. */
 void engine_cancel(struct engine *engine, uint64_t request_id);
 
 #endif

@@ -8,6 +8,7 @@
 #include "base/system.h"
 
 enum {
+    GPU_ITEM_BYTES = 2,
     GPU_BATCH = 256,
     GPU_STEP_TOKENS = 4096,
     /* Enough rows to keep the tensor cores busy. More would only make the streams wait longer, and
@@ -105,6 +106,20 @@ bool sizing_choose_limits(const struct model *model, const struct engine_options
     return true;
 }
 
+static size_t gpu_weight_bytes(const struct model *model) {
+    return model->weight_bytes / dtype_bytes(model->stored_type) * GPU_ITEM_BYTES;
+}
+
+void sizing_bound_context(const struct model *model, const struct engine_options *options,
+                          size_t free_bytes, struct step_limits *limits) {
+    size_t token_bytes =
+        (size_t)model->n_blocks * 2 * model->heads.n_kv * model->heads.size * GPU_ITEM_BYTES;
+    size_t n_tokens = (free_bytes - MIN(gpu_weight_bytes(model), free_bytes)) / token_bytes;
+    if (options->max_context == 0) {
+        limits->max_context = (int)MIN((size_t)limits->max_context, MAX(n_tokens, PAGE_TOKENS));
+    }
+}
+
 bool sizing_check_weights(const struct model *model, struct device *device, struct error *error) {
     if (device->is_host) {
         return true;
@@ -112,8 +127,7 @@ bool sizing_check_weights(const struct model *model, struct device *device, stru
     size_t free_bytes;
     size_t total_bytes;
     device->calls->memory(device, &free_bytes, &total_bytes);
-    size_t n_bytes = model->weight_bytes / dtype_bytes(model->stored_type) *
-                     dtype_bytes(device->activation_type);
+    size_t n_bytes = gpu_weight_bytes(model);
     if (n_bytes > free_bytes) {
         return error_set(error,
                          "the model is too large for the GPU: its weights take %.2f GiB, and "

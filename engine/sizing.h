@@ -23,6 +23,11 @@ struct device *sizing_open_device(const struct model *model, const struct engine
 bool sizing_choose_limits(const struct model *model, const struct engine_options *options,
                           bool is_host, struct step_limits *limits, struct error *error);
 
+/* Lowers a default max_context to the most that a GPU's pool could hold, since the buffers that
+ * grow with it are set aside before the pool. */
+void sizing_bound_context(const struct model *model, const struct engine_options *options,
+                          size_t free_bytes, struct step_limits *limits);
+
 /* Refuses, before any time goes into loading, weights that cannot fit on the device. */
 bool sizing_check_weights(const struct model *model, struct device *device, struct error *error);
 

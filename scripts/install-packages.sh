@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: install-packages.sh GROUP...   where a group is build, run, cuda, test or lint.
+# Usage: install-packages.sh GROUP...   where a group is build, run, cuda, test, bench or lint.
 # Installs the Debian or Ubuntu packages that those groups lack. It looks for what a package
 # provides, not for its name, so tools that were installed another way count.
 set -euo pipefail
@@ -40,6 +40,9 @@ for group in "$@"; do
     test)
         need check pkg-config --exists check
         need_pip
+        ;;
+    bench)
+        need wrk hash wrk
         ;;
     lint)
         need clang-format hash clang-format

@@ -100,6 +100,16 @@ START_TEST(cancels_without_waiting_for_a_step) {
 }
 END_TEST
 
+START_TEST(a_cancel_frees_one_place_at_once) {
+    start_full();
+    engine_cancel(engine, 0);
+    engine_cancel(engine, 0);
+    ck_assert_int_eq(submit(N_PLACES, 1), SUBMIT_ACCEPTED);
+    ck_assert_int_eq(submit(N_PLACES + 1, 1), SUBMIT_QUEUE_FULL);
+    release_and_check(N_PLACES + 1);
+}
+END_TEST
+
 START_TEST(a_fault_ends_every_request) {
     start_full();
     fake_device_break(device);
@@ -133,6 +143,7 @@ END_TEST
 
 START_TEST(a_model_too_large_for_the_device_is_refused) {
     struct error error;
+    model->stored_type = DTYPE_BF16;
     model->weight_bytes = (size_t)3 << 29;
     ck_assert_ptr_null(engine_start(model, device, &OPTIONS, &error));
     ck_assert_str_eq(error.message, "the model is too large for the GPU: its weights take 1.50 "
@@ -147,6 +158,7 @@ Suite *test_suite(void) {
     tcase_set_timeout(cases, 60);
     tcase_add_test(cases, refuses_past_the_queue_and_frees_a_place_before_the_last_event);
     tcase_add_test(cases, cancels_without_waiting_for_a_step);
+    tcase_add_test(cases, a_cancel_frees_one_place_at_once);
     tcase_add_test(cases, a_fault_ends_every_request);
     tcase_add_test(cases, closing_delivers_every_last_event);
     tcase_add_test(cases, a_broken_device_fails_the_start);

@@ -41,6 +41,19 @@ START_TEST(the_pool_is_what_the_fraction_leaves) {
 }
 END_TEST
 
+START_TEST(a_default_context_is_no_more_than_the_card_could_hold) {
+    /* 128 KiB a token, and weights that take 16 GiB once they have 16 bits. */
+    const struct model model = {
+        .n_blocks = 32, .heads = {32, 8, 128}, .stored_type = DTYPE_F32, .weight_bytes = 32 * GIB};
+    limits.max_context = 1 << 20;
+    sizing_bound_context(&model, &(struct engine_options){.max_context = 1 << 20}, 24 * GIB,
+                         &limits);
+    ck_assert_int_eq(limits.max_context, 1 << 20);
+    sizing_bound_context(&model, &(struct engine_options){0}, 24 * GIB, &limits);
+    ck_assert_int_eq(limits.max_context, 65536);
+}
+END_TEST
+
 START_TEST(the_pool_is_no_more_than_is_free_or_usable) {
     ck_assert_int_eq(choose_on_card((struct engine_options){.gpu_memory_fraction = 1}),
                      63 * PAGES_PER_GIB - PAGES_PER_GIB / 2);
@@ -93,6 +106,7 @@ Suite *test_suite(void) {
     Suite *suite = suite_create("sizing");
     TCase *cases = tcase_create("sizing");
     tcase_add_test(cases, the_pool_is_what_the_fraction_leaves);
+    tcase_add_test(cases, a_default_context_is_no_more_than_the_card_could_hold);
     tcase_add_test(cases, the_pool_is_no_more_than_is_free_or_usable);
     tcase_add_test(cases, a_host_pool_is_modest);
     tcase_add_test(cases, defaults_give_way_to_stated_options);
