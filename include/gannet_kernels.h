@@ -1,14 +1,16 @@
-/* libgannet_kernels: the CUDA kernels that the gannet server runs, for use from any program.
+/* libgannet_kernels: the gannet server's QKV-bias, attention and sampling kernels, and the
+ * sampler's softmax standing alone, for use from any program.
  *
  * Every pointer in an argument struct is device memory on the calling thread's current device, and
  * arrays are dense and row-major. A function checks its arguments, enqueues its kernels on `stream`
  * (a cudaStream_t, or NULL for the default one) and returns without waiting, so it can be captured
- * in a CUDA graph; make one call outside a capture first. It returns NULL on success, or else a
- * static message that names the cause. Values in device memory, such as page numbers and token ids,
- * are not checked. Any thread may call any function.
+ * in a CUDA graph; on each device, enqueue something outside a capture first. It returns NULL on
+ * success, or else a static message that names the cause. Values in device memory, such as page
+ * numbers and token ids, are not checked. Any thread may call any function.
  *
- * Sums are in FP32. Zero the structs before filling them: a zero or NULL turns an option off. These
- * structs never change; new options come with new functions. */
+ * Sums are in FP32. Zero the structs before filling them: a zero or NULL turns an option off,
+ * except for scale, gain and the fields of gannet_sample_row. These structs never change; new
+ * options come with new functions. */
 #ifndef GANNET_KERNELS_H
 #define GANNET_KERNELS_H
 
@@ -157,7 +159,8 @@ struct gannet_attention_args {
 
 /* Reads only the batch's sizes. */
 const char *gannet_attention_workspace(const struct gannet_batch *batch, size_t *n_bytes);
-/* Fills the workspace from the spans. Any number of layers may then run from it, one at a time. */
+/* Fills the workspace from the spans. Any number of layers may then run from it, one at a time,
+ * given a batch of the same sizes. */
 const char *gannet_attention_plan(const struct gannet_batch *batch, void *stream);
 const char *gannet_attention(const struct gannet_batch *batch,
                              const struct gannet_attention_args *args, void *stream);
@@ -175,10 +178,10 @@ struct gannet_sample_row {
     float repetition_penalty; /* 1 is off; for every token in the history up to `position` */
     float frequency_penalty;  /* for each time that a token stands there from n_prompt on */
     float presence_penalty;   /* once, for the same tokens */
-    float temperature;        /* 0 is greedy */
+    float temperature;        /* finite; 0 is greedy */
     int32_t top_k;            /* 0 is off */
     float top_p;              /* 1 is off */
-    float min_p;              /* 0 is off */
+    float min_p;              /* from 0, which is off, to 1 */
     int32_t n_top_logprobs;   /* at most GANNET_MAX_TOP_LOGPROBS and the vocabulary's size */
     int32_t slot;             /* the row of the history */
     int32_t position;         /* of the last token there; the drawn one is stored after it */

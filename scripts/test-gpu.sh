@@ -14,20 +14,23 @@ stage() {
     "$@" || failed+=("$*")
 }
 
-# run_op_suites BUILD [WRAPPER...]
+# run_op_suites BUILD
 run_op_suites() {
     local suite
     for suite in "$1"/tests/unit/test_ops*; do
         if [[ $suite != *.[od] ]]; then
-            stage env TEST_DEVICE=cuda "${@:2}" "$suite"
+            stage env TEST_DEVICE=cuda "$suite"
         fi
     done
 }
 
 run_op_suites "$build"
 for tool in memcheck racecheck; do
-    run_op_suites "$build" TEST_QUICK=1 CK_FORK=no \
-        compute-sanitizer --tool "$tool" --error-exitcode 1
+    # Not test_ops_draws, which only runs the sampler's kernel again, on many thousands of rows.
+    for suite in attention layers sample; do
+        stage env TEST_DEVICE=cuda TEST_QUICK=1 CK_FORK=no \
+            compute-sanitizer --tool "$tool" --error-exitcode 1 "$build/tests/unit/test_ops_$suite"
+    done
 done
 run_op_suites "$sm80_build"
 stage env BUILD_DIR="$sm80_build" "${PYTHON:-python3}" -m pytest tests/gpu/test_library.py

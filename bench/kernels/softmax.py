@@ -42,9 +42,8 @@ def rows_case(length: int, dtype: torch.dtype) -> Case:
     case = Case(len(x), lambda i: library.softmax(x[i], out[i]), {}, 2 * x[0].nbytes)
     # A copy kernel outruns the copy engine that `copy_` uses, so it is the harder yardstick.
     case.peers["copy"] = lambda i: torch.neg(x[i], out=out[i])
-    if dtype == torch.float16:
-        fused = compiled(lambda values: values.softmax(-1))
-        case.peers |= {"eager": lambda i: x[i].softmax(-1), "compile": lambda i: fused(x[i])}
+    fused = compiled(lambda values: values.softmax(-1))
+    case.peers |= {"eager": lambda i: x[i].softmax(-1), "compile": lambda i: fused(x[i])}
     return case
 
 

@@ -53,8 +53,8 @@ struct attention_problem {
     const void *cache;
     struct attention_mask mask;
     void *out;
-    /* True if, since the plan, only the pages of the batch's own rows have been written. The others
-     * may then be read while earlier kernels still run. */
+    /* True if, since the plan, neither the page tables nor any pages but those of the batch's rows
+     * have been written. The others may then be read while earlier kernels still run. */
     bool has_settled_pages;
 };
 
@@ -71,7 +71,7 @@ void attention_split(queue &q, const attention_problem &problem);
 void attention_tiled_mma(queue &q, const attention_problem &problem);
 void attention_tiled_hopper(queue &q, const attention_problem &problem);
 
-/* How many blocks of the split kernel a multiprocessor holds. */
+/* How many blocks of the split kernel an H100's multiprocessor holds, for groups up to 8. */
 __host__ __device__ constexpr int split_blocks_each(int head_size) {
     return head_size <= 64 ? 4 : 3;
 }

@@ -74,11 +74,13 @@ template <class T, int D> struct page_ring {
     /* Includes await_previous_kernel(), as late as the pages allow. */
     DEVICE page_ring(const attention_problem &problem, const split_work &work, uint32_t stages)
         : p(problem), w(work), memory(stages) {
+        if (!p.has_settled_pages) {
+            await_previous_kernel();
+        }
         read_pages(0);
 #pragma unroll 1
         for (int load = 0; load < N_STAGES<D> - 1; load++) {
-            if (!p.has_settled_pages ||
-                w.first_key + (page_of(load) + 1) * PAGE_TOKENS > w.position) {
+            if (w.first_key + (page_of(load) + 1) * PAGE_TOKENS > w.position) {
                 await_previous_kernel();
             }
             fetch(load);

@@ -208,12 +208,12 @@ static __global__ void __launch_bounds__(N_THREADS, 1)
             copy_tiles(p, ring);
         }
         __syncwarp();
-        team::announce();
+        team::take_leave();
         team::await_all();
     } else {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
         multiply_tiles<T>(p, ring, warpgroup);
-        team::announce();
+        team::take_leave();
         team::await_all();
     }
 #endif

@@ -16,7 +16,7 @@ struct gate_problem {
     void *out;
 };
 
-/* Whether this product is the faster one, and can take the sizes. */
+/* Whether it runs on this card, and can take the sizes. */
 bool gate_product_suits(const card &card, const gate_problem &problem);
 void gate_product(queue &q, const gate_problem &problem);
 

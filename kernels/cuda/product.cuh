@@ -1,6 +1,7 @@
 /* Matrix products through cuBLASLt, which is loaded at run time so that the binary starts without
- * it. Given no workspace it cannot split K, and so gives a row the same bits at any row count;
- * NVIDIA does not promise that, and the GPU tests keep it checked. One thread at a time. */
+ * it. Given no workspace it cannot split K across blocks, and on an H100 it then gives a row the
+ * same bits at any row count. NVIDIA does not promise that, so the GPU tests check it. One thread
+ * at a time. */
 #ifndef GANNET_KERNELS_CUDA_PRODUCT_CUH
 #define GANNET_KERNELS_CUDA_PRODUCT_CUH
 

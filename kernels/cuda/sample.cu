@@ -279,7 +279,7 @@ struct alignas(16) contender {
 static DEVICE contender find_contender(const chunk &c, const sample_row &row, float best_value,
                                        float scale, ranked floor) {
     constexpr float SAFELY_BELOW = 0.99F;
-    const float least_exponent = log2f(row.sampling.min_p);
+    const float least_exponent = log2f(__saturatef(row.sampling.min_p));
     const uint64_t key = random_key(row.sampling.seed, row.position);
     contender own = contender::none();
     float score_to_beat = 0.0F;

@@ -40,12 +40,20 @@ struct team {
 #endif
     }
 
-    /* The two halves of a barrier that orders no memory, and shows all blocks to have come so far.
-     */
+    /* A barrier in two halves: either of these two, and then await_all. The first only shows that
+     * the block has started; the second also that its accesses to the others are done. */
     static DEVICE void announce() {
 #if HOPPER_CODE
         if (n_blocks() > 1) {
             __cluster_barrier_arrive_relaxed();
+        }
+#endif
+    }
+
+    static DEVICE void take_leave() {
+#if HOPPER_CODE
+        if (n_blocks() > 1) {
+            __cluster_barrier_arrive();
         }
 #endif
     }

@@ -117,14 +117,13 @@ DEVICE void load_fragments(uint32_t (&words)[4], uint32_t row) {
                  : "r"(row));
 }
 
-/* Reads one half of the query's A operands from a head in global memory; NULL gives zeros. */
+/* Reads one half of the query's A operands from a head in global memory. */
 template <int STEPS, class T>
 DEVICE void load_query(uint32_t (&query)[STEPS][4], int half, const T *head, int size) {
 #pragma unroll
     for (int j = 0; j < 2 * STEPS; j++) {
         int column = 8 * j + threadIdx.x % 4 * 2;
-        bool is_real = head != nullptr && column < size;
-        query[j / 2][j % 2 * 2 + half] = is_real ? *(const uint32_t *)(head + column) : 0;
+        query[j / 2][j % 2 * 2 + half] = column < size ? *(const uint32_t *)(head + column) : 0;
     }
 }
 

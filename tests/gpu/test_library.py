@@ -132,6 +132,33 @@ def test_qkv_bias_then_attention(n_rows):
     attention.check(batch, query, cache, out)
 
 
+def test_qk_norm():
+    torch.manual_seed(1)
+    batch = library.PagedBatch((4, 2, 128), [9], 9)
+    cache = batch.random_cache(torch.float16)
+    packed = torch.randn(9, 8, 128, dtype=torch.float16, device="cuda")
+    scales = torch.randn_like(packed[0, :2])
+    query = torch.empty_like(packed[:, :4])
+    batch.qkv_bias(packed, query, cache, query_scale=scales[0], key_scale=scales[1], epsilon=0.5)
+    normed = torch.nn.functional.rms_norm(packed.double(), [128], eps=0.5)
+    check_rows(query, normed[:, :4] * scales[0], 1e-3)
+    check_rows(batch.gather(cache, 0)[0].transpose(0, 1), normed[:, 4:6] * scales[1], 1e-3)
+
+
+def test_window_and_additive_mask():
+    torch.manual_seed(1)
+    batch = library.PagedBatch((2, 1, 64), [700], 1)
+    cache = batch.random_cache(torch.float16)
+    query = torch.randn(2, 64, dtype=torch.float16, device="cuda")
+    mask = torch.randn(2, 704, device="cuda")
+    out = torch.empty_like(query)
+    batch.attention(
+        query, cache, out, window=300, additive_mask=mask, n_mask_heads=2, mask_stride=704
+    )
+    keys, values = batch.gather(cache, 0)[:, 0, 400:].double()
+    check_rows(out, (query.double() @ keys.T / 8 + mask[:, 400:700]).softmax(-1) @ values, 2e-3)
+
+
 def test_sample():
     torch.manual_seed(1)
     logits = torch.randn(64, sampling.VOCABULARY, device="cuda")

@@ -1,5 +1,5 @@
 /* The functions of include/gannet_kernels.h: each checks its arguments, before any CUDA call, and
- * hands them to the launcher that the server uses. */
+ * hands them to a launcher. */
 #include <cmath>
 #include <initializer_list>
 #include <mutex>

@@ -173,8 +173,11 @@ static void launch_short(queue &q, const gannet_softmax_args &a, unsigned n_rows
 /* Enough blocks to hold the row, and more if there are too few rows to fill the card. */
 static int count_team_blocks(const card &card, unsigned n_rows, int n_values, int block_values) {
     constexpr int LEAST_BLOCK_VALUES = 4096;
+    /* Only a card near full size is sure to have that many multiprocessors in one cluster. */
+    const int max_blocks =
+        card.n_multiprocessors >= 128 ? MAX_CLUSTER_BLOCKS : MAX_CLUSTER_BLOCKS / 2;
     int n_blocks = 1;
-    while (card.runs_hopper_code && n_blocks < MAX_CLUSTER_BLOCKS) {
+    while (card.runs_hopper_code && n_blocks < max_blocks) {
         bool is_sparse = n_rows < (unsigned)card.n_multiprocessors / n_blocks;
         if (n_values <= n_blocks * (is_sparse ? LEAST_BLOCK_VALUES : block_values)) {
             break;

@@ -29,7 +29,7 @@ static DEVICE void load_lines(floats<V> (&values)[IN_FLIGHT], const T *column,
     }
 }
 
-/* Merges each column's normalizers over the team's threads, blockDim.x columns of threads wide. */
+/* Merges each column's normalizers over the team's threads, which stand n_across to a line. */
 template <int V> static DEVICE void merge_columns(normalizer (&own)[V], int n_across) {
     __shared__ normalizer parts[V][N_THREADS];
     const int across = threadIdx.x % n_across;
@@ -92,7 +92,7 @@ static __global__ void __launch_bounds__(N_THREADS, 3)
         }
     }
     merge_columns(columns, n_across);
-    team::announce(); /* this block has read what it needs of the others */
+    team::take_leave();
     softmax_output outputs[V];
 #pragma unroll
     for (int i = 0; i < V; i++) {
