@@ -8,6 +8,8 @@
 enum {
     CACHE_LINE_FLOATS = CACHE_LINE_BYTES / sizeof(float),
     ROWS_PER_INPUT_TASK = 8,
+    /* Small enough that this panel and the next stay in the L2 cache. */
+    CACHED_PANEL_OUTPUTS = 32,
 };
 
 /* Up to PRODUCT_ROWS rows of a product. */
@@ -17,6 +19,7 @@ struct pass {
     int first_row;
     int n_rows;
     int n_outputs;
+    int panel_outputs;
     const float *scale;
     const float *shift;
     struct matrix in;
@@ -104,8 +107,8 @@ static void run_panel(const void *context, int task, int thread) {
     const struct pass *pass = context;
     const struct routines *routines = pass->cpu->routines;
     const struct product *product = pass->product;
-    int first = task * PANEL_OUTPUTS;
-    int count = min_int(PANEL_OUTPUTS, pass->n_outputs - first);
+    int first = task * pass->panel_outputs;
+    int count = min_int(pass->panel_outputs, pass->n_outputs - first);
     struct matrix sums = {cpu_thread_scratch(pass->cpu, thread), SUMS_STRIDE};
 
     sum_outputs(pass, first, count, sums.data);
@@ -132,6 +135,15 @@ static void run_panel(const void *context, int task, int thread) {
     }
 }
 
+/* Streamed panels are as large as still gives every thread the same number of them. */
+static int choose_panel_outputs(const struct pass *pass) {
+    if (pass->n_rows > STREAMED_ROWS) {
+        return CACHED_PANEL_OUTPUTS;
+    }
+    int n_panels = round_up(divide_up(pass->n_outputs, PANEL_OUTPUTS), pass->cpu->n_threads);
+    return round_up(divide_up(pass->n_outputs, n_panels), LANES);
+}
+
 void product_run(const struct cpu *cpu, const struct product *product) {
     int n_columns = product->matrix->n_columns;
     struct matrix scratch = {cpu->shared, input_stride(n_columns)};
@@ -151,7 +163,8 @@ void product_run(const struct cpu *cpu, const struct product *product) {
     }
     for (; pass.first_row < product->n_rows; pass.first_row += PRODUCT_ROWS) {
         pass.n_rows = min_int(PRODUCT_ROWS, product->n_rows - pass.first_row);
+        pass.panel_outputs = choose_panel_outputs(&pass);
         pool_run(cpu->pool, divide_up(pass.n_rows, ROWS_PER_INPUT_TASK), prepare_inputs, &pass);
-        pool_run(cpu->pool, divide_up(pass.n_outputs, PANEL_OUTPUTS), run_panel, &pass);
+        pool_run(cpu->pool, divide_up(pass.n_outputs, pass.panel_outputs), run_panel, &pass);
     }
 }

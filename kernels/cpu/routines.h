@@ -11,7 +11,9 @@ enum {
     /* `accumulate` works on columns in runs of this many. */
     ACCUMULATE_COLUMNS = 4 * LANES,
     /* The most outputs of one `multiply`, and the distance between its rows of sums. */
-    PANEL_OUTPUTS = 32,
+    PANEL_OUTPUTS = 128,
+    /* Up to this many rows, `multiply` is the faster the larger its panel. */
+    STREAMED_ROWS = 2,
     /* `multiply` may overwrite this many sums past the last output of a row. */
     PANEL_SLACK = 8,
     SUMS_STRIDE = PANEL_OUTPUTS + PANEL_SLACK,

@@ -7,17 +7,18 @@ enum {
      * added, and then the blocks. No tile's shape changes that order. */
     BLOCK_COLUMNS = 1024,
     TILE_ROWS = 6,
-    TILE_OUTPUTS = 4,
+    TILE_OUTPUTS = 2,
     TILE_SUMS = 12,
-    PREFETCH_STREAMS = 4,
+    /* One core reads several streams of memory about half again as fast as one. */
+    STREAMS = 4,
+    STREAM_AHEAD_BYTES = 512,
     ACCUMULATE_ROWS = 3,
     ACCUMULATE_VECTORS = ACCUMULATE_COLUMNS / LANES,
 };
 
 /* Runs through the data to come while a loop works, so that memory is never idle. It takes turns
- * between PREFETCH_STREAMS parts of it, since one core reads several streams about half again as
- * fast as one. Addresses are integers because they may leave the data, which a prefetch tolerates.
- */
+ * between STREAMS parts of it. Addresses are integers because they may leave the data, which a
+ * prefetch tolerates. */
 struct lookahead {
     uintptr_t address;
     uintptr_t end;
@@ -26,21 +27,25 @@ struct lookahead {
 };
 
 INLINE struct lookahead lookahead_open(uintptr_t start, size_t n_bytes, int step_bytes) {
-    size_t part_bytes = n_bytes / PREFETCH_STREAMS;
-    size_t all_bytes = part_bytes * PREFETCH_STREAMS;
+    size_t part_bytes = n_bytes / STREAMS;
+    size_t all_bytes = part_bytes * STREAMS;
     return (struct lookahead){start, start + all_bytes, part_bytes,
                               all_bytes - min_int(step_bytes, CACHE_LINE_BYTES)};
 }
 
+INLINE void prefetch(uintptr_t address) {
+    __builtin_prefetch((const void *)address); /* NOLINT(performance-no-int-to-ptr) */
+}
+
 INLINE void look_ahead(struct lookahead *ahead) {
-    __builtin_prefetch((const void *)ahead->address); /* NOLINT(performance-no-int-to-ptr) */
+    prefetch(ahead->address);
     uintptr_t next = ahead->address + ahead->part_bytes;
     ahead->address = next < ahead->end ? next : next - ahead->rewind_bytes;
 }
 
 INLINE void multiply_step(lanes *sums, struct matrix in, const char *const *weights, int column,
                           int count, enum dtype type, int n_rows, int n_outputs) {
-    lanes loaded[TILE_OUTPUTS];
+    lanes loaded[STREAMS];
 #pragma GCC unroll 4
     for (int j = 0; j < n_outputs; j++) {
         loaded[j] = load_some(weights[j] + column * element_bytes(type), type, count);
@@ -55,26 +60,15 @@ INLINE void multiply_step(lanes *sums, struct matrix in, const char *const *weig
     }
 }
 
-/* Adds one block of columns to the sums of `n_rows` rows and `n_outputs` outputs. */
-INLINE void multiply_tile(float *out, struct matrix in, const char *const *weights, int n_columns,
-                          struct lookahead *ahead, enum dtype type, int n_rows, int n_outputs) {
-    lanes sums[TILE_SUMS];
+INLINE void clear_sums(lanes *sums) {
 #pragma GCC unroll 12
     for (int i = 0; i < TILE_SUMS; i++) {
         sums[i] = lanes_all(0);
     }
-    int column = 0;
-    for (; column + LANES <= n_columns; column += LANES) {
-        look_ahead(ahead);
-        if (n_outputs * LANES * element_bytes(type) > CACHE_LINE_BYTES) {
-            look_ahead(ahead);
-        }
-        multiply_step(sums, in, weights, column, LANES, type, n_rows, n_outputs);
-    }
-    if (column < n_columns) {
-        multiply_step(sums, in, weights, column, n_columns - column, type, n_rows, n_outputs);
-    }
+}
 
+/* The tile's outputs lie `spacing` apart. */
+INLINE void add_sums(float *out, int spacing, const lanes *sums, int n_rows, int n_outputs) {
     float totals[TILE_SUMS];
 #pragma GCC unroll 3
     for (int i = 0; i < n_rows * n_outputs; i += 4) {
@@ -82,35 +76,115 @@ INLINE void multiply_tile(float *out, struct matrix in, const char *const *weigh
     }
 #pragma GCC unroll 12
     for (int i = 0; i < n_rows * n_outputs; i++) {
-        out[i / n_outputs * SUMS_STRIDE + i % n_outputs] += totals[i];
+        out[i / n_outputs * SUMS_STRIDE + i % n_outputs * spacing] += totals[i];
     }
+}
+
+INLINE int block_width(const struct panel *panel) {
+    int n_blocks = divide_up(panel->n_columns, BLOCK_COLUMNS);
+    return round_up(divide_up(panel->n_columns, n_blocks), LANES);
+}
+
+/* Adds one block of columns to the sums of `n_rows` rows and TILE_OUTPUTS outputs. */
+INLINE void multiply_tile(float *out, struct matrix in, const char *const *weights, int n_columns,
+                          struct lookahead *ahead, enum dtype type, int n_rows) {
+    lanes sums[TILE_SUMS];
+    clear_sums(sums);
+    int column = 0;
+    for (; column + LANES <= n_columns; column += LANES) {
+        look_ahead(ahead);
+        multiply_step(sums, in, weights, column, LANES, type, n_rows, TILE_OUTPUTS);
+    }
+    if (column < n_columns) {
+        multiply_step(sums, in, weights, column, n_columns - column, type, n_rows, TILE_OUTPUTS);
+    }
+
+    add_sums(out, 1, sums, n_rows, TILE_OUTPUTS);
 }
 
 /* One tile's rows against the whole panel. */
 INLINE void multiply_strip(float *sums, struct matrix in, const struct panel *panel,
-                           struct lookahead *ahead, enum dtype type, int n_rows, int n_outputs) {
-    int n_blocks = divide_up(panel->n_columns, BLOCK_COLUMNS);
-    int block_columns = round_up(divide_up(panel->n_columns, n_blocks), LANES);
+                           struct lookahead *ahead, enum dtype type, int n_rows) {
+    int block_columns = block_width(panel);
     for (int column = 0; column < panel->n_columns; column += block_columns) {
         struct matrix block = {in.data + column, in.stride};
         int n_columns = min_int(block_columns, panel->n_columns - column);
-        for (int output = 0; output < panel->n_outputs; output += n_outputs) {
+        for (int output = 0; output < panel->n_outputs; output += TILE_OUTPUTS) {
             const char *weights[TILE_OUTPUTS];
-#pragma GCC unroll 4
-            for (int j = 0; j < n_outputs; j++) {
+#pragma GCC unroll 2
+            for (int j = 0; j < TILE_OUTPUTS; j++) {
                 size_t row = min_int(output + j, panel->n_outputs - 1);
                 weights[j] = panel->data + (row * panel->n_columns + column) * element_bytes(type);
             }
-            multiply_tile(sums + output, block, weights, n_columns, ahead, type, n_rows, n_outputs);
+            multiply_tile(sums + output, block, weights, n_columns, ahead, type, n_rows);
+        }
+    }
+}
+
+/* As multiply_tile, but it prefetches a little ahead within each of its weights' streams, which
+ * have `n_left` bytes left. The same stream of the next panel starts `gap` bytes after that. */
+INLINE void stream_tile(lanes *sums, struct matrix in, const char *const *weights, int n_columns,
+                        size_t n_left, size_t gap, enum dtype type, int n_rows) {
+    int line_columns = CACHE_LINE_BYTES / (int)element_bytes(type);
+    int column = 0;
+    for (; column + line_columns <= n_columns; column += line_columns) {
+        size_t ahead = column * element_bytes(type) + STREAM_AHEAD_BYTES;
+        ahead += ahead < n_left ? 0 : gap;
+#pragma GCC unroll 4
+        for (int j = 0; j < STREAMS; j++) {
+            prefetch((uintptr_t)weights[j] + ahead);
+        }
+#pragma GCC unroll 4
+        for (int i = 0; i < line_columns; i += LANES) {
+            multiply_step(sums, in, weights, column + i, LANES, type, n_rows, STREAMS);
+        }
+    }
+    for (; column < n_columns; column += LANES) {
+        multiply_step(sums, in, weights, column, n_columns - column, type, n_rows, STREAMS);
+    }
+}
+
+/* For so few rows that memory is the limit. The panel is cut into runs of consecutive outputs, and
+ * a tile takes one output of each, so that the core reads several long streams from end to end. */
+INLINE void multiply_streams(float *out, struct matrix in, const struct panel *panel,
+                             enum dtype type, int n_rows) {
+    int run = divide_up(panel->n_outputs, STREAMS);
+    int block_columns = block_width(panel);
+    size_t row_bytes = panel->n_columns * element_bytes(type);
+    for (int output = 0; output < run; output++) {
+        for (int column = 0; column < panel->n_columns; column += block_columns) {
+            size_t offset = column * element_bytes(type);
+            const char *weights[STREAMS];
+#pragma GCC unroll 4
+            for (int j = 0; j < STREAMS; j++) {
+                size_t row = min_int(j * run + output, panel->n_outputs - 1);
+                weights[j] = panel->data + row * row_bytes + offset;
+            }
+            lanes sums[TILE_SUMS];
+            clear_sums(sums);
+            stream_tile(sums, (struct matrix){in.data + column, in.stride}, weights,
+                        min_int(block_columns, panel->n_columns - column),
+                        (run - output) * row_bytes - offset, (panel->n_outputs - run) * row_bytes,
+                        type, n_rows);
+            add_sums(out + output, run, sums, n_rows, STREAMS);
         }
     }
 }
 
 INLINE void multiply_typed(float *sums, struct matrix in, int n_rows, const struct panel *panel,
                            enum dtype type) {
+    if (n_rows == 1) {
+        multiply_streams(sums, in, panel, type, 1);
+        return;
+    }
+    if (n_rows == STREAMED_ROWS) {
+        multiply_streams(sums, in, panel, type, STREAMED_ROWS);
+        return;
+    }
+
     /* The strips share the fetching of the next panel, so that it hides behind their arithmetic. */
     size_t panel_bytes = (size_t)panel->n_outputs * panel->n_columns * element_bytes(type);
-    int step_bytes = (n_rows <= 2 ? 4 : 2) * LANES * (int)element_bytes(type);
+    int step_bytes = TILE_OUTPUTS * LANES * (int)element_bytes(type);
     struct lookahead ahead = lookahead_open((uintptr_t)panel->data + panel_bytes, panel_bytes,
                                             divide_up(step_bytes, divide_up(n_rows, TILE_ROWS)));
 
@@ -119,22 +193,22 @@ INLINE void multiply_typed(float *sums, struct matrix in, int n_rows, const stru
         struct matrix rows = {matrix_row(in, row), in.stride};
         switch (n_rows - row) {
         case 1:
-            multiply_strip(out, rows, panel, &ahead, type, 1, 4);
+            multiply_strip(out, rows, panel, &ahead, type, 1);
             break;
         case 2:
-            multiply_strip(out, rows, panel, &ahead, type, 2, 4);
+            multiply_strip(out, rows, panel, &ahead, type, 2);
             break;
         case 3:
-            multiply_strip(out, rows, panel, &ahead, type, 3, 2);
+            multiply_strip(out, rows, panel, &ahead, type, 3);
             break;
         case 4:
-            multiply_strip(out, rows, panel, &ahead, type, 4, 2);
+            multiply_strip(out, rows, panel, &ahead, type, 4);
             break;
         case 5:
-            multiply_strip(out, rows, panel, &ahead, type, 5, 2);
+            multiply_strip(out, rows, panel, &ahead, type, 5);
             break;
         default:
-            multiply_strip(out, rows, panel, &ahead, type, TILE_ROWS, 2);
+            multiply_strip(out, rows, panel, &ahead, type, TILE_ROWS);
         }
     }
 }
