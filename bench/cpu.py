@@ -1,27 +1,79 @@
 """gannet on the CPU through HTTP, beside llama.cpp on the same weights and threads.
 
-llama.cpp is timed by its own llama-batched-bench, so it pays for no HTTP or sampling, and gets the
-best of BF16 and F16 weights, with flash attention on and off. Build it for the machine with
+A shared machine's speed drifts, so the two take turns: a round runs llama.cpp on BF16 weights, then
+gannet, then llama.cpp on F16 weights, each time with flash attention on and off. Every figure is a
+median over the rounds, and llama.cpp gets the best of its four. It is timed by its own
+llama-batched-bench, so it pays for no HTTP or sampling. Build it for the machine with
 
     cmake -B build -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON
     cmake --build build --target llama-batched-bench
 """
 
-import itertools
+import ctypes
 import json
+import mmap
 import os
 import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from statistics import mean, median
 
 from bench.rows import Row
-from bench.server import BenchError, run_program, serve
+from bench.server import BenchError, Server, run_program, serve
 from bench.settings import Cases, Settings
-from bench.shapes import ALL_SHAPES, BUILD, DEVICE, checkpoint, read_shape
+from bench.shapes import ALL_SHAPES, BUILD, DEVICE, ITEM_BYTES, checkpoint, read_shape
 from bench.tables import Result
 
-THREADS = str(len(os.sched_getaffinity(0)))
-PEER_STEPS = 64
-PEER_PROMPTS = 3
+THREADS = len(os.sched_getaffinity(0))
+PROMPT_TOKENS = 512
+STEPS = 32
+LONE_ROUNDS = 5
+READ_BYTES = 1 << 30
+READS = 3
+STREAMS = 4, 8, 16
+# A core reads several streams faster than one, which leaves PyTorch's sums up to a fifth short of
+# the limit. One byte fetches its whole cache line, and an odd number of lines between the streams
+# keeps them out of each other's cache sets.
+READER = """
+void read_lines(const volatile char *data, long n_bytes, long n_streams) {
+    long part_bytes = ((n_bytes / n_streams / 64 - 1) | 1) * 64;
+    for (long offset = 0; offset < part_bytes; offset += 64)
+        for (long stream = 0; stream < n_streams; stream++)
+            (void)data[stream * part_bytes + offset];
+}
+"""
+
+
+class Memory:
+    """Far more than any cache holds, on huge pages where the system has them."""
+
+    def __init__(self) -> None:
+        source, library = BUILD / "bench/reader.c", BUILD / "bench/reader.so"
+        source.write_text(READER)
+        run_program("cc", "-O2", "-shared", "-fPIC", "-o", library, source)
+        self.read_lines = ctypes.CDLL(str(library)).read_lines
+        self.read_lines.argtypes = [ctypes.c_void_p, ctypes.c_long, ctypes.c_long]
+        self.pages = mmap.mmap(-1, READ_BYTES, flags=mmap.MAP_PRIVATE)
+        if Path("/sys/kernel/mm/transparent_hugepage").exists():
+            self.pages.madvise(mmap.MADV_HUGEPAGE)
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.pages))
+        ctypes.memset(self.address, 1, READ_BYTES)
+
+    def time_read(self, n_streams: int) -> float:
+        share = READ_BYTES // THREADS
+        start = time.perf_counter()
+        with ThreadPoolExecutor(THREADS) as pool:
+            for thread in range(THREADS):
+                pool.submit(self.read_lines, self.address + thread * share, share, n_streams)
+        return time.perf_counter() - start
+
+    def bytes_per_s(self) -> float:
+        """What all threads sustain with the number of streams that suits the machine best."""
+        return READ_BYTES / min(mean(self.time_read(n) for _ in range(READS)) for n in STREAMS)
 
 
 def find_model(model: str) -> Path:
@@ -36,39 +88,92 @@ def convert(llama_cpp: Path, folder: Path, weight_type: str) -> Path:
     path = BUILD / "checkpoints" / f"{folder.name}.{weight_type}.gguf"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(".partial")
-        flags = ["--outtype", weight_type, "--outfile", partial]
+        unfinished = path.with_suffix(".partial")
+        flags = ["--outtype", weight_type, "--outfile", unfinished]
         run_program(
             sys.executable, Path(__file__).with_name("convert.py"), llama_cpp, folder, *flags
         )
-        partial.rename(path)
+        unfinished.rename(path)
     return path
 
 
-def time_peer(llama_cpp: Path, weights: Path, flash: str, row: Row) -> float:
-    """The sequences get copies of one prompt's cache, which saves reading it for each."""
-    if row.is_prompt:
-        flags = ["-npp", ",".join([str(row.context)] * PEER_PROMPTS), "-ntg", "1"]
-    else:
-        flags = ["-npp", str(row.context - PEER_STEPS // 2), "-ntg", str(PEER_STEPS), "-pps"]
-    flags += ["-npl", str(row.batch), "-c", str(row.batch * (row.context + PEER_STEPS))]
-    flags += ["-t", THREADS, "-tb", THREADS, "-fa", flash, "--output-format", "jsonl"]
-    output = run_program(llama_cpp / "build/bin/llama-batched-bench", "-m", weights, *flags)
-    runs = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
-    if not runs:
-        raise BenchError(f"llama-batched-bench timed nothing: {output}")
-    return float(max(run["speed_pp" if row.is_prompt else "speed_tg"] for run in runs))
+class Peer:
+    """Collects llama-batched-bench's reports for one load, by setting."""
+
+    def __init__(self, llama_cpp: Path | None, folder: Path, batch: int, prompt: int) -> None:
+        self.llama_cpp = llama_cpp
+        self.folder = folder
+        # With -pps the sequences get copies of one prompt's cache, which saves reading it for each.
+        self.flags = ["-npp", prompt, "-ntg", STEPS, "-pps", "-npl", batch]
+        self.flags += ["-c", batch * (prompt + 2 * STEPS), "-t", THREADS, "-tb", THREADS]
+        self.runs: dict[str, list[Result]] = defaultdict(list)
+
+    def run(self, weight_type: str) -> None:
+        if not self.llama_cpp:
+            return
+        program = self.llama_cpp / "build/bin/llama-batched-bench"
+        weights = convert(self.llama_cpp, self.folder, weight_type)
+        for flash in "on", "off":
+            flags = ["-m", weights, "-fa", flash, "--output-format", "jsonl", *self.flags]
+            output = run_program(program, *flags)
+            lines = [line for line in output.splitlines() if line.startswith("{")]
+            if not lines:
+                raise BenchError(f"llama-batched-bench timed nothing: {output}")
+            self.runs[f"{weight_type}, flash attention {flash}"].append(json.loads(lines[0]))
+
+    def result(self, key: str) -> Result:
+        if not self.runs:
+            return {}
+        rates = {setting: [run[key] for run in runs] for setting, runs in self.runs.items()}
+        best = max(rates, key=lambda setting: median(rates[setting]))
+        return {"peer": {"tokens_per_s": median(rates[best]), "best": best, "by_setting": rates}}
 
 
-def measure_peer(llama_cpp: Path, folder: Path, row: Row) -> Result:
-    rates = {
-        f"{weight_type}, flash attention {flash}": time_peer(
-            llama_cpp, convert(llama_cpp, folder, weight_type), flash, row
-        )
-        for weight_type, flash in itertools.product(["bf16", "f16"], ["on", "off"])
-    }
-    best = max(rates, key=rates.__getitem__)
-    return {"tokens_per_s": rates[best], "best": best, "by_setting": rates}
+def summarize(rates: list[float]) -> Result:
+    return {"gannet": {"tokens_per_s": median(rates), "by_round": rates}}
+
+
+def find_limit(server: Server, row: Row, bandwidths: list[float]) -> Result:
+    """Counts the cache in the type that the server keeps it in."""
+    kv_item_bytes = 4 if json.loads(server.request("/info"))["dtype"] == "float32" else 2
+    weight_bytes = row.shape.step_bytes(0, 0)
+    kv_items = (row.step_bytes - weight_bytes) // ITEM_BYTES
+    steps_per_s = median(bandwidths) / (weight_bytes + kv_items * kv_item_bytes)
+    return {"limit_tokens_per_s": row.batch * steps_per_s, "read_bytes_per_s": bandwidths}
+
+
+def take_turns(peer: Peer, memory: Memory, measure: Callable[[], Result]) -> tuple[Result, float]:
+    """One round: gannet's result, and the bandwidth just before and after it."""
+    peer.run("bf16")
+    before = memory.bytes_per_s()
+    result = measure()
+    after = memory.bytes_per_s()
+    peer.run("f16")
+    return result, mean([before, after])
+
+
+def measure_lone(settings: Settings, server: Server, folder: Path, memory: Memory) -> Cases:
+    """Both sides read one prompt and decode after it, which gives two rows."""
+    peer = Peer(settings.llama_cpp, folder, 1, PROMPT_TOKENS)
+    measure = partial(server.load, 1, PROMPT_TOKENS, STEPS + 1)
+    rounds = [take_turns(peer, memory, measure) for _ in range(settings.size(LONE_ROUNDS))]
+
+    context = PROMPT_TOKENS + STEPS // 2
+    row = Row(f"1x{context}", read_shape(folder), 1, context, is_prompt=False)
+    limit = find_limit(server, row, [bandwidth for _, bandwidth in rounds])
+    rates = [report["window"]["tokens_per_s"] for report, _ in rounds]
+    yield row.name, summarize(rates) | limit | peer.result("speed_tg")
+    rates = [1000 * PROMPT_TOKENS / report["first_token_ms"]["p50"] for report, _ in rounds]
+    yield f"prompt{PROMPT_TOKENS}", summarize(rates) | peer.result("speed_pp")
+
+
+def measure_batch(settings: Settings, server: Server, folder: Path, memory: Memory) -> Cases:
+    """One round, since reading sixteen prompts takes long."""
+    row = Row("16x256", read_shape(folder), 16, 256, is_prompt=False)
+    peer = Peer(settings.llama_cpp, folder, row.batch, row.context - STEPS // 2)
+    result, bandwidth = take_turns(peer, memory, partial(server.measure, row))
+    limit = find_limit(server, row, [bandwidth])
+    yield row.name, {"gannet": result} | limit | peer.result("speed_tg")
 
 
 def measure_cpu(settings: Settings) -> Cases:
@@ -76,18 +181,11 @@ def measure_cpu(settings: Settings) -> Cases:
         raise BenchError("this part needs the CPU's bandwidth: set CUDA_VISIBLE_DEVICES to nothing")
     if not settings.llama_cpp:
         yield "llama.cpp", {"skipped": "--llama-cpp names no folder"}
+    memory = Memory()
+    flags = ["--device", "cpu", "--threads", str(THREADS), *settings.server_flags]
     for model in settings.cpu_models:
         folder = find_model(model)
-        shape, name = read_shape(folder), Path(model).name
-        rows = [
-            Row(f"{name}:1x512", shape, 1, 512, is_prompt=False),
-            Row(f"{name}:prompt512", shape, 1, 512, is_prompt=True),
-            Row(f"{name}:16x256", shape, 16, 256, is_prompt=False),
-        ]
-        flags = ["--device", "cpu", "--threads", THREADS, *settings.server_flags]
         with serve(folder, flags) as server:
-            for row in rows:
-                limit = row.limit(settings.read_bytes_per_s)
-                yield row.name, {"gannet": server.measure(row), "limit_tokens_per_s": limit}
-                if settings.llama_cpp:
-                    yield row.name, {"peer": measure_peer(settings.llama_cpp, folder, row)}
+            for measure in measure_lone, measure_batch:
+                for name, result in measure(settings, server, folder, memory):
+                    yield f"{Path(model).name}:{name}", result
