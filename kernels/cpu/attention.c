@@ -227,21 +227,24 @@ static struct matrix read_values(const struct unit *unit, const char *page, int 
 static void attend_page(const struct unit *unit, int base, struct matrix states) {
     const struct routines *routines = unit->routines;
     struct extent values = page_extent(unit, base, true);
+    /* Each of the three loops prefetches a share of what comes next, so memory is seldom idle. */
+    struct extent next_keys = page_extent(unit, base + PAGE_TOKENS, false);
+    int half = next_keys.n_bytes / 2;
     int first = max_int(0, unit->first_key - base);
     int end = min_int(PAGE_TOKENS, unit->end_key - base);
 
     routines->widen_transposed(unit->keys, page_extent(unit, base, false).data,
-                               unit->job->cpu->device.kv_type, end, unit->size);
+                               unit->job->cpu->device.kv_type, end, unit->size, values);
     memset(unit->scores.data, 0, unit->n_queries * sizeof(float[PAGE_TOKENS]));
     routines->accumulate(unit->scores, unit->queries, unit->keys, unit->n_queries, unit->size, end,
-                         values);
+                         (struct extent){next_keys.data, half});
     for (int i = 0; i < unit->n_queries; i++) {
         weigh_scores(unit, i, base, matrix_row(states, i));
     }
     routines->accumulate((struct matrix){states.data + STATE_SUMS, states.stride},
                          (struct matrix){unit->scores.data + first, PAGE_TOKENS},
                          read_values(unit, values.data, first, end), unit->n_queries, end - first,
-                         unit->size, page_extent(unit, base + PAGE_TOKENS, false));
+                         unit->size, (struct extent){next_keys.data + half, half});
 }
 
 /* `index` counts from the block's first visible segment. */

@@ -41,9 +41,10 @@ struct routines {
     const char *name;
 
     void (*widen)(float *to, const void *from, enum dtype type, int count);
-    /* to[column, row] = from[row, column], with zeros up to a multiple of LANES either way. */
+    /* to[column, row] = from[row, column], with zeros up to a multiple of LANES either way.
+     * Meanwhile it prefetches `upcoming`, which has the size of `from`. */
     void (*widen_transposed)(struct matrix to, const void *from, enum dtype type, int n_rows,
-                             int n_columns);
+                             int n_columns, struct extent upcoming);
 
     /* sums[row, output] = in[row] . panel[output]. Rows of `in` end in zeros up to a multiple of
      * LANES. Prefetches the bytes that follow the panel. */

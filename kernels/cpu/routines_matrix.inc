@@ -296,10 +296,16 @@ INLINE void transpose_square(struct matrix to, const char *from, size_t row_byte
 }
 
 INLINE void transpose_typed(struct matrix to, const char *from, enum dtype type, int n_rows,
-                            int n_columns) {
+                            int n_columns, struct extent upcoming) {
     size_t row_bytes = n_columns * element_bytes(type);
+    struct lookahead ahead =
+        lookahead_open((uintptr_t)upcoming.data, upcoming.n_bytes, CACHE_LINE_BYTES);
     for (int row = 0; row < n_rows; row += LANES) {
         for (int column = 0; column < n_columns; column += LANES) {
+#pragma GCC unroll 4
+            for (size_t i = 0; i < element_bytes(type) * LANES * LANES / CACHE_LINE_BYTES; i++) {
+                look_ahead(&ahead);
+            }
             struct matrix square = {matrix_row(to, column) + row, to.stride};
             const char *corner = from + row * row_bytes + column * element_bytes(type);
             if (row + LANES <= n_rows && column + LANES <= n_columns) {
@@ -312,12 +318,12 @@ INLINE void transpose_typed(struct matrix to, const char *from, enum dtype type,
 }
 
 ROUTINE void widen_transposed(struct matrix to, const void *from, enum dtype type, int n_rows,
-                              int n_columns) {
+                              int n_columns, struct extent upcoming) {
     if (type == DTYPE_BF16) {
-        transpose_typed(to, from, DTYPE_BF16, n_rows, n_columns);
+        transpose_typed(to, from, DTYPE_BF16, n_rows, n_columns, upcoming);
     } else if (type == DTYPE_F16) {
-        transpose_typed(to, from, DTYPE_F16, n_rows, n_columns);
+        transpose_typed(to, from, DTYPE_F16, n_rows, n_columns, upcoming);
     } else {
-        transpose_typed(to, from, DTYPE_F32, n_rows, n_columns);
+        transpose_typed(to, from, DTYPE_F32, n_rows, n_columns, upcoming);
     }
 }
