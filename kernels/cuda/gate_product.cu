@@ -18,6 +18,7 @@ constexpr int N_WARPGROUPS = 2;
 constexpr int N_THREADS = (1 + N_WARPGROUPS) * WARPGROUP_THREADS;
 constexpr int TILE_ROWS = 64 * N_WARPGROUPS;
 constexpr int ROWS_BYTES = TILE_ROWS * PANEL_ROW_BYTES;
+static_assert(GATE_ROW_ALIGNMENT == 2 * TILE_ROWS, "the rows of a pair of blocks");
 constexpr int BAND_ROWS = 4096;
 constexpr int RING_BYTES = 220 * 1024;
 template <int W> constexpr int STAGE_BYTES = ROWS_BYTES + 2 * W *PANEL_ROW_BYTES;
@@ -57,7 +58,8 @@ template <int W> struct gate_ring {
     }
 };
 
-/* Calls visit(first row, first output) for each of this block's tiles. */
+/* Calls visit(first row, first output) for each of this block's tiles. The last one across stays
+ * inside the matrix by overlapping the one before, and writes the same values again there. */
 template <int W, class Visit> static DEVICE void each_tile(const gate_plan &p, Visit visit) {
     const int n_teams = gridDim.x / team::n_blocks();
     for (int tile = team::index(); tile < p.n_down * p.n_across; tile += n_teams) {
@@ -65,7 +67,7 @@ template <int W, class Visit> static DEVICE void each_tile(const gate_plan &p, V
         int height = min(p.band, p.n_down - top);
         int within = tile - top * p.n_across;
         int down = (top + within % height) * team::n_blocks() + team::rank();
-        visit(down * TILE_ROWS, within / height * W);
+        visit(down * TILE_ROWS, min(within / height * W, max(0, p.problem.width - W)));
     }
 }
 
@@ -226,12 +228,13 @@ bool gate_product_suits(const card &card, const gate_problem &problem) {
 template <class T, int W>
 static void launch_gate(queue &q, const gate_problem &problem, int team_blocks, int n_down) {
     const int n_panels = problem.n_inputs / PANEL_COLUMNS;
-    gate_plan p = {panel_map(q, problem.matrix, 2 * problem.width, n_panels, W, 1),
-                   panel_map(q, problem.in, problem.n_rows, n_panels, TILE_ROWS, 1),
-                   problem,
-                   n_down,
-                   divide_up(problem.width, W),
-                   BAND_ROWS / TILE_ROWS / team_blocks};
+    gate_plan p = {
+        panel_map(q, problem.matrix, 2 * problem.width, n_panels, W, 1),
+        panel_map(q, problem.in, n_down * team_blocks * TILE_ROWS, n_panels, TILE_ROWS, 1),
+        problem,
+        n_down,
+        divide_up(problem.width, W),
+        BAND_ROWS / TILE_ROWS / team_blocks};
     int n_teams = std::min(p.n_down * p.n_across, q.card.n_multiprocessors / team_blocks);
     launch(q, gate_kernel<T, W>,
            {dim3(n_teams * team_blocks), N_THREADS,

@@ -5,6 +5,10 @@
 
 #include "kernels/cuda/launch.cuh"
 
+/* The copy engine is slow past the edge of an array, so `in` has room for a multiple of this many
+ * rows, whatever the extra ones hold. */
+constexpr int GATE_ROW_ALIGNMENT = 256;
+
 /* out[n_rows, width] = silu(in * gate^T) * (in * up^T) */
 struct gate_problem {
     enum dtype type;

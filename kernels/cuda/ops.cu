@@ -28,7 +28,7 @@ bool cuda_reserve(device *base, const workload *workload, struct error *error) {
     if (!check_sizes(w, error)) {
         return false;
     }
-    size_t n_rows = round_up<size_t>(std::max(w.max_rows, w.max_logit_rows), ROW_ALIGNMENT);
+    size_t n_rows = round_up<size_t>(std::max(w.max_rows, w.max_logit_rows), GATE_ROW_ALIGNMENT);
     size_t column_bytes = n_rows * dtype_bytes(d.activation_type);
     int packed_width = (w.heads.n_query + 2 * w.heads.n_kv) * w.heads.size;
     attention_limits limits = {w.heads, w.max_context, w.max_rows, w.max_spans};

@@ -44,7 +44,7 @@ template <int N> static DEVICE floats<N> affine(floats<N> values, float factor, 
 
 /* A row belongs to `row_lanes` lanes or, if that is 0, to the whole team. Each thread takes exp
  * against its own maximum, so one reduction and one exp an element are enough. */
-template <class T, int N_VALUES, bool IS_GENERAL>
+template <class T, int N_VALUES, bool IS_GENERAL, bool HAS_SINGLES = true>
 static __global__ void __launch_bounds__(MAX_THREADS)
     resident_kernel(const __grid_constant__ gannet_softmax_args a, unsigned n_rows, int row_lanes) {
     const int n_threads = row_lanes > 0 ? row_lanes : team::n_blocks() * blockDim.x;
@@ -60,7 +60,7 @@ static __global__ void __launch_bounds__(MAX_THREADS)
     const softmax_row<T, IS_GENERAL> row(a, n_rows, row_index);
     constexpr int N = N_VALUES / VECTOR<T>;
     vector_floats<T> values[N];
-    floats<2> singles = row.load_singles(thread);
+    floats<2> singles = HAS_SINGLES ? row.load_singles(thread) : floats<2>{-INFINITY, -INFINITY};
     /* A mask is read again for the next head, so x gives way to it. */
     row.template load<IS_GENERAL ? reuse::NEVER : reuse::NORMAL>(values, thread, n_threads);
 
@@ -70,7 +70,9 @@ static __global__ void __launch_bounds__(MAX_THREADS)
     for (int j = 0; j < N; j++) {
         take_max(own.max, values[j]);
     }
-    take_exp(own.sum, singles, finite_shift(own.max), a.is_log);
+    if (HAS_SINGLES) {
+        take_exp(own.sum, singles, finite_shift(own.max), a.is_log);
+    }
 #pragma unroll
     for (int j = 0; j < N; j++) {
         take_exp(own.sum, values[j], finite_shift(own.max), a.is_log);
@@ -85,7 +87,9 @@ static __global__ void __launch_bounds__(MAX_THREADS)
     for (int j = 0; j < N; j++) {
         row.store(affine(values[j], factor, offset), thread + j * n_threads);
     }
-    row.store_singles(affine(singles, factor, offset), a.is_log ? -INFINITY : 0.0F, thread);
+    if (HAS_SINGLES) {
+        row.store_singles(affine(singles, factor, offset), a.is_log ? -INFINITY : 0.0F, thread);
+    }
 }
 
 /* Where two_pass_kernel reads its vectors. Shared memory holds values unwidened and needs few
@@ -164,9 +168,13 @@ static void launch_short(queue &q, const gannet_softmax_args &a, unsigned n_rows
     while (lanes < WARP_LANES && lanes * 16 < n_values) {
         lanes *= 2;
     }
+    /* In the shortest rows, looking for single elements is a good part of the work. */
+    const bool is_whole = !IS_GENERAL && n_values == a.length && a.valid_lengths == nullptr &&
+                          !a.is_causal && (uintptr_t)a.out % VECTOR_BYTES == 0;
     launch(q,
-           n_values <= lanes * 16 ? resident_kernel<T, 16, IS_GENERAL>
-                                  : resident_kernel<T, 32, IS_GENERAL>,
+           n_values > lanes * 16 ? resident_kernel<T, 32, IS_GENERAL>
+           : is_whole            ? resident_kernel<T, 16, false, false>
+                                 : resident_kernel<T, 16, IS_GENERAL>,
            {dim3(divide_up<unsigned>(n_rows, N_THREADS / lanes)), N_THREADS}, a, n_rows, lanes);
 }
 
