@@ -17,7 +17,7 @@ from bench.shapes import BUILD, DEVICE
 from bench.tables import Result
 
 START_TIMEOUT_S = 180
-LOAD_TIMEOUT_S = 90 if DEVICE == "cuda" else 3600
+LOAD_TIMEOUT_S = 600 if DEVICE == "cuda" else 3600
 REPLY_TIMEOUT_S = 60
 FIRST_BODY = json.dumps({"inputs": "a", "parameters": {"max_new_tokens": 1}})
 LEAST_WINDOW_STEPS = 128

@@ -39,6 +39,9 @@ for group in "$@"; do
         ;;
     test)
         need check pkg-config --exists check
+        # torch.compile builds against Python.h.
+        need python3-dev python3 -c \
+            'import sysconfig; open(sysconfig.get_path("include") + "/Python.h")'
         need_pip
         ;;
     bench)

@@ -1,5 +1,6 @@
 """The Makefile and scripts, run against stand-ins for nvcc, the driver and the package manager."""
 
+import itertools
 import os
 import shutil
 import subprocess
@@ -100,18 +101,19 @@ def test_a_changed_flag_rebuilds_and_nothing_else_does(tmp_path):
 
 @pytest.mark.parametrize("racecheck_status", [0, 1])
 def test_every_gpu_stage_runs_and_any_failure_counts(tmp_path, tools, racecheck_status):
-    for build in "full", "sm80":
-        suite = tmp_path / build / "tests/unit/test_ops_x"
-        stand_in(suite, f'echo "ran {build} $TEST_DEVICE $TEST_QUICK"')
+    names = ["attention", "draws", "layers", "sample"]
+    for build, name in itertools.product(["full", "sm80"], names):
+        suite = tmp_path / build / f"tests/unit/test_ops_{name}"
+        stand_in(suite, f'echo "ran {build} {name} $TEST_DEVICE $TEST_QUICK"')
         suite.with_suffix(".c.o").touch()
     stand_in(tools / "compute-sanitizer", f'"$5"; [ "$2" = memcheck ] || exit {racecheck_status}')
     stand_in(tools / "python3", 'echo "ran $*"')
     result = run("scripts/test-gpu.sh", tmp_path / "full", tmp_path / "sm80", path=tools)
     assert [line.strip() for line in result.stdout.splitlines() if line.startswith("ran ")] == [
-        "ran full cuda",
-        "ran full cuda 1",
-        "ran full cuda 1",
-        "ran sm80 cuda",
+        *(f"ran full {name} cuda" for name in names),
+        *2 * [f"ran full {name} cuda 1" for name in names if name != "draws"],
+        *(f"ran sm80 {name} cuda" for name in names),
+        "ran -m pytest tests/gpu/test_library.py",
         "ran -m pytest tests/gpu",
     ]
     assert result.returncode == racecheck_status

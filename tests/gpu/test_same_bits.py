@@ -8,11 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 
 import pytest
+import torch
 from target import SHAPES, SMALL_SHAPE, at_once, serve, vocabulary_of
 
 import reference
 from harness import wait_until
 
+LARGE_SHAPES = ["qwen2.5-7b", "llama-3.1-8b"]
+LARGE_SHAPE_BYTES = 44e9
 N_TOKENS = 16
 # Decoding takes each of these across a boundary at which attention may cut its keys.
 PROMPT_LENGTHS = [250, 1018, 4090]
@@ -106,6 +109,11 @@ def score(server, answers):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_alone_in_batches_and_as_a_prompt(shape, shape_folder, report):
+    if (
+        shape in LARGE_SHAPES
+        and torch.cuda.get_device_properties().total_memory < LARGE_SHAPE_BYTES
+    ):
+        pytest.skip("this shape needs a card of 48 GB")
     folder = shape_folder(shape)
     vocabulary = vocabulary_of(folder)
     prompts = [reference.random_prompt(length, vocabulary) for length in PROMPT_LENGTHS]
