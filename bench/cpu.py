@@ -31,6 +31,7 @@ from bench.tables import Result
 THREADS = len(os.sched_getaffinity(0))
 PROMPT_TOKENS = 512
 STEPS = 32
+TRIAL_STEPS = 512  # a tiny model takes too little time over fewer
 LONE_ROUNDS = 5
 READ_BYTES = 1 << 30
 READS = 3
@@ -155,10 +156,11 @@ def take_turns(peer: Peer, memory: Memory, measure: Callable[[], Result]) -> tup
 def measure_lone(settings: Settings, server: Server, folder: Path, memory: Memory) -> Cases:
     """Both sides read one prompt and decode after it, which gives two rows."""
     peer = Peer(settings.llama_cpp, folder, 1, PROMPT_TOKENS)
-    measure = partial(server.load, 1, PROMPT_TOKENS, STEPS + 1)
+    steps = TRIAL_STEPS if settings.is_trial else STEPS
+    measure = partial(server.load_together, 1, PROMPT_TOKENS, steps + 1)
     rounds = [take_turns(peer, memory, measure) for _ in range(settings.size(LONE_ROUNDS))]
 
-    context = PROMPT_TOKENS + STEPS // 2
+    context = PROMPT_TOKENS + steps // 2
     row = Row(f"1x{context}", read_shape(folder), 1, context, is_prompt=False)
     limit = find_limit(server, row, [bandwidth for _, bandwidth in rounds])
     rates = [report["window"]["tokens_per_s"] for report, _ in rounds]

@@ -21,6 +21,7 @@ LOAD_TIMEOUT_S = 600 if DEVICE == "cuda" else 3600
 REPLY_TIMEOUT_S = 60
 FIRST_BODY = json.dumps({"inputs": "a", "parameters": {"max_new_tokens": 1}})
 LEAST_WINDOW_STEPS = 128
+WINDOW_TRIES = 10
 PROMPT_REQUESTS = 8
 WARM_UP_TOKENS = 48
 
@@ -106,6 +107,14 @@ class Server:
         report: Result = json.loads(run_program(BUILD / "bench/load", *flags))
         return report | {"options": options}
 
+    def load_together(self, clients: int, prompt: int, answer: int, **more: float) -> Result:
+        """A load that has a window. A tiny model can finish within one time slice of the system,
+        which leaves nothing to time."""
+        for _ in range(WINDOW_TRIES):
+            if (report := self.load(clients, prompt, answer, **more))["window"] is not None:
+                return report
+        raise BenchError(f"the {clients} streams were never seen all decoding at once")
+
     def measure(self, row: Row, **sampling: float) -> Result:
         if row.batch > self.max_batch:
             raise BenchError(f"{row.name} needs a --max-batch above {self.max_batch}")
@@ -117,9 +126,7 @@ class Server:
             budgets = self.step_tokens, self.mixed_tokens
             prompt, answer = decode_lengths(row.batch, row.context, *budgets)
             self.load(row.batch, 4, WARM_UP_TOKENS, **sampling)  # has the batch's graph recorded
-            report = self.load(row.batch, prompt, answer, **sampling)
-            if report["window"] is None:
-                raise BenchError(f"the {row.batch} streams were never all decoding at once")
+            report = self.load_together(row.batch, prompt, answer, **sampling)
             rate = report["window"]["tokens_per_s"]
         return {
             "tokens_per_s": rate,
