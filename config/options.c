@@ -32,6 +32,8 @@ struct option {
 static const struct option OPTIONS[] = {
     {"model", "FOLDER|ID", "HuggingFaceTB/SmolLM2-135M-Instruct", OPTION_TEXT,
      offsetof(struct options, model), 0, 0, "A checkpoint's folder, or its Hugging Face Hub id."},
+    {"chat-template", "FILE", NULL, OPTION_TEXT, offsetof(struct options, chat_template), 0, 0,
+     "A Jinja template that turns messages into a prompt, in place of the model's own."},
     {"host", "ADDRESS", "127.0.0.1", OPTION_TEXT, offsetof(struct options, host), 0, 0,
      "Where to listen; 0.0.0.0 or :: opens the server to other machines."},
     {"port", "N", "8080", OPTION_INTEGER, offsetof(struct options, port), 0, 65535,

@@ -19,6 +19,7 @@ struct options {
     enum command command;
     char *config; /* NULL without a file */
     char *model;
+    char *chat_template; /* NULL for the model's own */
     char *host;
     int port;
     char *device;

@@ -16,6 +16,7 @@ struct completion completion_new(void) {
 }
 
 void completion_free(struct completion *completion) {
+    cJSON_Delete(completion->messages);
     buffer_free(&completion->text);
     free(completion->prompt.ids);
     free(completion->biases);
@@ -24,6 +25,16 @@ void completion_free(struct completion *completion) {
         buffer_free(&completion->stops[i]);
     }
     free(completion->stops);
+}
+
+bool completion_render(struct completion *completion, const struct served_model *model,
+                       struct error *error) {
+    bool ok =
+        chat_template_render(model->chat_template, completion->messages, &completion->text, error);
+    cJSON_Delete(completion->messages);
+    completion->messages = NULL;
+    completion->is_rendered = true;
+    return ok;
 }
 
 static bool check_token(int32_t id, const char *place, int vocabulary, struct error *error) {
@@ -47,9 +58,9 @@ static bool prepare_prompt(struct completion *completion, const struct served_mo
     struct token_list *prompt = &completion->prompt;
     struct buffer *text = &completion->text;
     if (text->length > 0) {
+        struct encode_options options = {.add_special_tokens = !completion->is_rendered};
         struct encoding encoding;
-        if (!tokenizer_encode(model->tokenizer, text->data, text->length,
-                              (struct encode_options){.add_special_tokens = true}, &encoding,
+        if (!tokenizer_encode(model->tokenizer, text->data, text->length, options, &encoding,
                               error)) {
             return false;
         }

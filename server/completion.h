@@ -6,6 +6,7 @@
 #include "base/buffer.h"
 #include "engine/engine.h"
 #include "engine/model/model.h"
+#include "engine/text/chat_template.h"
 #include "engine/text/text_stream.h"
 
 enum {
@@ -19,6 +20,7 @@ enum {
 struct served_model {
     const char *name;
     const struct tokenizer *tokenizer;
+    const struct chat_template *chat_template;
     const struct engine_info *info;
     int default_max_tokens;
 };
@@ -31,6 +33,8 @@ struct token_list {
 /* Owns all that it points to. A dialect fills it within the limits above and in request.h, with
  * no negative id; what depends on the model is left to completion_prepare. */
 struct completion {
+    cJSON *messages;          /* from messages_read, until they are rendered into `text` */
+    bool is_rendered;         /* `text` spells its own special tokens */
     struct buffer text;       /* the prompt, unless it came as ids */
     struct token_list prompt; /* once prepared, what the model reads */
     int truncate;             /* keep this many of the prompt's last tokens; 0 is off */
@@ -57,6 +61,10 @@ struct completion {
 struct completion completion_new(void);
 void completion_free(struct completion *completion);
 
+/* Comes before completion_prepare if there are messages. Only the template's caps bound its time,
+ * however short they are. */
+bool completion_render(struct completion *completion, const struct served_model *model,
+                       struct error *error);
 /* Tokenizes, fills in defaults and checks all that request.h asks. Slow for a long prompt. */
 bool completion_prepare(struct completion *completion, const struct served_model *model,
                         struct error *error);

@@ -22,6 +22,10 @@ static void *open_tokenizer(void *context) {
 }
 
 static void open_folder(struct loader *loader, const char *folder) {
+    loader->chat_template = chat_template_open(folder, loader->chat_template_path, &loader->error);
+    if (loader->chat_template == NULL) {
+        return;
+    }
     struct tokenizer_opening opening = {.folder = folder};
     pthread_t thread;
     REQUIRE(pthread_create(&thread, NULL, open_tokenizer, &opening) == 0);

@@ -7,17 +7,20 @@
 #include <stdatomic.h>
 
 #include "engine/engine.h"
+#include "engine/text/chat_template.h"
 #include "engine/text/tokenizer.h"
 #include "server/loop.h"
 
 struct loader {
     /* Set by the caller. */
     const char *model;
+    const char *chat_template_path; /* NULL for the model's own */
     struct engine_options options;
     struct loop *loop;
     struct task done; /* posted when the results are set */
 
-    /* The results, which the caller closes. If either is NULL, `error` says why. */
+    /* The results, which the caller closes. If any is NULL, `error` says why. */
+    struct chat_template *chat_template;
     struct engine *engine;
     struct tokenizer *tokenizer;
     struct error error;

@@ -119,6 +119,7 @@ static void on_loaded(void *context) {
     program->service.model = (struct served_model){
         .name = program->options->model,
         .tokenizer = loader->tokenizer,
+        .chat_template = loader->chat_template,
         .info = engine_info(loader->engine),
         .default_max_tokens = program->options->max_new_tokens,
     };
@@ -161,6 +162,7 @@ static void start_service(struct program *program) {
     };
     struct loader *loader = &program->loader;
     loader->model = program->options->model;
+    loader->chat_template_path = program->options->chat_template;
     loader->options = engine_options_from(program->options);
     loader->options.on_events = relay_on_events;
     loader->options.context = program->service.relay;
@@ -193,6 +195,9 @@ static void stop_service(struct program *program) {
     relay_free(program->service.relay);
     if (program->loader.tokenizer != NULL) {
         tokenizer_close(program->loader.tokenizer);
+    }
+    if (program->loader.chat_template != NULL) {
+        chat_template_close(program->loader.chat_template);
     }
 }
 

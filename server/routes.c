@@ -75,7 +75,8 @@ static void refuse(struct exchange *exchange, const struct route *route, enum fa
 
 /* ---- Bodies ---- */
 
-/* A POST on its way. read_body may run on a worker, and so leaves the exchange alone. */
+/* A POST on its way. Reading and preparing it may run on a worker, and so leave the exchange alone.
+ */
 struct post {
     const struct service *service;
     const struct route *route;
@@ -101,7 +102,7 @@ static bool read_object(struct post *post, const cJSON *body) {
         return post->route->post(body, model, &post->answer, &post->error);
     }
     order->reply = order->dialect->read(body, &order->completion, &post->error);
-    return order->reply != NULL && completion_prepare(&order->completion, model, &post->error);
+    return order->reply != NULL;
 }
 
 static void read_body(void *context) {
@@ -115,6 +116,26 @@ static void read_body(void *context) {
                             : error_prefix(&post->error, "cannot read the body as JSON");
     post->failure = body != NULL ? FAILURE_INVALID : FAILURE_BAD_JSON;
     cJSON_Delete(body);
+}
+
+static void prepare_order(void *context) {
+    struct post *post = context;
+    const struct served_model *model = &post->service->model;
+    struct completion *completion = &post->order.completion;
+    if (post->order.reply == NULL || atomic_load(&post->is_abandoned)) {
+        return;
+    }
+    if (completion->messages != NULL && !completion_render(completion, model, &post->error)) {
+        post->ok = false;
+        post->failure = FAILURE_TEMPLATE;
+        return;
+    }
+    post->ok = completion_prepare(completion, model, &post->error);
+}
+
+static void read_and_prepare(void *context) {
+    read_body(context);
+    prepare_order(context);
 }
 
 static void submit(struct post *post) {
@@ -157,6 +178,12 @@ static void abandon_post(void *context) {
     atomic_store(&post->is_abandoned, true);
 }
 
+static void hand_to_worker(struct post *post, void (*work)(void *context)) {
+    post->job = (struct job){.work = work, .done = {.run = finish_post, .context = post}};
+    http_on_gone(post->exchange, abandon_post, post);
+    workers_run(post->service->workers, &post->job);
+}
+
 static void start_post(const struct service *service, const struct route *route,
                        struct exchange *exchange, struct buffer *body) {
     struct post *post = memory_new(1, sizeof(*post));
@@ -166,14 +193,18 @@ static void start_post(const struct service *service, const struct route *route,
     post->body = *body;
     *body = (struct buffer){0};
     post->order = (struct order){.dialect = route->dialect, .completion = completion_new()};
-    if (post->body.length <= MAX_INLINE_BODY_BYTES) {
-        read_body(post);
-        finish_post(post);
+    if (post->body.length > MAX_INLINE_BODY_BYTES) {
+        hand_to_worker(post, read_and_prepare);
         return;
     }
-    post->job = (struct job){.work = read_body, .done = {.run = finish_post, .context = post}};
-    http_on_gone(exchange, abandon_post, post);
-    workers_run(service->workers, &post->job);
+    read_body(post);
+    if (post->ok && post->order.completion.messages != NULL) {
+        /* A template can be slow on the shortest conversation. */
+        hand_to_worker(post, prepare_order);
+        return;
+    }
+    prepare_order(post);
+    finish_post(post);
 }
 
 /* ---- Dispatch ---- */

@@ -1,5 +1,5 @@
 /* Which path does what, and a body's way from bytes to an answer or an order. Called on the loop's
- * thread; a large body is read by a worker. */
+ * thread; a worker reads a large body, and renders any messages. */
 #ifndef GANNET_SERVER_ROUTES_H
 #define GANNET_SERVER_ROUTES_H
 

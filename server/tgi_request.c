@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "server/messages.h"
 
 static const double MAX_TEMPERATURE = 1e6;
 static const double MIN_REPETITION_PENALTY = 0.001;
@@ -12,6 +13,7 @@ static const double MAX_PENALTY = 2;
 
 enum field {
     INPUTS,
+    MESSAGES,
     STREAM,
     MAX_NEW_TOKENS,
     MIN_TOKENS,
@@ -45,6 +47,7 @@ enum field {
 static const struct field_name NAMES[] = {
     {"inputs", INPUTS},
     {"prompt", INPUTS},
+    {"messages", MESSAGES},
     {"stream", STREAM},
     {"max_new_tokens", MAX_NEW_TOKENS},
     {"max_tokens", MAX_NEW_TOKENS},
@@ -98,8 +101,18 @@ static bool gather(const cJSON *body, const struct fields *fields, struct error 
 
 static bool read_prompt(const cJSON *const *values, struct completion *completion,
                         struct error *error) {
-    if (values[INPUTS] == NULL) {
-        return error_set(error, "inputs is missing: give the prompt as {\"inputs\": \"text\"}");
+    if (values[INPUTS] == NULL && values[MESSAGES] == NULL) {
+        return error_set(error, "inputs is missing: give the prompt as {\"inputs\": \"text\"}, "
+                                "or a conversation as messages");
+    }
+    if (values[INPUTS] != NULL && values[MESSAGES] != NULL) {
+        return error_set(error, "give either %s or messages, not both", values[INPUTS]->string);
+    }
+    if (values[MESSAGES] != NULL) {
+        completion->messages = messages_read(values[MESSAGES], error);
+        if (completion->messages == NULL) {
+            return false;
+        }
     }
     return fields_read_prompt(values[INPUTS], completion, error) &&
            json_int(values[TRUNCATE], 1, INT_MAX, &completion->truncate, error);
