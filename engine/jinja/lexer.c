@@ -229,6 +229,7 @@ const struct lexeme *jinja_lex(struct task *task, struct span source) {
             lex_tag(&lexer, tag[1] == '%');
         }
     }
-    emit(&lexer, LEXEME_END, 0);
+    struct lexeme *last = emit(&lexer, LEXEME_END, 0);
+    last->next = last;
     return first;
 }

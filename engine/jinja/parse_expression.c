@@ -213,7 +213,7 @@ struct node *jinja_parse_filter(struct parser *parser, struct node *subject) {
 
 static struct node *parse_test(struct parser *parser, struct node *subject) {
     bool negated = jinja_accept(parser, "not");
-    bool has_brackets = parser->at->next && jinja_spells(parser->at->next->text, "(");
+    bool has_brackets = jinja_spells(parser->at->next->text, "(");
     struct node *node = jinja_parse_filter(parser, subject);
     node->kind = NODE_TEST;
     bool sees_name = parser->at->kind == LEXEME_NAME && !jinja_sees(parser, "else") &&

@@ -69,7 +69,7 @@ struct parser {
     bool in_loop;
 };
 
-/* lexer.c. The list ends with a LEXEME_END. */
+/* lexer.c. The list ends with a LEXEME_END, which is its own `next`. */
 const struct lexeme *jinja_lex(struct task *task, struct span source);
 
 /* parse_expression.c. A `word` is a name or a symbol. */
