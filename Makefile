@@ -183,7 +183,8 @@ test:
 	@$(MAKE) unit
 	@echo 'The same suites under ASan and UBSan:'
 	@$(MAKE) $(SANITIZED) unit
-	BUILD_DIR=$(BUILD)/sanitized $(PYTHON) -m pytest tests/test_http*.py tests/test_tokenizer.py
+	BUILD_DIR=$(BUILD)/sanitized $(PYTHON) -m pytest tests/test_http*.py tests/test_tokenizer.py \
+		tests/test_jinja.py
 	BUILD_DIR=$(BUILD) $(PYTHON) -m pytest --ignore tests/gpu
 
 test-gpu:
