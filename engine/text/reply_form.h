@@ -1,0 +1,39 @@
+/* How a model writes its turn of a chat: reasoning, content and tool calls. Any thread. */
+#ifndef GANNET_ENGINE_TEXT_REPLY_FORM_H
+#define GANNET_ENGINE_TEXT_REPLY_FORM_H
+
+#include "base/json.h"
+#include "engine/grammar/rules.h"
+#include "engine/text/text_stream.h"
+
+enum tool_form {
+    TOOL_FORM_NONE,
+    TOOL_FORM_HERMES, /* Qwen's too */
+    TOOL_FORM_LLAMA,
+    TOOL_FORM_MISTRAL,
+};
+
+enum reasoning {
+    REASONING_NONE,
+    REASONING_POSSIBLE, /* the reply may begin with <think> */
+    REASONING_BEGUN,    /* the prompt ends inside <think> */
+};
+
+struct reply_form {
+    enum tool_form tools;
+    enum reasoning reasoning;
+};
+
+/* Recognises the form from a template's source and the prompt that it rendered. */
+struct reply_form reply_form_find(struct text_view source, struct text_view prompt);
+
+/* One call or, with `allows_many`, several, of `tools`: an array of OpenAI's {"type": "function",
+ * "function": {"name", "parameters"}}. A `name` that is not NULL picks one of them. */
+bool reply_form_calls(struct reply_form form, struct rules *rules,
+                      const struct tokenizer *tokenizer, const cJSON *tools, const char *name,
+                      bool allows_many, term *out, struct error *error);
+/* `answer`, after whatever reasoning the form allows. */
+term reply_form_after_reasoning(struct reply_form form, struct rules *rules,
+                                const struct tokenizer *tokenizer, term answer);
+
+#endif
