@@ -277,27 +277,39 @@ static void post(struct engine *engine, struct command command) {
     pthread_cond_signal(&engine->wake);
 }
 
-enum submit_result engine_submit(struct engine *engine, const struct request *request) {
-    struct sequence *sequence = sequence_new(request);
+/* The caller holds the lock. */
+static void accept_sequence(struct engine *engine, struct sequence *sequence) {
+    if (engine->n_open++ == 0) {
+        engine->progress_seconds = system_seconds();
+    }
+    uint64_t *id = memory_copy(&sequence->request.id, 1, sizeof(*id));
+    REQUIRE(tsearch(id, &engine->places, compare_ids) != NULL);
+    engine->n_places++;
+    post(engine, (struct command){.sequence = sequence});
+}
+
+enum submit_result engine_submit(struct engine *engine, const struct request *requests,
+                                 int n_requests) {
+    struct command *adds = memory_new(n_requests, sizeof(*adds));
+    for (int i = 0; i < n_requests; i++) {
+        adds[i].sequence = sequence_new(&requests[i]);
+    }
+    int64_t max_places = (int64_t)engine->info.max_batch + engine->info.max_queue;
     enum submit_result result = SUBMIT_ACCEPTED;
     pthread_mutex_lock(&engine->lock);
     if (engine->status.failed || engine->is_closing) {
         result = SUBMIT_FAILED;
-    } else if (engine->n_places >= (int64_t)engine->info.max_batch + engine->info.max_queue) {
+    } else if (engine->n_places + n_requests > max_places) {
         result = SUBMIT_QUEUE_FULL;
-    } else {
-        if (engine->n_open++ == 0) {
-            engine->progress_seconds = system_seconds();
-        }
-        uint64_t *id = memory_copy(&request->id, 1, sizeof(*id));
-        REQUIRE(tsearch(id, &engine->places, compare_ids) != NULL);
-        engine->n_places++;
-        post(engine, (struct command){.sequence = sequence});
+    }
+    for (int i = 0; i < n_requests && result == SUBMIT_ACCEPTED; i++) {
+        accept_sequence(engine, adds[i].sequence);
     }
     pthread_mutex_unlock(&engine->lock);
-    if (result != SUBMIT_ACCEPTED) {
-        sequence_free(sequence);
+    for (int i = 0; i < n_requests && result != SUBMIT_ACCEPTED; i++) {
+        sequence_free(adds[i].sequence);
     }
+    free(adds);
     return result;
 }
 

@@ -74,8 +74,9 @@ void engine_close(struct engine *engine);
 const struct engine_info *engine_info(const struct engine *engine);
 struct engine_status engine_status(struct engine *engine);
 
-/* Copies the request. One that is not accepted gets no event. */
-enum submit_result engine_submit(struct engine *engine, const struct request *request);
+/* Copies the requests, and accepts all or none. One that is not accepted gets no event. */
+enum submit_result engine_submit(struct engine *engine, const struct request *requests,
+                                 int n_requests);
 /* Frees the request's place in the queue at once, though tokens may still arrive before its last
  * event. Harmless for a request that has ended. */
 void engine_cancel(struct engine *engine, uint64_t request_id);

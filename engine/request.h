@@ -9,6 +9,8 @@ enum {
     REQUEST_MAX_STOP_TOKENS = 64,
 };
 
+struct grammar;
+
 /* The caller has checked it against these limits and the engine's: every id is in the vocabulary,
  * n_prompt and max_tokens are at least 1, and their sum is at most max_context. */
 struct request {
@@ -19,6 +21,9 @@ struct request {
     int min_tokens;    /* stop tokens are banned until this many have been generated */
     bool score_prompt; /* report the logprob of every prompt token but the first */
     struct sampling sampling;
+    float typical_p; /* 0 is off; see sample_filter */
+    /* Optional; the engine takes a share. Stop tokens are allowed only where its text may end. */
+    struct grammar *grammar;
     const struct token_bias *biases; /* each token at most once */
     int n_biases;
     const int32_t *stop_tokens; /* each at most once; the model's EOS ids only if listed here */
@@ -36,8 +41,10 @@ enum finish {
     FINISH_NONE,
     FINISH_LENGTH,
     FINISH_STOP_TOKEN,
+    FINISH_GRAMMAR, /* this token completes the grammar's text */
     FINISH_CANCELLED,
-    FINISH_BAD_LOGITS, /* they were not finite, or the biases left no token */
+    FINISH_BAD_LOGITS,    /* they were not finite, or the biases and grammar left no token */
+    FINISH_GRAMMAR_LIMIT, /* a mask took more work or memory than a grammar may use */
     FINISH_DEVICE_FAULT,
 };
 

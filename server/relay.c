@@ -103,7 +103,7 @@ enum submit_result relay_submit(struct relay *relay, struct engine *engine,
                                 const struct served_model *model, const struct order *order,
                                 struct exchange *exchange) {
     struct request request = completion_request(&order->completion, ++relay->last_id);
-    enum submit_result result = engine_submit(engine, &request);
+    enum submit_result result = engine_submit(engine, &request, 1);
     if (result == SUBMIT_ACCEPTED) {
         struct entry *entry = memory_new(1, sizeof(*entry));
         entry->id = request.id;

@@ -21,7 +21,7 @@ static int next_chained;
 
 static enum submit_result submit(int id, int max_tokens) {
     trial_init(&trials[id], id, 10 + id, max_tokens);
-    return engine_submit(engine, &trials[id].request);
+    return engine_submit(engine, &trials[id].request, 1);
 }
 
 static void on_events(void *context, const struct event *events, size_t n_events) {
