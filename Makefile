@@ -99,6 +99,8 @@ $(BUILD)/%.c.o: %.c $(BUILD)/settings/c
 # Before version 12, GCC's -O2 leaves loops scalar.
 $(BUILD)/kernels/dtype.c.o: private C_FLAGS += -ftree-vectorize
 
+$(BUILD)/server/assets.c.o: server/page.html docs/openapi.json
+
 $(BUILD)/%.cu.o: %.cu $(BUILD)/settings/cuda
 	@mkdir -p $(@D); echo "NVCC $@"
 	@$(NVCC) $(NVCC_FLAGS) -MMD -MP -c -o $@ $<
