@@ -6,6 +6,16 @@
 #include "engine/grammar/rules.h"
 #include "engine/text/text_stream.h"
 
+/* Each may be a special token, another added token or plain text. */
+#define MARKER_THINK "<think>"
+#define MARKER_THINK_END "</think>"
+#define MARKER_HERMES "<tool_call>"
+#define MARKER_HERMES_END "</tool_call>"
+#define MARKER_LLAMA "<|python_tag|>"
+#define MARKER_MISTRAL "[TOOL_CALLS]"
+#define MARKER_MISTRAL_ID "[CALL_ID]"
+#define MARKER_MISTRAL_ARGUMENTS "[ARGS]"
+
 enum tool_form {
     TOOL_FORM_NONE,
     TOOL_FORM_HERMES, /* Qwen's too */
@@ -22,6 +32,7 @@ enum reasoning {
 struct reply_form {
     enum tool_form tools;
     enum reasoning reasoning;
+    bool marks_arguments; /* Mistral's later spelling, name[ARGS]{...} */
 };
 
 /* Recognises the form from a template's source and the prompt that it rendered. */
