@@ -20,6 +20,8 @@ cJSON *json_parse(const char *text, size_t n_bytes, struct json_limits limits, s
 /* A file whose top level is an object, under limits that fit a large tokenizer.json. Messages
  * start with the path. */
 cJSON *json_read_file(const char *path, struct error *error);
+/* The same, with messages that leave the path out. */
+cJSON *json_read_unnamed_file(const char *path, struct error *error);
 
 /* NULL if `object` is NULL or no object, or the key is missing or null. The tree keeps every member
  * of a repeated key, and this gives the last, as Python's json does. */

@@ -332,7 +332,7 @@ static bool read_file(const char *path, struct buffer *text, struct error *error
                   error_set(error, "the file is larger than %d MiB", MAX_FILE_MIB));
 }
 
-cJSON *json_read_file(const char *path, struct error *error) {
+cJSON *json_read_unnamed_file(const char *path, struct error *error) {
     struct json_limits limits = {.max_depth = MAX_FILE_DEPTH, .max_values = MAX_FILE_VALUES};
     struct buffer text = {0};
     cJSON *tree =
@@ -345,6 +345,13 @@ cJSON *json_read_file(const char *path, struct error *error) {
         error_set(error, "the top level must be a JSON object");
         cJSON_Delete(tree);
     }
-    error_prefix(error, "%s", path);
     return NULL;
+}
+
+cJSON *json_read_file(const char *path, struct error *error) {
+    cJSON *tree = json_read_unnamed_file(path, error);
+    if (!tree) {
+        error_prefix(error, "%s", path);
+    }
+    return tree;
 }

@@ -17,4 +17,8 @@ void jinja_free(struct jinja *jinja);
 bool jinja_render(const struct jinja *jinja, const cJSON *variables, struct buffer *out,
                   struct error *error);
 
+/* How many bytes of UTF-8 Python's lstrip and rstrip would drop. */
+size_t jinja_leading_space(const char *text, size_t n_bytes);
+size_t jinja_trailing_space(const char *text, size_t n_bytes);
+
 #endif

@@ -3,6 +3,7 @@
 #include <string.h>
 #include <utf8proc.h>
 
+#include "engine/jinja/jinja.h"
 #include "engine/jinja/task.h"
 
 enum {
@@ -68,36 +69,54 @@ bool jinja_is_space(int character) {
            property->bidi_class == UTF8PROC_BIDI_CLASS_S;
 }
 
-static bool is_stripped(struct task *task, struct span text, size_t *offset,
-                        const struct span *set) {
+static bool is_stripped(struct span text, size_t *offset, const struct span *set) {
     size_t start = *offset;
     int character = jinja_next_character(text, offset);
-    jinja_spend(task, 1);
-    return set ? jinja_find(task, *set, jinja_cut(text, start, *offset), 0) != SIZE_MAX
+    return set ? memmem(set->data, set->length, text.data + start, *offset - start) != NULL
                : jinja_is_space(character);
 }
 
-struct span jinja_strip(struct task *task, struct span text, const struct span *set,
-                        enum side side) {
-    while ((side & SIDE_LEFT) && text.length > 0) {
-        size_t offset = 0;
-        if (!is_stripped(task, text, &offset, set)) {
-            break;
-        }
-        text = jinja_cut(text, offset, text.length);
+static size_t count_leading(struct span text, const struct span *set) {
+    size_t n_bytes = 0;
+    for (size_t offset = 0; offset < text.length && is_stripped(text, &offset, set);) {
+        n_bytes = offset;
     }
-    while ((side & SIDE_RIGHT) && text.length > 0) {
-        size_t last = text.length - 1;
+    return n_bytes;
+}
+
+static size_t count_trailing(struct span text, const struct span *set) {
+    size_t stop = text.length;
+    while (stop > 0) {
+        size_t last = stop - 1;
         while (last > 0 && (text.data[last] & 0xC0) == 0x80) {
             last--;
         }
         size_t offset = last;
-        if (!is_stripped(task, text, &offset, set)) {
+        if (!is_stripped(text, &offset, set)) {
             break;
         }
-        text.length = last;
+        stop = last;
     }
-    return text;
+    return text.length - stop;
+}
+
+size_t jinja_leading_space(const char *text, size_t n_bytes) {
+    return count_leading((struct span){text, n_bytes}, NULL);
+}
+
+size_t jinja_trailing_space(const char *text, size_t n_bytes) {
+    return count_trailing((struct span){text, n_bytes}, NULL);
+}
+
+struct span jinja_strip(struct task *task, struct span text, const struct span *set,
+                        enum side side) {
+    /* Each character may be sought in the whole set. */
+    jinja_spend(task, set ? set->length / SEARCHED_BYTES_PER_STEP * text.length : 0);
+    size_t start = side & SIDE_LEFT ? count_leading(text, set) : 0;
+    text = jinja_cut(text, start, text.length);
+    size_t n_trailing = side & SIDE_RIGHT ? count_trailing(text, set) : 0;
+    jinja_spend(task, start + n_trailing);
+    return jinja_cut(text, 0, text.length - n_trailing);
 }
 
 size_t jinja_find(struct task *task, struct span text, struct span part, size_t start) {
