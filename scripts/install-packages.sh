@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: install-packages.sh GROUP...   where a group is build, run, cuda, test, bench or lint.
+# Usage: install-packages.sh GROUP...   where a group is build, run, cuda, test, browser, bench or lint.
 # Installs the Debian or Ubuntu packages that those groups lack. It looks for what a package
 # provides, not for its name, so tools that were installed another way count.
 set -euo pipefail
@@ -43,6 +43,12 @@ for group in "$@"; do
         need python3-dev python3 -c \
             'import sysconfig; open(sysconfig.get_path("include") + "/Python.h")'
         need_pip
+        ;;
+    browser)
+        # Ubuntu has no such package, and there the page's tests say that they are skipped.
+        if grep -qsx ID=debian /etc/os-release; then
+            need chromium-headless-shell hash chromium-headless-shell
+        fi
         ;;
     bench)
         need wrk hash wrk
