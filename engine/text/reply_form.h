@@ -39,7 +39,8 @@ struct reply_form {
 struct reply_form reply_form_find(struct text_view source, struct text_view prompt);
 
 /* One call or, with `allows_many`, several, of `tools`: an array of OpenAI's {"type": "function",
- * "function": {"name", "parameters"}}. A `name` that is not NULL picks one of them. */
+ * "function": {"name", "parameters"}}. A `name` that is not NULL picks one of them. Llama's form
+ * has one call at most, and TOOL_FORM_NONE is taken for Hermes', which any tokenizer can spell. */
 bool reply_form_calls(struct reply_form form, struct rules *rules,
                       const struct tokenizer *tokenizer, const cJSON *tools, const char *name,
                       bool allows_many, term *out, struct error *error);
