@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: install-packages.sh GROUP...   where a group is build, run, cuda, test, browser, bench or lint.
+# Usage: install-packages.sh GROUP...   of build, run, cuda, test, browser, bench and lint.
 # Installs the Debian or Ubuntu packages that those groups lack. It looks for what a package
 # provides, not for its name, so tools that were installed another way count.
 set -euo pipefail
