@@ -27,6 +27,8 @@ enum {
     TOKEN_FROM_HISTORY = -1,
     NO_SLOT = -1,
     NO_TOKEN = -1,
+    NO_MASK = -1,
+    MASK_WORD_BITS = 32,
 };
 
 struct device;
@@ -149,8 +151,9 @@ struct attention_mask {
 
 /* ---- Sampling ---- */
 
-/* Applied in this order: penalties, biases, temperature, top-k, top-p (over what top-k left),
- * min-p, the draw. Tokens rank by value, ties going to the lowest id, and the best always stays. */
+/* Applied in this order: penalties, mask, biases, temperature, top-k, top-p (over what top-k left),
+ * min-p, typical-p, the draw. Tokens rank by value, ties going to the lowest id, and only typical-p
+ * can drop the best. */
 struct sampling {
     uint64_t seed;
     float repetition_penalty; /* 1 is off; divides positive logits of all tokens so far, multiplies
@@ -183,6 +186,13 @@ struct sample_row {
     int32_t n_biases;
 };
 
+/* What a row has beyond the sample_row, whose layout the public library fixes. */
+struct sample_filter {
+    int32_t mask; /* which of the batch's, or NO_MASK */
+    /* 0 is off. A token stays if those whose surprise lies nearer the entropy hold less. */
+    float typical_p;
+};
+
 /* Logprobs are the log-softmax of the raw logits. */
 struct token_logprob {
     int32_t token;
@@ -201,6 +211,8 @@ struct sample_batch {
     const struct sample_row *rows;
     const struct token_bias *biases;
     struct history history;
+    const struct sample_filter *filters; /* optional: [n_rows] */
+    const uint32_t *masks; /* mask_words() each; bit i % 32 of word i / 32 allows token i */
 };
 
 /* ---- The table ---- */
@@ -244,6 +256,10 @@ struct ops {
 
 static inline int logits_stride(int vocabulary) {
     return (vocabulary + LOGITS_ALIGNMENT - 1) / LOGITS_ALIGNMENT * LOGITS_ALIGNMENT;
+}
+
+static inline int mask_words(int vocabulary) {
+    return (vocabulary + MASK_WORD_BITS - 1) / MASK_WORD_BITS;
 }
 
 #endif

@@ -151,6 +151,14 @@ static void keep_best(struct draw *draw, bool by_mass, int64_t target) {
     draw->kept[draw->n_kept++] = open[0];
 }
 
+static void keep_share(struct draw *draw, float share) {
+    int64_t total = 0;
+    for (int i = 0; i < draw->n_kept; i++) {
+        total += token_mass(draw, draw->kept[i]);
+    }
+    keep_best(draw, true, (int64_t)fmax(1, ceil((double)total * share)));
+}
+
 /* Top-k and top-p, over the tokens that have any weight. */
 static void truncate_draw(struct draw *draw, const struct sampling *sampling) {
     draw->n_kept = 0;
@@ -162,11 +170,39 @@ static void truncate_draw(struct draw *draw, const struct sampling *sampling) {
         keep_best(draw, false, sampling->top_k);
     }
     if (sampling->top_p < 1) {
-        int64_t total = 0;
-        for (int i = 0; i < draw->n_kept; i++) {
-            total += token_mass(draw, draw->kept[i]);
+        keep_share(draw, sampling->top_p);
+    }
+}
+
+/* Ranks the tokens that min-p leaves anew, by how near their log-weight lies to the mean. */
+static void keep_typical(struct draw *draw, float min_weight, float typical_p) {
+    double total = 0;
+    double moment = 0;
+    int n_left = 0;
+    for (int i = 0; i < draw->n_kept; i++) {
+        int32_t token = draw->kept[i];
+        float weight = draw->weights[token];
+        if (weight >= min_weight) {
+            draw->spare[n_left++] = token;
+            total += weight;
+            moment += (double)weight * logf(weight);
         }
-        keep_best(draw, true, (int64_t)fmax(1, ceil((double)total * sampling->top_p)));
+    }
+    for (int32_t token = 0; token < draw->vocabulary; token++) {
+        draw->values[token] = -INFINITY;
+    }
+    for (draw->n_kept = 0; draw->n_kept < n_left; draw->n_kept++) {
+        int32_t token = draw->spare[draw->n_kept];
+        draw->kept[draw->n_kept] = token;
+        draw->values[token] = -fabsf(logf(draw->weights[token]) - (float)(moment / total));
+    }
+    keep_share(draw, typical_p);
+    /* Tokens that tie with the last one stay too. */
+    float edge = draw->values[draw->kept[draw->n_kept - 1]];
+    draw->n_kept = 0;
+    for (int32_t token = 0; token < draw->vocabulary; token++) {
+        draw->kept[draw->n_kept] = token;
+        draw->n_kept += draw->values[token] >= edge;
     }
 }
 
@@ -191,11 +227,24 @@ static int32_t race(const struct draw *draw, uint64_t key, float min_weight) {
     return winner;
 }
 
-static int32_t choose(struct draw *draw, const struct sample_batch *batch,
-                      const struct sample_row *row, const float *logits) {
+static void apply_mask(const struct draw *draw, const uint32_t *mask) {
+    for (int32_t token = 0; token < draw->vocabulary; token++) {
+        bool is_allowed = mask[token / MASK_WORD_BITS] >> token % MASK_WORD_BITS & 1;
+        draw->values[token] = is_allowed ? draw->values[token] : -INFINITY;
+    }
+}
+
+static int32_t choose(struct draw *draw, const struct sample_batch *batch, int index,
+                      const float *logits) {
+    const struct sample_row *row = &batch->rows[index];
     const struct sampling *sampling = &row->sampling;
+    struct sample_filter filter =
+        batch->filters != NULL ? batch->filters[index] : (struct sample_filter){NO_MASK, 0};
     memcpy(draw->values, logits, draw->vocabulary * sizeof *logits);
     apply_penalties(draw, row, batch->history.tokens + (size_t)row->slot * batch->history.stride);
+    if (filter.mask != NO_MASK) {
+        apply_mask(draw, batch->masks + (size_t)filter.mask * mask_words(draw->vocabulary));
+    }
     for (int i = 0; i < row->n_biases; i++) {
         const struct token_bias *bias = &batch->biases[row->first_bias + i];
         draw->values[bias->token] = fminf(draw->values[bias->token] + bias->bias, FLT_MAX);
@@ -211,7 +260,11 @@ static int32_t choose(struct draw *draw, const struct sample_batch *batch,
     draw->routines->exponentiate(draw->weights, draw->values, peak, sampling->temperature,
                                  draw->vocabulary);
     truncate_draw(draw, sampling);
-    return race(draw, random_key(sampling->seed, row->position), fminf(sampling->min_p, 1));
+    float min_weight = fminf(sampling->min_p, 1);
+    if (filter.typical_p > 0) {
+        keep_typical(draw, min_weight, fminf(filter.typical_p, 1));
+    }
+    return race(draw, random_key(sampling->seed, row->position), min_weight);
 }
 
 static void sample_row(const void *context, int index, int thread) {
@@ -232,7 +285,7 @@ static void sample_row(const void *context, int index, int thread) {
     bool is_drawn = row->scored_token == NO_TOKEN;
     int32_t token = NO_TOKEN;
     if (!isnan(log_total)) {
-        token = is_drawn ? choose(&draw, job->batch, row, logits) : row->scored_token;
+        token = is_drawn ? choose(&draw, job->batch, index, logits) : row->scored_token;
     }
     result->chosen.token = token;
     result->chosen.logprob = token == NO_TOKEN ? 0 : logits[token] - peak - log_total;

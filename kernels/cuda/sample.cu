@@ -1,4 +1,4 @@
-/* Penalties, mask, softmax, top-k, top-p, min-p and the draw in one kernel, with no sort.
+/* Penalties, mask, softmax, top-k, top-p, min-p, typical-p and the draw in one kernel.
  *
  * A team owns a row. On Hopper it is a cluster that reads the logits once and keeps them in shared
  * memory, a fixed chunk to a block; elsewhere it is one block working in global scratch. One row is
@@ -10,104 +10,8 @@
  * the kept tokens and is one of them, so it is exactly the kept tokens' winner. */
 #include "kernels/cuda/sample.cuh"
 
-#include "kernels/cuda/softmax_math.cuh"
+#include "kernels/cuda/sample_cuts.cuh"
 #include "kernels/random.h"
-
-constexpr int N_THREADS = 512;
-constexpr int CLUSTER_BLOCKS = 8;
-constexpr int VECTOR = 4;
-constexpr int DIGIT_BITS = 8;
-constexpr int N_DIGITS = 1 << DIGIT_BITS;
-constexpr uint32_t LAST_TOKEN = UINT32_MAX;
-
-/* A place in the order of tokens: by value, ties going to the lowest id. */
-struct ranked {
-    float value;
-    uint32_t token;
-
-    static DEVICE ranked lowest() {
-        return {-INFINITY, LAST_TOKEN};
-    }
-
-    DEVICE bool is_above(ranked other) const {
-        return (value > other.value) | ((value == other.value) & (token < other.token));
-    }
-
-    static DEVICE ranked best(ranked a, ranked b) {
-        return a.is_above(b) ? a : b;
-    }
-
-    /* The same order as an integer. Adding zero makes -0 into +0. */
-    DEVICE uint64_t key() const {
-        uint32_t bits = __float_as_uint(value + 0.0F);
-        return (uint64_t)(bits ^ ((int32_t)bits >> 31 | 0x80000000U)) << 32 | ~token;
-    }
-
-    /* A key below that of -inf gives NaN, which is above nothing and so is no floor. */
-    static DEVICE ranked of_key(uint64_t key) {
-        uint32_t bits = key >> 32;
-        return {__uint_as_float(bits ^ ((int32_t)~bits >> 31 | 0x80000000U)), ~(uint32_t)key};
-    }
-};
-
-struct team_memory {
-    float4 slots[2][CLUSTER_BLOCKS * N_THREADS / WARP_LANES];
-    int block_counts[2][N_DIGITS];
-    int team_counts[N_DIGITS];
-};
-
-/* One block's part of a row. Outside the penalties and biases, a thread touches only its own
- * values, so passes need no barrier between them. */
-struct chunk {
-    team_memory &shared;
-    const float *logits; /* from the chunk's first token, as `values` is */
-    float *values;
-    int first_token;
-    int n_tokens;
-    int n_reductions = 0;
-
-    /* Tokens past the end read as -inf. */
-    DEVICE floats<VECTOR> raw_at(int at) const {
-        floats<VECTOR> vector = {};
-        if (at < n_tokens) {
-            vector = load_floats<VECTOR>(logits + at);
-        }
-#pragma unroll
-        for (int i = 0; i < VECTOR; i++) {
-            vector.at[i] = at + i < n_tokens ? vector.at[i] : -INFINITY;
-        }
-        return vector;
-    }
-
-    /* Visits this thread's vectors, with their first tokens, from the lowest id up. */
-    template <bool IS_RAW = false, class Visit> DEVICE void each_vector(Visit visit) const {
-#pragma unroll 2
-        for (int at = threadIdx.x * VECTOR; at < n_tokens; at += N_THREADS * VECTOR) {
-            visit(IS_RAW ? raw_at(at) : load_floats<VECTOR>(values + at),
-                  (uint32_t)(first_token + at));
-        }
-    }
-
-    template <bool IS_RAW = false, class Visit> DEVICE void each(Visit visit) const {
-        each_vector<IS_RAW>([&](const floats<VECTOR> &vector, uint32_t first) {
-#pragma unroll
-            for (int i = 0; i < VECTOR; i++) {
-                visit(ranked{vector.at[i], first + i});
-            }
-        });
-    }
-
-    DEVICE float *find(int32_t token) const {
-        return (unsigned)(token - first_token) < (unsigned)n_tokens ? values + token - first_token
-                                                                    : nullptr;
-    }
-
-    template <class Value, class Merge>
-    DEVICE Value reduce(Value value, Value identity, Merge merge) {
-        static_assert(sizeof(Value) <= sizeof(float4), "a slot holds it");
-        return team_reduce(value, identity, (Value *)shared.slots[n_reductions++ % 2], merge);
-    }
-};
 
 /* Leaves in each value's place 1 if the token has been seen, plus 2 for each time generated. */
 static DEVICE void count_history(const chunk &c, const sample_row &row, struct history history) {
@@ -140,9 +44,9 @@ static DEVICE float penalize(float logit, int count, const sampling &options) {
     return logit;
 }
 
-/* Fills the values with the penalized and biased logits. Returns this thread's part of the raw
- * logits' normalizer. */
-static DEVICE normalizer load_values(const chunk &c, const sample_row &row,
+/* Fills the values with the penalized, masked and biased logits. Returns this thread's part of the
+ * raw logits' normalizer. */
+static DEVICE normalizer load_values(const chunk &c, const sample_row &row, const uint32_t *mask,
                                      const sample_batch &batch) {
     constexpr int IN_FLIGHT = 5;
     constexpr int STRIDE = N_THREADS * VECTOR;
@@ -175,6 +79,11 @@ static DEVICE normalizer load_values(const chunk &c, const sample_row &row,
             store_floats(to, vectors[j]);
         }
     }
+    if (mask != nullptr) {
+        drop_tokens(c, [&](ranked token) {
+            return (mask[token.token / MASK_WORD_BITS] >> token.token % MASK_WORD_BITS & 1) == 0;
+        });
+    }
     if (row.n_biases > 0) {
         __syncthreads();
         for (int i = threadIdx.x; i < row.n_biases; i += N_THREADS) {
@@ -186,69 +95,6 @@ static DEVICE normalizer load_values(const chunk &c, const sample_row &row,
         __syncthreads();
     }
     return raw;
-}
-
-struct digit_choice {
-    int digit;
-    int n_above; /* tokens with a higher digit */
-    int n_equal;
-};
-
-/* The digit that holds the token of this rank, counted from 1. Every warp works it out. */
-static DEVICE digit_choice choose_digit(const int *counts, int rank) {
-    constexpr int LANE_DIGITS = N_DIGITS / WARP_LANES;
-    const int lane = threadIdx.x % WARP_LANES;
-    const int highest = N_DIGITS - 1 - lane * LANE_DIGITS;
-    int own = 0;
-#pragma unroll
-    for (int i = 0; i < LANE_DIGITS; i++) {
-        own += counts[highest - i];
-    }
-    int through = lanes_running_sum(own);
-    int owner = __ffs(__ballot_sync(ALL_LANES, through >= rank)) - 1;
-    digit_choice choice = {__shfl_sync(ALL_LANES, highest, owner),
-                           __shfl_sync(ALL_LANES, through - own, owner), 0};
-    for (;; choice.digit--) {
-        choice.n_equal = counts[choice.digit];
-        if (choice.n_above + choice.n_equal >= rank) {
-            return choice;
-        }
-        choice.n_above += choice.n_equal;
-    }
-}
-
-/* A floor with exactly k tokens at or above it, by radix selection on integer counts. */
-static DEVICE ranked top_k_floor(const chunk &c, int k) {
-    uint64_t prefix = 0;
-    for (int shift = 64 - DIGIT_BITS;; shift -= DIGIT_BITS) {
-        int *counts = c.shared.block_counts[shift / DIGIT_BITS % 2];
-        if (threadIdx.x < N_DIGITS) {
-            counts[threadIdx.x] = 0;
-        }
-        __syncthreads();
-        c.each([&](ranked token) {
-            uint64_t digit = (token.key() ^ prefix) >> shift;
-            if (digit < N_DIGITS) {
-                atomicAdd(counts + digit, 1);
-            }
-        });
-        team::sync();
-        if (threadIdx.x < N_DIGITS) {
-            int total = 0;
-#pragma unroll CLUSTER_BLOCKS
-            for (int rank = 0; rank < team::n_blocks(); rank++) {
-                total += team::in_block(counts, rank)[threadIdx.x];
-            }
-            c.shared.team_counts[threadIdx.x] = total;
-        }
-        __syncthreads();
-        digit_choice choice = choose_digit(c.shared.team_counts, k);
-        prefix |= (uint64_t)choice.digit << shift;
-        k -= choice.n_above;
-        if (k == choice.n_equal) {
-            return ranked::of_key(prefix);
-        }
-    }
 }
 
 /* log2 of an exponential variate. Near 0, where winners lie, 1 - unit would lose its digits. */
@@ -320,19 +166,23 @@ static DEVICE contender find_contender(const chunk &c, const sample_row &row, fl
     return own;
 }
 
-static DEVICE uint32_t draw(chunk &c, const sample_row &row, int vocabulary, ranked best) {
+static DEVICE uint32_t draw(chunk &c, const sample_row &row, float typical_p, int vocabulary,
+                            ranked best) {
     const sampling &options = row.sampling;
     const float scale = fminf(LOG2_E / options.temperature, FLT_MAX);
     ranked floor = ranked::lowest();
     if (options.top_k > 0 && options.top_k < vocabulary) {
         floor = top_k_floor(c, options.top_k);
     }
+    if (typical_p > 0.0F) {
+        keep_typical(c, {best.value, scale}, options, floor, typical_p);
+    }
     float mass_limit = -1.0F;
     for (;;) {
         contender found = c.reduce(find_contender(c, row, best.value, scale, floor),
                                    contender::none(), contender::merge);
         const ranked winner = {found.value, found.perturbed.token};
-        if (options.top_p >= 1.0F || winner.token == best.token) {
+        if (options.top_p >= 1.0F || typical_p > 0.0F || winner.token == best.token) {
             return winner.token;
         }
         if (mass_limit < 0.0F) {
@@ -383,12 +233,17 @@ struct alignas(16) summary {
 };
 
 static __global__ void __launch_bounds__(N_THREADS, 2)
-    sample_kernel(const __grid_constant__ sample_problem p, int stride, int chunk_tokens) {
+    sample_kernel(const __grid_constant__ sample_problem p, int stride, int n_mask_words,
+                  int chunk_tokens) {
     __shared__ team_memory shared;
     extern __shared__ __align__(16) float on_chip[];
     team::sync(); /* no block writes to another that has yet to start */
     take_turn();
     const sample_row row = p.batch.rows[blockIdx.y];
+    const sample_filter filter =
+        p.batch.filters != nullptr ? p.batch.filters[blockIdx.y] : sample_filter{NO_MASK, 0.0F};
+    const uint32_t *mask =
+        filter.mask != NO_MASK ? p.batch.masks + (size_t)filter.mask * n_mask_words : nullptr;
     const float *logits = p.logits + (size_t)blockIdx.y * stride;
     const int first = team::rank() * chunk_tokens;
     float *values =
@@ -397,7 +252,7 @@ static __global__ void __launch_bounds__(N_THREADS, 2)
                max(0, min(chunk_tokens, p.vocabulary - first))};
 
     const summary none = {normalizer::empty(), ranked::lowest()};
-    summary all = {load_values(c, row, p.batch), ranked::lowest()};
+    summary all = {load_values(c, row, mask, p.batch), ranked::lowest()};
     c.each([&](ranked token) { all.best = token.value > all.best.value ? token : all.best; });
     all = c.reduce(all, none, summary::merge);
 
@@ -408,7 +263,7 @@ static __global__ void __launch_bounds__(N_THREADS, 2)
     if (is_sound) {
         token = is_drawn ? all.best.token : row.scored_token;
         if (is_drawn && row.sampling.temperature > 0.0F) {
-            token = draw(c, row, p.vocabulary, all.best);
+            token = draw(c, row, filter.typical_p, p.vocabulary, all.best);
         }
         report_top(c, row.sampling.n_top_logprobs, all.raw, result.top);
     }
@@ -448,5 +303,6 @@ void sample_run(queue &q, const sample_problem &problem) {
         shape.shared_bytes = chunk_tokens * sizeof(float);
         placed.scratch = nullptr;
     }
-    launch(q, sample_kernel, shape, placed, logits_stride(problem.vocabulary), chunk_tokens);
+    launch(q, sample_kernel, shape, placed, logits_stride(problem.vocabulary),
+           mask_words(problem.vocabulary), chunk_tokens);
 }

@@ -64,11 +64,15 @@ static int count_kept(const struct exact_draw *draw, const struct sampling *samp
 }
 
 struct exact_draw exact_draw(const struct sample_row *row, const float *logits, int vocabulary,
-                             const struct token_bias *biases, const int32_t *history) {
+                             const struct token_bias *biases, const int32_t *history,
+                             const uint32_t *mask) {
     const struct sampling *sampling = &row->sampling;
     struct exact_draw draw = {.ranked = memory_new(vocabulary, sizeof *draw.ranked)};
     for (int i = 0; i < vocabulary; i++) {
         draw.ranked[i] = (struct ranked_token){i, logits[i]};
+        if (mask != NULL && (mask[i / MASK_WORD_BITS] & 1U << i % MASK_WORD_BITS) == 0) {
+            draw.ranked[i].value = -INFINITY;
+        }
     }
     penalize(draw.ranked, vocabulary, row, history);
     for (int i = 0; i < row->n_biases; i++) {
@@ -84,6 +88,47 @@ struct exact_draw exact_draw(const struct sample_row *row, const float *logits, 
     draw.n_sure = count > 1 ? count_kept(&draw, sampling, count, 1 - SLACK) : count;
     draw.n_possible = count > 1 ? count_kept(&draw, sampling, count, 1 + SLACK) : count;
     return draw;
+}
+
+static int compare_distances(const void *left, const void *right, void *mean) {
+    double a = fabs(((const struct ranked_token *)left)->value - *(double *)mean);
+    double b = fabs(((const struct ranked_token *)right)->value - *(double *)mean);
+    return a != b ? (a > b) - (a < b) : compare_ranks(left, right);
+}
+
+/* How many of the first `count` it takes to hold this mass, with those that tie with the last. */
+static int count_holding(const struct exact_draw *draw, const struct sampling *sampling, int count,
+                         double mass) {
+    int n_kept = 0;
+    for (; n_kept < count; n_kept++) {
+        if (n_kept > 0 && mass <= 0 &&
+            draw->ranked[n_kept].value != draw->ranked[n_kept - 1].value) {
+            break;
+        }
+        mass -= exp(log_weight(draw, sampling, n_kept));
+    }
+    return n_kept;
+}
+
+void exact_keep_typical(struct exact_draw *draw, const struct sampling *sampling,
+                        double typical_p) {
+    int count = draw->n_possible;
+    if (count < 2) {
+        return;
+    }
+    double total = 0;
+    double mean = 0;
+    for (int i = 0; i < count; i++) {
+        total += exp(log_weight(draw, sampling, i));
+        mean += exp(log_weight(draw, sampling, i)) * draw->ranked[i].value;
+    }
+    mean /= total;
+    double best = draw->ranked[0].value;
+    qsort_r(draw->ranked, count, sizeof *draw->ranked, compare_distances, &mean);
+    total *= exp((best - draw->ranked[0].value) / sampling->temperature);
+    const double slack = 10 * SLACK;
+    draw->n_sure = count_holding(draw, sampling, count, total * typical_p * (1 - slack));
+    draw->n_possible = count_holding(draw, sampling, count, total * typical_p * (1 + slack));
 }
 
 double exact_score(const struct exact_draw *draw, const struct sample_row *row, int rank) {

@@ -17,9 +17,12 @@ struct exact_draw {
     int n_possible;
 };
 
-/* `biases` and `history` are the row's own. */
+/* `biases`, `history` and `mask` are the row's own; the mask is optional. */
 struct exact_draw exact_draw(const struct sample_row *row, const float *logits, int vocabulary,
-                             const struct token_bias *biases, const int32_t *history);
+                             const struct token_bias *biases, const int32_t *history,
+                             const uint32_t *mask);
+/* Narrows a draw by typical-p, and ranks its tokens from the most typical on. */
+void exact_keep_typical(struct exact_draw *draw, const struct sampling *sampling, double typical_p);
 /* The Gumbel score of the token at a rank: the largest wins. */
 double exact_score(const struct exact_draw *draw, const struct sample_row *row, int rank);
 /* NaN for a row that must fail. */

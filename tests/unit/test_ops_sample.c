@@ -21,6 +21,7 @@ enum {
 };
 
 static const double NEAR_TIE = 1e-3;
+static const float TYPICAL_P = 0.4F;
 
 enum logits_kind {
     LOGITS_PLAIN, /* normal, under a few leaders that the history and the biases name */
@@ -39,6 +40,9 @@ enum extra {
     EXTRA_BIASES,
     EXTRA_BAN_LEADERS,
     EXTRA_SCORED,
+    EXTRA_MASK, /* allows half the tokens, and has biases too */
+    EXTRA_EMPTY_MASK,
+    EXTRA_TYPICAL, /* under a mask */
 };
 
 struct recipe {
@@ -61,6 +65,7 @@ static const struct recipe RECIPES[] = {
     {"NaN",                      LOGITS_NAN,      1,      5,    0.9F,  0,    {1}, 0},
     {"everything",               LOGITS_PLAIN,    1.5F,   50,   0.8F,  0.02F, {1.25F, 0.125F, 0.5F},
      EXTRA_BIASES},
+    {"typical, every cut",       LOGITS_PLAIN,    2,      40,   0.9F,  0.02F, {1}, EXTRA_TYPICAL},
     {"scored",                   LOGITS_PLAIN,    0.5F,   3,    0.5F,  0,    {2, 1, 1}, EXTRA_SCORED},
     {"tied, top-k 7",            LOGITS_TIED,     1,      7,    1,     0,    {1}, 0},
     {"min-p 0.1",                LOGITS_PLAIN,    1,      0,    1,     0.1F, {1}, 0},
@@ -91,6 +96,12 @@ static const struct recipe RECIPES[] = {
     {"huge logits",              LOGITS_HUGE,     1,      30,   0.95F, 0,    {1}, 0},
     {"-inf, top-k past the rest", LOGITS_SPARSE,  1,      30,   1,     0,    {1}, 0},
     {"-inf, top-p",              LOGITS_SPARSE,   1,      0,    0.7F,  0,    {1.25F}, EXTRA_BIASES},
+    {"mask, greedy",             LOGITS_PLAIN,    0,      0,    1,     0,    {1.25F}, EXTRA_MASK},
+    {"mask, top-k and top-p",    LOGITS_PLAIN,    2,      30,   0.9F,  0,    {1}, EXTRA_MASK},
+    {"empty mask",               LOGITS_PLAIN,    1,      0,    1,     0,    {1}, EXTRA_EMPTY_MASK},
+    {"typical",                  LOGITS_PLAIN,    1,      0,    1,     0,    {1}, EXTRA_TYPICAL},
+    {"typical, tied",            LOGITS_TIED,     1,      0,    1,     0,    {1}, EXTRA_TYPICAL},
+    {"typical, temperature 1e-5", LOGITS_PLAIN,   1e-5F,  0,    1,     0,    {1}, EXTRA_TYPICAL},
     {"+inf",                     LOGITS_INFINITE, 0,      0,    1,     0,    {1}, 0},
     {"NaN, scored",              LOGITS_NAN,      0,      0,    1,     0,    {1}, EXTRA_SCORED},
     {"all -inf",                 LOGITS_NONE,     1,      0,    1,     0,    {1}, 0},
@@ -116,7 +127,7 @@ static const struct sample_case CASES[] = {
     {{"vocabulary of 50,257", 0}, 50257, 20, 19, 20},
     {{"vocabulary of 151,936", 0}, 151936, 9, 0, 9},
     {{"vocabulary of 32,768, every recipe", CASE_GPU_ONLY}, 32768, 80, 0, 80},
-    {{"vocabulary of 151,936, 256 rows", CASE_GPU_ONLY}, 151936, 256, 9, 30},
+    {{"vocabulary of 151,936, 256 rows", CASE_GPU_ONLY}, 151936, 256, 9, 37},
 };
 
 /* Row i has slot n_rows - 1 - i. */
@@ -128,6 +139,8 @@ struct world {
     float *logits;
     struct sample_row *rows;
     struct token_bias *biases;
+    struct sample_filter *filters;
+    uint32_t *masks;
     int32_t *history;
     struct exact_draw *draws;
 };
@@ -147,6 +160,11 @@ static int32_t *history_of(const struct world *world, const struct sample_row *r
     return world->history + (size_t)row->slot * HISTORY_STRIDE;
 }
 
+static uint32_t *mask_of(const struct world *world, int row) {
+    int mask = world->filters[row].mask;
+    return mask == NO_MASK ? NULL : world->masks + (size_t)mask * mask_words(world->vocabulary);
+}
+
 static bool world_open(struct world *world, struct rig *rig, int vocabulary, int n_rows) {
     size_t stride = logits_stride(vocabulary);
     *world = (struct world){
@@ -157,6 +175,8 @@ static bool world_open(struct world *world, struct rig *rig, int vocabulary, int
         .logits = rig_host(rig, n_rows * stride, sizeof(float)),
         .rows = rig_host(rig, n_rows, sizeof(struct sample_row)),
         .biases = rig_host(rig, n_rows * MAX_BIASES, sizeof(struct token_bias)),
+        .filters = rig_host(rig, n_rows, sizeof(struct sample_filter)),
+        .masks = rig_host(rig, n_rows * mask_words(vocabulary), sizeof(uint32_t)),
         .history = rig_host(rig, n_rows * HISTORY_STRIDE, sizeof(int32_t)),
         .draws = rig_host(rig, n_rows, sizeof(struct exact_draw)),
     };
@@ -211,9 +231,17 @@ static void add_extra(struct world *world, struct sample_row *row, enum extra ex
     for (int i = 0; extra == EXTRA_BAN_LEADERS && i < N_LEADERS; i++) {
         add_bias(world, row, leaders[i], -INFINITY);
     }
-    for (int i = 0; extra == EXTRA_BIASES && i < MAX_BIASES; i++) {
+    for (int i = 0; (extra == EXTRA_BIASES || extra == EXTRA_MASK) && i < MAX_BIASES; i++) {
         int32_t token = i % 64 == 0 ? leaders[i / 64] : rig_below(rig, world->vocabulary);
         add_bias(world, row, token, i % 5 == 4 ? -INFINITY : grid_normal(rig, 3));
+    }
+}
+
+static void add_filter(struct world *world, int index, enum extra extra) {
+    int mask = extra >= EXTRA_MASK ? world->rows[index].slot : NO_MASK;
+    world->filters[index] = (struct sample_filter){mask, extra == EXTRA_TYPICAL ? TYPICAL_P : 0};
+    for (int i = 0; mask != NO_MASK && i < mask_words(world->vocabulary); i++) {
+        mask_of(world, index)[i] = extra == EXTRA_EMPTY_MASK ? 0 : random_key(index, i);
     }
 }
 
@@ -253,6 +281,7 @@ static void make_row(struct world *world, int index, const struct recipe *recipe
             is_leader ? leaders[rig_below(rig, N_LEADERS)] : rig_below(rig, vocabulary);
     }
     add_extra(world, row, recipe->extra, leaders);
+    add_filter(world, index, recipe->extra);
 }
 
 /* Gives the row the seed, of many, under which `token` has the most luck. */
@@ -276,7 +305,10 @@ static struct launch launch_open(const struct world *world, int n_rows) {
         .batch = {n_rows,
                   rig_untouched(rig, n_rows * sizeof *world->rows),
                   rig_upload(rig, world->biases, n_slots * MAX_BIASES * sizeof *world->biases),
-                  {rig_untouched(rig, n_slots * HISTORY_STRIDE * sizeof(int32_t)), HISTORY_STRIDE}},
+                  {rig_untouched(rig, n_slots * HISTORY_STRIDE * sizeof(int32_t)), HISTORY_STRIDE},
+                  rig_untouched(rig, n_rows * sizeof *world->filters),
+                  rig_upload(rig, world->masks,
+                             n_slots * mask_words(world->vocabulary) * sizeof *world->masks)},
         .logits = rig_rows(rig, n_rows, world->stride, DTYPE_F32),
         .results = rig_pinned(rig, (n_rows + 1) * sizeof(struct sample_result)),
     };
@@ -327,6 +359,8 @@ static void launch_run(const struct world *world, struct launch *launch,
     struct rig *rig = world->rig;
     size_t n_rows = launch->batch.n_rows;
     rig_copy(rig, (void *)launch->batch.rows, world->rows + first, n_rows * sizeof *world->rows);
+    rig_copy(rig, (void *)launch->batch.filters, world->filters + first,
+             n_rows * sizeof *world->filters);
     rig_copy(rig, launch->logits, world->logits + first * world->stride,
              n_rows * world->stride * sizeof(float));
     rig_copy(rig, launch->batch.history.tokens, world->history,
@@ -480,8 +514,12 @@ static void run_case(struct rig *rig, const void *test_case) {
         const struct sample_row *row = &world.rows[i];
         const float *logits = world.logits + i * world.stride;
         if (i < test->n_judged && !isnan(exact_log_total(logits, test->vocabulary))) {
-            world.draws[i] = exact_draw(row, logits, test->vocabulary,
-                                        world.biases + row->first_bias, history_of(&world, row));
+            world.draws[i] =
+                exact_draw(row, logits, test->vocabulary, world.biases + row->first_bias,
+                           history_of(&world, row), mask_of(&world, i));
+            if (world.filters[i].typical_p > 0) {
+                exact_keep_typical(&world.draws[i], &row->sampling, TYPICAL_P);
+            }
         }
     }
     struct launch whole = launch_open(&world, test->n_rows);

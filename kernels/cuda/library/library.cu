@@ -259,7 +259,9 @@ const char *gannet_sample(const gannet_sample_args *a, void *stream) {
         sample_batch rows = {a->n_rows,
                              (const sample_row *)a->rows,
                              (const token_bias *)a->biases,
-                             {a->history, a->history_stride}};
+                             {a->history, a->history_stride},
+                             nullptr,
+                             nullptr};
         sample_run(q, {rows, a->vocabulary, a->logits, (float *)a->workspace,
                        (sample_result *)a->results});
     });
