@@ -11,6 +11,7 @@ struct offsets {
     size_t spans;
     size_t logit_rows;
     size_t sample_rows;
+    size_t filters;
     size_t pages;
 };
 
@@ -22,7 +23,8 @@ static struct offsets lay_out(struct pack_shape shape) {
     struct offsets at = {.spans = array_bytes(shape.n_rows, sizeof(struct row))};
     at.logit_rows = at.spans + array_bytes(shape.n_spans, sizeof(struct span));
     at.sample_rows = at.logit_rows + array_bytes(shape.n_logit_rows, sizeof(int32_t));
-    at.pages = at.sample_rows + array_bytes(shape.n_logit_rows, sizeof(struct sample_row));
+    at.filters = at.sample_rows + array_bytes(shape.n_logit_rows, sizeof(struct sample_row));
+    at.pages = at.filters + array_bytes(shape.n_logit_rows, sizeof(struct sample_filter));
     return at;
 }
 
@@ -41,6 +43,7 @@ struct pack_arrays pack_locate(char *block, struct pack_shape shape) {
         .spans = (struct span *)(block + at.spans),
         .logit_rows = (int32_t *)(block + at.logit_rows),
         .sample_rows = (struct sample_row *)(block + at.sample_rows),
+        .filters = (struct sample_filter *)(block + at.filters),
         .pages = (int32_t *)(block + at.pages),
     };
 }
@@ -88,10 +91,14 @@ static size_t pack_samples(const struct pack_arrays *arrays, struct token_bias *
                            const struct step *step) {
     int n_logit_rows = 0;
     int n_biases = 0;
+    int n_masks = 0;
     for (int i = 0; i < step->n_spans; i++) {
         const struct step_span *span = &step->spans[i];
         for (int j = span->n_rows - span->n_logit_rows; j < span->n_rows; j++) {
             arrays->logit_rows[n_logit_rows] = arrays->spans[i].first_row + j;
+            bool is_masked = span->is_masked && j == span->n_rows - 1;
+            arrays->filters[n_logit_rows] =
+                (struct sample_filter){is_masked ? n_masks++ : NO_MASK, span->request->typical_p};
             arrays->sample_rows[n_logit_rows++] =
                 describe_sample(span, span->position + j, n_biases);
         }

@@ -22,6 +22,7 @@ struct pack_arrays {
     struct span *spans;
     int32_t *logit_rows;
     struct sample_row *sample_rows;
+    struct sample_filter *filters;
     int32_t *pages;
 };
 

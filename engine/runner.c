@@ -5,6 +5,7 @@
 
 #include "base/memory.h"
 #include "engine/pack.h"
+#include "engine/sequence.h"
 
 enum {
     MAX_DEPTH = 2,
@@ -20,6 +21,8 @@ struct flight {
     struct step step;
     char *input;                   /* pinned */
     struct sample_result *results; /* pinned */
+    struct sample_batch samples;
+    bool is_sampled; /* its sampling has been enqueued */
 };
 
 /* The forward pass over steps of one shape. */
@@ -33,8 +36,10 @@ struct runner {
     const struct forward *forward;
     struct device *device;
     int max_spans;
-    char *input;           /* one block serves every step, as the copies keep the queue's order */
-    struct pass *recorded; /* [max_spans + 1], by row count */
+    char *input;            /* one block serves every step, as the copies keep the queue's order */
+    struct pass *recorded;  /* [max_spans + 1], by row count */
+    uint32_t *staged_masks; /* pinned, and filled only when no earlier step is in flight */
+    uint32_t *masks;
     struct flight flights[MAX_DEPTH];
     int depth;
     int oldest;
@@ -74,9 +79,8 @@ static const struct pass *recorded_pass(struct runner *runner, int n_step_rows) 
     return pass;
 }
 
-static void launch(struct runner *runner, int index) {
+static void launch_pass(struct runner *runner, struct flight *flight) {
     struct device *device = runner->device;
-    const struct flight *flight = &runner->flights[index];
     const struct step *step = &flight->step;
     bool has_long_spans = step->n_rows > step->n_spans;
     bool replays = !has_long_spans && step->n_logit_rows == step->n_rows;
@@ -95,22 +99,54 @@ static void launch(struct runner *runner, int index) {
     } else {
         enqueue_pass(&pass);
     }
-    if (step->n_logit_rows > 0) {
-        struct sample_batch batch = {
-            .n_rows = step->n_logit_rows,
-            .rows = pack_locate(runner->input, pass.shape).sample_rows,
-            .biases = (const struct token_bias *)(runner->input + extent.biases_offset),
-            .history = runner->forward->history,
-        };
-        device->ops->sample(device, &batch, runner->forward->logits, flight->results);
+    struct pack_arrays arrays = pack_locate(runner->input, pass.shape);
+    flight->samples = (struct sample_batch){
+        .n_rows = step->n_logit_rows,
+        .rows = arrays.sample_rows,
+        .biases = (const struct token_bias *)(runner->input + extent.biases_offset),
+        .history = runner->forward->history,
+        .filters = arrays.filters,
+        .masks = runner->masks,
+    };
+    flight->is_sampled = false;
+}
+
+static void send_masks(struct runner *runner, const struct step *step) {
+    int n_words = mask_words(runner->forward->model->vocabulary);
+    uint32_t *mask = runner->staged_masks;
+    for (int i = 0; i < step->n_spans; i++) {
+        if (step->spans[i].is_masked) {
+            sequence_fill_mask(step->spans[i].sequence, mask, n_words);
+            mask += n_words;
+        }
+    }
+    runner->device->calls->copy(runner->device, runner->masks, runner->staged_masks,
+                                (mask - runner->staged_masks) * sizeof(*mask));
+}
+
+static void launch_sampling(struct runner *runner, int index) {
+    struct device *device = runner->device;
+    struct flight *flight = &runner->flights[index];
+    if (flight->step.n_masks > 0) {
+        send_masks(runner, &flight->step);
+    }
+    if (flight->samples.n_rows > 0) {
+        device->ops->sample(device, &flight->samples, runner->forward->logits, flight->results);
     }
     device->calls->event_mark(device, index);
+    flight->is_sampled = true;
 }
 
 bool runner_advance(struct runner *runner, struct scheduler *scheduler, struct error *error) {
+    if (runner->n_in_flight > 0 && !runner->flights[runner->oldest].is_sampled) {
+        launch_sampling(runner, runner->oldest);
+    }
     int next = (runner->oldest + runner->n_in_flight) % runner->depth;
     if (scheduler_plan(scheduler, &runner->flights[next].step)) {
-        launch(runner, next);
+        launch_pass(runner, &runner->flights[next]);
+        if (runner->n_in_flight == 0 || runner->flights[next].step.n_masks == 0) {
+            launch_sampling(runner, next);
+        }
         if (++runner->n_in_flight < runner->depth) {
             return true;
         }
@@ -145,8 +181,12 @@ static bool allocate_buffers(struct runner *runner, const struct step_limits *li
             return false;
         }
     }
+    size_t masks_bytes =
+        sizeof(uint32_t) * limits->max_logit_rows * mask_words(runner->forward->model->vocabulary);
     runner->input = device->calls->allocate(device, input_bytes, error);
-    return runner->input != NULL;
+    runner->masks = device->calls->allocate(device, masks_bytes, error);
+    runner->staged_masks = device->calls->allocate_pinned(device, masks_bytes, error);
+    return runner->input != NULL && runner->masks != NULL && runner->staged_masks != NULL;
 }
 
 struct runner *runner_new(const struct forward *forward, const struct step_limits *limits,

@@ -1,5 +1,6 @@
 /* Runs a scheduler's steps on a device. It launches step N+1 before it commits step N, so the
- * device never waits for the host, and it alone decides what is recorded. One thread at a time. */
+ * device never waits for the host, and it alone decides what is recorded. Under a grammar only the
+ * forward pass goes ahead, and the masks are built while it runs. One thread at a time. */
 #ifndef GANNET_ENGINE_RUNNER_H
 #define GANNET_ENGINE_RUNNER_H
 

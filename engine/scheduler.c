@@ -134,6 +134,8 @@ static void add_span(struct scheduler *scheduler, struct step *step, struct sequ
     };
     if (span->n_logit_rows > 0 && end >= sequence->request.n_prompt) {
         span->biases = sequence_biases(sequence, end - 1, &span->n_biases);
+        span->is_masked = sequence->request.grammar != NULL;
+        step->n_masks += span->is_masked;
     }
     step->n_rows += span->n_rows;
     step->n_logit_rows += span->n_logit_rows;

@@ -51,6 +51,9 @@ struct sequence *sequence_new(const struct request *request) {
     if (request->min_tokens > 0) {
         merge_early_biases(sequence);
     }
+    if (request->grammar != NULL) {
+        sequence->matcher = matcher_start(grammar_share(request->grammar));
+    }
     sequence->slot = NO_SLOT;
     sequence->next_logit = request->score_prompt ? 0 : request->n_prompt - 1;
     return sequence;
@@ -58,6 +61,7 @@ struct sequence *sequence_new(const struct request *request) {
 
 void sequence_free(struct sequence *sequence) {
     REQUIRE(sequence->table.n_pages == 0);
+    grammar_release(sequence->request.grammar);
     free(sequence->early_biases);
     free((void *)sequence->request.stop_tokens);
     free((void *)sequence->request.biases);
@@ -87,13 +91,44 @@ const struct token_bias *sequence_biases(const struct sequence *sequence, int po
     return request->biases;
 }
 
+void sequence_fill_mask(struct sequence *sequence, uint32_t *mask, int n_words) {
+    if (sequence->has_ended || !matcher_fill_mask(sequence->matcher, mask)) {
+        sequence->has_failed_mask = true;
+        memset(mask, 0, n_words * sizeof(*mask));
+        return;
+    }
+    uint32_t may_end = matcher_may_end(sequence->matcher);
+    for (int i = 0; i < sequence->request.n_stop_tokens; i++) {
+        int32_t token = sequence->request.stop_tokens[i];
+        uint32_t *word = &mask[token / MASK_WORD_BITS];
+        int bit = token % MASK_WORD_BITS;
+        *word = (*word & ~(1U << bit)) | may_end << bit;
+    }
+}
+
+static enum finish append_token(struct sequence *sequence, int32_t token) {
+    const struct request *request = &sequence->request;
+    sequence->tokens[sequence->n_tokens++] = token;
+    if (is_stop_token(request, token)) {
+        return FINISH_STOP_TOKEN;
+    }
+    if (request->grammar != NULL && !matcher_advance(&sequence->matcher, token)) {
+        return FINISH_GRAMMAR_LIMIT; /* its mask allowed it, so only a limit can refuse it */
+    }
+    if (request->grammar != NULL && matcher_is_complete(sequence->matcher)) {
+        return FINISH_GRAMMAR;
+    }
+    bool is_full = sequence->n_tokens == request->n_prompt + request->max_tokens;
+    return is_full ? FINISH_LENGTH : FINISH_NONE;
+}
+
 struct event sequence_accept(struct sequence *sequence, int position,
                              const struct sample_result *result) {
     const struct request *request = &sequence->request;
     struct event event = {.request_id = request->id, .result.chosen = result->chosen};
     if (result->chosen.token == NO_TOKEN) {
         event.kind = EVENT_END;
-        event.finish = FINISH_BAD_LOGITS;
+        event.finish = sequence->has_failed_mask ? FINISH_GRAMMAR_LIMIT : FINISH_BAD_LOGITS;
         return event;
     }
     memcpy(event.result.top, result->top,
@@ -103,12 +138,7 @@ struct event sequence_accept(struct sequence *sequence, int position,
         return event;
     }
     REQUIRE(position + 1 == sequence->n_tokens);
-    sequence->tokens[sequence->n_tokens++] = result->chosen.token;
-    event.kind = EVENT_TOKEN;
-    if (is_stop_token(request, result->chosen.token)) {
-        event.finish = FINISH_STOP_TOKEN;
-    } else if (sequence->n_tokens == request->n_prompt + request->max_tokens) {
-        event.finish = FINISH_LENGTH;
-    }
+    event.finish = append_token(sequence, result->chosen.token);
+    event.kind = event.finish == FINISH_GRAMMAR_LIMIT ? EVENT_END : EVENT_TOKEN;
     return event;
 }

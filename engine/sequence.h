@@ -5,6 +5,7 @@
 
 #include <sys/queue.h>
 
+#include "engine/grammar/grammar.h"
 #include "engine/request.h"
 #include "kvcache/pages.h"
 
@@ -23,6 +24,8 @@ struct sequence {
     /* The request's biases with its stop tokens banned, for draws before min_tokens. */
     struct token_bias *early_biases;
     int n_early_biases;
+    struct matcher matcher; /* under a grammar, past the committed tokens */
+    bool has_failed_mask;
 
     enum sequence_state state;
     bool has_ended; /* its last event is out, so results still in flight are dropped */
@@ -48,6 +51,8 @@ int sequence_count_pending(const struct sequence *sequence);
 /* The biases for the draw that follows `position`. */
 const struct token_bias *sequence_biases(const struct sequence *sequence, int position,
                                          int *n_biases);
+/* Writes the mask for the draw that follows the committed tokens. */
+void sequence_fill_mask(struct sequence *sequence, uint32_t *mask, int n_words);
 /* Takes the result for the logits at `position`, and returns the event that it amounts to. */
 struct event sequence_accept(struct sequence *sequence, int position,
                              const struct sample_result *result);

@@ -30,6 +30,7 @@ struct step_span {
     const int32_t *pages;  /* from position 0 to the span's end */
     const struct token_bias *biases; /* for the row that draws */
     int n_biases;
+    bool is_masked; /* the row that draws */
 };
 
 struct step {
@@ -37,6 +38,7 @@ struct step {
     int n_spans;
     int n_rows;
     int n_logit_rows;
+    int n_masks; /* draws under a grammar, whose masks need every earlier step committed */
 };
 
 static inline int step_count_pages(int n_tokens) {

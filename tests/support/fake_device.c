@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "base/memory.h"
+#include "engine/grammar/grammar.h"
 #include "kernels/random.h"
 
 enum {
@@ -16,6 +17,8 @@ enum {
     MAX_ALLOCATIONS = 32,
     HOLD_POLL_US = 200,
 };
+
+_Static_assert((int)FAKE_VOCABULARY <= (int)MASK_WORD_BITS, "a mask is one word");
 
 /* ---- The model ---- */
 
@@ -41,7 +44,7 @@ static struct token_logprob choose(uint32_t state, const int32_t *tokens,
             best_score = score;
         }
     }
-    return (struct token_logprob){best, -(float)(fold(state, best) >> 8)};
+    return (struct token_logprob){best, best == NO_TOKEN ? 0 : -(float)(fold(state, best) >> 8)};
 }
 
 static uint32_t advance_state(uint32_t *seen, int32_t token) {
@@ -54,9 +57,38 @@ static uint32_t advance_state(uint32_t *seen, int32_t token) {
     return x;
 }
 
+static bool is_stop(const struct request *request, int32_t token) {
+    bool is_listed = false;
+    for (int i = 0; i < request->n_stop_tokens; i++) {
+        is_listed |= request->stop_tokens[i] == token;
+    }
+    return is_listed;
+}
+
+/* The request's biases, with -inf for every token that it does not allow here. */
+static void weigh_tokens(const struct request *request, struct matcher matcher, int n_generated,
+                         float *biases) {
+    for (int i = 0; i < request->n_biases; i++) {
+        biases[request->biases[i].token] = request->biases[i].bias;
+    }
+    for (int32_t token = 0; token < FAKE_VOCABULARY; token++) {
+        struct matcher moved = matcher;
+        bool is_allowed = !is_stop(request, token) || n_generated >= request->min_tokens;
+        if (is_allowed && matcher.grammar != NULL) {
+            is_allowed =
+                is_stop(request, token) ? matcher_may_end(matcher) : matcher_advance(&moved, token);
+        }
+        biases[token] -= is_allowed ? 0 : INFINITY;
+    }
+}
+
 int fake_answer(const struct request *request, struct event *events) {
     int32_t tokens[FAKE_CONTEXT] = {0};
     memcpy(tokens, request->prompt, request->n_prompt * sizeof(int32_t));
+    struct matcher matcher = {0};
+    if (request->grammar != NULL) {
+        matcher = matcher_start(request->grammar);
+    }
     uint32_t seen[N_BLOCKS] = {0};
     int n_events = 0;
     for (int position = 0; n_events == 0 || !events[n_events - 1].finish; position++) {
@@ -66,29 +98,26 @@ int fake_answer(const struct request *request, struct event *events) {
             continue;
         }
         float biases[FAKE_VOCABULARY] = {0};
-        bool stops[FAKE_VOCABULARY] = {0};
-        for (int i = 0; i < request->n_biases; i++) {
-            biases[request->biases[i].token] = request->biases[i].bias;
-        }
-        for (int i = 0; i < request->n_stop_tokens; i++) {
-            stops[request->stop_tokens[i]] = true;
-            biases[request->stop_tokens[i]] -= n_generated < request->min_tokens ? INFINITY : 0;
-        }
+        weigh_tokens(request, matcher, n_generated, biases);
         struct sample_row row = {.sampling = request->sampling,
                                  .position = position,
                                  .n_prompt = request->n_prompt,
                                  .scored_token = n_generated < 0 ? tokens[position + 1] : NO_TOKEN};
         struct token_logprob chosen = choose(state, tokens, &row, biases);
         struct event *event = &events[n_events++];
-        *event = (struct event){request->id, EVENT_TOKEN, FINISH_NONE, {.chosen = chosen}};
+        *event =
+            (struct event){.request_id = request->id, .kind = EVENT_TOKEN, .result.chosen = chosen};
         tokens[position + 1] = chosen.token;
         if (chosen.token == NO_TOKEN) {
             event->kind = EVENT_END;
             event->finish = FINISH_BAD_LOGITS;
         } else if (n_generated < 0) {
             event->kind = EVENT_PROMPT_TOKEN;
-        } else if (stops[chosen.token]) {
+        } else if (is_stop(request, chosen.token)) {
             event->finish = FINISH_STOP_TOKEN;
+        } else if (matcher.grammar != NULL && matcher_advance(&matcher, chosen.token) &&
+                   matcher_is_complete(matcher)) {
+            event->finish = FINISH_GRAMMAR;
         } else if (n_generated + 1 == request->max_tokens) {
             event->finish = FINISH_LENGTH;
         }
@@ -246,6 +275,10 @@ static void run_sample(const struct task *task) {
             const struct token_bias *bias = &task->samples.biases[row->first_bias + j];
             REQUIRE(biases[bias->token] == 0);
             biases[bias->token] = bias->bias;
+        }
+        int mask = task->samples.filters[i].mask;
+        for (int32_t token = 0; mask != NO_MASK && token < FAKE_VOCABULARY; token++) {
+            biases[token] -= task->samples.masks[mask] >> token & 1 ? 0 : INFINITY;
         }
         int32_t *tokens = history_of(&task->samples.history, row->slot);
         uint32_t state = ((const uint32_t *)task->in)[i * logits_stride(FAKE_VOCABULARY)];

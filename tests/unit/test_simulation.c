@@ -4,6 +4,7 @@
 
 #include "base/memory.h"
 #include "engine/sequence.h"
+#include "tests/support/tiny_tokenizer.h"
 #include "tests/support/trial.h"
 #include "tests/unit/suite.h"
 
@@ -28,7 +29,21 @@ static void check_accounts(const struct core *core) {
     }
 }
 
-static void run_trials(struct core *core, struct trial *trials, uint64_t *state) {
+/* A seeded count of pairs, each a low token and then a high one. Token i is the byte i. */
+static struct grammar *make_grammar(const struct lexicon *lexicon, uint64_t *state) {
+    struct rules *rules = rules_new();
+    term low = rules_character(rules, &(struct character_range){0, 9}, 1, SPELLING_PLAIN);
+    term high = rules_character(rules, &(struct character_range){10, 20}, 1, SPELLING_PLAIN);
+    int least = 1 + trial_random(state, 20);
+    term pairs = rules_repeat(rules, rules_join(rules, low, high), least, least + 10);
+    struct error error;
+    struct grammar *grammar = grammar_new(rules, pairs, lexicon, &error);
+    ck_assert_msg(grammar != NULL, "%s", error.message);
+    return grammar;
+}
+
+static void run_trials(struct core *core, struct trial *trials, const struct lexicon *lexicon,
+                       uint64_t *state) {
     int arrival_odds = 1 + trial_random(state, 12);
     int n_added = 0;
     for (int n_steps = 0; n_added < N_TRIALS || core_is_busy(core); n_steps++) {
@@ -41,6 +56,9 @@ static void run_trials(struct core *core, struct trial *trials, uint64_t *state)
             if (trial_random(state, 16) == 0) {
                 trial->prompt[trial_random(state, trial->request.n_prompt)] = FAKE_POISON;
             }
+            if (trial_random(state, 4) == 0) {
+                trial->request.grammar = make_grammar(lexicon, state);
+            }
             scheduler_add(core->scheduler, sequence_new(&trial->request));
         }
         if (trial_random(state, 60) == 0) {
@@ -51,7 +69,8 @@ static void run_trials(struct core *core, struct trial *trials, uint64_t *state)
     }
 }
 
-static void simulate(enum fake_timing timing, uint64_t seed, struct tally *tally) {
+static void simulate(enum fake_timing timing, uint64_t seed, const struct lexicon *lexicon,
+                     struct tally *tally) {
     uint64_t state = seed;
     struct engine_options options = {.max_batch = 1 + trial_random(&state, 12)};
     options.max_step_tokens = options.max_batch + trial_random(&state, seed % 2 ? 8 : 200);
@@ -61,10 +80,11 @@ static void simulate(enum fake_timing timing, uint64_t seed, struct tally *tally
     struct core *core = trial_open_core(model, device, options);
 
     struct trial *trials = memory_new(N_TRIALS, sizeof(*trials));
-    run_trials(core, trials, &state);
+    run_trials(core, trials, lexicon, &state);
     for (int i = 0; i < N_TRIALS; i++) {
         trial_compare_with_fake(&trials[i]);
         tally->n_by_finish[trial_finish(&trials[i])]++;
+        grammar_release(trials[i].request.grammar);
     }
     tally->n_preemptions += scheduler_counts(core->scheduler).n_preemptions;
     ck_assert_int_eq(fake_device_counts(device).most_marks_pending, timing == FAKE_HOST ? 1 : 2);
@@ -76,9 +96,13 @@ static void simulate(enum fake_timing timing, uint64_t seed, struct tally *tally
 
 START_TEST(every_request_gets_its_solo_answer) {
     struct tally tally = {0};
+    struct tokenizer *tokenizer = tiny_tokenizer_open();
+    struct lexicon *lexicon = lexicon_new(tokenizer, FAKE_VOCABULARY);
     for (int seed = 0; seed < N_SEEDS; seed++) {
-        simulate(_i, _i * N_SEEDS + seed, &tally);
+        simulate(_i, _i * N_SEEDS + seed, lexicon, &tally);
     }
+    lexicon_free(lexicon);
+    tokenizer_close(tokenizer);
     ck_assert_uint_gt(tally.n_preemptions, N_SEEDS);
     for (int finish = FINISH_LENGTH; finish <= FINISH_BAD_LOGITS; finish++) {
         ck_assert_int_gt(tally.n_by_finish[finish], N_SEEDS);
