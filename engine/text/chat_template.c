@@ -211,6 +211,20 @@ void chat_template_close(struct chat_template *chat) {
     free(chat);
 }
 
+static const struct template *pick(const struct chat_template *chat, bool has_tools) {
+    return &chat->templates[has_tools && chat->templates[USE_TOOLS].is_stated ? USE_TOOLS
+                                                                              : USE_DEFAULT];
+}
+
+const char *chat_template_source(const struct chat_template *chat, bool has_tools) {
+    const struct template *template = pick(chat, has_tools);
+    return template->jinja != NULL ? template->source.data : NULL;
+}
+
+const char *chat_template_token(const struct chat_template *chat, const char *name) {
+    return cJSON_GetStringValue(json_get(chat->special_tokens, name));
+}
+
 static bool check_conversation(const struct conversation *conversation, struct error *error) {
     if (conversation->continues_last && conversation->add_generation_prompt) {
         return error_set(error, "`continue_final_message` needs `add_generation_prompt` false");
@@ -318,8 +332,7 @@ static bool render_unfinished(const struct chat_template *chat, const struct tem
 
 bool chat_template_render(const struct chat_template *chat, const struct conversation *conversation,
                           struct buffer *out, struct reply_form *form, struct error *error) {
-    bool is_for_tools = conversation->tools != NULL && chat->templates[USE_TOOLS].is_stated;
-    const struct template *template = &chat->templates[is_for_tools ? USE_TOOLS : USE_DEFAULT];
+    const struct template *template = pick(chat, conversation->tools != NULL);
     if (template->jinja == NULL) {
         *error = template->refusal;
         return false;

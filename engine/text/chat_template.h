@@ -23,6 +23,11 @@ struct chat_template *chat_template_open(const char *folder, const char *overrid
                                          struct error *error);
 void chat_template_close(struct chat_template *chat);
 
+/* The text of the template that would render; NULL if there is none that can. */
+const char *chat_template_source(const struct chat_template *chat, bool has_tools);
+/* The text of "eos_token" or the like; NULL if the model states none. */
+const char *chat_template_token(const struct chat_template *chat, const char *name);
+
 /* Appends the prompt, and says in what form the reply to it will come. The text spells its own
  * special tokens, so the tokenizer must add none. Every failure is the request's or the template's,
  * and its message suits a client. */
