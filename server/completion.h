@@ -1,28 +1,25 @@
-/* What a client asks for, whichever dialect it speaks, and the checks that make it a request the
+/* What a client asks for, whichever dialect it speaks, and the checks that make it requests the
  * engine can take. One thread at a time. */
 #ifndef GANNET_SERVER_COMPLETION_H
 #define GANNET_SERVER_COMPLETION_H
 
-#include "base/buffer.h"
-#include "engine/engine.h"
 #include "engine/model/model.h"
-#include "engine/text/chat_template.h"
-#include "engine/text/text_stream.h"
+#include "server/constraint.h"
+#include "server/messages.h"
+#include "server/served_model.h"
 
 enum {
     COMPLETION_MAX_STOPS = 64,
     COMPLETION_MAX_STOP_BYTES = 1024,
     /* Leaves room for the model's EOS ids. */
     COMPLETION_MAX_STOP_TOKENS = REQUEST_MAX_STOP_TOKENS - MODEL_MAX_EOS_TOKENS,
-};
+    COMPLETION_MAX_N = 128,
+    COMPLETION_MAX_CHOICES = 1024, /* prompts times n */
+    /* These two bound a reply's size, over all its choices. */
+    COMPLETION_MAX_LOGPROBS = 3000000,
+    COMPLETION_MAX_ECHO_BYTES = 64 << 20,
 
-/* The model as requests see it. Read-only, so any thread may use it. */
-struct served_model {
-    const char *name;
-    const struct tokenizer *tokenizer;
-    const struct chat_template *chat_template;
-    const struct engine_info *info;
-    int default_max_tokens;
+    MAX_TOKENS_UNSTATED = -1,
 };
 
 struct token_list {
@@ -30,23 +27,40 @@ struct token_list {
     int count;
 };
 
-/* Owns all that it points to. A dialect fills it within the limits above and in request.h, with
- * no negative id; what depends on the model is left to completion_prepare. */
-struct completion {
-    cJSON *messages;          /* from messages_read, until they are rendered into `text` */
-    bool is_rendered;         /* `text` spells its own special tokens */
-    struct buffer text;       /* the prompt, unless it came as ids */
-    struct token_list prompt; /* once prepared, what the model reads */
-    int truncate;             /* keep this many of the prompt's last tokens; 0 is off */
-    bool echo;                /* the reply repeats the prompt: once prepared, `text` holds it */
-    bool score_prompt;
+struct prompt {
+    struct buffer text;       /* unless it came as ids; once prepared, filled only under `echo` */
+    struct token_list tokens; /* once prepared, what the model reads */
+    int max_tokens;           /* once prepared, how many may follow it */
+};
 
-    int max_tokens; /* 0 asks for the default */
+/* Owns all that it points to. A dialect fills it within the limits above and in request.h, with
+ * no negative id; what depends on the model is left to completion_prepare.
+ *
+ * Each prompt is continued `n` times: choice c continues prompt c / n. */
+struct completion {
+    struct chat chat;       /* if it has messages, they are rendered into the one prompt */
+    bool splits_reply;      /* a chat's deltas tell reasoning and calls from content */
+    struct reply_form form; /* once rendered, how to tell them */
+
+    struct prompt *prompts;
+    int n_prompts;
+    int n;
+    bool add_special_tokens; /* to a text; a chat template spells its own */
+    int truncate;            /* keep this many of a prompt's last tokens; 0 is off */
+    bool echo;               /* the reply repeats the prompt */
+    bool score_prompt;
+    bool lists_logprobs; /* the reply holds one for each token, so they count against the limit */
+
+    int max_tokens;         /* may be MAX_TOKENS_UNSTATED; 0 only with `echo` */
+    int default_max_tokens; /* the dialect's own, if not 0; cut to what the context leaves */
     int min_tokens;
     struct sampling sampling;
+    float typical_p; /* 1 is off */
     bool has_seed;
     struct token_bias *biases;
     int n_biases;
+    struct constraint constraint;
+    struct grammar *grammar; /* once prepared, of the constraint and the calls that are forced */
 
     struct token_list stop_tokens; /* once prepared, with the EOS ids unless they are ignored */
     bool ignore_eos;
@@ -57,18 +71,26 @@ struct completion {
     bool stream;
 };
 
-/* Greedy, with everything else off. */
+/* One greedy choice, with everything else off and no prompt yet. */
 struct completion completion_new(void);
 void completion_free(struct completion *completion);
 
-/* Comes before completion_prepare if there are messages. Only the template's caps bound its time,
- * however short they are. */
+/* True if rendering or preparing it can take long, however short the body was. */
+bool completion_is_slow(const struct completion *completion);
+/* Comes before completion_prepare if there are messages. */
 bool completion_render(struct completion *completion, const struct served_model *model,
                        struct error *error);
-/* Tokenizes, fills in defaults and checks all that request.h asks. Slow for a long prompt. */
+/* Tokenizes, compiles the grammar, fills in defaults and checks all that request.h asks. */
 bool completion_prepare(struct completion *completion, const struct served_model *model,
                         struct error *error);
-/* The engine's view of a prepared completion, which it points into. */
-struct request completion_request(const struct completion *completion, uint64_t id);
+
+/* Fails, naming `place`, on an id that is not below `vocabulary`. */
+bool completion_check_tokens(struct token_list tokens, const char *place, int vocabulary,
+                             struct error *error);
+int completion_count_choices(const struct completion *completion);
+const struct prompt *completion_prompt(const struct completion *completion, int choice);
+/* The engine's view of one choice of a prepared completion, which it points into. Its seed depends
+ * only on the completion's and on `choice % n`, and the first is the completion's own. */
+struct request completion_request(const struct completion *completion, int choice, uint64_t id);
 
 #endif

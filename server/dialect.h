@@ -4,17 +4,19 @@
 #define GANNET_SERVER_DIALECT_H
 
 #include "base/json.h"
+#include "engine/text/reply_stream.h"
 #include "server/completion.h"
 
 enum delta_kind {
     DELTA_PROMPT, /* under score_prompt, each of the prompt's tokens; the first has no logprob */
     DELTA_TOKEN,
+    DELTA_END, /* no token: ends a choice for which none was asked */
 };
 
 enum ending {
     ENDING_NONE,
     ENDING_LENGTH,
-    ENDING_EOS,
+    ENDING_EOS,  /* or the grammar's text is complete, or the one call that was allowed */
     ENDING_STOP, /* a stop string or stop token of the request's own */
 };
 
@@ -25,15 +27,27 @@ struct delta_token {
     bool is_special;
 };
 
-/* All that it points to lasts only for the call. */
+/* Of a whole order. A prompt counts once, however many choices continue it. */
+struct usage {
+    int prompt_tokens;
+    int completion_tokens;
+};
+
+/* One choice's deltas come in order, and those of several are interleaved. All that one points to
+ * lasts only for the call. */
 struct delta {
     enum delta_kind kind;
-    int index; /* among the deltas of its kind, from 0 */
+    int choice;
+    int index; /* among its choice's deltas of its kind, from 0 */
     struct delta_token token;
-    const struct delta_token *top; /* the likeliest tokens in the place of a generated one */
+    const struct delta_token
+        *top; /* the likeliest tokens in its place; none for a prompt's first */
     int n_top;
-    struct text_view text; /* what the generated text grows by */
-    enum ending ending;    /* ENDING_NONE for all but the last */
+    struct text_view text;      /* what the generated text grows by */
+    struct reply_pieces pieces; /* under splits_reply, what the parts of the reply grow by */
+    enum ending ending;         /* ENDING_NONE for all but its choice's last */
+    bool is_last;               /* of the order */
+    struct usage usage;         /* so far, with this delta */
 };
 
 enum failure {
@@ -50,7 +64,8 @@ enum failure {
 
 struct dialect {
     /* Returns the reply's own state, or NULL for an invalid request. */
-    void *(*read)(const cJSON *body, struct completion *completion, struct error *error);
+    void *(*read)(const cJSON *body, const struct served_model *model,
+                  struct completion *completion, struct error *error);
     /* Appends a stream's events, if the delta makes any; or else nothing until the last delta, and
      * then the whole reply. */
     void (*write)(void *reply, const struct completion *completion, const struct delta *delta,

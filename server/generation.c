@@ -6,14 +6,24 @@
 #include "base/memory.h"
 
 static const float MIN_LOGPROB = -9999;
+static const struct text_view NO_TEXT = {"", 0};
+
+/* Its streams exist only from its first event to its last, so a long queue holds none. */
+struct choice {
+    struct text_stream *text;
+    struct reply_stream *parts; /* under splits_reply */
+    int n_scored;
+    int n_generated;
+    int n_calls;
+};
 
 struct generation {
     const struct served_model *model;
     struct order order;
     struct exchange *exchange;
-    struct text_stream *text;
-    int n_scored;
-    int n_generated;
+    struct choice *choices;
+    int n_open;
+    struct usage usage;
     struct buffer out;
 };
 
@@ -43,20 +53,58 @@ static void deliver(struct generation *generation, int status, bool is_last) {
     }
 }
 
-static void spell(struct generation *generation, const struct delta *delta) {
-    struct order *order = &generation->order;
-    order->dialect->write(order->reply, &order->completion, delta, &generation->out);
-    deliver(generation, HTTP_OK, delta->ending != ENDING_NONE);
+static void close_choice(struct choice *choice) {
+    text_stream_free(choice->text);
+    reply_stream_free(choice->parts);
+    *choice = (struct choice){0};
 }
 
-static void take_prompt_token(struct generation *generation, struct token_logprob token) {
-    struct delta delta = {.kind = DELTA_PROMPT,
-                          .index = generation->n_scored++,
-                          .token = describe(generation, token)};
-    spell(generation, &delta);
+static enum progress spell(struct generation *generation, struct delta *delta) {
+    struct order *order = &generation->order;
+    bool has_ended = delta->ending != ENDING_NONE;
+    generation->n_open -= has_ended;
+    delta->is_last = generation->n_open == 0;
+    delta->usage = generation->usage;
+    order->dialect->write(order->reply, &order->completion, delta, &generation->out);
+    deliver(generation, HTTP_OK, delta->is_last);
+    if (!has_ended) {
+        return PROGRESS_MORE;
+    }
+    close_choice(&generation->choices[delta->choice]);
+    return delta->is_last ? PROGRESS_REPLY_ENDED : PROGRESS_CHOICE_ENDED;
+}
+
+static void open_choice(struct generation *generation, int index) {
+    const struct completion *completion = &generation->order.completion;
+    struct text_view strings[COMPLETION_MAX_STOPS];
+    for (int i = 0; i < completion->n_stops; i++) {
+        strings[i] = (struct text_view){completion->stops[i].data, completion->stops[i].length};
+    }
+    struct text_stops stops = {.strings = strings,
+                               .n_strings = (size_t)completion->n_stops,
+                               .keep = completion->keep_stop,
+                               .min_tokens = completion->min_tokens};
+    struct choice *choice = &generation->choices[index];
+    choice->text = text_stream_new(generation->model->tokenizer, stops);
+    if (completion->splits_reply) {
+        choice->parts = reply_stream_new(completion->form);
+    }
+    if (completion->score_prompt) {
+        /* The engine has no event for the first token, which nothing predicts. */
+        struct token_logprob first = {.token = completion_prompt(completion, index)->tokens.ids[0]};
+        struct delta delta = {.kind = DELTA_PROMPT,
+                              .choice = index,
+                              .index = choice->n_scored++,
+                              .token = describe(generation, first),
+                              .text = NO_TEXT};
+        spell(generation, &delta);
+    }
 }
 
 static enum ending find_ending(const struct generation *generation, const struct event *event) {
+    if (event->finish == FINISH_GRAMMAR) {
+        return ENDING_EOS;
+    }
     if (event->finish != FINISH_STOP_TOKEN) {
         return event->finish == FINISH_LENGTH ? ENDING_LENGTH : ENDING_NONE;
     }
@@ -69,71 +117,101 @@ static enum ending find_ending(const struct generation *generation, const struct
     return ENDING_STOP;
 }
 
-static enum text_position find_position(enum ending ending, bool keep_stop) {
-    if (ending == ENDING_EOS || (ending == ENDING_STOP && !keep_stop)) {
+static enum text_position find_position(enum finish finish, enum ending ending, bool keep_stop) {
+    if (finish == FINISH_STOP_TOKEN && (ending == ENDING_EOS || !keep_stop)) {
         return TEXT_EOS;
     }
     return ending == ENDING_NONE ? TEXT_MORE : TEXT_LAST;
 }
 
-static bool take_token(struct generation *generation, const struct event *event) {
+static void split_reply(struct choice *choice, bool allows_many_calls, struct delta *delta) {
+    struct text_view special = delta->token.is_special ? delta->token.text : NO_TEXT;
+    delta->pieces =
+        reply_stream_push(choice->parts, delta->text, special, delta->ending != ENDING_NONE);
+    for (size_t i = 0; i < delta->pieces.count && !allows_many_calls; i++) {
+        if (delta->pieces.pieces[i].part == REPLY_CALL && ++choice->n_calls > 1) {
+            delta->pieces.count = i;
+            delta->ending = ENDING_EOS;
+        }
+    }
+}
+
+static void add_text(struct generation *generation, const struct event *event,
+                     struct delta *delta) {
     const struct completion *completion = &generation->order.completion;
+    struct choice *choice = &generation->choices[delta->choice];
     enum ending ending = find_ending(generation, event);
-    struct text_step step = text_stream_push(generation->text, event->result.chosen.token,
-                                             find_position(ending, completion->keep_stop));
+    struct text_step step = text_stream_push(
+        choice->text, delta->token.id, find_position(event->finish, ending, completion->keep_stop));
+    delta->token.text = step.token_text;
+    delta->text = step.delta;
+    delta->ending = step.hit_stop ? ENDING_STOP : ending;
+    if (choice->parts != NULL) {
+        split_reply(choice, completion->chat.allows_many_calls, delta);
+    }
+}
+
+static enum progress take_token(struct generation *generation, int index,
+                                const struct event *event) {
+    struct choice *choice = &generation->choices[index];
     struct delta_token top[MAX_TOP_LOGPROBS];
     struct delta delta = {
-        .kind = DELTA_TOKEN,
-        .index = generation->n_generated++,
+        .choice = index,
         .token = describe(generation, event->result.chosen),
         .top = top,
-        .n_top = completion->sampling.n_top_logprobs,
-        .text = step.delta,
-        .ending = step.hit_stop ? ENDING_STOP : ending,
+        .n_top = generation->order.completion.sampling.n_top_logprobs,
+        .text = NO_TEXT,
     };
-    delta.token.text = step.token_text;
     for (int i = 0; i < delta.n_top; i++) {
         top[i] = describe(generation, event->result.top[i]);
     }
-    spell(generation, &delta);
-    return delta.ending != ENDING_NONE;
+    if (event->kind == EVENT_PROMPT_TOKEN) {
+        delta.kind = DELTA_PROMPT;
+        delta.index = choice->n_scored++;
+    } else {
+        delta.kind = DELTA_TOKEN;
+        delta.index = choice->n_generated++;
+        generation->usage.completion_tokens++;
+        add_text(generation, event, &delta);
+    }
+    return spell(generation, &delta);
+}
+
+static const char *explain(enum finish finish) {
+    if (finish == FINISH_GRAMMAR_LIMIT) {
+        return "following the grammar took more work or memory than a request may use";
+    }
+    return finish == FINISH_BAD_LOGITS
+               ? "the model's logits were not finite, or left no token to choose"
+               : "the device has failed";
 }
 
 static void take_failure(struct generation *generation, enum finish finish) {
-    const char *message = finish == FINISH_BAD_LOGITS
-                              ? "the model's logits were not finite, or left no token to choose"
-                              : "the device has failed";
+    /* Clients retry a failure of the server, and this one would come again. */
+    enum failure failure = finish == FINISH_GRAMMAR_LIMIT ? FAILURE_INVALID : FAILURE_GENERATION;
     bool stream = generation->order.completion.stream;
     struct buffer *out = &generation->out;
     buffer_append_text(out, stream ? "data: " : "");
-    int status = generation->order.dialect->write_failure(FAILURE_GENERATION, message, out);
+    int status = generation->order.dialect->write_failure(failure, explain(finish), out);
     buffer_append_text(out, stream ? "\n\n" : "");
     deliver(generation, status, true);
 }
 
-bool generation_take(struct generation *generation, const struct event *event) {
+enum progress generation_take(struct generation *generation, int choice,
+                              const struct event *event) {
     if (event->kind == EVENT_END) {
         take_failure(generation, event->finish);
-        return true;
+        return PROGRESS_REPLY_ENDED;
     }
-    if (event->kind == EVENT_PROMPT_TOKEN) {
-        take_prompt_token(generation, event->result.chosen);
-        return false;
+    if (generation->choices[choice].text == NULL) {
+        open_choice(generation, choice);
     }
-    return take_token(generation, event);
-}
-
-static struct text_stream *open_text(const struct tokenizer *tokenizer,
-                                     const struct completion *completion) {
-    struct text_view strings[COMPLETION_MAX_STOPS];
-    for (int i = 0; i < completion->n_stops; i++) {
-        strings[i] = (struct text_view){completion->stops[i].data, completion->stops[i].length};
+    if (event->kind == EVENT_TOKEN && generation->order.completion.max_tokens == 0) {
+        struct delta end = {
+            .kind = DELTA_END, .choice = choice, .text = NO_TEXT, .ending = ENDING_LENGTH};
+        return spell(generation, &end);
     }
-    struct text_stops stops = {.strings = strings,
-                               .n_strings = (size_t)completion->n_stops,
-                               .keep = completion->keep_stop,
-                               .min_tokens = completion->min_tokens};
-    return text_stream_new(tokenizer, stops);
+    return take_token(generation, choice, event);
 }
 
 struct generation *generation_new(const struct served_model *model, const struct order *order,
@@ -143,20 +221,23 @@ struct generation *generation_new(const struct served_model *model, const struct
     generation->model = model;
     generation->order = *order;
     generation->exchange = exchange;
-    generation->text = open_text(model->tokenizer, completion);
+    generation->n_open = completion_count_choices(completion);
+    generation->choices = memory_new((size_t)generation->n_open, sizeof(struct choice));
+    for (int i = 0; i < completion->n_prompts; i++) {
+        generation->usage.prompt_tokens += completion->prompts[i].tokens.count;
+    }
     if (completion->stream) {
         http_stream_begin(exchange);
-    }
-    if (completion->score_prompt) {
-        /* The engine has no event for the first token, which nothing predicts. */
-        take_prompt_token(generation, (struct token_logprob){.token = completion->prompt.ids[0]});
     }
     return generation;
 }
 
 void generation_free(struct generation *generation) {
+    for (int i = 0; i < completion_count_choices(&generation->order.completion); i++) {
+        close_choice(&generation->choices[i]);
+    }
+    free(generation->choices);
     order_free(&generation->order);
-    text_stream_free(generation->text);
     buffer_free(&generation->out);
     free(generation);
 }

@@ -13,7 +13,13 @@ struct generation *generation_new(const struct served_model *model, const struct
                                   struct exchange *exchange);
 void generation_free(struct generation *generation);
 
-/* Returns true once the reply is complete, which a stop string makes it before the engine knows. */
-bool generation_take(struct generation *generation, const struct event *event);
+enum progress {
+    PROGRESS_MORE,
+    PROGRESS_CHOICE_ENDED, /* which a stop string brings about before the engine knows */
+    PROGRESS_REPLY_ENDED,  /* with its last choice, or with a failure of any */
+};
+
+/* Takes an event of a choice that has not ended. */
+enum progress generation_take(struct generation *generation, int choice, const struct event *event);
 
 #endif

@@ -114,15 +114,27 @@ static void set_response(struct exchange *exchange, int status, const char *type
     resume(exchange);
 }
 
+static void finish_whole(struct exchange *exchange, struct http_header header) {
+    if (header.name != NULL) {
+        add_header(exchange->response, header.name, header.value);
+    }
+    exchange->is_finished = true;
+}
+
 void http_reply(struct exchange *exchange, int status, struct http_header header,
                 struct buffer *json) {
     set_response(exchange, status, "application/json",
                  MHD_create_response_from_buffer(json->length, json->data, MHD_RESPMEM_MUST_FREE));
     *json = (struct buffer){0};
-    if (header.name != NULL) {
-        add_header(exchange->response, header.name, header.value);
-    }
-    exchange->is_finished = true;
+    finish_whole(exchange, header);
+}
+
+void http_reply_asset(struct exchange *exchange, const char *type, struct http_header header,
+                      const char *text) {
+    set_response(
+        exchange, MHD_HTTP_OK, type,
+        MHD_create_response_from_buffer(strlen(text), (void *)text, MHD_RESPMEM_PERSISTENT));
+    finish_whole(exchange, header);
 }
 
 static ssize_t read_stream(void *context, uint64_t position, char *out, size_t capacity) {

@@ -59,6 +59,10 @@ struct http_header {
 void http_reply(struct exchange *exchange, int status, struct http_header header,
                 struct buffer *json);
 
+/* Status 200, with text that lives for ever. */
+void http_reply_asset(struct exchange *exchange, const char *type, struct http_header header,
+                      const char *text);
+
 /* A reply of server-sent events, with status 200. Writing never waits for the client. */
 void http_stream_begin(struct exchange *exchange);
 void http_stream_write(struct exchange *exchange, const char *bytes, size_t n_bytes);

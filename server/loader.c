@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <time.h>
 
+#include "engine/model/config.h"
+#include "engine/model/default_sampling.h"
 #include "engine/model/hub.h"
 
 enum {
@@ -12,12 +14,18 @@ enum {
 struct tokenizer_opening {
     const char *folder;
     struct tokenizer *tokenizer;
+    struct lexicon *lexicon;
     struct error error;
 };
 
 static void *open_tokenizer(void *context) {
     struct tokenizer_opening *opening = context;
     opening->tokenizer = tokenizer_open(opening->folder, &opening->error);
+    struct model_config config;
+    if (opening->tokenizer != NULL &&
+        model_config_read(opening->folder, &config, &opening->error)) {
+        opening->lexicon = lexicon_new(opening->tokenizer, config.vocabulary);
+    }
     return NULL;
 }
 
@@ -32,7 +40,9 @@ static void open_folder(struct loader *loader, const char *folder) {
     loader->engine = engine_open(folder, &loader->options, &loader->error);
     pthread_join(thread, NULL);
     loader->tokenizer = opening.tokenizer;
+    loader->lexicon = opening.lexicon;
     if (loader->engine != NULL) {
+        loader->default_sampling = default_sampling_read(folder);
         loader->error = opening.error;
     }
 }

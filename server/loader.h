@@ -1,5 +1,5 @@
 /* Finds and opens the model away from the loop, which answers probes and signals meanwhile. The
- * tokenizer and the engine open side by side. Called on the loop's thread. */
+ * tokenizer and its lexicon open beside the engine. Called on the loop's thread. */
 #ifndef GANNET_SERVER_LOADER_H
 #define GANNET_SERVER_LOADER_H
 
@@ -7,6 +7,7 @@
 #include <stdatomic.h>
 
 #include "engine/engine.h"
+#include "engine/grammar/grammar.h"
 #include "engine/text/chat_template.h"
 #include "engine/text/tokenizer.h"
 #include "server/loop.h"
@@ -23,6 +24,8 @@ struct loader {
     struct chat_template *chat_template;
     struct engine *engine;
     struct tokenizer *tokenizer;
+    struct lexicon *lexicon;
+    struct sampling default_sampling;
     struct error error;
 
     pthread_t thread;

@@ -6,6 +6,7 @@
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/signalfd.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "base/log.h"
@@ -111,17 +112,20 @@ static void on_loaded(void *context) {
     if (program->service.is_draining) {
         return;
     }
-    if (loader->engine == NULL || loader->tokenizer == NULL) {
+    if (loader->engine == NULL || loader->lexicon == NULL) {
         fail(program, loader->error.message);
         return;
     }
     program->service.engine = loader->engine;
     program->service.model = (struct served_model){
         .name = program->options->model,
+        .created = time(NULL),
         .tokenizer = loader->tokenizer,
+        .lexicon = loader->lexicon,
         .chat_template = loader->chat_template,
         .info = engine_info(loader->engine),
         .default_max_tokens = program->options->max_new_tokens,
+        .default_sampling = loader->default_sampling,
     };
     log_info("%s is ready in %.2f s", program->options->model, system_seconds() - program->started);
     printf("\nTry:\n  curl -N %s/generate_stream -d '%s'\n\n", program->listener.local_url,
@@ -193,6 +197,9 @@ static void stop_service(struct program *program) {
     }
     loop_turn(program->loop, 0); /* runs what those threads posted last */
     relay_free(program->service.relay);
+    if (program->loader.lexicon != NULL) {
+        lexicon_free(program->loader.lexicon);
+    }
     if (program->loader.tokenizer != NULL) {
         tokenizer_close(program->loader.tokenizer);
     }

@@ -18,13 +18,20 @@ struct event_list {
     size_t capacity;
 };
 
-/* A request whose reply is still wanted. */
+/* One choice of an order: a request to the engine. */
 struct entry {
     uint64_t id;
+    struct flight *flight; /* NULL once its events are no longer wanted */
+    struct entry *next;
+};
+
+/* An order whose reply is still wanted. */
+struct flight {
     struct generation *generation;
     struct relay *relay;
     struct engine *engine;
-    struct entry *next;
+    int n_entries;
+    struct entry entries[];
 };
 
 struct relay {
@@ -46,16 +53,22 @@ static struct entry **find_link(struct relay *relay, uint64_t id) {
     return link;
 }
 
-static void forget(struct entry *entry) {
-    *find_link(entry->relay, entry->id) = entry->next;
-    generation_free(entry->generation);
-    free(entry);
+/* Cancelling is harmless if the engine has ended the request itself. */
+static void end_entry(struct entry *entry) {
+    engine_cancel(entry->flight->engine, entry->id);
+    *find_link(entry->flight->relay, entry->id) = entry->next;
+    entry->flight = NULL;
 }
 
-static void cancel(void *context) {
-    struct entry *entry = context;
-    engine_cancel(entry->engine, entry->id);
-    forget(entry);
+static void end_flight(void *context) {
+    struct flight *flight = context;
+    for (int i = 0; i < flight->n_entries; i++) {
+        if (flight->entries[i].flight != NULL) {
+            end_entry(&flight->entries[i]);
+        }
+    }
+    generation_free(flight->generation);
+    free(flight);
 }
 
 static void hand_out_events(void *context) {
@@ -70,13 +83,16 @@ static void hand_out_events(void *context) {
     for (size_t i = 0; i < batch.count; i++) {
         const struct event *event = &batch.events[i];
         struct entry *entry = *find_link(relay, event->request_id);
-        if (entry == NULL || !generation_take(entry->generation, event)) {
+        if (entry == NULL) {
             continue;
         }
-        if (event->finish == FINISH_NONE) {
-            cancel(entry);
-        } else {
-            forget(entry);
+        struct flight *flight = entry->flight;
+        enum progress progress =
+            generation_take(flight->generation, (int)(entry - flight->entries), event);
+        if (progress == PROGRESS_REPLY_ENDED) {
+            end_flight(flight);
+        } else if (progress == PROGRESS_CHOICE_ENDED) {
+            end_entry(entry);
         }
     }
 }
@@ -102,17 +118,26 @@ void relay_on_events(void *context, const struct event *events, size_t n_events)
 enum submit_result relay_submit(struct relay *relay, struct engine *engine,
                                 const struct served_model *model, const struct order *order,
                                 struct exchange *exchange) {
-    struct request request = completion_request(&order->completion, ++relay->last_id);
-    enum submit_result result = engine_submit(engine, &request, 1);
-    if (result == SUBMIT_ACCEPTED) {
-        struct entry *entry = memory_new(1, sizeof(*entry));
-        entry->id = request.id;
-        entry->generation = generation_new(model, order, exchange);
-        entry->relay = relay;
-        entry->engine = engine;
-        *find_link(relay, entry->id) = entry;
-        http_on_gone(exchange, cancel, entry);
+    int n_choices = completion_count_choices(&order->completion);
+    struct request *requests = memory_new((size_t)n_choices, sizeof(*requests));
+    for (int i = 0; i < n_choices; i++) {
+        requests[i] = completion_request(&order->completion, i, ++relay->last_id);
     }
+    enum submit_result result = engine_submit(engine, requests, n_choices);
+    if (result == SUBMIT_ACCEPTED) {
+        struct flight *flight =
+            memory_new(1, sizeof(*flight) + (size_t)n_choices * sizeof(struct entry));
+        flight->generation = generation_new(model, order, exchange);
+        flight->relay = relay;
+        flight->engine = engine;
+        flight->n_entries = n_choices;
+        for (int i = 0; i < n_choices; i++) {
+            flight->entries[i] = (struct entry){.id = requests[i].id, .flight = flight};
+            *find_link(relay, requests[i].id) = &flight->entries[i];
+        }
+        http_on_gone(exchange, end_flight, flight);
+    }
+    free(requests);
     return result;
 }
 

@@ -6,20 +6,41 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "server/assets.h"
+#include "server/fields.h"
+#include "server/openai.h"
 #include "server/tgi.h"
+#include "server/tokenize.h"
 
 enum {
     /* A body this small is read in less time than a trip to a worker and back takes. */
     MAX_INLINE_BODY_BYTES = 2048
 };
 
-static const struct json_limits BODY_LIMITS = {.max_depth = 64, .max_values = 500000};
+struct asset {
+    const char *text;
+    const char *type;
+    struct http_header header;
+};
 
-/* A GET route has `get`. A POST route with `post` answers from the body alone, on any thread; one
- * without it generates. */
+/* The page may run what is in it and call this server, and nothing else. */
+static const struct asset PAGE = {
+    ASSET_PAGE,
+    "text/html; charset=utf-8",
+    {"Content-Security-Policy",
+     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
+     "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"},
+};
+static const struct asset OPENAPI = {.text = ASSET_OPENAPI, .type = "application/json"};
+
+/* A GET route has `get` or, if it needs no model, `asset`. A POST route with `post` answers from
+ * the body alone, on any thread; one without it generates. */
 struct route {
     const char *path;
+    bool is_prefix;
+    bool is_unknown;
     const struct dialect *dialect;
+    const struct asset *asset;
     int (*get)(const struct service *service, struct buffer *out);
     bool (*post)(const cJSON *body, const struct served_model *model, struct buffer *out,
                  struct error *error);
@@ -45,19 +66,48 @@ static int get_info(const struct service *service, struct buffer *out) {
     return HTTP_OK;
 }
 
+static int get_tokenizer_info(const struct service *service, struct buffer *out) {
+    tokenize_write_info(&service->model, out);
+    return HTTP_OK;
+}
+
+static int get_models(const struct service *service, struct buffer *out) {
+    openai_write_models(&service->model, out);
+    return HTTP_OK;
+}
+
+/* As in a body, any name reaches the one model. */
+static int get_model(const struct service *service, struct buffer *out) {
+    openai_write_model(&service->model, out);
+    return HTTP_OK;
+}
+
+/* The first that matches is taken, and the last matches all. */
 static const struct route ROUTES[] = {
     {.path = "/generate", .dialect = &TGI_GENERATE},
     {.path = "/generate_stream", .dialect = &TGI_GENERATE_STREAM},
     {.path = "/", .dialect = &TGI_ROOT},
-    {.path = "/tokenize", .dialect = &TGI_GENERATE, .post = tgi_tokenize},
+    {.path = "/tokenize", .dialect = &TGI_GENERATE, .post = tokenize_encode},
+    {.path = "/detokenize", .dialect = &TGI_GENERATE, .post = tokenize_decode},
+    {.path = "/tokenizer_info", .dialect = &TGI_GENERATE, .get = get_tokenizer_info},
     {.path = "/info", .dialect = &TGI_GENERATE, .get = get_info},
     {.path = "/health", .dialect = &TGI_GENERATE, .get = get_health},
+    {.path = "/ui", .dialect = &TGI_GENERATE, .asset = &PAGE},
+    {.path = "/openapi.json", .dialect = &TGI_GENERATE, .asset = &OPENAPI},
+    {.path = "/v1/completions", .dialect = &OPENAI_COMPLETIONS},
+    {.path = "/v1/chat/completions", .dialect = &OPENAI_CHAT},
+    {.path = "/v1/models", .dialect = &OPENAI_CHAT, .get = get_models},
+    {.path = "/v1/models/", .is_prefix = true, .dialect = &OPENAI_CHAT, .get = get_model},
+    {.path = "/v1/", .is_prefix = true, .is_unknown = true, .dialect = &OPENAI_CHAT},
+    {.path = "", .is_prefix = true, .is_unknown = true, .dialect = &TGI_GENERATE},
 };
 
-static const struct route NO_ROUTE = {.dialect = &TGI_GENERATE};
+static bool is_get(const struct route *route) {
+    return route->get != NULL || route->asset != NULL;
+}
 
 static const char *allowed_methods(const struct route *route) {
-    return route->get != NULL ? "GET, HEAD" : "POST";
+    return is_get(route) ? "GET, HEAD" : "POST";
 }
 
 static void refuse(struct exchange *exchange, const struct route *route, enum failure failure,
@@ -101,7 +151,7 @@ static bool read_object(struct post *post, const cJSON *body) {
     if (post->route->post != NULL) {
         return post->route->post(body, model, &post->answer, &post->error);
     }
-    order->reply = order->dialect->read(body, &order->completion, &post->error);
+    order->reply = order->dialect->read(body, model, &order->completion, &post->error);
     return order->reply != NULL;
 }
 
@@ -111,7 +161,7 @@ static void read_body(void *context) {
         return;
     }
     const char *text = post->body.length > 0 ? post->body.data : "";
-    cJSON *body = json_parse(text, post->body.length, BODY_LIMITS, &post->error);
+    cJSON *body = json_parse(text, post->body.length, FIELDS_BODY_LIMITS, &post->error);
     post->ok = body != NULL ? read_object(post, body)
                             : error_prefix(&post->error, "cannot read the body as JSON");
     post->failure = body != NULL ? FAILURE_INVALID : FAILURE_BAD_JSON;
@@ -125,7 +175,7 @@ static void prepare_order(void *context) {
     if (post->order.reply == NULL || atomic_load(&post->is_abandoned)) {
         return;
     }
-    if (completion->messages != NULL && !completion_render(completion, model, &post->error)) {
+    if (completion->chat.messages != NULL && !completion_render(completion, model, &post->error)) {
         post->ok = false;
         post->failure = FAILURE_TEMPLATE;
         return;
@@ -198,8 +248,7 @@ static void start_post(const struct service *service, const struct route *route,
         return;
     }
     read_body(post);
-    if (post->ok && post->order.completion.messages != NULL) {
-        /* A template can be slow on the shortest conversation. */
+    if (post->ok && completion_is_slow(&post->order.completion)) {
         hand_to_worker(post, prepare_order);
         return;
     }
@@ -209,17 +258,21 @@ static void start_post(const struct service *service, const struct route *route,
 
 /* ---- Dispatch ---- */
 
+static bool matches(const struct route *route, const char *path) {
+    return route->is_prefix ? strncmp(route->path, path, strlen(route->path)) == 0
+                            : strcmp(route->path, path) == 0;
+}
+
 static const struct route *find_route(const char *path) {
-    for (size_t i = 0; i < COUNT_OF(ROUTES); i++) {
-        if (strcmp(ROUTES[i].path, path) == 0) {
-            return &ROUTES[i];
-        }
+    const struct route *route = ROUTES;
+    while (!matches(route, path)) {
+        route++;
     }
-    return &NO_ROUTE;
+    return route;
 }
 
 static bool allows(const struct route *route, const char *method) {
-    if (route->get != NULL) {
+    if (is_get(route)) {
         return strcmp(method, "GET") == 0 || strcmp(method, "HEAD") == 0;
     }
     return strcmp(method, "POST") == 0;
@@ -227,7 +280,7 @@ static bool allows(const struct route *route, const char *method) {
 
 static bool admit(const struct service *service, const struct route *route,
                   const struct http_request *request, enum failure *failure, struct error *error) {
-    if (route == &NO_ROUTE) {
+    if (route->is_unknown) {
         *failure = FAILURE_NOT_FOUND;
         return error_set(error, "there is no route %s", request->path);
     }
@@ -245,7 +298,8 @@ static bool admit(const struct service *service, const struct route *route,
     if (service->is_draining) {
         return error_set(error, "the server is shutting down");
     }
-    return service->engine != NULL || error_set(error, "the model is still loading");
+    return service->engine != NULL || route->asset != NULL ||
+           error_set(error, "the model is still loading");
 }
 
 void routes_handle(void *context, struct exchange *exchange, const struct http_request *request) {
@@ -255,6 +309,8 @@ void routes_handle(void *context, struct exchange *exchange, const struct http_r
     struct error error;
     if (!admit(service, route, request, &failure, &error)) {
         refuse(exchange, route, failure, error.message);
+    } else if (route->asset != NULL) {
+        http_reply_asset(exchange, route->asset->type, route->asset->header, route->asset->text);
     } else if (route->get != NULL) {
         struct buffer out = {0};
         int status = route->get(service, &out);

@@ -1,5 +1,5 @@
 /* Which path does what, and a body's way from bytes to an answer or an order. Called on the loop's
- * thread; a worker reads a large body, and renders any messages. */
+ * thread; a worker reads a large body, renders messages and compiles grammars. */
 #ifndef GANNET_SERVER_ROUTES_H
 #define GANNET_SERVER_ROUTES_H
 

@@ -9,14 +9,23 @@
 #include "base/memory.h"
 #include "server/tgi_request.h"
 
-struct reply {
-    struct tgi_wishes wishes;
-    bool in_array;
+/* One of `best_of`. */
+struct candidate {
     struct buffer text;
     /* The items of the arrays in `details`, with commas between. */
     struct buffer prefill;
     struct buffer tokens;
     struct buffer top_tokens;
+    int n_generated;
+    double logprob_sum;
+    enum ending ending;
+};
+
+struct reply {
+    struct tgi_wishes wishes;
+    bool in_array;
+    struct candidate *candidates;
+    int n_candidates;
 };
 
 static const char *const FINISH_REASONS[] = {
@@ -43,30 +52,38 @@ static const struct {
 static void free_reply(void *state) {
     struct reply *reply = state;
     buffer_free(&reply->wishes.warnings.json);
-    buffer_free(&reply->text);
-    buffer_free(&reply->prefill);
-    buffer_free(&reply->tokens);
-    buffer_free(&reply->top_tokens);
+    for (int i = 0; i < reply->n_candidates; i++) {
+        buffer_free(&reply->candidates[i].text);
+        buffer_free(&reply->candidates[i].prefill);
+        buffer_free(&reply->candidates[i].tokens);
+        buffer_free(&reply->candidates[i].top_tokens);
+    }
+    free(reply->candidates);
     free(reply);
 }
 
-static void *read_generate(const cJSON *body, struct completion *completion, struct error *error) {
+static void *read_generate(const cJSON *body, const struct served_model *model,
+                           struct completion *completion, struct error *error) {
+    (void)model; /* its sampling defaults are not TGI's */
     struct reply *reply = memory_new(1, sizeof(*reply));
     if (!tgi_request_read(body, completion, &reply->wishes, error)) {
         free_reply(reply);
         return NULL;
     }
+    reply->n_candidates = completion->n;
+    reply->candidates = memory_new((size_t)completion->n, sizeof(struct candidate));
     return reply;
 }
 
-static void *read_generate_stream(const cJSON *body, struct completion *completion,
-                                  struct error *error) {
+static void *read_generate_stream(const cJSON *body, const struct served_model *model,
+                                  struct completion *completion, struct error *error) {
     completion->stream = true;
-    return read_generate(body, completion, error);
+    return read_generate(body, model, completion, error);
 }
 
-static void *read_root(const cJSON *body, struct completion *completion, struct error *error) {
-    struct reply *reply = read_generate(body, completion, error);
+static void *read_root(const cJSON *body, const struct served_model *model,
+                       struct completion *completion, struct error *error) {
+    struct reply *reply = read_generate(body, model, completion, error);
     if (reply != NULL) {
         reply->in_array = true;
     }
@@ -108,13 +125,13 @@ static void collect_prefill(const struct delta *delta, struct buffer *out) {
     buffer_append_text(out, "}");
 }
 
-static void collect_token(struct reply *reply, const struct delta *delta) {
+static void collect_token(struct candidate *candidate, const struct delta *delta) {
     const char *separator = delta->index > 0 ? "," : "";
-    buffer_append_text(&reply->tokens, separator);
-    write_token(&delta->token, &reply->tokens);
+    buffer_append_text(&candidate->tokens, separator);
+    write_token(&delta->token, &candidate->tokens);
     if (delta->n_top > 0) {
-        buffer_append_text(&reply->top_tokens, separator);
-        write_top(delta, &reply->top_tokens);
+        buffer_append_text(&candidate->top_tokens, separator);
+        write_top(delta, &candidate->top_tokens);
     }
 }
 
@@ -126,40 +143,78 @@ static void write_array(const char *key, const struct buffer *items, struct buff
     buffer_append_text(out, "]");
 }
 
-static void write_details(const struct reply *reply, const struct completion *completion,
-                          const struct delta *last, struct buffer *out) {
-    buffer_format(out, ",\"details\":{\"finish_reason\":\"%s\",\"generated_tokens\":%d,\"seed\":",
-                  FINISH_REASONS[last->ending], last->index + 1);
-    if (completion->sampling.temperature > 0) {
-        buffer_format(out, "%" PRIu64, completion->sampling.seed);
+static void write_text(const struct candidate *candidate, struct buffer *out) {
+    buffer_append_text(out, "\"generated_text\":");
+    json_write_string(out, candidate->text.data, candidate->text.length);
+}
+
+/* The members that `details` and each of its `best_of_sequences` have in common. */
+static void write_candidate(const struct reply *reply, const struct completion *completion,
+                            int choice, struct buffer *out) {
+    const struct candidate *candidate = &reply->candidates[choice];
+    struct request request = completion_request(completion, choice, 0);
+    buffer_format(out, "\"finish_reason\":\"%s\",\"generated_tokens\":%d,\"seed\":",
+                  FINISH_REASONS[candidate->ending], candidate->n_generated);
+    if (request.sampling.temperature > 0) {
+        buffer_format(out, "%" PRIu64, request.sampling.seed);
     } else {
         buffer_append_text(out, "null");
     }
     if (completion->stream) {
-        buffer_format(out, ",\"input_length\":%d", completion->prompt.count);
+        buffer_format(out, ",\"input_length\":%d", request.n_prompt);
     } else {
-        write_array("prefill", &reply->prefill, out);
-        write_array("tokens", &reply->tokens, out);
+        write_array("prefill", &candidate->prefill, out);
+        write_array("tokens", &candidate->tokens, out);
     }
-    if (reply->top_tokens.length > 0) {
-        write_array("top_tokens", &reply->top_tokens, out);
+    if (candidate->top_tokens.length > 0) {
+        write_array("top_tokens", &candidate->top_tokens, out);
     }
-    buffer_append_text(out, "}");
+}
+
+static void write_details(const struct reply *reply, const struct completion *completion, int best,
+                          struct buffer *out) {
+    buffer_append_text(out, ",\"details\":{");
+    write_candidate(reply, completion, best, out);
+    const char *opening = ",\"best_of_sequences\":[{";
+    for (int i = 0; i < reply->n_candidates; i++) {
+        if (i != best) {
+            buffer_append_text(out, opening);
+            write_text(&reply->candidates[i], out);
+            buffer_append_text(out, ",");
+            write_candidate(reply, completion, i, out);
+            opening = "},{";
+        }
+    }
+    buffer_append_text(out, reply->n_candidates > 1 ? "}]}" : "}");
+}
+
+static double mean_logprob(const struct candidate *candidate) {
+    return candidate->logprob_sum / candidate->n_generated;
+}
+
+static int find_best(const struct reply *reply) {
+    int best = 0;
+    for (int i = 1; i < reply->n_candidates; i++) {
+        if (mean_logprob(&reply->candidates[i]) > mean_logprob(&reply->candidates[best])) {
+            best = i;
+        }
+    }
+    return best;
 }
 
 /* The members that a whole reply and a stream's last event have in common. */
 static void write_outcome(const struct reply *reply, const struct completion *completion,
                           const struct delta *last, struct buffer *out) {
-    int n_prompt = completion->prompt.count;
-    int n_generated = last->index + 1;
-    buffer_append_text(out, "\"generated_text\":");
-    json_write_string(out, reply->text.data, reply->text.length);
+    int best = find_best(reply);
+    struct usage usage = last->usage;
+    write_text(&reply->candidates[best], out);
     buffer_format(out,
                   ",\"finish_reason\":\"%s\",\"usage\":{\"prompt_tokens\":%d,"
                   "\"completion_tokens\":%d,\"total_tokens\":%d}",
-                  FINISH_REASONS[last->ending], n_prompt, n_generated, n_prompt + n_generated);
+                  FINISH_REASONS[reply->candidates[best].ending], usage.prompt_tokens,
+                  usage.completion_tokens, usage.prompt_tokens + usage.completion_tokens);
     if (reply->wishes.details) {
-        write_details(reply, completion, last, out);
+        write_details(reply, completion, best, out);
     } else if (completion->stream) {
         buffer_append_text(out, ",\"details\":null");
     }
@@ -186,22 +241,27 @@ static void write_event(const struct reply *reply, const struct completion *comp
 static void write_delta(void *state, const struct completion *completion, const struct delta *delta,
                         struct buffer *out) {
     struct reply *reply = state;
+    struct candidate *candidate = &reply->candidates[delta->choice];
     if (delta->kind == DELTA_PROMPT) {
-        collect_prefill(delta, &reply->prefill);
+        collect_prefill(delta, &candidate->prefill);
         return;
     }
     if (delta->index == 0 && completion->echo) {
-        buffer_append(&reply->text, completion->text.data, completion->text.length);
+        const struct buffer *prompt = &completion->prompts[0].text;
+        buffer_append(&candidate->text, prompt->data, prompt->length);
     }
-    buffer_append(&reply->text, delta->text.data, delta->text.length);
+    buffer_append(&candidate->text, delta->text.data, delta->text.length);
+    candidate->n_generated++;
+    candidate->logprob_sum += delta->token.logprob;
+    candidate->ending = delta->ending;
     if (completion->stream) {
         write_event(reply, completion, delta, out);
         return;
     }
     if (reply->wishes.details) {
-        collect_token(reply, delta);
+        collect_token(candidate, delta);
     }
-    if (delta->ending != ENDING_NONE) {
+    if (delta->is_last) {
         buffer_append_text(out, reply->in_array ? "[{" : "{");
         write_outcome(reply, completion, delta, out);
         buffer_append_text(out, reply->in_array ? "}]" : "}");
@@ -219,39 +279,6 @@ const struct dialect TGI_GENERATE = {read_generate, write_delta, free_reply, wri
 const struct dialect TGI_GENERATE_STREAM = {read_generate_stream, write_delta, free_reply,
                                             write_failure};
 const struct dialect TGI_ROOT = {read_root, write_delta, free_reply, write_failure};
-
-/* ---- The other routes ---- */
-
-static void write_encoding(const struct encoding *encoding, const char *text, struct buffer *out) {
-    buffer_append_text(out, "[");
-    for (size_t i = 0; i < encoding->n_tokens; i++) {
-        struct token_range range = encoding->ranges[i];
-        buffer_append_text(out, i > 0 ? "," : "");
-        begin_token(encoding->ids[i],
-                    (struct text_view){text + range.start, range.stop - range.start}, out);
-        buffer_format(out, ",\"start\":%u,\"stop\":%u}", range.start, range.stop);
-    }
-    buffer_append_text(out, "]");
-}
-
-bool tgi_tokenize(const cJSON *body, const struct served_model *model, struct buffer *out,
-                  struct error *error) {
-    const cJSON *inputs = json_get(body, "inputs");
-    if (inputs == NULL) {
-        return error_set(error, "inputs is missing: give the text as {\"inputs\": \"text\"}");
-    }
-    struct encode_options options = {.add_special_tokens = true, .with_ranges = true};
-    struct buffer text = {0};
-    struct encoding encoding;
-    bool ok = json_text(inputs, &text, error) &&
-              tokenizer_encode(model->tokenizer, text.data, text.length, options, &encoding, error);
-    if (ok) {
-        write_encoding(&encoding, text.data, out);
-        encoding_free(&encoding);
-    }
-    buffer_free(&text);
-    return ok;
-}
 
 void tgi_write_info(const struct served_model *model, const char *version, struct buffer *out) {
     const struct engine_info *info = model->info;

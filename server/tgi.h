@@ -8,9 +8,6 @@ extern const struct dialect TGI_GENERATE;
 extern const struct dialect TGI_GENERATE_STREAM; /* streams whatever the body says */
 extern const struct dialect TGI_ROOT;            /* a whole reply is an array of one */
 
-/* Appends the reply to a /tokenize body. Any thread. */
-bool tgi_tokenize(const cJSON *body, const struct served_model *model, struct buffer *out,
-                  struct error *error);
 void tgi_write_info(const struct served_model *model, const char *version, struct buffer *out);
 
 #endif

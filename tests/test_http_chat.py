@@ -12,14 +12,21 @@ TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}"
     "{% if m.role == 'judge' %}{{ raise_exception('no \"judge\" here') }}{% endif %}"
     "[{{ m.role }}{% if 'name' in m %} {{ m.name }}{% endif %}]{{ m.content + eos_token }}"
-    "{% endfor %}{% if add_generation_prompt and tools is none %}A{% endif %}"
+    "{% for call in m.tool_calls %}{{ call.function.arguments | tojson }}{% endfor %}"
+    "{% endfor %}{{ mood }}{% if add_generation_prompt and tools is none %}A{% endif %}"
 )
 TOKENS = {"bos_token": BOS, "eos_token": {"__type": "AddedToken", "content": EOS}}
+TOOLS = [{"type": "function", "function": {"name": "f"}}]
 BROKEN = "one\n{% for %}"
 
 
 def user(content, **others):
     return {"role": "user", "content": content} | others
+
+
+def calling(arguments):
+    call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
+    return {"role": "assistant", "content": None, "tool_calls": [call]}
 
 
 def part(text):
@@ -76,10 +83,74 @@ def test_every_route_answers_as_it_does_for_the_rendered_prompt(server, padding)
         ({"role": "assistant"}, "[assistant]"),
         (user("hi", name="bird"), "[user bird]hi"),
         (user("hi", name=None), "[user]hi"),
+        ({"role": "developer", "content": "hi"}, "[system]hi"),
+        ({"role": "tool", "content": "hi", "tool_call_id": "1"}, "[tool]hi"),
     ],
 )
 def test_forms_of_a_message(server, message, text):
     assert prompt_of(server, user("first"), message) == f"<s>[user]first</s>{text}</s>A"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text"),
+    [
+        ('{"z":1,"a":"é"}', '{"z": 1, "a": "é"}'),
+        ({"z": 1}, '{"z": 1}'),
+        ("", "{}"),
+        (None, "{}"),
+        ('{"cut', r'"{\"cut"'),
+    ],
+)
+def test_arguments_of_a_past_call(server, arguments, text):
+    assert prompt_of(server, calling(arguments)) == f"<s>[assistant]</s>{text}A"
+
+
+def test_a_template_that_tests_for_null_and_developer_sees_them(tmp_path):
+    template = "{% for m in messages %}{{ m.role == 'developer' }} {{ m.content is none }},"
+    with Server(save(tmp_path, template + "{% endfor %}A"), *FLAGS) as server:
+        prompt = prompt_of(server, {"role": "developer"}, calling("{}"))
+    assert prompt == "True False,False True,A"
+
+
+@pytest.mark.parametrize(
+    ("options", "prompt"),
+    [
+        ({"chat_template_kwargs": {"mood": "calm"}}, "<s>[user]hi</s>calmA"),
+        ({"add_generation_prompt": False}, "<s>[user]hi</s>"),
+        ({"continue_final_message": True}, "<s>[user]hi"),
+        ({"tools": TOOLS, "tool_choice": "none"}, "<s>[user]hi</s>A"),
+        ({"tools": []}, "<s>[user]hi</s>A"),
+    ],
+)
+def test_options_of_the_template(server, options, prompt):
+    reply = chat(server, [user("hi")], return_full_text=True, max_new_tokens=1, **options)[1]
+    assert reply["generated_text"].removesuffix("ab") == prompt
+
+
+def test_a_template_without_tools_takes_only_forced_calls(server):
+    status, reply = chat(server, [user("hi")], tools=TOOLS)
+    assert status == 400
+    assert 'tool_choice "auto"' in reply["error"]
+    text = chat(server, [user("hi")], tools=TOOLS, tool_choice=TOOLS[0])[1]["generated_text"]
+    assert json.loads(text.removeprefix("<tool_call>").removesuffix("</tool_call>"))["name"] == "f"
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"tools": {}}, "tools must be an array"),
+        ({"tools": [*TOOLS, {"type": "web_search"}]}, "tools[1] must be"),
+        ({"tool_choice": "required"}, "there are no tools"),
+        ({"tools": TOOLS, "tool_choice": "any"}, "tool_choice must be"),
+        ({"tools": TOOLS, "tool_choice": {"function": {"name": "g"}}}, 'names "g"'),
+        ({"chat_template_kwargs": []}, "chat_template_kwargs must be"),
+        ({"continue_final_message": True, "add_generation_prompt": True}, "both"),
+    ],
+)
+def test_invalid_option(server, options, words):
+    status, reply = chat(server, [user("hi")], **options)
+    assert status == 422
+    assert words in reply["error"]
 
 
 @pytest.mark.parametrize(
@@ -91,6 +162,8 @@ def test_forms_of_a_message(server, message, text):
         ({"messages": user("hi")}, "must be an array"),
         ({"messages": ["hi"]}, "messages[0]: a message must be an object"),
         ({"messages": [user("hi"), {"content": "hi"}]}, "messages[1]: a message must be"),
+        ({"messages": [user("hi", tool_calls=[1])]}, "a function with a name"),
+        ({"messages": [calling(" " * 600_000)] * 2}, "messages[1]: the arguments of all"),
         ({"messages": [user(1)]}, "content must be a string"),
         ({"messages": [user([part(1)])]}, "a part of content must be"),
         ({"messages": [user([{"type": "image_url"}])]}, '"image_url" is not supported'),

@@ -26,6 +26,7 @@ enum {
 static const char *const OPTIONAL_FILES[] = {
     FILE_GENERATION_CONFIG,
     "tokenizer_config.json",
+    "special_tokens_map.json",
     "chat_template.jinja",
 };
 

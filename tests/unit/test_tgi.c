@@ -7,8 +7,11 @@
 #include "tests/unit/suite.h"
 
 static const int32_t EOS_TOKENS[] = {2, 3};
-static const struct engine_info INFO = {
-    .vocabulary = 10, .max_context = 64, .eos_tokens = EOS_TOKENS, .n_eos_tokens = 2};
+static const struct engine_info INFO = {.vocabulary = 10,
+                                        .max_context = 64,
+                                        .max_batch = 4,
+                                        .eos_tokens = EOS_TOKENS,
+                                        .n_eos_tokens = 2};
 static const struct served_model MODEL = {.info = &INFO, .default_max_tokens = 16};
 
 /* `members` follow the prompt in the body, with ' standing for ". */
@@ -21,7 +24,7 @@ static bool read_order(const struct dialect *dialect, const char *members, struc
     cJSON *body = json_parse(text, strlen(text), (struct json_limits){64, 10000}, error);
     ck_assert_msg(body != NULL, "%s", error->message);
     *order = (struct order){.dialect = dialect, .completion = completion_new()};
-    order->reply = dialect->read(body, &order->completion, error);
+    order->reply = dialect->read(body, &MODEL, &order->completion, error);
     cJSON_Delete(body);
     free(text);
     return order->reply != NULL && completion_prepare(&order->completion, &MODEL, error);
@@ -47,7 +50,7 @@ START_TEST(request_keeps_the_engines_contract) {
         read_valid(&TGI_GENERATE, "'truncate': 2, 'top_k': 10, 'top_n_tokens': 20, 'min_p': 0.25,"
                                   "'seed': 18446744073709551615, 'stop_token_ids': [7, 3, 7],"
                                   "'logit_bias': {'9': -1, '1': 2, '09': -1, '5': null}");
-    struct request request = completion_request(&order.completion, 1);
+    struct request request = completion_request(&order.completion, 0, 1);
     ck_assert_int_eq(request.n_prompt, 2);
     ck_assert_int_eq(request.prompt[0], 5);
     ck_assert_int_eq(request.max_tokens, 16);
@@ -75,6 +78,7 @@ static const struct {
     {"'do_sample': false, 'temperature': 0.5", 0.5F},
     {"'top_k': 2", 1},
     {"'top_p': 0", 1},
+    {"'typical_p': 0.5", 1},
 };
 
 START_TEST(when_sampling_is_on) {
@@ -83,11 +87,36 @@ START_TEST(when_sampling_is_on) {
     order_free(&order);
 }
 
+START_TEST(neighbouring_seeds_share_no_choice) {
+    struct order one = read_valid(&TGI_GENERATE, "'best_of': 4, 'do_sample': true, 'seed': 1");
+    struct order two = read_valid(&TGI_GENERATE, "'best_of': 4, 'do_sample': true, 'seed': 2");
+    uint64_t seeds[8];
+    for (int i = 0; i < 8; i++) {
+        seeds[i] = completion_request(&(i < 4 ? &one : &two)->completion, i % 4, 1).sampling.seed;
+        for (int j = 0; j < i; j++) {
+            ck_assert_uint_ne(seeds[i], seeds[j]);
+        }
+    }
+    ck_assert(seeds[0] == 1 && seeds[4] == 2);
+    order_free(&one);
+    order_free(&two);
+}
+
 static const char *const REFUSALS[][2] = {
     {"'max_tokens': 62", "ask for at most 61"},
     {"'min_tokens': 62", "ask for at most 61"},
     {"'min_tokens': 3, 'max_tokens': 2", "min_tokens is 3"},
     {"'max_tokens': 1.5", "max_tokens"},
+    {"'typical_p': 0", "typical_p"},
+    {"'best_of': 2", "best_of above 1 needs sampling"},
+    {"'best_of': 2, 'do_sample': true, 'stream': true", "in a stream"},
+    {"'best_of': 5, 'do_sample': true", "at most 4 at once"},
+    {"'grammar': 'a+'", "grammar must be an object"},
+    {"'grammar': {'type': 'ebnf', 'value': 'a'}", "not \"ebnf\""},
+    {"'grammar': {'type': 'regex', 'value': {}}", "grammar: value must be a string"},
+    {"'grammar': {'type': 'json', 'value': '{'}", "grammar: cannot read the schema"},
+    {"'grammar': {'type': 'json', 'value': '[]'}", "grammar: value must be a JSON Schema"},
+    {"'tool_choice': 'none'", "tool_choice needs messages"},
     {"'truncate': 0", "truncate"},
     {"'top_k': -2", "top_k"},
     {"'min_p': 2", "min_p"},
@@ -151,7 +180,9 @@ static struct buffer spell_two_tokens(const struct dialect *dialect, const char 
          .index = 1,
          .token = {2, {"</s>", 4}, -0.25F, true},
          .text = {"", 0},
-         .ending = ENDING_EOS},
+         .ending = ENDING_EOS,
+         .is_last = true,
+         .usage = {3, 2}},
     };
     struct order order = read_valid(dialect, members);
     struct buffer out = {0};
@@ -200,6 +231,7 @@ Suite *test_suite(void) {
     tcase_add_loop_test(cases, when_sampling_is_on, 0, COUNT_OF(TEMPERATURES));
     tcase_add_loop_test(cases, refusals_name_the_cause, 0, COUNT_OF(REFUSALS));
     tcase_add_loop_test(cases, limits_are_exact, 0, COUNT_OF(LIMITS));
+    tcase_add_test(cases, neighbouring_seeds_share_no_choice);
     tcase_add_test(cases, whole_reply);
     tcase_add_test(cases, streamed_reply);
     tcase_add_test(cases, warnings_are_bounded);

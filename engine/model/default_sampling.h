@@ -1,0 +1,11 @@
+/* How a model's makers suggest sampling from it. Any thread. */
+#ifndef GANNET_ENGINE_MODEL_DEFAULT_SAMPLING_H
+#define GANNET_ENGINE_MODEL_DEFAULT_SAMPLING_H
+
+#include "kernels/ops.h"
+
+/* The folder's generation_config.json, over a temperature of 1 and everything else off. A setting
+ * that makes no sense is logged and left out, since the model is usable without it. */
+struct sampling default_sampling_read(const char *folder);
+
+#endif

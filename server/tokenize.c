@@ -1,0 +1,97 @@
+#include "server/tokenize.h"
+
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+
+#include "base/memory.h"
+#include "server/fields.h"
+
+static const char *const SPECIAL_TOKENS[] = {"bos_token", "eos_token", "pad_token", "unk_token"};
+
+static void write_ranges(const struct encoding *encoding, const char *text, struct buffer *out) {
+    buffer_append_text(out, "[");
+    for (size_t i = 0; i < encoding->n_tokens; i++) {
+        struct token_range range = encoding->ranges[i];
+        buffer_format(out, "%s{\"id\":%d,\"text\":", i > 0 ? "," : "", encoding->ids[i]);
+        json_write_string(out, text + range.start, range.stop - range.start);
+        buffer_format(out, ",\"start\":%u,\"stop\":%u}", range.start, range.stop);
+    }
+    buffer_append_text(out, "]");
+}
+
+static void write_ids(const struct encoding *encoding, int max_context, struct buffer *out) {
+    buffer_append_text(out, "{\"tokens\":[");
+    for (size_t i = 0; i < encoding->n_tokens; i++) {
+        buffer_format(out, "%s%d", i > 0 ? "," : "", encoding->ids[i]);
+    }
+    buffer_format(out, "],\"count\":%zu,\"max_model_len\":%d}", encoding->n_tokens, max_context);
+}
+
+bool tokenize_encode(const cJSON *body, const struct served_model *model, struct buffer *out,
+                     struct error *error) {
+    const cJSON *inputs = json_get(body, "inputs");
+    const cJSON *value = inputs != NULL ? inputs : json_get(body, "prompt");
+    if (value == NULL) {
+        return error_set(error, "inputs is missing: give the text as {\"inputs\": \"text\"}, or "
+                                "as prompt for the ids alone");
+    }
+    struct encode_options options = {.add_special_tokens = true, .with_ranges = inputs != NULL};
+    struct buffer text = {0};
+    struct encoding encoding;
+    bool ok = json_bool(json_get(body, "add_special_tokens"), &options.add_special_tokens, error) &&
+              json_text(value, &text, error) &&
+              tokenizer_encode(model->tokenizer, text.data, text.length, options, &encoding, error);
+    if (ok) {
+        if (inputs != NULL) {
+            write_ranges(&encoding, text.data, out);
+        } else {
+            write_ids(&encoding, model->info->max_context, out);
+        }
+        encoding_free(&encoding);
+    }
+    buffer_free(&text);
+    return ok;
+}
+
+bool tokenize_decode(const cJSON *body, const struct served_model *model, struct buffer *out,
+                     struct error *error) {
+    const cJSON *value = json_get(body, "tokens");
+    if (value == NULL) {
+        return error_set(error, "tokens is missing: give the ids as {\"tokens\": [1, 2]}");
+    }
+    struct token_list tokens = {0};
+    int n_known = MAX(tokenizer_size(model->tokenizer), model->info->vocabulary);
+    bool ok = fields_read_tokens(value, INT_MAX, &tokens, error) &&
+              completion_check_tokens(tokens, "tokens", n_known, error);
+    if (ok) {
+        struct buffer text = {0};
+        tokenizer_decode(model->tokenizer, tokens.ids, (size_t)tokens.count, false, &text);
+        buffer_append_text(out, "{\"prompt\":");
+        json_write_string(out, text.data, text.length);
+        buffer_append_text(out, "}");
+        buffer_free(&text);
+    }
+    free(tokens.ids);
+    return ok;
+}
+
+static void write_member(const char *key, const char *text, struct buffer *out) {
+    buffer_format(out, ",\"%s\":", key);
+    if (text != NULL) {
+        json_write_string(out, text, strlen(text));
+    } else {
+        buffer_append_text(out, "null");
+    }
+}
+
+void tokenize_write_info(const struct served_model *model, struct buffer *out) {
+    buffer_format(out, "{\"model_max_length\":%d", model->info->max_context);
+    for (size_t i = 0; i < COUNT_OF(SPECIAL_TOKENS); i++) {
+        const char *name = SPECIAL_TOKENS[i];
+        write_member(name, NULL, out);
+    }
+    write_member("chat_template", NULL, out);
+    buffer_append_text(out, "}");
+}
