@@ -1,7 +1,8 @@
 define HELP
 make            build $(BUILD)/gannet, with CUDA if there is a usable nvcc; installs nothing
 make run        install what is missing, build and serve; MODEL=id-or-folder ARGS='--port 9000'
-make test       install what is missing and run every test that needs no GPU
+make test       install what is missing and run the tests that need no GPU
+make test-clients  run the openai and huggingface_hub packages against the server
 make unit       run the Check suites alone; installs nothing
 make test-gpu   test the CUDA ops and whole models on a GPU
 make bench      measure tokens a second through HTTP; BENCH_ARGS=--help
@@ -26,8 +27,8 @@ PYTHON ?= $(BUILD)/venv/bin/python
 MAKEFLAGS += --no-builtin-rules --no-print-directory
 .DELETE_ON_ERROR:
 .SECONDARY:
-.PHONY: all run test unit test-gpu bench bench-kernels library lint clean help FORCE
-.PHONY: libraries programs sanitized-programs gpu-programs sm80-programs op-suites python
+.PHONY: all run test unit test-clients test-gpu bench bench-kernels library lint clean help FORCE
+.PHONY: libraries programs gpu-programs sm80-programs op-suites python pytest sanitized-tests
 all: $(BUILD)/gannet
 
 # ---- Compilers and flags
@@ -101,9 +102,10 @@ $(BUILD)/kernels/dtype.c.o: private C_FLAGS += -ftree-vectorize
 
 $(BUILD)/server/assets.c.o: server/page.html docs/openapi.json
 
+# Huge pages for its heap make nvcc faster.
 $(BUILD)/%.cu.o: %.cu $(BUILD)/settings/cuda
 	@mkdir -p $(@D); echo "NVCC $@"
-	@$(NVCC) $(NVCC_FLAGS) -MMD -MP -c -o $@ $<
+	@GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(NVCC) $(NVCC_FLAGS) -MMD -MP -c -o $@ $<
 
 $(BUILD)/libgannet.a: $(OBJECTS)
 $(BUILD)/tests/libsupport.a: $(call objects,tests/support/*.c)
@@ -136,8 +138,12 @@ $(UNIT_TESTS): %: %.c.o $(BUILD)/tests/unit/main.c.o $(BUILD)/tests/libsupport.a
 $(BUILD)/venv/installed: tests/requirements.txt
 	@echo 'Installing $< into $(@D) (5 GB, most of it PyTorch)'
 	@python3 -m venv $(@D)
-	@$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile -r $<
+	@$(@D)/bin/python -m pip install --quiet --disable-pip-version-check uv==0.13.15
+	@$(@D)/bin/uv pip install --quiet --python $(@D) -r $<
 	@touch $@
+
+# Packages are compiled at their first import. Unless that is kept, each one costs seconds more.
+unexport PYTHONDONTWRITEBYTECODE
 
 -include $(patsubst %.o,%.d,$(OBJECTS) $(LIBRARY_OBJECTS) \
 	$(call objects,server/main.c bench/*.c tests/*/*.c))
@@ -145,7 +151,11 @@ $(BUILD)/venv/installed: tests/requirements.txt
 # ---- Commands. Each installs first, then builds in a sub-make that sees what was installed.
 
 JOBS = $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
-SANITIZED := BUILD=$(BUILD)/sanitized NVCC= SANITIZE=address,undefined CFLAGS='-O1 -g'
+SANITIZED := BUILD=$(BUILD)/sanitized NVCC= SANITIZE=address,undefined CFLAGS='-O1 -g1'
+SANITIZED_PYTEST_ARGS := tests/test_http*.py tests/test_tokenizer.py tests/test_jinja.py
+PYTEST_ARGS := --ignore tests/gpu --ignore tests/clients
+# Runs share the cores, where PyTorch's threads would spin waiting for each other.
+PYTEST = BUILD_DIR=$(BUILD) OMP_NUM_THREADS=1 $(PYTHON) -m pytest -o cache_dir=$(BUILD)/pytest
 OWN_PYTHON := $(filter file,$(origin PYTHON))
 INSTALL_FOR_TESTS := $(if $(OWN_PYTHON),scripts/install-packages.sh build test,:)
 
@@ -155,9 +165,6 @@ python: $(if $(OWN_PYTHON),$(BUILD)/venv/installed)
 BENCH_PROGRAMS := $(BUILD)/bench/load $(BUILD)/bench/schedule
 programs: $(BUILD)/gannet $(BENCH_PROGRAMS) $(UNIT_TESTS) $(call executables,tests/tools/*.c) \
 	$(if $(NVCC),library)
-
-sanitized-programs:
-	@$(MAKE) $(SANITIZED) programs
 
 library: $(if $(NVCC),$(LIBRARY))
 	$(if $(NVCC),,$(error the kernel library needs nvcc, and there is no usable one))
@@ -177,17 +184,25 @@ run:
 	@exec $(BUILD)/gannet $(if $(MODEL),--model "$(MODEL:~/%=$(HOME)/%)") $(ARGS)
 
 unit: $(UNIT_TESTS)
+	@echo 'The Check suites in $(BUILD):'
 	@status=0; for suite in $^; do $$suite || status=1; done; exit $$status
 
+pytest: programs
+	$(PYTEST) --durations=5 $(PYTEST_ARGS)
+
+sanitized-tests:
+	@$(MAKE) $(SANITIZED) PYTHON=$(PYTHON) PYTEST_ARGS='$(SANITIZED_PYTEST_ARGS)' pytest unit
+
+# Each build is tested as soon as it is ready, and each run's output is printed whole at its end.
 test:
-	@$(INSTALL_FOR_TESTS) bench
-	@$(MAKE) $(JOBS) python programs sanitized-programs
-	@$(MAKE) unit
-	@echo 'The same suites under ASan and UBSan:'
-	@$(MAKE) $(SANITIZED) unit
-	BUILD_DIR=$(BUILD)/sanitized $(PYTHON) -m pytest tests/test_http*.py tests/test_tokenizer.py \
-		tests/test_jinja.py
-	BUILD_DIR=$(BUILD) $(PYTHON) -m pytest --ignore tests/gpu
+	@$(INSTALL_FOR_TESTS) browser bench
+	@$(MAKE) python
+	@$(MAKE) $(JOBS) --keep-going --output-sync=target sanitized-tests pytest unit
+
+test-clients:
+	@$(INSTALL_FOR_TESTS)
+	@$(MAKE) $(JOBS) python $(BUILD)/gannet
+	$(PYTEST) tests/clients
 
 test-gpu:
 	@$(INSTALL_FOR_TESTS)

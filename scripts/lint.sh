@@ -19,6 +19,8 @@ check shellcheck shellcheck scripts/*.sh .ci/run
 check "ruff check" "$python" -m ruff check
 check "ruff format" "$python" -m ruff format --check
 check mypy "$python" -m mypy
+# Huge pages for its heap make the analyzer faster.
+export GLIBC_TUNABLES=glibc.malloc.hugetlb=1
 # The last flag silences each file's count of the warnings hidden in system headers.
 check clang-tidy xargs -P "$(nproc)" -I {} clang-tidy --quiet {} -- -std=c11 -D_GNU_SOURCE -I. \
     -fno-caret-diagnostics < <(printf '%s\n' "${c_files[@]}")
