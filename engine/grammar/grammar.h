@@ -13,7 +13,7 @@
 struct lexicon;
 struct tokenizer;
 
-/* `vocabulary` is the model's. An id that has no bytes is never allowed. */
+/* `vocabulary` is the model's. An id that has no bytes, or over 1024, is never allowed. */
 struct lexicon *lexicon_new(const struct tokenizer *tokenizer, int vocabulary);
 void lexicon_free(struct lexicon *lexicon);
 
@@ -40,7 +40,8 @@ bool matcher_may_end(struct matcher matcher);
 /* It may end, and nothing can follow. */
 bool matcher_is_complete(struct matcher matcher);
 /* Writes (vocabulary + 31) / 32 words: bit i % 32 of word i / 32 allows token i. False if that
- * would pass the grammar's limits on work or memory. */
+ * would pass the grammar's limits on work or memory, or if the text must go on with a byte that no
+ * token spells. */
 bool matcher_fill_mask(struct matcher matcher, uint32_t *mask);
 
 #endif

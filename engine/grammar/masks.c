@@ -1,0 +1,103 @@
+#include "engine/grammar/masks.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "engine/grammar/plain.h"
+
+enum {
+    MIN_CACHED_STEPS = 1500 /* a shorter walk is not worth the memory */
+};
+
+void mask_cache_free(struct mask_cache *cache) {
+    for (int i = 0; i < N_CACHED_MASKS; i++) {
+        free(cache->masks[i].words);
+    }
+    *cache = (struct mask_cache){0};
+}
+
+/* The term's mask, or else the one to replace. */
+static struct cached_mask *find_mask(struct mask_cache *cache, term id) {
+    struct cached_mask *oldest = cache->masks;
+    for (struct cached_mask *mask = cache->masks; mask < cache->masks + N_CACHED_MASKS; mask++) {
+        if (mask->id == id) {
+            return mask;
+        }
+        oldest = mask->last_use < oldest->last_use ? mask : oldest;
+    }
+    return oldest;
+}
+
+/* No token is long enough to see a far limit on a count. Without it, the many places in a long
+ * string share one mask. */
+static term drop_far_counts(struct rules *rules, term id, int horizon) {
+    struct term_node stack = rules->nodes[id];
+    bool is_join = stack.kind == KIND_JOIN;
+    struct term_node head = is_join ? rules->nodes[stack.left] : stack;
+    if (head.kind != KIND_REPEAT || (head.max_count <= horizon && head.min_count <= horizon)) {
+        return id;
+    }
+    int min_count = head.min_count < horizon ? head.min_count : horizon;
+    return rules_join(rules, rules_repeat(rules, head.left, min_count, REPEAT_UNBOUNDED),
+                      is_join ? stack.right : TERM_EMPTY);
+}
+
+/* Adds the trie's tokens that the row takes, and returns the number of steps. */
+static size_t walk(struct automaton *automaton, const struct trie *trie, row_id from,
+                   uint32_t *mask) {
+    row_id path[MAX_TOKEN_BYTES + 1] = {from};
+    const struct trie_node *nodes = trie->nodes;
+    const struct trie_node *stop = nodes + trie->n_nodes;
+    size_t n_steps = 0;
+    for (const struct trie_node *node = nodes; node < stop; n_steps++) {
+        row_id to = automaton_step(automaton, path[node->depth], node->byte);
+        if (to == ROW_DEAD) {
+            node = nodes + node->after;
+        } else {
+            path[node->depth + 1] = to;
+            mask[node->token / 32] |= (uint32_t)node->is_token << node->token % 32;
+            node++;
+        }
+    }
+    return n_steps;
+}
+
+static void allow_special_tokens(struct rules *rules, term id, uint32_t *mask) {
+    for (size_t i = 0; rules->nodes[id].may_start_with_token && i < rules->n_tokens; i++) {
+        struct byte_set alike = {0};
+        if (terms_derive(rules, id, N_BYTES + rules->tokens[i], &alike) != TERM_NOTHING) {
+            mask_allow(mask, rules->tokens[i]);
+        }
+    }
+}
+
+void mask_fill(struct mask_cache *cache, struct automaton *automaton, const struct lexicon *lexicon,
+               term id, uint32_t *mask) {
+    struct rules *rules = automaton->rules;
+    size_t n_bytes = lexicon->mask_words * sizeof *mask;
+    id = drop_far_counts(rules, id, lexicon->longest_bytes + 1);
+    if (rules->is_spent) {
+        return;
+    }
+    struct cached_mask *cached = find_mask(cache, id);
+    if (cached->id == id) {
+        cached->last_use = ++cache->n_uses;
+        memcpy(mask, cached->words, n_bytes);
+        return;
+    }
+    row_id row = automaton_row(automaton, id);
+    int reach = plain_reach(automaton, row);
+    if (reach > 0) {
+        memcpy(mask, lexicon->plain_masks + reach * lexicon->mask_words, n_bytes);
+    } else {
+        memset(mask, 0, n_bytes);
+    }
+    size_t n_steps =
+        walk(automaton, reach == NOT_PLAIN ? &lexicon->all : &lexicon->not_plain, row, mask);
+    allow_special_tokens(rules, id, mask);
+    if (n_steps >= MIN_CACHED_STEPS && !rules->is_spent) {
+        free(cached->words);
+        *cached = (struct cached_mask){id, ++cache->n_uses, memory_copy(mask, n_bytes, 1)};
+    }
+}

@@ -1,0 +1,29 @@
+/* Finds the tokens that a term may start with, and remembers the answers that took longest.
+ * One thread at a time. */
+#ifndef GANNET_ENGINE_GRAMMAR_MASKS_H
+#define GANNET_ENGINE_GRAMMAR_MASKS_H
+
+#include "engine/grammar/automaton.h"
+#include "engine/grammar/lexicon.h"
+
+enum {
+    N_CACHED_MASKS = 32
+};
+
+/* A zeroed one is empty. */
+struct mask_cache {
+    struct cached_mask {
+        term id;
+        uint64_t last_use;
+        uint32_t *words;
+    } masks[N_CACHED_MASKS];
+    uint64_t n_uses;
+};
+
+/* Leaves it empty and usable. */
+void mask_cache_free(struct mask_cache *cache);
+/* The mask is wrong if this spends the rules. */
+void mask_fill(struct mask_cache *cache, struct automaton *automaton, const struct lexicon *lexicon,
+               term id, uint32_t *mask);
+
+#endif
