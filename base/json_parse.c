@@ -1,8 +1,10 @@
-/* Text to tree. cJSON is lax about tokens and loses U+0000 and the low bits of large integers, so
- * one linear scan goes first: it checks every token and the limits, masks U+0000 and notes where
- * the numbers are. The scan moves no byte, so cJSON's positions hold for the original text. */
+/* Text to tree. cJSON is lax about tokens and loses U+0000, the low bits of large integers and the
+ * point of 1.0, so one linear scan goes first: it checks every token and the limits, masks U+0000
+ * and notes where the numbers are. The scan moves no byte, so cJSON's positions hold for the
+ * original text. */
 #include <ctype.h>
 #include <errno.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -255,14 +257,20 @@ static bool scan_text(struct scan *scan) {
     return scan->at == scan->end || scan->depth < 0 || refuse(scan, "text follows the value");
 }
 
-static void keep_large_numbers(cJSON *value, const char *const *numbers, size_t *n_seen) {
+static void keep_spellings(cJSON *value, const char *const *numbers, size_t *n_seen) {
     for (; value; value = value->next) {
         if (!cJSON_IsNumber(value)) {
-            keep_large_numbers(value->child, numbers, n_seen);
+            keep_spellings(value->child, numbers, n_seen);
             continue;
         }
         const char *spelling = numbers[(*n_seen)++];
-        if (value->valuedouble >= JSON_LEAST_LARGE_NUMBER) {
+        const char *after = spelling + 1;
+        while (*after >= '0' && *after <= '9') {
+            after++;
+        }
+        double number = value->valuedouble;
+        bool is_real = *after == '.' || *after == 'e' || *after == 'E';
+        if (fabs(number) >= JSON_LEAST_LARGE_NUMBER || (is_real && number == floor(number))) {
             value->valuestring =
                 memory_format("%.*s", (int)strspn(spelling, "0123456789.eE+-"), spelling);
         }
@@ -279,7 +287,7 @@ static cJSON *build_tree(struct scan *scan) {
         refuse(scan, "a key, colon, value, comma or bracket is missing or misplaced");
     } else if (scan->numbers) {
         size_t n_seen = 0;
-        keep_large_numbers(tree, scan->numbers, &n_seen);
+        keep_spellings(tree, scan->numbers, &n_seen);
     }
     return tree;
 }

@@ -20,10 +20,12 @@ from huggingface_hub import hf_hub_download
 from harness import BUILD, TIMEOUT_S
 
 TEXT = " \u2003a'b\"c\\ \xe9\U0001f600\x00\x7f\xa0\b\n"
-NUMBERS = [0, -7, 2**62, 0.1, -2.5, 1e-5, 0.0001, 1e22, 123456.789]
+NUMBERS = [0, -7, 2**62, 0.1, -2.5, 1e-5, 0.0001, 1e22, 123456.789, 1.0, -3.0]
 VARIABLES = {
     "s": TEXT,
     "n": NUMBERS,
+    "huge": [2**64 - 1, -(2**70), -(2**60) - 1, -0.0],
+    "w": "\xc9t\xe9 stra\xdfe-\ufb01n (\u0130 \u039f\u03a3'S \u039f\u03a3. \u03a3 \u01c6a",
     "d": {"b": [], "A": {}, "items": [None, True, "it's", TEXT]},
     "rows": [{"k": "b", "v": {"w": 1}}, {"k": "A", "v": {"w": 2}}, {"k": "c", "v": {}}],
 }
@@ -46,6 +48,18 @@ missing | default(1), '' | d(2, true), none | default(3), 1 if [] | select else 
 missing is iterable, none is none, d is mapping, s is sequence, 1 is not string, 0 is false
 4 is divisibleby 2, 3 is odd, true is number, true is integer, d.z is defined, 1 is in [1]
 range(3) | list, range(5, 0, -2) | list, dict(a=1), strftime_now('%Y'), {'a': {'b': 1}}
+huge, huge | tojson, huge[0] is integer, huge[0] == huge[1], n[-2] is float, n[-2] | int
+w | lower, w | upper, w | title, w | capitalize, w.title(), {'\xc9': 1, 'z': 2} | dictsort
+[' 12 ', '1_0', '-2.9', '1e3', '0x1', '', 'nan', none, 2.9, true, []] | map('int', 7) | list
+['1', ' .5', 'inf', 'x', '1_', none, 3] | map('float') | list, n | map('abs') | list
+2.5 | round, 2.675 | round(2), 7 | round, n | min, rows | max(attribute='k'), [] | max, [1, 2] | sum
+'a\n\nb\r\nc\n' | indent, 'a\n\nb' | indent(2, true, true), 'a\nb' | indent('>'), '' | indent(1, 1)
+('<' + '"' | safe + "'&") ~ (('<' | safe | trim) + '>') ~ '<' ~ '>' | safe ~ '<' | e | e
+'%s: %03d %.2f%%' | format(d, 5, 0.125), '%s' % [1], '%d %5f' % (1, 2)
+'{} {} {{}}'.format(1, none), '{1}{k}{0}'.format('\xe9', 2, k=3), s.splitlines(), 'abab'.rfind('ab')
+'a,b,c'.rsplit(',', 1), ' a b '.rsplit(none, 1), 'ab'.removeprefix('a'), 'ab'.removesuffix('a')
+['a', 'A', 1, 1.0] | unique | list, {'a': 1, 'b': 2} | dictsort(by='value', reverse=true)
+0 is sameas false, false is sameas false, none is sameas none, n | select('>', 1) | list, n.index(-7)
 """.strip().splitlines()
 STATEMENTS = [
     "a\r\n  {% if 1 %}\r\n b {# c #}\n\t{#- d -#} \n{%+ endif +%}\n {{- 1 -}} e\n\n",
@@ -57,6 +71,7 @@ STATEMENTS = [
     "{% macro f(a, b=2) %}{{ a }}{{ f(a - 1, b=b * 2) if a else b }}{% endmacro %}{{ f(3) }}",
     "{% set a | trim %} x {% endset %}{% filter upper %}{{ a }}{% endfilter %}",
     "{% generation %}{% set a, b = 1, 2 %}{{ b }}{% endgeneration %}{{ a }}",
+    "{% for x in 'abc' %}{{ loop.cycle(1, 2) }}{% endfor %}{% raw %}{{ {% if %}{% endraw %}",
     "{% set g = n | select %}{{ g | first }}{{ g | list }}{{ g | list }}",
 ]
 REFUSALS = [
@@ -66,7 +81,11 @@ REFUSALS = [
     ("{{ 'a }}", "not closed"),
     ("\n{{ 1 | wordwrap }}", "line 2: the filter 'wordwrap'"),
     ("{{ s.zfill(3) }}", "'zfill'"),
-    ("{{ s | upper }}", "not ASCII"),
+    ("{% raw %}{{", "raw block"),
+    ("{{ '%x' % 1 }}", "only %s"),
+    ("{{ '{:3}'.format(1) }}", "{:3}"),
+    ("{{ huge[0] + 1 }}", "more than 64 bits"),
+    ("{% set a = s * 99999 %}{% for x in range(999) %}{{ a[-1] }}{% endfor %}", "takes more"),
     ("{{ missing.a }}", "'missing' is undefined"),
     ("{{ 'a' + none }}", "None"),
     ("{{ 1 // 0 }}", "division by zero"),
@@ -82,7 +101,7 @@ REFUSALS = [
 PROPERTIES = {
     "city": {"type": "string", "description": " Where, such as Z\xfcrich "},
     "days": {"type": "array", "items": {"type": "integer"}, "description": "When"},
-    "margin": {"type": ["number", "string"], "minimum": 0.5, "description": "How far"},
+    "margin": {"type": ["number", "string"], "minimum": 1.0, "description": "How far"},
 }
 PARAMETERS = {"type": "object", "properties": PROPERTIES, "required": ["city"]}
 TOOL = {
@@ -129,16 +148,29 @@ ENVIRONMENT.globals["raise_exception"] = raise_exception
 ENVIRONMENT.globals["strftime_now"] = lambda form: datetime.now().astimezone().strftime(form)
 
 
-def render(cases):
-    lines = "".join(json.dumps({"template": t, "variables": v}) + "\n" for t, v in cases)
+def ask(requests, *arguments):
+    lines = "".join(json.dumps(request) + "\n" for request in requests)
     done = subprocess.run(
-        [BUILD / "tests/tools/render"],
+        [BUILD / "tests/tools/render", *arguments],
         input=lines.encode(),
         stdout=subprocess.PIPE,
         timeout=TIMEOUT_S,
         check=True,
     )
     return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+def render(cases):
+    return ask({"template": t, "variables": v} for t, v in cases)
+
+
+def chat(folder, files, *requests):
+    """Each request's text or error, from a model folder that holds these files."""
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
+    replies = ask(({"messages": [USER]} | request for request in requests), folder)
+    return [reply.get("text", reply) for reply in replies]
 
 
 def check_conversations(source):
@@ -172,6 +204,8 @@ def test_white_space_around_tags():
     pieces = [" ", "\t", "\n", "\r\n", "\xa0", "x", "{{ 1 }}", "{{- 1 -}}", "{# c #}", "{#-c-#}"]
     signs = itertools.product(["", "-", "+"], repeat=2)
     pieces += [f"{{%{left} set a = 1 {right}%}}" for left, right in signs]
+    raw = ["{% raw %}\n a\n {% endraw %}", "{%- raw -%} a {%- endraw -%}"]
+    pieces += [*raw, "{%+ raw %} {%+ endraw +%}"]
     sources = ["".join(rng.choices(pieces, k=8)) for _ in range(500)]
     expected = [{"text": ENVIRONMENT.from_string(source).render()} for source in sources]
     assert render((source, {}) for source in sources) == expected
@@ -193,6 +227,66 @@ def test_damaged_templates_get_an_answer():
         cut = rng.randrange(len(source))
         sources += [source[:cut], source[:cut] + source[cut + rng.randint(1, 6) :]]
     assert len(render((source, VARIABLES) for source in sources)) == len(sources)
+
+
+def test_tools_pick_the_template_named_for_them(tmp_path):
+    named = [{"name": name, "template": name} for name in ["tool_use", "rag", "default"]]
+    requests = [{}, {"tools": [TOOL]}]
+    config = {"tokenizer_config.json": {"chat_template": named}}
+    assert chat(tmp_path, config, *requests) == ["default", "tool_use"]
+    assert chat(tmp_path, {"chat_template.jinja": "file"}, *requests) == ["file", "file"]
+    files = {"additional_chat_templates/tool_use.jinja": "{{ tools[0].function.name }}"}
+    assert chat(tmp_path, files, *requests) == ["file", "tide"]
+    plain, broken = chat(tmp_path, dict.fromkeys(files, "{% if"), *requests)
+    assert plain == "file"
+    assert "tool_use.jinja: line 1" in broken["error"]
+
+
+def test_special_tokens_map_counts_only_beside_an_old_config(tmp_path):
+    config = {"bos_token": "a", "eos_token": "b", "pad_token": "c"}
+    files = {
+        "chat_template.jinja": "{{ bos_token }}{{ eos_token }}{{ pad_token }}",
+        "special_tokens_map.json": {"eos_token": {"content": "B"}, "pad_token": None},
+    }
+    assert chat(tmp_path, files | {"tokenizer_config.json": config}, {}) == ["aB"]
+    config["added_tokens_decoder"] = {}
+    assert chat(tmp_path, {"tokenizer_config.json": config}, {}) == ["abc"]
+
+
+@pytest.mark.parametrize("name", ["tokenizer_config.json", "special_tokens_map.json"])
+def test_malformed_file_is_named_without_its_folder(tmp_path, name):
+    [reply] = chat(tmp_path, {name: "{"}, {})
+    assert f"replaces it: {name}: invalid JSON" in reply["error"]
+
+
+def test_arguments_add_variables_but_replace_no_part_of_the_request(tmp_path):
+    config = {"chat_template": "{{ bos_token }}{{ documents }}{{ a }}", "bos_token": "<s>"}
+    arguments = [{}, {"bos_token": "", "documents": [], "a": 2.0}, {"messages": []}]
+    requests = ({"chat_template_kwargs": each} for each in arguments)
+    plain, changed, refused = chat(tmp_path, {"tokenizer_config.json": config}, *requests)
+    assert (plain, changed) == ("<s>None", "[]2.0")
+    assert "`messages` belongs in the request" in refused["error"]
+
+
+@pytest.mark.parametrize(
+    ("shown", "content", "expected"),
+    [
+        ("content", " a\0 \n", "< a\0 \n"),
+        ("content | trim", " a\u2003\n", "<a"),
+        ("content", "", "<"),
+        ("content | join(attribute='text')", [{"text": "a"}, {"text": "b"}, {}], "<ab"),
+        ("content | replace('a', '')", "ab", "leaves out"),
+        ("role", "", "leaves out"),
+        ("content", None, "needs text"),
+    ],
+)
+def test_last_message_is_continued(tmp_path, shown, content, expected):
+    last = {"role": "assistant", "content": content}
+    files = {"chat_template.jinja": f"<{{{{ messages[-1].{shown} }}}}>"}
+    request = {"messages": [USER, last], "continue_final_message": True}
+    reply, both = chat(tmp_path, files, request, request | {"add_generation_prompt": True})
+    assert reply == expected if expected.startswith("<") else expected in reply["error"]
+    assert "add_generation_prompt" in both["error"]
 
 
 def test_default_model_template():

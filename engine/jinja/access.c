@@ -56,7 +56,8 @@ static bool is_indexed(struct value value) {
 }
 
 /* The characters from `start` up to `stop`. */
-static struct value substring(struct span text, int64_t start, int64_t stop) {
+static struct value substring(struct task *task, struct span text, int64_t start, int64_t stop) {
+    jinja_spend(task, (size_t)stop / DECODED_BYTES_PER_STEP);
     size_t first = 0;
     size_t offset = 0;
     for (int64_t i = 0; i < stop; i++) {
@@ -80,7 +81,7 @@ struct value jinja_item(struct task *task, struct value object, struct value key
         int64_t count = (int64_t)jinja_length(task, object);
         int64_t index = key.integer < 0 ? key.integer + count : key.integer;
         if (index >= 0 && index < count) {
-            return object.kind == VALUE_STRING ? substring(object.text, index, index + 1)
+            return object.kind == VALUE_STRING ? substring(task, object.text, index, index + 1)
                                                : object.items->at[index];
         }
     }
@@ -114,7 +115,7 @@ struct value jinja_slice(struct task *task, struct value object, const struct va
     int64_t start = clamp_bound(task, bounds[0], count, step, true);
     int64_t stop = clamp_bound(task, bounds[1], count, step, false);
     if (object.kind == VALUE_STRING && step == 1) {
-        return substring(object.text, start, stop);
+        return substring(task, object.text, start, stop);
     }
     struct items items = jinja_iterate(task, object);
     struct value result = jinja_collection(task, object.kind);

@@ -41,6 +41,25 @@ bool jinja_is_given(struct value value);
 /* methods.c */
 const struct builtin *jinja_find_method(enum value_kind kind, struct span name);
 struct value jinja_join(struct task *task, struct items items, struct span separator);
+struct items jinja_lines(struct task *task, struct span text);
+
+/* case.c */
+enum casing {
+    CASING_LOWER,
+    CASING_UPPER,
+    CASING_CAPITALIZE,
+    CASING_TITLE,   /* The method: a word is a run of cased letters. */
+    CASING_HEADING, /* The title filter: a word follows a space, a hyphen or an opening bracket. */
+};
+
+struct span jinja_change_case(struct task *task, struct span text, enum casing casing);
+
+/* format.c */
+/* As Python's str.format. */
+struct value jinja_format(struct task *task, struct span format, struct arguments arguments);
+
+/* scalar_filters.c */
+const struct builtin *jinja_find_scalar_filter(struct span name);
 
 /* filters.c */
 struct value jinja_filter(struct task *task, struct span name, struct value subject,

@@ -1,4 +1,4 @@
-/* Jinja's filters, with the tojson of transformers. */
+/* Jinja's filters of collections, with the tojson of transformers. */
 #include <ctype.h>
 
 #include "engine/jinja/builtin.h"
@@ -7,31 +7,6 @@ enum {
     SELECT_REJECTS = 1,
     SELECT_BY_ATTRIBUTE = 2
 };
-
-/* The filters that call a string method on their subject's text. */
-enum method {
-    METHOD_CAPITALIZE,
-    METHOD_LOWER,
-    METHOD_REPLACE,
-    METHOD_STRIP,
-    METHOD_UPPER
-};
-
-static const char *const METHOD_NAMES[] = {"capitalize", "lower", "replace", "strip", "upper"};
-
-static struct value call_method(struct task *task, enum method method, struct value subject,
-                                struct arguments arguments) {
-    const struct builtin *row = jinja_find_method(VALUE_STRING, jinja_span(METHOD_NAMES[method]));
-    return jinja_invoke(task, row, jinja_string(jinja_text(task, subject)), arguments);
-}
-
-static struct value by_method(const struct call *call) {
-    return call_method(call->task, call->variant, call->self, call->arguments);
-}
-
-static struct value string(const struct call *call) {
-    return jinja_string(jinja_text(call->task, call->self));
-}
 
 static struct value length(const struct call *call) {
     return jinja_int((int64_t)jinja_length(call->task, call->self));
@@ -168,16 +143,20 @@ static struct value map(const struct call *call) {
     return mapped;
 }
 
+static struct value key_of(struct task *task, struct value item, struct value path,
+                           struct value case_sensitive) {
+    struct value key = follow(task, item, path);
+    return key.kind == VALUE_STRING && !jinja_is_true(case_sensitive)
+               ? jinja_string(jinja_change_case(task, key.text, CASING_LOWER))
+               : key;
+}
+
 static struct value sorted(struct task *task, struct items all, struct value path,
                            struct value case_sensitive, struct value descending) {
     struct value result = jinja_collection(task, VALUE_LIST);
     struct items keys = {0};
     for (size_t i = 0; i < all.count; i++) {
-        struct value key = follow(task, all.at[i], path);
-        if (key.kind == VALUE_STRING && !jinja_is_true(case_sensitive)) {
-            key = call_method(task, METHOD_LOWER, key, (struct arguments){0});
-        }
-        jinja_push(task, &keys, key);
+        jinja_push(task, &keys, key_of(task, all.at[i], path, case_sensitive));
         jinja_push(task, result.items, all.at[i]);
     }
     jinja_sort(task, *result.items, keys, jinja_is_true(descending));
@@ -190,8 +169,56 @@ static struct value sort(const struct call *call) {
 }
 
 static struct value dictsort(const struct call *call) {
-    return sorted(call->task, *jinja_pairs(call->task, call->self, VALUE_LIST).items, jinja_int(0),
-                  call->at[0], (struct value){0});
+    struct span by = jinja_is_given(call->at[1]) ? jinja_need_string(call->task, call->at[1])
+                                                 : jinja_span("key");
+    if (!jinja_spells(by, "key") && !jinja_spells(by, "value")) {
+        jinja_fail(call->task, "dictsort sorts by 'key' or by 'value'");
+    }
+    return sorted(call->task, *jinja_pairs(call->task, call->self, VALUE_LIST).items,
+                  jinja_int(jinja_spells(by, "value")), call->at[0], call->at[2]);
+}
+
+static struct value unique(const struct call *call) {
+    struct task *task = call->task;
+    struct items all = jinja_iterate(task, call->self);
+    struct value firsts = jinja_collection(task, VALUE_GENERATOR);
+    struct items seen = {0};
+    for (size_t i = 0; i < all.count; i++) {
+        size_t n_before = seen.count;
+        jinja_store(task, &seen, key_of(task, all.at[i], call->at[1], call->at[0]), all.at[i]);
+        if (seen.count > n_before) {
+            jinja_push(task, firsts.items, all.at[i]);
+        }
+    }
+    return firsts;
+}
+
+/* The first item that no other is less than, or greater than. */
+static struct value extreme(const struct call *call) {
+    struct task *task = call->task;
+    struct items all = jinja_iterate(task, call->self);
+    struct value best =
+        jinja_undefined(jinja_span(call->variant == OPERATION_LESS ? "min" : "max"));
+    struct value best_key = {0};
+    for (size_t i = 0; i < all.count; i++) {
+        struct value key = key_of(task, all.at[i], call->at[1], call->at[0]);
+        if (i == 0 || jinja_is_true(jinja_operate(task, call->variant, key, best_key))) {
+            best = all.at[i];
+            best_key = key;
+        }
+    }
+    return best;
+}
+
+static struct value sum(const struct call *call) {
+    struct items all = jinja_iterate(call->task, call->self);
+    struct value total = call->at[1].kind == VALUE_ABSENT ? jinja_int(0) : call->at[1];
+    jinja_spend(call->task, all.count);
+    for (size_t i = 0; i < all.count; i++) {
+        total = jinja_operate(call->task, OPERATION_ADD, total,
+                              follow(call->task, all.at[i], call->at[0]));
+    }
+    return total;
 }
 
 static struct value tojson(const struct call *call) {
@@ -217,36 +244,35 @@ static struct value tojson(const struct call *call) {
 }
 
 static const struct builtin FILTERS[] = {
-    {"capitalize", by_method, METHOD_CAPITALIZE, {"*"}},
     {"count", length, 0, {0}},
     {"d", or_default, 0, {"default_value", "boolean"}},
     {"default", or_default, 0, {"default_value", "boolean"}},
-    {"dictsort", dictsort, 0, {"case_sensitive"}},
+    {"dictsort", dictsort, 0, {"case_sensitive", "by", "reverse"}},
     {"first", end_item, SIDE_LEFT, {0}},
     {"items", items, 0, {0}},
     {"join", join, 0, {"d", "attribute"}},
     {"last", end_item, SIDE_RIGHT, {0}},
     {"length", length, 0, {0}},
     {"list", list, 0, {0}},
-    {"lower", by_method, METHOD_LOWER, {"*"}},
     {"map", map, 0, {"*"}},
+    {"max", extreme, OPERATION_GREATER, {"case_sensitive", "attribute"}},
+    {"min", extreme, OPERATION_LESS, {"case_sensitive", "attribute"}},
     {"reject", select_items, SELECT_REJECTS, {"*"}},
     {"rejectattr", select_items, SELECT_REJECTS | SELECT_BY_ATTRIBUTE, {"*"}},
-    {"replace", by_method, METHOD_REPLACE, {"*"}},
     {"reverse", reverse, 0, {0}},
     {"select", select_items, 0, {"*"}},
     {"selectattr", select_items, SELECT_BY_ATTRIBUTE, {"*"}},
     {"sort", sort, 0, {"reverse", "case_sensitive", "attribute"}},
-    {"string", string, 0, {0}},
+    {"sum", sum, 0, {"attribute", "start"}},
     {"tojson", tojson, 0, {"ensure_ascii", "indent", "separators", "sort_keys"}},
-    {"trim", by_method, METHOD_STRIP, {"*"}},
-    {"upper", by_method, METHOD_UPPER, {"*"}},
+    {"unique", unique, 0, {"case_sensitive", "attribute"}},
     {0},
 };
 
 struct value jinja_filter(struct task *task, struct span name, struct value subject,
                           struct arguments arguments) {
     const struct builtin *row = jinja_find_row(FILTERS, name);
+    row = row ? row : jinja_find_scalar_filter(name);
     if (!row) {
         jinja_fail(task, "the filter '%.*s' is not supported", SPAN_ARGUMENTS(name));
     }

@@ -180,6 +180,47 @@ static size_t trim_before_tag(const struct lexer *lexer, const char *tag) {
     return text.length;
 }
 
+/* If `tag` is {% word %}, with any signs and spaces, its closing %}; or else NULL. */
+static const char *match_tag(const char *tag, const char *word) {
+    static const char SPACES[] = " \t\n\v\f";
+    if (strncmp(tag, "{%", 2) != 0) {
+        return NULL;
+    }
+    const char *at = tag + 2 + (tag[2] == '-' || tag[2] == '+');
+    at += strspn(at, SPACES);
+    if (strncmp(at, word, strlen(word)) != 0) {
+        return NULL;
+    }
+    at += strlen(word);
+    at += strspn(at, SPACES);
+    at += *at == '-' || *at == '+';
+    return strncmp(at, "%}", 2) == 0 ? at : NULL;
+}
+
+static void lex_text(struct lexer *lexer, const char *tag) {
+    size_t n_bytes = trim_before_tag(lexer, tag);
+    if (n_bytes > 0) {
+        emit(lexer, LEXEME_TEXT, n_bytes);
+    }
+    move_to(lexer, tag);
+}
+
+static void lex_raw(struct lexer *lexer, const char *closer) {
+    const char *tag = closer;
+    while (!match_tag(tag, "endraw")) {
+        if (++tag == lexer->end) {
+            jinja_fail(lexer->task, "a raw block is not closed");
+        }
+    }
+    move_to(lexer, closer + 2);
+    /* Jinja keeps the line break after this one tag. */
+    trim_after_tag(lexer, closer[-1], false);
+    lex_text(lexer, tag);
+    closer = match_tag(tag, "endraw");
+    move_to(lexer, closer + 2);
+    trim_after_tag(lexer, closer[-1], true);
+}
+
 /* A copy with \n for every line ending, without the last one or a BOM, and with a NUL after it. */
 static struct span normalize(struct task *task, struct span source) {
     struct writer out = {0};
@@ -211,13 +252,13 @@ const struct lexeme *jinja_lex(struct task *task, struct span source) {
                !(*tag == '{' && (tag[1] == '{' || tag[1] == '%' || tag[1] == '#'))) {
             tag++;
         }
-        size_t n_bytes = trim_before_tag(&lexer, tag);
-        if (n_bytes > 0) {
-            emit(&lexer, LEXEME_TEXT, n_bytes);
-        }
-        move_to(&lexer, tag);
+        lex_text(&lexer, tag);
         if (tag == lexer.end) {
             break;
+        }
+        if (match_tag(tag, "raw")) {
+            lex_raw(&lexer, match_tag(tag, "raw"));
+            continue;
         }
         if (tag[1] != '#') {
             emit(&lexer, LEXEME_SYMBOL, 2);

@@ -1,15 +1,7 @@
-/* The methods of Python's strings and dicts. */
-#include <ctype.h>
+/* The methods of Python's strings, lists and dicts, and of Jinja's loop. */
 #include <string.h>
 
 #include "engine/jinja/builtin.h"
-
-enum casing {
-    CASING_LOWER,
-    CASING_UPPER,
-    CASING_CAPITALIZE,
-    CASING_TITLE
-};
 
 struct value jinja_join(struct task *task, struct items items, struct span separator) {
     struct writer out = {0};
@@ -111,31 +103,107 @@ static struct value count(const struct call *call) {
                      1);
 }
 
+static size_t find_last(struct task *task, struct span text, struct span part) {
+    size_t last = SIZE_MAX;
+    for (size_t start = 0; start <= text.length; start = last + 1) {
+        size_t offset = jinja_find(task, text, part, start);
+        if (offset == SIZE_MAX) {
+            break;
+        }
+        last = offset;
+    }
+    return last;
+}
+
 static struct value find(const struct call *call) {
-    size_t offset =
-        jinja_find(call->task, call->self.text, jinja_need_string(call->task, call->at[0]), 0);
+    struct span text = call->self.text;
+    struct span part = jinja_need_string(call->task, call->at[0]);
+    size_t offset = call->variant == SIDE_LEFT ? jinja_find(call->task, text, part, 0)
+                                               : find_last(call->task, text, part);
     if (offset == SIZE_MAX) {
         return jinja_int(-1);
     }
-    return jinja_int(
-        (int64_t)jinja_length(call->task, jinja_string(jinja_cut(call->self.text, 0, offset))));
+    return jinja_int((int64_t)jinja_length(call->task, jinja_string(jinja_cut(text, 0, offset))));
 }
 
-/* Beyond ASCII, Python's mappings depend on context and can change the length. */
-static struct value change_case(const struct call *call) {
-    struct span text = call->self.text;
-    char *changed = jinja_allocate(call->task, text.length);
-    for (size_t i = 0; i < text.length; i++) {
-        unsigned char byte = text.data[i];
-        if (!isascii(byte)) {
-            jinja_fail(call->task, "changing the case of text that is not ASCII is not supported");
-        }
-        bool starts =
-            i == 0 || (call->variant == CASING_TITLE && !isalpha((unsigned char)text.data[i - 1]));
-        bool upper = call->variant == CASING_UPPER || (call->variant != CASING_LOWER && starts);
-        changed[i] = (char)(upper ? toupper(byte) : tolower(byte));
+/* Mirrors the text, splits that, and mirrors the result. */
+static struct value split_from_right(const struct call *call) {
+    const struct value backwards[] = {{0}, {0}, jinja_int(-1)};
+    struct call mirrored = *call;
+    mirrored.self = jinja_slice(call->task, call->self, backwards);
+    if (call->at[0].kind == VALUE_STRING) {
+        mirrored.at[0] = jinja_slice(call->task, call->at[0], backwards);
     }
-    return jinja_string((struct span){changed, text.length});
+    struct value parts = jinja_slice(call->task, split(&mirrored), backwards);
+    for (size_t i = 0; i < parts.items->count; i++) {
+        parts.items->at[i] = jinja_slice(call->task, parts.items->at[i], backwards);
+    }
+    return parts;
+}
+
+static struct value remove_affix(const struct call *call) {
+    struct span text = call->self.text;
+    size_t length = jinja_need_string(call->task, call->at[0]).length;
+    if (!jinja_is_true(has_affix(call))) {
+        return call->self;
+    }
+    return jinja_string(call->variant == SIDE_LEFT ? jinja_cut(text, length, text.length)
+                                                   : jinja_cut(text, 0, text.length - length));
+}
+
+static bool is_line_break(int character) {
+    return (character >= '\n' && character <= '\r') || (character >= 0x1C && character <= 0x1E) ||
+           character == 0x85 || character == 0x2028 || character == 0x2029;
+}
+
+struct items jinja_lines(struct task *task, struct span text) {
+    struct items lines = {0};
+    size_t start = 0;
+    jinja_spend(task, text.length / DECODED_BYTES_PER_STEP);
+    for (size_t offset = 0; offset < text.length;) {
+        size_t stop = offset;
+        int character = jinja_next_character(text, &offset);
+        if (is_line_break(character)) {
+            jinja_push(task, &lines, jinja_string(jinja_cut(text, start, stop)));
+            offset += character == '\r' && offset < text.length && text.data[offset] == '\n';
+            start = offset;
+        }
+    }
+    if (start < text.length) {
+        jinja_push(task, &lines, jinja_string(jinja_cut(text, start, text.length)));
+    }
+    return lines;
+}
+
+static struct value split_lines(const struct call *call) {
+    struct value lines = jinja_collection(call->task, VALUE_LIST);
+    *lines.items = jinja_lines(call->task, call->self.text);
+    return lines;
+}
+
+static struct value change_case(const struct call *call) {
+    return jinja_string(jinja_change_case(call->task, call->self.text, call->variant));
+}
+
+static struct value format(const struct call *call) {
+    return jinja_format(call->task, call->self.text, call->arguments);
+}
+
+static struct value index_of(const struct call *call) {
+    for (size_t i = 0; i < call->self.items->count; i++) {
+        if (jinja_equal(call->task, call->self.items->at[i], call->at[0])) {
+            return jinja_int((int64_t)i);
+        }
+    }
+    jinja_fail(call->task, "index does not find the item");
+}
+
+static struct value cycle(const struct call *call) {
+    struct items choices = call->arguments.positional;
+    if (choices.count == 0) {
+        jinja_fail(call->task, "loop.cycle needs an argument");
+    }
+    return choices.at[call->self.loop.index % choices.count];
 }
 
 static struct value get(const struct call *call) {
@@ -160,13 +228,19 @@ static const struct builtin STRING_METHODS[] = {
     {"capitalize", change_case, CASING_CAPITALIZE, {0}},
     {"count", count, 0, {"sub"}},
     {"endswith", has_affix, SIDE_RIGHT, {"suffix"}},
-    {"find", find, 0, {"sub"}},
+    {"find", find, SIDE_LEFT, {"sub"}},
+    {"format", format, 0, {"*"}},
     {"join", join, 0, {"iterable"}},
     {"lower", change_case, CASING_LOWER, {0}},
     {"lstrip", strip, SIDE_LEFT, {"chars"}},
+    {"removeprefix", remove_affix, SIDE_LEFT, {"prefix"}},
+    {"removesuffix", remove_affix, SIDE_RIGHT, {"suffix"}},
     {"replace", replace, 0, {"old", "new", "count"}},
+    {"rfind", find, SIDE_RIGHT, {"sub"}},
+    {"rsplit", split_from_right, 0, {"sep", "maxsplit"}},
     {"rstrip", strip, SIDE_RIGHT, {"chars"}},
     {"split", split, 0, {"sep", "maxsplit"}},
+    {"splitlines", split_lines, 0, {0}},
     {"startswith", has_affix, SIDE_LEFT, {"prefix"}},
     {"strip", strip, SIDE_BOTH, {"chars"}},
     {"title", change_case, CASING_TITLE, {0}},
@@ -182,9 +256,21 @@ static const struct builtin DICT_METHODS[] = {
     {0},
 };
 
+static const struct builtin LIST_METHODS[] = {{"index", index_of, 0, {"value"}}, {0}};
+static const struct builtin LOOP_METHODS[] = {{"cycle", cycle, 0, {"*"}}, {0}};
+
 const struct builtin *jinja_find_method(enum value_kind kind, struct span name) {
-    if (kind == VALUE_STRING) {
+    switch (kind) {
+    case VALUE_STRING:
         return jinja_find_row(STRING_METHODS, name);
+    case VALUE_DICT:
+        return jinja_find_row(DICT_METHODS, name);
+    case VALUE_LIST:
+    case VALUE_TUPLE:
+        return jinja_find_row(LIST_METHODS, name);
+    case VALUE_LOOP:
+        return jinja_find_row(LOOP_METHODS, name);
+    default:
+        return NULL;
     }
-    return kind == VALUE_DICT ? jinja_find_row(DICT_METHODS, name) : NULL;
 }

@@ -46,6 +46,7 @@ bool jinja_equal(struct task *task, struct value left, struct value right) {
     case VALUE_UNDEFINED:
     case VALUE_NONE:
         return true;
+    case VALUE_HUGE_INT:
     case VALUE_STRING:
         return left.text.length == right.text.length &&
                compare_text(task, left.text, right.text) == 0;
@@ -111,6 +112,17 @@ static struct value concatenate(struct task *task, struct span left, struct span
     jinja_write(task, &out, left);
     jinja_write(task, &out, right);
     return jinja_string(jinja_written(&out));
+}
+
+static struct value add_text(struct task *task, struct value left, struct value right) {
+    jinja_need_string(task, right);
+    if (!left.is_markup && !right.is_markup) {
+        return concatenate(task, left.text, right.text);
+    }
+    struct value sum =
+        concatenate(task, jinja_escape(task, left).text, jinja_escape(task, right).text);
+    sum.is_markup = true;
+    return sum;
 }
 
 static void extend(struct task *task, struct items *items, const struct items *more) {
@@ -184,7 +196,7 @@ static double on_reals(struct task *task, enum operation operation, double left,
 static struct value calculate(struct task *task, enum operation operation, struct value left,
                               struct value right) {
     if (operation == OPERATION_ADD && left.kind == VALUE_STRING) {
-        return concatenate(task, left.text, jinja_need_string(task, right));
+        return add_text(task, left, right);
     }
     if (operation == OPERATION_ADD && is_sequence(left) && left.kind == right.kind) {
         struct value result = jinja_collection(task, left.kind);
@@ -199,7 +211,7 @@ static struct value calculate(struct task *task, enum operation operation, struc
         return repeat(task, right, jinja_need_int(task, left));
     }
     if (operation == OPERATION_MODULO && left.kind == VALUE_STRING) {
-        jinja_fail(task, "formatting with %% is not supported");
+        return jinja_percent(task, left.text, right);
     }
     if (jinja_is_integer(left) && jinja_is_integer(right) && operation != OPERATION_DIVIDE &&
         (operation != OPERATION_POWER || right.integer >= 0)) {

@@ -2,7 +2,7 @@
 #include "engine/jinja/builtin.h"
 
 enum {
-    NUMBERS = 1 << VALUE_BOOL | 1 << VALUE_INT | 1 << VALUE_FLOAT,
+    NUMBERS = 1 << VALUE_BOOL | 1 << VALUE_INT | 1 << VALUE_HUGE_INT | 1 << VALUE_FLOAT,
     /* Jinja's undefined value has a length and can be subscripted and called, if only to fail. */
     SEQUENCES = 1 << VALUE_UNDEFINED | 1 << VALUE_STRING | 1 << VALUE_LIST | 1 << VALUE_TUPLE |
                 1 << VALUE_RANGE | 1 << VALUE_DICT,
@@ -16,6 +16,15 @@ static struct value has_kind(const struct call *call) {
 
 static struct value is_bool(const struct call *call) {
     return jinja_bool(call->self.kind == VALUE_BOOL && call->self.integer == call->variant);
+}
+
+/* Only these values have an identity that does not depend on Python's memory. */
+static struct value is_same(const struct call *call) {
+    struct value other = call->at[0];
+    if (other.kind != VALUE_BOOL && other.kind != VALUE_NONE) {
+        jinja_refuse(call->task, "use sameas with", other);
+    }
+    return jinja_bool(call->self.kind == other.kind && jinja_equal(call->task, call->self, other));
 }
 
 static struct value compares(const struct call *call) {
@@ -38,7 +47,7 @@ static const struct builtin TESTS[] = {
     {"string", has_kind, 1 << VALUE_STRING, {0}},
     {"mapping", has_kind, 1 << VALUE_DICT, {0}},
     {"boolean", has_kind, 1 << VALUE_BOOL, {0}},
-    {"integer", has_kind, 1 << VALUE_INT, {0}},
+    {"integer", has_kind, 1 << VALUE_INT | 1 << VALUE_HUGE_INT, {0}},
     {"float", has_kind, 1 << VALUE_FLOAT, {0}},
     {"number", has_kind, NUMBERS, {0}},
     {"sequence", has_kind, SEQUENCES, {0}},
@@ -58,6 +67,13 @@ static const struct builtin TESTS[] = {
     {"le", compares, OPERATION_AT_MOST, {"other"}},
     {"gt", compares, OPERATION_GREATER, {"other"}},
     {"ge", compares, OPERATION_AT_LEAST, {"other"}},
+    {"<", compares, OPERATION_LESS, {"other"}},
+    {"<=", compares, OPERATION_AT_MOST, {"other"}},
+    {">", compares, OPERATION_GREATER, {"other"}},
+    {">=", compares, OPERATION_AT_LEAST, {"other"}},
+    {"lessthan", compares, OPERATION_LESS, {"other"}},
+    {"greaterthan", compares, OPERATION_GREATER, {"other"}},
+    {"sameas", is_same, 0, {"other"}},
     {"in", compares, OPERATION_IN, {"seq"}},
     {0},
 };

@@ -12,6 +12,7 @@
 enum {
     NUMBER_BYTES = 48,
     STEPS_PER_CONVERSION = 16,
+    STEPS_PER_ESCAPE = 2,
     LEAST_PLAIN_EXPONENT = -4,
     MOST_PLAIN_EXPONENT = 15
 };
@@ -63,6 +64,7 @@ static void print_escape(struct printer *printer, int character) {
     bool json = printer->style->json;
     const char *control = character < ' ' ? memchr(CONTROLS, character, json ? 5 : 3) : NULL;
     char escape[NUMBER_BYTES];
+    jinja_spend(printer->task, STEPS_PER_ESCAPE);
     if (control) {
         snprintf(escape, sizeof escape, "\\%c", "nrtbf"[control - CONTROLS]);
     } else if (character > 0xFFFF && json) {
@@ -81,6 +83,7 @@ static void print_string(struct printer *printer, struct span text) {
     bool doubled = printer->style->json ||
                    (memchr(text.data, '\'', text.length) && !memchr(text.data, '"', text.length));
     const char *quote = doubled ? "\"" : "'";
+    jinja_spend(printer->task, text.length / DECODED_BYTES_PER_STEP);
     put(printer, quote);
     for (size_t offset = 0; offset < text.length;) {
         size_t start = offset;
@@ -158,6 +161,8 @@ static void print_value(struct printer *printer, struct value value) {
     } else if (value.kind == VALUE_INT) {
         snprintf(digits, sizeof digits, "%" PRId64, value.integer);
         put(printer, digits);
+    } else if (value.kind == VALUE_HUGE_INT) {
+        jinja_write(printer->task, &printer->out, value.text);
     } else if (value.kind == VALUE_FLOAT) {
         print_float(printer, value.real);
     } else if (value.kind == VALUE_STRING) {
@@ -185,4 +190,21 @@ struct span jinja_text(struct task *task, struct value value) {
     }
     struct print_style style = {.comma = jinja_span(", "), .colon = jinja_span(": ")};
     return jinja_print(task, value, &style);
+}
+
+struct value jinja_escape(struct task *task, struct value value) {
+    static const char SIGNS[] = {'&', '<', '>', '\'', '"'};
+    static const char *const ENTITIES[] = {"&amp;", "&lt;", "&gt;", "&#39;", "&#34;"};
+    if (value.is_markup) {
+        return value;
+    }
+    struct span text = jinja_text(task, value);
+    struct writer out = {0};
+    jinja_spend(task, text.length / DECODED_BYTES_PER_STEP);
+    for (size_t i = 0; i < text.length; i++) {
+        const char *sign = memchr(SIGNS, text.data[i], sizeof SIGNS);
+        jinja_write(task, &out,
+                    sign ? jinja_span(ENTITIES[sign - SIGNS]) : jinja_cut(text, i, i + 1));
+    }
+    return (struct value){.kind = VALUE_STRING, .is_markup = true, .text = jinja_written(&out)};
 }

@@ -8,6 +8,11 @@
 #include "base/buffer.h"
 #include "base/error.h"
 
+enum {
+    /* What a walk over text, a character at a time, spends. */
+    DECODED_BYTES_PER_STEP = 2
+};
+
 struct task {
     struct arena_block *blocks;
     size_t n_bytes;

@@ -16,6 +16,7 @@ static const char *const KIND_NAMES[] = {"a missing argument",
                                          "None",
                                          "a bool",
                                          "an int",
+                                         "an integer of more than 64 bits",
                                          "a float",
                                          "a string",
                                          "a list",
@@ -61,7 +62,7 @@ static struct value take_scratch(struct task *task) {
 }
 
 /* Where the tree has not kept the spelling, a whole number counts as an int. */
-static struct value number_from_json(struct task *task, const cJSON *json) {
+static struct value number_from_json(const cJSON *json) {
     double real = json->valuedouble;
     if (!json->valuestring) {
         bool whole = fabs(real) < JSON_LEAST_LARGE_NUMBER && real == floor(real);
@@ -72,10 +73,8 @@ static struct value number_from_json(struct task *task, const cJSON *json) {
     }
     errno = 0;
     int64_t integer = strtoll(json->valuestring, NULL, 10);
-    if (errno) {
-        jinja_fail(task, "the integer %s does not fit in 64 signed bits", json->valuestring);
-    }
-    return jinja_int(integer);
+    return errno ? (struct value){.kind = VALUE_HUGE_INT, .text = jinja_span(json->valuestring)}
+                 : jinja_int(integer);
 }
 
 struct value jinja_from_json(struct task *task, const cJSON *json) {
@@ -84,7 +83,7 @@ struct value jinja_from_json(struct task *task, const cJSON *json) {
         return take_scratch(task);
     }
     if (cJSON_IsNumber(json)) {
-        return number_from_json(task, json);
+        return number_from_json(json);
     }
     if (cJSON_IsBool(json)) {
         return jinja_bool(cJSON_IsTrue(json));

@@ -12,6 +12,7 @@ enum value_kind {
     VALUE_NONE,
     VALUE_BOOL,
     VALUE_INT,
+    VALUE_HUGE_INT, /* From JSON, past 64 bits: `text` has its digits, and it can only be shown. */
     VALUE_FLOAT,
     VALUE_STRING,
     VALUE_LIST,
@@ -34,6 +35,7 @@ struct items {
 
 struct value {
     enum value_kind kind;
+    bool is_markup; /* A string from `safe`, which escapes for HTML what is added to it. */
     union {
         int64_t integer;
         double real;
@@ -124,5 +126,11 @@ struct print_style {
 struct span jinja_print(struct task *task, struct value value, const struct print_style *style);
 /* As Python's str. */
 struct span jinja_text(struct task *task, struct value value);
+/* The value's text as markup: escaped for HTML, unless it is markup already. */
+struct value jinja_escape(struct task *task, struct value value);
+
+/* format.c */
+/* As Python's % on a string. */
+struct value jinja_percent(struct task *task, struct span format, struct value values);
 
 #endif

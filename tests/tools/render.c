@@ -1,9 +1,11 @@
-/* Drives the template renderer for tests: answers each JSON line on standard input.
- *   {"template": T, "variables": {...}}  ->  {"text": rendered} or {"error": message} */
+/* Drives the template renderer for tests: answers each JSON line on standard input with
+ * {"text": rendered} or {"error": message}. A line is {"template": T, "variables": {...}} or, given
+ * a model's folder as the argument, a conversation under the names of a chat request. */
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "engine/jinja/jinja.h"
+#include "engine/text/chat_template.h"
 
 static const struct json_limits LIMITS = {.max_depth = 64, .max_values = 1 << 20};
 
@@ -19,15 +21,30 @@ static bool render(const cJSON *request, struct buffer *text, struct error *erro
     return ok;
 }
 
-int main(void) {
+static bool render_chat(const struct chat_template *chat, const cJSON *request, struct buffer *text,
+                        struct error *error) {
+    const struct conversation conversation = {
+        .messages = json_get(request, "messages"),
+        .tools = json_get(request, "tools"),
+        .arguments = json_get(request, "chat_template_kwargs"),
+        .add_generation_prompt = cJSON_IsTrue(json_get(request, "add_generation_prompt")),
+        .continues_last = cJSON_IsTrue(json_get(request, "continue_final_message")),
+    };
+    struct reply_form form;
+    return chat_template_render(chat, &conversation, text, &form, error);
+}
+
+int main(int argc, char **argv) {
+    struct error error;
+    struct chat_template *chat = argc > 1 ? chat_template_open(argv[1], NULL, &error) : NULL;
     char *line = NULL;
     size_t capacity = 0;
     for (ssize_t n_bytes; (n_bytes = getline(&line, &capacity, stdin)) > 0;) {
-        struct error error;
         struct buffer text = {0};
         struct buffer quoted = {0};
         cJSON *request = json_parse(line, (size_t)n_bytes, LIMITS, &error);
-        bool ok = request && render(request, &text, &error);
+        bool ok = request && (chat ? render_chat(chat, request, &text, &error)
+                                   : render(request, &text, &error));
         if (!ok) {
             buffer_append_text(&text, error.message);
         }
@@ -38,5 +55,8 @@ int main(void) {
         cJSON_Delete(request);
     }
     free(line);
+    if (chat) {
+        chat_template_close(chat);
+    }
     return 0;
 }

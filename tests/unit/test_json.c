@@ -163,7 +163,7 @@ START_TEST(typed_reads_name_the_key_and_leave_defaults) {
     ck_assert(json_bool(json_get(tree, "on"), &flag, &error) && flag);
     ck_assert(json_string(json_get(tree, "s"), &string, &error) && strcmp(string, "8") == 0);
     ck_assert(!json_int(json_get(tree, "n"), 0, 7, &integer, &error));
-    ck_assert_str_eq(error.message, "`n` must be an integer from 0 to 7, not 8");
+    ck_assert_str_eq(error.message, "`n` must be an integer from 0 to 7, not 8.0");
     ck_assert(!json_int(json_get(tree, "half"), 0, 9, &integer, &error));
     ck_assert(!json_int(json_get(tree, "s"), 0, 9, &integer, &error));
     ASSERT_SAYS(error, "not a string");
