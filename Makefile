@@ -122,7 +122,7 @@ $(LIBRARY): $(LIBRARY_OBJECTS) kernels/cuda/library/exports.map
 	@$(CC) -shared $(LDFLAGS) -o $@ $(LIBRARY_OBJECTS) $(CUDA_LIBS) -lm \
 		-Wl,-soname,$(@F),--no-undefined,--version-script=$(filter %.map,$^)
 
-$(BUILD)/bench/schedule: $(BUILD)/bench/schedule.c.o $(BUILD)/libgannet.a
+$(BUILD)/bench/grammar $(BUILD)/bench/schedule: %: %.c.o $(BUILD)/libgannet.a
 	@$(LINK)
 
 $(BUILD)/bench/load: $(call objects,bench/load*.c) $(BUILD)/libgannet.a
@@ -162,7 +162,7 @@ INSTALL_FOR_TESTS := $(if $(OWN_PYTHON),scripts/install-packages.sh build test,:
 python: $(if $(OWN_PYTHON),$(BUILD)/venv/installed)
 	@:
 
-BENCH_PROGRAMS := $(BUILD)/bench/load $(BUILD)/bench/schedule
+BENCH_PROGRAMS := $(BUILD)/bench/grammar $(BUILD)/bench/load $(BUILD)/bench/schedule
 programs: $(BUILD)/gannet $(BENCH_PROGRAMS) $(UNIT_TESTS) $(call executables,tests/tools/*.c) \
 	$(if $(NVCC),library)
 
