@@ -71,7 +71,7 @@ static bool settle_form(struct completion *completion, struct error *error) {
 bool completion_render(struct completion *completion, const struct served_model *model,
                        struct error *error) {
     struct chat *chat = &completion->chat;
-    const char *source = NULL;
+    const char *source = chat_template_source(model->chat_template, chat->tools != NULL);
     messages_fit(chat, source != NULL ? source : "");
     struct conversation conversation = {
         .messages = chat->messages,

@@ -90,8 +90,8 @@ void tokenize_write_info(const struct served_model *model, struct buffer *out) {
     buffer_format(out, "{\"model_max_length\":%d", model->info->max_context);
     for (size_t i = 0; i < COUNT_OF(SPECIAL_TOKENS); i++) {
         const char *name = SPECIAL_TOKENS[i];
-        write_member(name, NULL, out);
+        write_member(name, chat_template_token(model->chat_template, name), out);
     }
-    write_member("chat_template", NULL, out);
+    write_member("chat_template", chat_template_source(model->chat_template, false), out);
     buffer_append_text(out, "}");
 }

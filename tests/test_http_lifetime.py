@@ -74,6 +74,9 @@ def test_answers_and_stops_while_loading(silent_hub):
     with Server("some/model", env=silent_hub, wait=False) as server:
         for status, reply in (server.get("/health"), server.post("/generate", {"inputs": "A"})):
             assert (status, reply["error"]) == (503, "the model is still loading")
+        status, reply = server.get("/v1/models")
+        assert (status, reply["error"]["message"]) == (503, "the model is still loading")
+        assert all(server.request("GET", path)[0] == 200 for path in ("/ui", "/openapi.json"))
     assert errors_in(server.log()) == []
 
 

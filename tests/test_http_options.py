@@ -121,7 +121,10 @@ def test_a_complete_grammar_ends_the_text_and_keeps_its_last_token(server):
     ],
 )
 def test_spellings_of_a_schema(server, grammar):
-    text = server.generate("A", grammar=grammar, max_tokens=200)["generated_text"]
+    no_blanks = {ord(blank): -100 for blank in " \t\r\n"}
+    text = server.generate("A", grammar=grammar, max_tokens=50, logit_bias=no_blanks)[
+        "generated_text"
+    ]
     assert list(json.loads(text).items()) == [("z", 1), ("a", "é")]
 
 
@@ -141,7 +144,7 @@ def test_sampling_defaults_reach_only_openais_routes(server):
     assert letters(top_k=3) == set("012")
     text = server.generate("R", do_sample=True, seed=1, max_tokens=100)["generated_text"]
     assert set(text) == set("0123")
-    assert "generation_config.json: top_p" in server.log()
+    assert "generation_config.json: `top_p`" in server.log()
 
 
 def test_tokenize_and_detokenize(server):
