@@ -53,7 +53,7 @@ static term of_each_choice(struct compiler *compiler, struct conjunction *conjun
     return result;
 }
 
-/* The choices before `start` are made. */
+/* The choices before `start` are made. May leave more nodes in the conjunction. */
 static term make_choices(struct compiler *compiler, struct conjunction *conjunction, int start) {
     struct limits limits = conjunction_limits(conjunction);
     if (compiler->depth == MAX_DEPTH) {
@@ -72,6 +72,7 @@ static term make_choices(struct compiler *compiler, struct conjunction *conjunct
     } else {
         const struct node *node = conjunction->nodes[index];
         if (node->is_exclusive) {
+            conjunction_add(compiler, conjunction, node->tag);
             conjunction_check_exclusive(compiler, conjunction, index);
         }
         result =

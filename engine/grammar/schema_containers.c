@@ -114,7 +114,7 @@ static bool wants_others(const struct conjunction *conjunction, const struct obj
         if (conjunction->nodes[i]->additional) {
             return true;
         }
-        lists_properties |= conjunction->nodes[i]->properties.count > 0;
+        lists_properties |= conjunction->nodes[i]->lists_properties;
     }
     return !lists_properties || (size_t)object->count.min > object->n_members;
 }

@@ -150,6 +150,7 @@ static void add_property(struct compiler *compiler, struct properties *list, con
 
 static void read_properties(struct compiler *compiler, struct node *node, const cJSON *value) {
     expect(compiler, value, cJSON_IsObject(value), "an object");
+    node->lists_properties = true;
     for (const cJSON *item = value->child; item && !compiler->has_failed; item = item->next) {
         add_property(compiler, &node->properties, item, schema_node_below(compiler, node, item));
     }
@@ -255,7 +256,8 @@ static void read_one(struct compiler *compiler, struct node *node, const cJSON *
     /* Pydantic does not list a tag that has a default as required, yet cannot parse without it. */
     const cJSON *tag = json_get(json_get(node->source, "discriminator"), "propertyName");
     if (cJSON_IsString(tag)) {
-        add_property(compiler, &choice->required, tag, NULL);
+        choice->tag = schema_node_of_types(compiler, tag, TYPE_ANY);
+        add_property(compiler, &choice->tag->required, tag, NULL);
     }
 }
 

@@ -60,8 +60,8 @@ bool schema_fail(struct compiler *compiler, const cJSON *place, const char *form
     buffer_append_text(&path, "#");
     find_path(compiler->root, place, &path);
     size_t n_cut = path.length > MAX_PATH_BYTES ? path.length - MAX_PATH_BYTES : 0;
-    error_set(compiler->error, "schema at %s%.*s: %s", n_cut ? "..." : "",
-              (int)(path.length - n_cut), path.data + n_cut, cause);
+    error_set(compiler->error, "at %s%.*s: %s", n_cut ? "..." : "", (int)(path.length - n_cut),
+              path.data + n_cut, cause);
     buffer_free(&path);
     free(cause);
     return false;

@@ -79,6 +79,7 @@ struct node {
     struct nodes all;
     struct nodes choices;
     bool is_exclusive;
+    struct node *tag; /* requires the discriminator, which the schema itself may not */
 
     bool has_text;
     term text; /* what `pattern` and `format` allow between the quotes */
@@ -87,6 +88,7 @@ struct node {
     struct nodes prefix;
     struct node *items;
 
+    bool lists_properties; /* even if the list is empty */
     struct properties properties;
     struct properties required;
     struct node *additional;

@@ -161,6 +161,29 @@ static void intersect(struct number_range *range, struct number_range other) {
     range->max = fmin(range->max, other.max);
 }
 
+static bool is_inexact(const cJSON *number) {
+    return fabs(number->valuedouble) >= SCHEMA_LEAST_INEXACT;
+}
+
+/* Only an inexact number is sure to have kept its spelling, and only that tells two apart. */
+static bool are_same(const cJSON *one, const cJSON *other) {
+    return !is_inexact(one) || strcmp(one->valuestring, other->valuestring) == 0;
+}
+
+static term spell_constant(struct rules *rules, const cJSON *constant) {
+    if (is_inexact(constant)) {
+        return schema_literal(rules, constant->valuestring);
+    }
+    double value = constant->valuedouble;
+    char text[32];
+    /* Enough digits for the whole part, so that an integer has no exponent. */
+    int n_digits = snprintf(text, sizeof text, "%.0f", fabs(trunc(value)));
+    do {
+        snprintf(text, sizeof text, "%.*g", n_digits++, value);
+    } while (strtod(text, NULL) != value);
+    return schema_literal(rules, text);
+}
+
 term schema_number(struct compiler *compiler, const struct conjunction *conjunction,
                    const struct limits *limits) {
     struct rules *rules = compiler->rules;
@@ -169,14 +192,14 @@ term schema_number(struct compiler *compiler, const struct conjunction *conjunct
     for (int i = 0; i < conjunction->count; i++) {
         const struct node *node = conjunction->nodes[i];
         const cJSON *own = node->limits.constant;
-        if (!own || strcmp(own->valuestring, constant->valuestring) != 0) {
+        if (!own || !are_same(own, constant)) {
             intersect(&range, node->limits.value);
         }
         intersect(&range, node->format_range);
     }
     if (constant) {
         bool fits = range.min <= constant->valuedouble && constant->valuedouble <= range.max;
-        return fits ? schema_literal(rules, constant->valuestring) : TERM_NOTHING;
+        return fits ? spell_constant(rules, constant) : TERM_NOTHING;
     }
     bool has_fraction = limits->types & TYPE_FRACTION;
     term positive = magnitudes(compiler, fmax(range.min, 0), range.max, has_fraction);
