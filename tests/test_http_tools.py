@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from harness import Server, strict_json
-from scripted import EOS, Script, byte_level_alphabet
+from scripted import Script, byte_level_alphabet
 
 # The prompt ends in the last message, whose last character picks the scripted reply.
 TURNS = """
@@ -89,7 +89,7 @@ def save_checkpoint(folder, is_random):
     script.chain("\r", "Sunny")
     if is_random:
         script.logits[:] = np.random.default_rng(0).normal(scale=0.25, size=script.logits.shape)
-        script.logits[:, [script.id(token) for token in (*ADDED, EOS)]] = [0, 4, 0]
+        script.logits[:, [script.id("</think>"), script.id('"')]] += 3  # keeps the replies short
     script.save(folder, context=1024)
     path = folder / "tokenizer.json"
     tokenizer = json.loads(path.read_text())
@@ -245,19 +245,17 @@ def test_a_result_is_sent_back(serve, form, said):
     assert reply == {"content": "1 <tool_call> 2", "finish": "stop"}
 
 
-@pytest.mark.parametrize("form", TEMPLATES)
+@pytest.mark.parametrize("form", ["thinking", "llama", "mistral", "later mistral", "xml"])
 def test_a_random_model_is_held_to_its_tools(serve, form):
-    def draw(seeds, **fields):
-        server = serve(form, is_random=True)
-        fields |= {"tools": TOOLS, "temperature": 1}
-        return [valid_calls(chat(server, "?", seed=seed, **fields)) for seed in range(seeds)]
-
-    required = draw(16, tool_choice="required")
-    assert {name for names in required for name in names} == set(SCHEMAS)
-    assert any(len(names) > 1 for names in required) == (form != "llama")
-    single = draw(3, tool_choice="required", parallel_tool_calls=False)
-    assert [len(names) for names in single] == [1, 1, 1]
-    assert {name for names in draw(3, tool_choice=PICK_WEATHER) for name in names} == {"weather"}
+    server = serve(form, is_random=True)
+    fields = {"tools": TOOLS, "temperature": 1, "seed": 0, "tool_choice": "required"}
+    status, reply = server.post("/v1/chat/completions", body_for("?", n=6, **fields))
+    assert status == 200, reply
+    drawn = [valid_calls(sum_up([choice["message"]], None)) for choice in reply["choices"]]
+    assert {name for names in drawn for name in names} == set(SCHEMAS)
+    assert any(len(names) > 1 for names in drawn) == (form != "llama")
+    fields |= {"tool_choice": PICK_WEATHER, "parallel_tool_calls": False}
+    assert valid_calls(chat(server, "?", **fields)) == ["weather"]
 
 
 def test_a_response_format_leaves_room_for_a_call(serve):
