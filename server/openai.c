@@ -269,16 +269,21 @@ static void write_chunk(struct reply *reply, const struct completion *completion
     buffer_append_text(out, "}\n\n");
 }
 
-static void write_events(struct reply *reply, const struct completion *completion,
-                         const struct delta *delta, struct buffer *out) {
-    if (reply->wishes.is_chat && !reply->choices[delta->choice].has_begun) {
-        /* The openai package files a chat's choices in the order of their first chunks. */
-        for (int i = 0; i < delta->choice; i++) {
-            if (!reply->choices[i].has_begun) {
-                write_chunk(reply, completion, i, delta->usage, out);
-            }
+/* The openai package files a chat's choices in the order of their first chunks, and counts twice
+ * the logprobs of a first chunk that is not the stream's. Chunks with only the role avoid both. */
+static void announce_choices(struct reply *reply, const struct completion *completion,
+                             const struct delta *delta, struct buffer *out) {
+    bool has_logprobs = reply->wishes.logprobs != OPENAI_NO_LOGPROBS;
+    int count = delta->choice + (delta->choice > 0 && has_logprobs);
+    for (int i = 0; i < count; i++) {
+        if (!reply->choices[i].has_begun) {
+            write_chunk(reply, completion, i, delta->usage, out);
         }
     }
+}
+
+static void write_events(struct reply *reply, const struct completion *completion,
+                         const struct delta *delta, struct buffer *out) {
     write_chunk(reply, completion, delta->choice, delta->usage, out);
     if (!delta->is_last) {
         return;
@@ -296,6 +301,9 @@ static void write_delta(void *state, const struct completion *completion, const 
     struct reply *reply = state;
     if (reply->choices == NULL) {
         open_choices(reply, completion);
+    }
+    if (reply->wishes.is_chat && completion->stream && delta->index == 0) {
+        announce_choices(reply, completion, delta, out);
     }
     collect(reply, completion, delta);
     if (delta->kind == DELTA_PROMPT) {
@@ -334,7 +342,7 @@ static bool find_param(const char *message, char param[MAX_PARAM_LENGTH + 1]) {
         if (length > 0 && length <= MAX_PARAM_LENGTH) {
             memcpy(param, next, length);
             param[length] = '\0';
-            if (openai_request_knows(param)) {
+            if (openai_request_takes(param) || (next == message && openai_request_refuses(param))) {
                 return true;
             }
         }

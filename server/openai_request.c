@@ -165,9 +165,13 @@ static const struct refusal *find_refusal(const char *key) {
     return NULL;
 }
 
-bool openai_request_knows(const char *key) {
+bool openai_request_takes(const char *key) {
     struct fields fields = {.names = NAMES, .n_names = COUNT_OF(NAMES), .takes_chat = true};
-    return fields_find(&fields, key) >= 0 || find_refusal(key) != NULL;
+    return fields_find(&fields, key) >= 0;
+}
+
+bool openai_request_refuses(const char *key) {
+    return find_refusal(key) != NULL;
 }
 
 static bool require_off(const struct refusal *refusal, const cJSON *member, struct error *error) {

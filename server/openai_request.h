@@ -24,7 +24,8 @@ struct openai_wishes {
 bool openai_request_read(const cJSON *body, const struct served_model *model,
                          struct completion *completion, struct openai_wishes *wishes,
                          struct error *error);
-/* Whether a key means something at the top level of a body. */
-bool openai_request_knows(const char *key);
+/* Whether a key names an option that is honoured, or one that is known and refused. */
+bool openai_request_takes(const char *key);
+bool openai_request_refuses(const char *key);
 
 #endif

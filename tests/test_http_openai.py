@@ -350,6 +350,16 @@ def test_chat_logprobs(server):
     assert second == {"token": "1", "logprob": expected, "bytes": [ord("1")]}
 
 
+def test_later_choices_begin_without_logprobs(server):
+    """The openai package would count them twice."""
+    assert len(choices(server, CHAT, "A", n=3, logprobs=True)) == 3
+    firsts = {}
+    for chunk in stream(server, CHAT, "A", n=3, logprobs=True):
+        (choice,) = chunk["choices"]
+        firsts.setdefault(choice["index"], len(choice["logprobs"]["content"]))
+    assert firsts == {0: 1, 1: 0, 2: 0}
+
+
 def test_logprobs_are_finite(server):
     options = {"temperature": 0.001, "top_p": 0.1, "max_tokens": 1}
     (choice,) = choices(server, CHAT, "W", logprobs=True, top_logprobs=3, **options)
@@ -469,6 +479,7 @@ def test_a_bad_option_is_named(server, path, options):
         (TEXT, {"prompt": []}, "prompt", "empty"),
         (TEXT, {"prompt": [[9999]]}, "prompt", "vocabulary"),
         (TEXT, body_for(CHAT, "A"), "messages", CHAT),
+        (TEXT, {"prompt": "A", "guided_choice": [""]}, None, "empty"),
         (CHAT, {}, "messages", "missing"),
         (CHAT, {"prompt": "A"}, "prompt", TEXT),
         (CHAT, body_for(CHAT, "A", echo=True), "echo", "not supported"),
