@@ -11,6 +11,7 @@
 
 enum {
     MAX_TERMS = 1 << 19,
+    MAX_FACTORED_TERMS = 320000,
     MAX_SAVED_WORK = 2000000,
     WORK_PER_CALL = 100000,
     MAX_IDLE_ROWS = 3072,
@@ -83,6 +84,8 @@ struct grammar *grammar_new(struct rules *rules, term start, const struct lexico
         rules_free(rules);
         return NULL;
     }
+    rules->max_terms = MAX_FACTORED_TERMS;
+    terms_factor(rules, start);
     struct grammar *grammar = memory_new(1, sizeof *grammar);
     atomic_init(&grammar->n_owners, 1);
     grammar->lexicon = lexicon;

@@ -7,7 +7,8 @@
 #include "engine/grammar/plain.h"
 
 enum {
-    MIN_CACHED_STEPS = 1500 /* a shorter walk is not worth the memory */
+    MAX_LONE_PROOFS = 4,
+    MIN_CACHED_STEPS = 1500, /* a shorter walk is not worth the memory */
 };
 
 void mask_cache_free(struct mask_cache *cache) {
@@ -41,6 +42,26 @@ static term drop_far_counts(struct rules *rules, term id, int horizon) {
     int min_count = head.min_count < horizon ? head.min_count : horizon;
     return rules_join(rules, rules_repeat(rules, head.left, min_count, REPEAT_UNBOUNDED),
                       is_join ? stack.right : TERM_EMPTY);
+}
+
+/* If one alternative takes every plain token then so does the choice, and one is far quicker to
+ * follow than all at once. */
+static int find_reach(struct automaton *automaton, term id) {
+    term rest = id;
+    for (int i = 0; i < MAX_LONE_PROOFS; i++) {
+        struct term_node choice = automaton->rules->nodes[rest];
+        bool is_last = choice.kind != KIND_EITHER;
+        term alternative = is_last ? rest : choice.left;
+        if (alternative != id &&
+            plain_reach(automaton, automaton_row(automaton, alternative)) == MAX_PLAIN_LENGTH) {
+            return MAX_PLAIN_LENGTH;
+        }
+        if (is_last) {
+            break;
+        }
+        rest = choice.right;
+    }
+    return plain_reach(automaton, automaton_row(automaton, id));
 }
 
 /* Adds the trie's tokens that the row takes, and returns the number of steps. */
@@ -87,7 +108,7 @@ void mask_fill(struct mask_cache *cache, struct automaton *automaton, const stru
         return;
     }
     row_id row = automaton_row(automaton, id);
-    int reach = plain_reach(automaton, row);
+    int reach = find_reach(automaton, id);
     if (reach > 0) {
         memcpy(mask, lexicon->plain_masks + reach * lexicon->mask_words, n_bytes);
     } else {

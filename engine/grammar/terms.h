@@ -5,6 +5,7 @@
 #define GANNET_ENGINE_GRAMMAR_TERMS_H
 
 #include "base/error.h"
+#include "base/memory.h"
 #include "engine/grammar/byte_set.h"
 #include "engine/grammar/rules.h"
 
@@ -19,6 +20,7 @@ enum term_kind {
     KIND_BOTH,
     KIND_EXCEPT,
     KIND_DECLARED, /* as `left` */
+    KIND_ALIAS,    /* as `left`, which is a quicker form of what stood here */
 };
 
 struct term_node {
@@ -53,6 +55,14 @@ struct pair_stack {
     size_t count;
     size_t capacity;
 };
+
+static inline void pair_push(struct pair_stack *stack, term head, term tail) {
+    if (stack->count == stack->capacity) {
+        stack->pairs =
+            memory_grow(stack->pairs, &stack->capacity, stack->count + 1, sizeof *stack->pairs);
+    }
+    stack->pairs[stack->count++] = (struct term_pair){head, tail};
+}
 
 struct rules {
     struct term_node *nodes;
@@ -95,6 +105,13 @@ void terms_collect(struct rules *rules, size_t n_kept);
 
 /* Completes what open terms know, once all are defined. */
 bool terms_settle(struct rules *rules, struct error *error);
+
+/* Pops the found pairs from `first` on, and gives the choice of their tails. Alternatives with the
+ * same head are merged, to a depth of `n_levels`. */
+term terms_choose(struct rules *rules, size_t first, int n_levels);
+/* Turns wide choices, such as a long enum, into tries, so that a byte meets only the alternatives
+ * that start with it. If this spends the rules it has only stopped early. */
+void terms_factor(struct rules *rules, term start);
 
 /* A symbol is a byte, or N_BYTES plus a special token's id. Gives what may follow the symbol in
  * the texts of `from`, which is TERM_NOTHING if there are none. For a byte, narrows `alike` to

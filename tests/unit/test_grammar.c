@@ -1,4 +1,4 @@
-#include <stdlib.h>
+#include <stdio.h>
 #include <string.h>
 #include <utf8proc.h>
 
@@ -445,6 +445,24 @@ START_TEST(test_alternatives_stay_open_through_deep_nesting) {
 }
 END_TEST
 
+START_TEST(test_a_wide_choice_keeps_its_words) {
+    rules = rules_new();
+    term choice = TERM_NOTHING;
+    char word[16];
+    for (int i = 0; i < 9000; i += 3) {
+        snprintf(word, sizeof word, "%d", i);
+        choice = rules_either(rules, choice, text(word));
+    }
+    struct matcher matcher = start(quoted(choice));
+    for (int i = 0; i < 10000; i++) {
+        snprintf(word, sizeof word, "\"%d\"", i);
+        REQUIRE(accepts(matcher, word) == (i % 3 == 0 && i < 9000));
+    }
+    check_masks(matcher, 7);
+    grammar_release(matcher.grammar);
+}
+END_TEST
+
 START_TEST(test_long_chains_use_no_stack) {
     rules = rules_new();
     term chain = text("a");
@@ -459,18 +477,19 @@ END_TEST
 
 START_TEST(test_a_grammar_that_is_hard_everywhere_runs_out) {
     rules = rules_new();
-    term hard = span(' ', '~');
-    for (int level = 0; level < 4; level++) {
-        hard = rules_repeat(rules, rules_either(rules, hard, text("ab")), 1, 200 + level);
+    term hard = TERM_NOTHING;
+    for (int length = 1; length < 2000; length++) {
+        term window = between(text("a"), any(length, length), span(0x100 + length, 0x100 + length));
+        hard = rules_either(rules, hard, containing(window));
     }
-    struct matcher matcher = start(hard);
+    struct matcher matcher = start(rules_either(rules, hard, text("\"")));
     uint32_t mask[MASK_WORDS];
     int n_steps = 0;
     while (n_steps < 500 && matcher_fill_mask(matcher, mask) && feed(&matcher, "a")) {
         n_steps++;
     }
     ck_assert_int_lt(n_steps, 500);
-    ck_assert(accepts(matcher_start(matcher.grammar), "ab"));
+    ck_assert(accepts(matcher_start(matcher.grammar), "\""));
     grammar_release(matcher.grammar);
 }
 END_TEST
@@ -543,6 +562,7 @@ Suite *test_suite(void) {
     tcase_add_test(cases, test_each_character_has_one_spelling);
     tcase_add_loop_test(cases, test_a_long_string_keeps_its_exact_length_and_old_places, 0, 2);
     tcase_add_test(cases, test_alternatives_stay_open_through_deep_nesting);
+    tcase_add_test(cases, test_a_wide_choice_keeps_its_words);
     tcase_add_test(cases, test_long_chains_use_no_stack);
     tcase_add_test(cases, test_a_grammar_that_is_hard_everywhere_runs_out);
     tcase_add_loop_test(cases, test_refusal, 0, COUNT_OF(REFUSALS));
