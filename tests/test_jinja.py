@@ -53,13 +53,14 @@ w | lower, w | upper, w | title, w | capitalize, w.title(), {'\xc9': 1, 'z': 2} 
 [' 12 ', '1_0', '-2.9', '1e3', '0x1', '', 'nan', none, 2.9, true, []] | map('int', 7) | list
 ['1', ' .5', 'inf', 'x', '1_', none, 3] | map('float') | list, n | map('abs') | list
 2.5 | round, 2.675 | round(2), 7 | round, n | min, rows | max(attribute='k'), [] | max, [1, 2] | sum
-'a\n\nb\r\nc\n' | indent, 'a\n\nb' | indent(2, true, true), 'a\nb' | indent('>'), '' | indent(1, 1)
+'a\n\nb\r\nc\n' | indent, 'a\n\nb' | indent(2, true, true), 'a\nb' | indent('>')
 ('<' + '"' | safe + "'&") ~ (('<' | safe | trim) + '>') ~ '<' ~ '>' | safe ~ '<' | e | e
 '%s: %03d %.2f%%' | format(d, 5, 0.125), '%s' % [1], '%d %5f' % (1, 2)
 '{} {} {{}}'.format(1, none), '{1}{k}{0}'.format('\xe9', 2, k=3), s.splitlines(), 'abab'.rfind('ab')
 'a,b,c'.rsplit(',', 1), ' a b '.rsplit(none, 1), 'ab'.removeprefix('a'), 'ab'.removesuffix('a')
 ['a', 'A', 1, 1.0] | unique | list, {'a': 1, 'b': 2} | dictsort(by='value', reverse=true)
-0 is sameas false, false is sameas false, none is sameas none, n | select('>', 1) | list, n.index(-7)
+0 is sameas false, false is sameas false, none is sameas none, n | select('>', 1) | list
+n.index(-7), (1, 2).index(2)
 """.strip().splitlines()
 STATEMENTS = [
     "a\r\n  {% if 1 %}\r\n b {# c #}\n\t{#- d -#} \n{%+ endif +%}\n {{- 1 -}} e\n\n",

@@ -49,6 +49,7 @@ static struct grammar *compile(const char *pattern, struct regex_options options
     struct error error;
     struct rules *rules = rules_new();
     term texts = TERM_NOTHING;
+    REQUIRE(pattern != NULL);
     ck_assert_msg(regex_read(rules, pattern, strlen(pattern), options, &texts, &error), "%s: %s",
                   pattern, error.message);
     term start = rules_either(rules, rules_token(rules, TINY_BOS),
