@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from bench import cpu, host, serving, steady, tables
+from bench import cpu, grammar, host, serving, steady, tables
 from bench.baseline import seconds_per_call
 from bench.charts import draw_charts
 from bench.rows import H100_BASELINES, select_rows
@@ -29,10 +29,11 @@ PARTS: dict[str, Callable[[Settings], Cases]] = {
     "start": steady.measure_start,
     "wrk": serving.measure_wrk,
     "schedule": host.measure_schedule,
+    "grammar": grammar.measure_grammar,
     "http": host.measure_http,
     "cpu": cpu.measure_cpu,
 }
-HOST_PARTS = ["schedule", "http", "cpu"]
+HOST_PARTS = ["schedule", "grammar", "http", "cpu"]
 
 
 def measure_bandwidth() -> float:

@@ -96,6 +96,11 @@ TABLES = {
         *percentiles("reply", "reply_ms", "p50", "p99", "max"),
     ],
     "schedule": [Column(f"step {rank} us", f"step_us.{rank}") for rank in ("p50", "p99")],
+    "grammar": [
+        Column("compile us", "compile_us.p50", ",.0f"),
+        Column("masks", "step_us.count", ",d"),
+        *(Column(f"mask {rank} us", f"step_us.{rank}") for rank in ("p50", "p99", "max")),
+    ],
     "http": [
         *REPLIES,
         *percentiles("reply", "reply_ms", "p50"),

@@ -183,9 +183,8 @@ def test_a_failing_part_loses_no_other_and_saved_runs_are_drawn(tmp_path):
     assert [part for part in parts if tables.list_errors(report[part])] == ["growth"]
     assert report["serving"]["8 clients, 64 in, 16 out"]["output_tokens"] == 8 * 8 * 16
 
-    done = run_module(
-        *trial, "schedule", "http", "cpu", "--cpu-models", "tiny", "--json", tmp_path / "b"
-    )
+    parts = ["schedule", "grammar", "http", "cpu"]
+    done = run_module(*trial, *parts, "--cpu-models", "tiny", "--json", tmp_path / "b")
     assert done.returncode == 0, done.stdout + done.stderr
     assert json.loads((tmp_path / "b").read_text())["http"]["open streams"]["streams"] == 125
 
@@ -193,5 +192,6 @@ def test_a_failing_part_loses_no_other_and_saved_runs_are_drawn(tmp_path):
     assert "| clients: 512 " in drawn.stdout, drawn.stderr
     assert "| tiny:16x256 " in drawn.stdout
     assert "llama.cpp skipped" in drawn.stdout
+    assert "| an order, with formats " in drawn.stdout
     assert "| 512 running, 10000 waiting " in drawn.stdout
     assert {path.name for path in (tmp_path / "charts").iterdir()} == {"curve.svg", "growth.svg"}
