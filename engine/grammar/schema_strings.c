@@ -39,22 +39,21 @@ enum {
 #define IPV4 OCTET "(\\." OCTET "){3}"
 #define GROUP HEX "{1,4}"
 #define GROUPS(most) "(" GROUP "(:" GROUP "){0," most "})?"
-#define IPV6                                                                                       \
-    "(" GROUP "(:" GROUP "){7}|::" GROUPS("6") "|::([fF]{4}:)?" IPV4 "|" GROUP "::" GROUPS(        \
-        "5") "|(" GROUP                                                                            \
-             ":){2}:" GROUPS("4") "|(" GROUP ":){3}:" GROUPS("3") "|(" GROUP ":){4}:" GROUPS(      \
-                 "2") "|(" GROUP ":){5}:" GROUPS("1") "|(" GROUP ":){6}:(" GROUP ")?|(" GROUP      \
-                                                      ":){7}:)"
+/* Two colons stand for at least one of the eight groups. */
+#define ELIDED(n_before, most) "|(" GROUP ":){" n_before "}:" GROUPS(most)
+#define ELIDED_INSIDE ELIDED("1", "5") ELIDED("2", "4") ELIDED("3", "3") ELIDED("4", "2")
+#define ELIDED_LATE ELIDED("5", "1") ELIDED("6", "0") "|(" GROUP ":){7}:"
+#define ELIDED_FIRST "|::" GROUPS("6") "|::([fF]{4}:)?" IPV4
+#define IPV6 GROUP "(:" GROUP "){7}" ELIDED_FIRST ELIDED_INSIDE ELIDED_LATE
 #define UUID(version, variant)                                                                     \
     HEX "{8}-" HEX "{4}-" version HEX "{3}-" variant HEX "{3}-" HEX "{12}"
 
 #define URI_CHARACTER(more) "([A-Za-z0-9._~!$&'()*+,;=" more "-]|%" HEX HEX ")"
 #define AUTHORITY "(" URI_CHARACTER(":") "+@)?" URI_CHARACTER("") "*(:[0-9]{1,5})?"
 #define URI_PATH "(/" URI_CHARACTER(":@/") "*)?"
-#define URI                                                                                        \
-    "[A-Za-z][A-Za-z0-9+.-]{0,31}:(//" AUTHORITY URI_PATH                                          \
-    "|/?" URI_CHARACTER(":@") "+" URI_PATH                                                         \
-                              ")(\\?" URI_CHARACTER(":@/?") "*)?(#" URI_CHARACTER(":@/?") "*)?"
+#define HIERARCHY "(//" AUTHORITY "|/?" URI_CHARACTER(":@") "+)" URI_PATH
+#define URI_TAIL(mark) "(" mark URI_CHARACTER(":@/?") "*)?"
+#define URI "[A-Za-z][A-Za-z0-9+.-]{0,31}:" HIERARCHY URI_TAIL("\\?") URI_TAIL("#")
 
 static const struct {
     const char *name;
