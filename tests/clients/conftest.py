@@ -1,0 +1,50 @@
+"""Two servers for the clients: a scripted model for exact replies, and the default model."""
+
+import pytest
+
+from harness import Server
+from scripted import Script
+
+# It ends with the last message, whose last character so chooses the reply.
+TEMPLATE = (
+    '{# A reply may hold <think></think> and <tool_call>{"arguments": {}}</tool_call>. #}'
+    "{% for message in messages %}[{{ message.role }}]{{ message.content or '' }}"
+    "{% for call in message.tool_calls or [] %}"
+    "{{ call.function.name }}({{ call.function.arguments.city }})"
+    "{% endfor %}{% endfor %}"
+)
+REPLIES = {
+    "?": ["Gannets", "Ġdive", "Ġfor", "Ġfish"],
+    ":": ["<tool_call>", '{"name":"weather",', '"arguments":{"city":', '"Oslo"}}', "</tool_call>"],
+    "!": ["<think>", "Hmm", "</think>", "Yes"],
+    "}": ["Clear", "Ġskies"],
+}
+
+
+@pytest.fixture(scope="session")
+def scripted(tmp_path_factory):
+    script = Script(words=[word for reply in REPLIES.values() for word in reply])
+    for cue, reply in REPLIES.items():
+        script.chain(cue, *reply)
+    script.branch("#", {"0": 22.0, "1": 21.5, "2": 21.0, "3": 20.5})
+    script.chain("~", "^")
+    script.poison("^")
+    folder = script.save(tmp_path_factory.mktemp("scripted"))
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    with Server(folder, "--device", "cpu", "--threads", 1) as server:
+        yield server
+        server.wait_for_idle()
+
+
+@pytest.fixture(scope="session")
+def trained():
+    with Server(None, "--device", "cpu") as server:
+        yield server
+        server.wait_for_idle()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_proxy():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("no_proxy", "127.0.0.1")
+        yield
