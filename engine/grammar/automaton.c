@@ -8,6 +8,8 @@
 enum {
     MAX_ROWS = 16384,
     ROW_WORK = 24,
+    MAX_COMPARED_PAIRS = 512,
+    MAX_COMPARING_WORK = 30000,
 };
 
 static row_id add_row(struct automaton *automaton, term id) {
@@ -69,4 +71,45 @@ row_id automaton_learn(struct automaton *automaton, row_id from, uint8_t byte) {
         }
     }
     return to;
+}
+
+struct comparison {
+    row_id pairs[MAX_COMPARED_PAIRS][2];
+    int n_pairs;
+    uint32_t visit;
+};
+
+/* False if the pair differs in its next byte, or there is no room for the pairs that follow it. */
+static bool compare_next(struct automaton *automaton, struct comparison *comparison, int index) {
+    for (int byte = 0; byte < N_BYTES; byte++) {
+        row_id one = automaton_step(automaton, comparison->pairs[index][0], byte);
+        row_id other = automaton_step(automaton, comparison->pairs[index][1], byte);
+        struct row *row = &automaton->rows[one];
+        if (one == other || (row->visit == comparison->visit && row->compared_with == other)) {
+            continue;
+        }
+        if (one == ROW_DEAD || other == ROW_DEAD || comparison->n_pairs == MAX_COMPARED_PAIRS) {
+            return false;
+        }
+        row->visit = comparison->visit;
+        row->compared_with = other;
+        comparison->pairs[comparison->n_pairs][0] = one;
+        comparison->pairs[comparison->n_pairs++][1] = other;
+    }
+    return true;
+}
+
+int automaton_agreement(struct automaton *automaton, row_id one, row_id other, int max_bytes) {
+    struct comparison comparison = {{{one, other}}, 1, ++automaton->n_visits};
+    int64_t least_work = automaton->rules->work_left - MAX_COMPARING_WORK;
+    int index = 0;
+    for (int n_bytes = 0; n_bytes < max_bytes; n_bytes++) {
+        for (int stop = comparison.n_pairs; index < stop; index++) {
+            if (automaton->rules->work_left < least_work ||
+                !compare_next(automaton, &comparison, index)) {
+                return n_bytes;
+            }
+        }
+    }
+    return max_bytes;
 }

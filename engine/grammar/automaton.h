@@ -23,6 +23,7 @@ enum plain_fate {
 struct row {
     term id;
     uint32_t visit;
+    row_id compared_with;
     uint32_t first_successor; /* the rows that plain characters lead to, if it takes all */
     uint16_t n_successors;
     uint8_t plain_fate;
@@ -52,5 +53,9 @@ static inline row_id automaton_step(struct automaton *automaton, row_id from, ui
     row_id to = automaton->next[from][byte];
     return to == ROW_UNKNOWN ? automaton_learn(automaton, from, byte) : to;
 }
+
+/* A length, at most `max_bytes`, up to which the two rows take the same bytes. It is less than the
+ * truth where that would take long to find. */
+int automaton_agreement(struct automaton *automaton, row_id one, row_id other, int max_bytes);
 
 #endif

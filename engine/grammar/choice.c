@@ -97,9 +97,23 @@ static void spread(struct rules *rules, size_t first) {
     }
 }
 
+/* Moves all but the first part of each head into its tail, so that like beginnings show. */
+static void shorten_heads(struct rules *rules, size_t first) {
+    for (size_t i = first; i < rules->found.count; i++) {
+        struct term_pair *pair = &rules->found.pairs[i];
+        while (rules->nodes[pair->head].kind == KIND_JOIN && !rules->is_spent) {
+            pair->tail = rules_join(rules, rules->nodes[pair->head].right, pair->tail);
+            pair->head = rules->nodes[pair->head].left;
+        }
+    }
+}
+
 /* Pops the found pairs from `first` on into a choice of stacks. */
 static term gather(struct rules *rules, size_t first, int n_levels) {
     if (rules->found.count > first + 1) {
+        if (n_levels > 1) {
+            shorten_heads(rules, first);
+        }
         merge_counts(rules, first);
         qsort(rules->found.pairs + first, rules->found.count - first, sizeof(struct term_pair),
               compare_pairs);

@@ -106,9 +106,31 @@ static struct trie build_trie(const struct word *words, size_t n_words) {
                 .is_token = depth + 1 == n_bytes,
             };
         }
+        uint8_t longest = n_bytes < UINT8_MAX ? n_bytes : UINT8_MAX;
+        for (uint32_t at = depth; at > 0 && trie.nodes[path[at - 1]].longest_bytes < longest;
+             at--) {
+            trie.nodes[path[at - 1]].longest_bytes = longest;
+        }
     }
     trie.nodes = memory_resize(trie.nodes, trie.n_nodes + 1, sizeof *trie.nodes);
     return trie;
+}
+
+static void include_shorter(uint32_t *masks, size_t max_length, size_t mask_words) {
+    for (size_t i = 0; i < max_length * mask_words; i++) {
+        masks[i + mask_words] |= masks[i];
+    }
+}
+
+static void fill_short_masks(struct lexicon *lexicon, const struct word *words, size_t n_words) {
+    size_t mask_words = lexicon->mask_words;
+    lexicon->short_masks = memory_new((MAX_SHORT_BYTES + 1) * mask_words, sizeof(uint32_t));
+    for (size_t i = 0; i < n_words; i++) {
+        if (words[i].n_bytes <= MAX_SHORT_BYTES) {
+            mask_allow(lexicon->short_masks + words[i].n_bytes * mask_words, words[i].token);
+        }
+    }
+    include_shorter(lexicon->short_masks, MAX_SHORT_BYTES, mask_words);
 }
 
 /* Fills the plain masks, and returns how many words are left, still in order. */
@@ -122,9 +144,7 @@ static size_t take_plain_words(struct lexicon *lexicon, struct word *words, size
             mask_allow(lexicon->plain_masks + length * lexicon->mask_words, words[i].token);
         }
     }
-    for (size_t i = 0; i < MAX_PLAIN_LENGTH * lexicon->mask_words; i++) {
-        lexicon->plain_masks[i + lexicon->mask_words] |= lexicon->plain_masks[i];
-    }
+    include_shorter(lexicon->plain_masks, MAX_PLAIN_LENGTH, lexicon->mask_words);
     return n_left;
 }
 
@@ -146,6 +166,7 @@ struct lexicon *lexicon_new(const struct tokenizer *tokenizer, int vocabulary) {
             words[n_words++] = (struct word){lexicon->bytes + lexicon->starts[id], n_bytes, id};
         }
     }
+    fill_short_masks(lexicon, words, n_words);
     sort_words(words, words + vocabulary, n_words, 0);
     lexicon->all = build_trie(words, n_words);
     lexicon->not_plain = build_trie(words, take_plain_words(lexicon, words, n_words));
@@ -163,5 +184,6 @@ void lexicon_free(struct lexicon *lexicon) {
     free(lexicon->all.nodes);
     free(lexicon->not_plain.nodes);
     free(lexicon->plain_masks);
+    free(lexicon->short_masks);
     free(lexicon);
 }

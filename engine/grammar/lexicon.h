@@ -5,16 +5,18 @@
 #include "engine/grammar/grammar.h"
 
 enum {
-    MAX_TOKEN_BYTES = 1024 /* a longer token is never allowed */
+    MAX_SHORT_BYTES = 40,
+    MAX_TOKEN_BYTES = 1024, /* a longer token is never allowed */
 };
 
 /* A trie is its nodes in depth-first order. Tokens with the same bytes are siblings. */
 struct trie_node {
     uint32_t after; /* the first node that is not below this one */
-    uint32_t token;
+    uint32_t token : 31;
+    uint32_t is_token : 1;
     uint16_t depth; /* the number of bytes before this one */
     uint8_t byte;
-    bool is_token;
+    uint8_t longest_bytes; /* of the tokens from here down; UINT8_MAX stands for more too */
 };
 
 struct trie {
@@ -32,6 +34,7 @@ struct lexicon {
     struct trie all;
     struct trie not_plain;
     uint32_t *plain_masks; /* [MAX_PLAIN_LENGTH + 1][mask_words]: plain tokens up to each length */
+    uint32_t *short_masks; /* [MAX_SHORT_BYTES + 1][mask_words]: all text tokens, likewise */
 };
 
 static inline void mask_allow(uint32_t *mask, uint32_t token) {

@@ -8,6 +8,7 @@
 
 enum {
     MAX_LONE_PROOFS = 4,
+    MIN_COMPARED_BYTES = 20, /* a place that takes fewer of ASCII is quick to walk */
     MIN_CACHED_STEPS = 1500, /* a shorter walk is not worth the memory */
 };
 
@@ -64,15 +65,38 @@ static int find_reach(struct automaton *automaton, term id) {
     return plain_reach(automaton, automaton_row(automaton, id));
 }
 
-/* Adds the trie's tokens that the row takes, and returns the number of steps. */
+/* Starts the mask with the tokens that are too short to tell the row from the last one walked, as
+ * most are when only a count has changed. Returns their greatest length. */
+static int copy_short_tokens(const struct mask_cache *cache, struct automaton *automaton,
+                             const struct lexicon *lexicon, row_id row, uint32_t *mask) {
+    const struct cached_mask *like = cache->last_walked;
+    const struct byte_set *first = &automaton->rules->nodes[automaton->rows[row].id].first;
+    int n_ascii = __builtin_popcountll(first->words[0]) + __builtin_popcountll(first->words[1]);
+    if (!like || n_ascii < MIN_COMPARED_BYTES) {
+        memset(mask, 0, lexicon->mask_words * sizeof *mask);
+        return 0;
+    }
+    row_id like_row = automaton_row(automaton, like->id);
+    int n_bytes = automaton_agreement(automaton, row, like_row, MAX_SHORT_BYTES);
+    const uint32_t *is_short = lexicon->short_masks + n_bytes * lexicon->mask_words;
+    for (size_t i = 0; i < lexicon->mask_words; i++) {
+        mask[i] = like->words[i] & is_short[i];
+    }
+    return n_bytes;
+}
+
+/* Adds the trie's tokens that the row takes, but for those of up to `known_bytes`. Returns the
+ * number of steps. */
 static size_t walk(struct automaton *automaton, const struct trie *trie, row_id from,
-                   uint32_t *mask) {
+                   int known_bytes, uint32_t *mask) {
     row_id path[MAX_TOKEN_BYTES + 1] = {from};
     const struct trie_node *nodes = trie->nodes;
     const struct trie_node *stop = nodes + trie->n_nodes;
     size_t n_steps = 0;
     for (const struct trie_node *node = nodes; node < stop; n_steps++) {
-        row_id to = automaton_step(automaton, path[node->depth], node->byte);
+        row_id to = node->longest_bytes <= known_bytes
+                        ? ROW_DEAD
+                        : automaton_step(automaton, path[node->depth], node->byte);
         if (to == ROW_DEAD) {
             node = nodes + node->after;
         } else {
@@ -109,16 +133,18 @@ void mask_fill(struct mask_cache *cache, struct automaton *automaton, const stru
     }
     row_id row = automaton_row(automaton, id);
     int reach = find_reach(automaton, id);
-    if (reach > 0) {
-        memcpy(mask, lexicon->plain_masks + reach * lexicon->mask_words, n_bytes);
+    size_t n_steps = 0;
+    if (reach == NOT_PLAIN) {
+        int known_bytes = copy_short_tokens(cache, automaton, lexicon, row, mask);
+        n_steps = walk(automaton, &lexicon->all, row, known_bytes, mask);
     } else {
-        memset(mask, 0, n_bytes);
+        memcpy(mask, lexicon->plain_masks + reach * lexicon->mask_words, n_bytes);
+        n_steps = walk(automaton, &lexicon->not_plain, row, 0, mask);
     }
-    size_t n_steps =
-        walk(automaton, reach == NOT_PLAIN ? &lexicon->all : &lexicon->not_plain, row, mask);
     allow_special_tokens(rules, id, mask);
     if (n_steps >= MIN_CACHED_STEPS && !rules->is_spent) {
         free(cached->words);
         *cached = (struct cached_mask){id, ++cache->n_uses, memory_copy(mask, n_bytes, 1)};
+        cache->last_walked = reach == NOT_PLAIN ? cached : cache->last_walked;
     }
 }

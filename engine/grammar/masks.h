@@ -18,6 +18,7 @@ struct mask_cache {
         uint32_t *words;
     } masks[N_CACHED_MASKS];
     uint64_t n_uses;
+    const struct cached_mask *last_walked; /* the latest that had no help from plain masks */
 };
 
 /* Leaves it empty and usable. */

@@ -3,7 +3,7 @@
 #include "base/memory.h"
 
 enum {
-    MAX_PROOF_ROWS = 256,
+    MAX_PROOF_ROWS = 384,
     MOVE_WORK = 8,
 };
 

@@ -8,7 +8,7 @@
 #include "engine/grammar/automaton.h"
 
 enum {
-    MAX_PLAIN_LENGTH = 24,
+    MAX_PLAIN_LENGTH = 48,
     NOT_PLAIN = -1,
 };
 

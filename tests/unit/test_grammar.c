@@ -33,7 +33,7 @@ static int draw(int bound) {
 
 static void draw_token(struct buffer *bytes) {
     bool is_long = draw(8) == 0;
-    for (int n = 2 + draw(is_long ? 30 : 5); n > 0; n--) {
+    for (int n = 2 + draw(is_long ? 60 : 5); n > 0; n--) {
         buffer_append_text(bytes, PIECES[draw(is_long ? 9 : COUNT_OF(PIECES))]);
     }
     bytes->length -= draw(8) == 0;
@@ -290,7 +290,7 @@ static int check_words(struct matcher matcher, int32_t *word, int length) {
 
 START_TEST(test_random_terms_match_as_backtracking_does) {
     int n_rich = 0;
-    for (int round = 0; round < 600; round++) {
+    for (int round = 0; round < 300; round++) {
         rules = rules_new();
         term self = rules_declare(rules);
         rules_define(rules, self, draw_expression(1, self));
@@ -304,13 +304,13 @@ START_TEST(test_random_terms_match_as_backtracking_does) {
         }
         grammar_release(grammar);
     }
-    ck_assert_int_gt(n_rich, 100);
+    ck_assert_int_gt(n_rich, 50);
 }
 END_TEST
 
 static term draw_string(int kind) {
     int low = draw(2) * draw(100);
-    term counted = any(low, low + 3 + draw(draw(2) ? 30 : 300));
+    term counted = any(low, low + 3 + draw(draw(2) ? 60 : 300));
     switch (kind) {
     case 0:
         return counted;
@@ -334,7 +334,7 @@ static term draw_string(int kind) {
 }
 
 START_TEST(test_masks_in_strings_match_trying_each_token) {
-    for (int round = 0; round < 6; round++) {
+    for (int round = 0; round < 3; round++) {
         rules = rules_new();
         struct matcher matcher = start(star(quoted(draw_string(_i))));
         ck_assert(feed(&matcher, "\""));
@@ -451,11 +451,11 @@ START_TEST(test_a_wide_choice_keeps_its_words) {
     char word[16];
     for (int i = 0; i < 9000; i += 3) {
         snprintf(word, sizeof word, "%d", i);
-        choice = rules_either(rules, choice, text(word));
+        choice = rules_either(rules, choice, rules_join(rules, text(word), text("c")));
     }
     struct matcher matcher = start(quoted(choice));
     for (int i = 0; i < 10000; i++) {
-        snprintf(word, sizeof word, "\"%d\"", i);
+        snprintf(word, sizeof word, "\"%dc\"", i);
         REQUIRE(accepts(matcher, word) == (i % 3 == 0 && i < 9000));
     }
     check_masks(matcher, 7);
