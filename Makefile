@@ -152,7 +152,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 JOBS = $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
 SANITIZED := BUILD=$(BUILD)/sanitized NVCC= SANITIZE=address,undefined CFLAGS='-O1 -g1'
-SANITIZED_PYTEST_ARGS := tests/test_http*.py tests/test_tokenizer.py tests/test_jinja.py
+SANITIZED_PYTEST_ARGS := tests/test_http*.py tests/test_tokenizer.py tests/test_jinja.py \
+	tests/test_grammar_schema.py
 PYTEST_ARGS := --ignore tests/gpu --ignore tests/clients
 # Runs share the cores, where PyTorch's threads would spin waiting for each other.
 PYTEST = BUILD_DIR=$(BUILD) OMP_NUM_THREADS=1 $(PYTHON) -m pytest -o cache_dir=$(BUILD)/pytest
