@@ -1,10 +1,12 @@
 """JSON schemas as grammars: random walks must validate, and valid documents must be accepted."""
 
 import datetime
+import ipaddress
 import json
 import math
 import random
 import subprocess
+import uuid
 from decimal import Decimal
 
 import pytest
@@ -15,6 +17,7 @@ from scripted import Script
 
 INTEGER, STRING, NULL = {"type": "integer"}, {"type": "string"}, {"type": "null"}
 DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
+NO_STRAY_DOTS = r"^(?!\.)(?!.*\.\.)[\w.]*\w@([a-z]+\.)+[a-z]{2,}$"
 TAGGED = {
     "oneOf": [{"type": "object", "properties": {"tag": {"const": tag}}} for tag in "ab"],
     "discriminator": {"propertyName": "tag"},
@@ -161,6 +164,9 @@ CASES = {
     ),
     "search": (STRING | {"pattern": 'a"\\d', "maxLength": 6}, ['xa"1y']),
     "format and pattern": (STRING | {"format": "date", "pattern": "-02-29"}, ["2000-02-29"]),
+    "negative look-ahead": (STRING | {"format": "email", "pattern": NO_STRAY_DOTS}, ["a.b@c.de"]),
+    "look-ahead": (STRING | {"pattern": r"^(?=.*[A-Z])(?=.*\d).{3,8}$|^-"}, ["a1B", "-a"]),
+    "never": ({"anyOf": [{"not": {}}, NULL]}, [None]),
     "int32": (INTEGER | {"format": "int32"}, [-(2**31), 2**31 - 1]),
     "positive": ({"type": "number", "exclusiveMinimum": 0}, [1e-9, 6.02e23, 3]),
     "huge": ({"type": "number", "minimum": 1.7e308}, []),
@@ -299,6 +305,28 @@ def test_unlisted_properties_come_only_when_asked_for(ask):
     assert accepted(ask, record(a=NULL) | {"additionalProperties": True}, texts) == texts
 
 
+def test_a_schema_without_a_type_gets_the_one_that_it_describes(ask):
+    texts = ['{"a":null}', "[null]", '"a"', "1"]
+    schemas = [{"properties": {"a": NULL}}, {"items": NULL}, {"pattern": "a"}]
+    assert [accepted(ask, schema, texts) for schema in schemas] == [[text] for text in texts[:3]]
+    assert accepted(ask, {"type": ["object", "integer"]} | schemas[0], texts) == texts[::3]
+
+
+@pytest.mark.parametrize(
+    ("name", "parse"),
+    [
+        *((f"uuid{n}", lambda text, n=n: uuid.UUID(text).version == n) for n in (1, 3, 4, 5)),
+        ("ipvanyaddress", ipaddress.ip_address),
+        ("path", lambda text: "\0" not in text),
+        *((name, lambda text: isinstance(text, str)) for name in ("password", "binary")),
+    ],
+)
+def test_formats_of_pydantic_parse(ask, name, parse):
+    walks = finished(ask(STRING | {"format": name}, walks=20))
+    assert walks
+    assert all(parse(json.loads(text)) for text in walks)
+
+
 def test_white_space_is_bounded(ask):
     texts = ["[  1]", "[\n\n1]", "[\n" + " " * 65 + "1]", " [1]", "[1] ", "[\n" + " " * 64 + "1 ]"]
     assert accepted(ask, {"type": "array"}, texts) == texts[-1:]
@@ -308,7 +336,7 @@ def test_white_space_is_bounded(ask):
     ("inner", "words"),
     [
         *(
-            ({keyword: {}}, f'"{keyword}" cannot be enforced')
+            ({keyword: NULL}, f'"{keyword}" cannot be enforced')
             for keyword in ["not", "if", "contains", "patternProperties", "dependentRequired"]
         ),
         ({"unevaluatedProperties": False}, '"unevaluatedProperties" cannot be enforced'),
@@ -319,6 +347,7 @@ def test_white_space_is_bounded(ask):
         ({"oneOf": [INTEGER, {"type": "number"}]}, "oneOf cannot be enforced"),
         ({"oneOf": [{"properties": {"t": {"const": t}}} for t in "ab"]}, "oneOf cannot be"),
         ({"oneOf": [{"const": {}}, TAGGED]}, "oneOf cannot be enforced"),
+        ({"pattern": "(?=a)"}, "look-ahead, other than right after a leading ^"),
         ({"pattern": "(a"}, "/pattern: "),
         ({"type": "str"}, '"str" is not a type'),
         ({"minLength": -1}, "/minLength: it must be an integer"),

@@ -28,12 +28,13 @@ struct flags {
 
 struct reader {
     struct rules *rules;
-    enum spelling spelling;
+    struct regex_options options;
     /* A copy of the pattern, with a NUL at `end` that stops every look ahead. */
     const char *start;
     const char *end;
     const char *at;
     struct flags flags;
+    bool is_forbidding; /* inside a negative look-ahead */
     int depth;
     size_t work;
     struct error *error;
@@ -312,11 +313,12 @@ static bool skip_name(struct reader *reader) {
 
 /* What follows "(?". Flags that open no group leave their ")" unread. */
 static bool read_extension(struct reader *reader, bool *opens_group) {
+    static const char LATE_LOOK[] = "look-ahead, other than right after a leading ^,";
     static const struct {
         const char *opening;
         const char *feature;
     } refused[] = {
-        {"=", "look-ahead"},        {"!", "look-ahead"},      {"<=", "look-behind"},
+        {"=", LATE_LOOK},           {"!", LATE_LOOK},         {"<=", "look-behind"},
         {"<!", "look-behind"},      {">", "an atomic group"}, {"(", "a conditional group"},
         {"P=", "a back-reference"}, {"#", "a comment"},       {"R", "recursion"},
     };
@@ -335,6 +337,18 @@ static bool read_extension(struct reader *reader, bool *opens_group) {
 
 static bool read_alternatives(struct reader *reader, struct fragment *out);
 
+/* Up to and past the parenthesis that closes the one at `place`. */
+static bool read_inside(struct reader *reader, const char *place, struct fragment *out) {
+    if (++reader->depth > MAX_DEPTH) {
+        error_set(reader->error, "groups nest more than %d deep", MAX_DEPTH);
+        return locate(reader, place);
+    }
+    bool ok = read_alternatives(reader, out) &&
+              (take(reader, ")") || refuse(reader, place, "the ( is not closed"));
+    reader->depth--;
+    return ok;
+}
+
 /* From after the opening parenthesis. */
 static bool read_group(struct reader *reader, struct fragment *out) {
     const char *place = reader->at - 1;
@@ -350,13 +364,7 @@ static bool read_group(struct reader *reader, struct fragment *out) {
                    ? take(reader, ")")
                    : refuse(reader, place, "flags go at the start, or in a group as in (?i:...)");
     }
-    if (++reader->depth > MAX_DEPTH) {
-        error_set(reader->error, "groups nest more than %d deep", MAX_DEPTH);
-        return locate(reader, place);
-    }
-    bool ok = read_alternatives(reader, out) &&
-              (take(reader, ")") || refuse(reader, place, "the ( is not closed"));
-    reader->depth--;
+    bool ok = read_inside(reader, place, out);
     reader->flags = outer;
     return ok;
 }
@@ -381,8 +389,12 @@ static bool read_atom(struct reader *reader, struct fragment *out) {
     }
     struct regex_class class = {0};
     bool ok = read_class(reader, &class);
+    if (reader->is_forbidding) {
+        regex_class_widen(&class);
+    }
     if (ok) {
-        *out = fragment_character(regex_class_term(&class, reader->rules, reader->spelling));
+        *out =
+            fragment_character(regex_class_term(&class, reader->rules, reader->options.spelling));
     }
     regex_class_free(&class);
     return ok;
@@ -476,9 +488,58 @@ static bool read_alternatives(struct reader *reader, struct fragment *out) {
     return true;
 }
 
-static term any_text(struct rules *rules, enum spelling spelling) {
+static term any_text(const struct reader *reader) {
     const struct character_range all = {0, LAST_CHARACTER};
-    return rules_repeat(rules, rules_character(rules, &all, 1, spelling), 0, REPEAT_UNBOUNDED);
+    term character = rules_character(reader->rules, &all, 1, reader->options.spelling);
+    return rules_repeat(reader->rules, character, 0, REPEAT_UNBOUNDED);
+}
+
+/* At the start of the text a look-ahead is a condition on the whole of it, so each adds to what
+ * all texts must be, or to what none may be. */
+static bool read_look_aheads(struct reader *reader, term *needed, term *forbidden) {
+    static const struct character_range line_feed = {'\n', '\n'};
+    struct rules *rules = reader->rules;
+    while (take(reader, "(?=") || take(reader, "(?!")) {
+        reader->is_forbidding = reader->at[-1] == '!';
+        struct fragment ahead;
+        if (!read_inside(reader, reader->at - strlen("(?="), &ahead)) {
+            return false;
+        }
+        ahead = fragment_join(rules, fragment_empty(TIE_START), ahead);
+        term texts = fragment_finish(rules, ahead, any_text(reader));
+        if (reader->is_forbidding) {
+            /* Python's $ also matches before a last line feed. */
+            term last = rules_character(rules, &line_feed, 1, reader->options.spelling);
+            texts = rules_either(rules, texts, rules_join(rules, any_text(reader), last));
+            *forbidden = rules_either(rules, *forbidden, texts);
+        } else {
+            *needed = rules_both(rules, *needed, texts);
+        }
+        reader->is_forbidding = false;
+    }
+    return true;
+}
+
+/* One alternative of the whole pattern. */
+static bool read_branch(struct reader *reader, term *out) {
+    struct rules *rules = reader->rules;
+    bool is_tied = take(reader, "^") || !reader->options.is_search;
+    term needed = any_text(reader);
+    term forbidden = TERM_NOTHING;
+    struct fragment rest;
+    if ((is_tied && !read_look_aheads(reader, &needed, &forbidden)) ||
+        !read_sequence(reader, &rest)) {
+        return false;
+    }
+    rest = fragment_join(rules, fragment_empty(is_tied ? TIE_START : TIE_NONE), rest);
+    *out = fragment_finish(rules, rest, reader->options.is_search ? any_text(reader) : TERM_EMPTY);
+    if (needed != any_text(reader)) {
+        *out = rules_both(rules, *out, needed);
+    }
+    if (forbidden != TERM_NOTHING) {
+        *out = rules_except(rules, *out, forbidden);
+    }
+    return true;
 }
 
 bool regex_read(struct rules *rules, const char *pattern, size_t n_bytes,
@@ -490,18 +551,19 @@ bool regex_read(struct rules *rules, const char *pattern, size_t n_bytes,
     struct buffer copy = {0};
     buffer_append(&copy, pattern, n_bytes);
     struct reader reader = {.rules = rules,
-                            .spelling = options.spelling,
+                            .options = options,
                             .start = copy.data,
                             .end = copy.data + n_bytes,
                             .at = copy.data,
                             .error = error};
-    struct fragment fragment;
-    bool ok = read_alternatives(&reader, &fragment) &&
-              (reader.at == reader.end || refuse(&reader, reader.at, "the ) closes no group"));
-    if (ok) {
-        *out = fragment_finish(rules, fragment,
-                               options.is_search ? any_text(rules, options.spelling) : TERM_EMPTY);
-    }
+    bool ok;
+    *out = TERM_NOTHING;
+    do {
+        term branch = TERM_NOTHING;
+        ok = read_branch(&reader, &branch);
+        *out = rules_either(rules, *out, branch);
+    } while (ok && take(&reader, "|"));
+    ok = ok && (reader.at == reader.end || refuse(&reader, reader.at, "the ) closes no group"));
     buffer_free(&copy);
     return ok;
 }

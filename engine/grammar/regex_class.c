@@ -231,6 +231,14 @@ void regex_class_negate(struct regex_class *class) {
     negate(&class->readings[REGEX_ECMA]);
 }
 
+void regex_class_widen(struct regex_class *class) {
+    struct range_list *either = &class->readings[REGEX_PYTHON];
+    absorb(either, &class->readings[REGEX_ECMA]);
+    for (size_t i = 0; i < either->count; i++) {
+        add(&class->readings[REGEX_ECMA], either->at[i].first, either->at[i].last);
+    }
+}
+
 void regex_class_absorb(struct regex_class *class, struct regex_class *other) {
     absorb(&class->readings[REGEX_PYTHON], &other->readings[REGEX_PYTHON]);
     absorb(&class->readings[REGEX_ECMA], &other->readings[REGEX_ECMA]);

@@ -34,6 +34,8 @@ bool regex_class_add_category(struct regex_class *class, const char *name, size_
 /* Adds each member's other cases. */
 void regex_class_ignore_case(struct regex_class *class);
 void regex_class_negate(struct regex_class *class);
+/* Makes both dialects accept what either does. */
+void regex_class_widen(struct regex_class *class);
 /* Moves all of `other` into `class`. */
 void regex_class_absorb(struct regex_class *class, struct regex_class *other);
 

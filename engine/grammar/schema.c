@@ -12,6 +12,19 @@ enum {
     VALUE_STEPS = 128,
 };
 
+/* Hand-written schemas often leave out `type`. Any number would then be valid where properties are
+ * listed, but nobody asked for one. */
+static unsigned wanted_types(const struct conjunction *conjunction, unsigned types) {
+    unsigned described = 0;
+    for (int i = 0; i < conjunction->count; i++) {
+        const struct node *node = conjunction->nodes[i];
+        described |= (node->lists_properties ? TYPE_OBJECT : 0) |
+                     (node->items || node->prefix.count > 0 ? TYPE_ARRAY : 0) |
+                     (node->has_text ? TYPE_STRING : 0);
+    }
+    return types == TYPE_ANY && described != 0 ? described : types;
+}
+
 static term of_each_type(struct compiler *compiler, const struct conjunction *conjunction,
                          const struct limits *limits) {
     static const struct {
@@ -24,9 +37,10 @@ static term of_each_type(struct compiler *compiler, const struct conjunction *co
         {TYPE_STRING, NULL, schema_string}, {TYPE_ARRAY, NULL, schema_array},
         {TYPE_OBJECT, NULL, schema_object},
     };
+    unsigned types = wanted_types(conjunction, limits->types);
     term result = TERM_NOTHING;
     for (size_t i = 0; i < COUNT_OF(KINDS); i++) {
-        if (limits->types & KINDS[i].types) {
+        if (types & KINDS[i].types) {
             term kind = KINDS[i].build ? KINDS[i].build(compiler, conjunction, limits)
                                        : schema_literal(compiler->rules, KINDS[i].word);
             result = rules_either(compiler->rules, result, kind);

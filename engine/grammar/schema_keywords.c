@@ -99,6 +99,15 @@ static void read_multiple(struct compiler *compiler, struct node *node, const cJ
     }
 }
 
+/* Zod writes `never`, and the absent side of an optional value, as {"not": {}}. */
+static void read_not(struct compiler *compiler, struct node *node, const cJSON *value) {
+    if (cJSON_IsTrue(value) || (cJSON_IsObject(value) && !value->child)) {
+        node->limits.types = 0;
+    } else {
+        refuse(compiler, node, value);
+    }
+}
+
 /* ---- Arrays and objects */
 
 static void read_list(struct compiler *compiler, const struct node *node, const cJSON *list,
@@ -295,7 +304,7 @@ static const struct keyword {
     {"propertyNames", read_names, false},
     {"minProperties", read_count, false},
     {"maxProperties", read_count, false},
-    {"not", refuse, false},
+    {"not", read_not, false},
     {"if", refuse, false},
     {"then", refuse, false},
     {"else", refuse, false},

@@ -69,7 +69,14 @@ static const struct {
     {"ipv4", IPV4, 0},
     {"ipv6", IPV6, 0},
     {"uuid", UUID(HEX, HEX), 0},
+    {"uuid1", UUID("1", "[89abAB]"), 0},
+    {"uuid3", UUID("3", "[89abAB]"), 0},
     {"uuid4", UUID("4", "[89abAB]"), 0},
+    {"uuid5", UUID("5", "[89abAB]"), 0},
+    {"ipvanyaddress", IPV4 "|" IPV6, 0},
+    {"path", "[^\\0]*", 0},
+    {"password", "(?s).*", 0},
+    {"binary", "(?s).*", 0},
     {"uri", URI, 0},
 };
 

@@ -177,6 +177,10 @@ static const struct {
     {"{a}x{}", "{a}x{}", "a"},
     {"\\A(\\d+(\\.|$)){3}\\Z", "1.2.3", "1.2"},
     {"a{0}b{1,1000000}", "bb", "ab"},
+    {"^(?=.*\\d)(?=a)\\w+", "ab1", "abc"},
+    {"(?!a)(?!.*bb)\\w+|a", "a", "cbb"},
+    {"(?!\\d).", "é", "٣"},
+    {"(?!a$)[a\\n]+", "aa", "a\n"},
 };
 
 START_TEST(examples_hold) {
@@ -205,6 +209,7 @@ static const struct {
     {"(é)\\1", 1, "character 4: a back-reference"},
     {"(?P=a)", 1, "back-reference"},
     {"a(?=b)", 1, "character 2: look-ahead"},
+    {"(?=(?!b))", 1, "character 4: look-ahead"},
     {"(?<!b)", 1, "look-behind"},
     {"\\bx", 1, "word boundary \\b"},
     {"\\cA", 1, "escape \\c"},
