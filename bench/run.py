@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from bench import cpu, grammar, host, serving, steady, tables
+from bench import cpu, grammar, host, neighbours, serving, steady, tables
 from bench.baseline import seconds_per_call
 from bench.charts import draw_charts
 from bench.rows import H100_BASELINES, select_rows
@@ -23,6 +23,7 @@ from bench.tables import Result
 PARTS: dict[str, Callable[[Settings], Cases]] = {
     "rows": steady.measure_rows,
     "sampling": steady.measure_sampling,
+    "neighbours": neighbours.measure_neighbours,
     "serving": serving.measure_serving,
     "curve": serving.measure_curve,
     "growth": serving.measure_growth,

@@ -76,6 +76,12 @@ TABLES = {
         Column("sampled tok/s", "sampled.tokens_per_s"),
         Column("cost", "cost", ".1%"),
     ],
+    "neighbours": [
+        Column("beside plain tok/s", "plain.output_tokens_per_s"),
+        Column("beside schemas tok/s", "constrained.output_tokens_per_s"),
+        *percentiles("plain gap", "plain.between_tokens_ms", "p50", "p99"),
+        *percentiles("schemas gap", "constrained.between_tokens_ms", "p50", "p99"),
+    ],
     "serving": LOAD,
     "curve": [Column("arrivals a second", "options.rate"), *LOAD],
     "growth": [
