@@ -142,12 +142,13 @@ static bool prepare_tokens(const struct completion *completion, struct buffer *t
     return true;
 }
 
-static bool prepare_length(const struct completion *completion, struct prompt *prompt,
+static bool prepare_length(struct completion *completion, struct prompt *prompt,
                            const struct served_model *model, struct error *error) {
     int context = model->info->max_context;
     int n_prompt = prompt->tokens.count;
     int room = context - n_prompt;
     if (room < 1) {
+        completion->overflows_context = true;
         return error_set(error,
                          "the prompt has %d tokens, but a context of %d tokens allows at most %d",
                          n_prompt, context, context - 1);
@@ -160,6 +161,7 @@ static bool prepare_length(const struct completion *completion, struct prompt *p
         prompt->max_tokens = MAX(usual, completion->min_tokens);
     }
     if (prompt->max_tokens > room) {
+        completion->overflows_context = true;
         return error_set(error,
                          "the prompt's %d tokens and %d new tokens exceed the context of %d "
                          "tokens; ask for at most %d",

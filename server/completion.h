@@ -69,6 +69,7 @@ struct completion {
     bool keep_stop; /* what ended the text stays in it, unless that is EOS */
 
     bool stream;
+    bool overflows_context; /* why it could not be prepared */
 };
 
 /* One greedy choice, with everything else off and no prompt yet. */

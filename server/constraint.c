@@ -1,5 +1,8 @@
 #include "server/constraint.h"
 
+#include <stdlib.h>
+
+#include "base/memory.h"
 #include "engine/grammar/regex.h"
 #include "engine/grammar/schema.h"
 #include "server/fields.h"
@@ -14,12 +17,13 @@ static bool keep_schema(struct constraint *constraint, const cJSON *value, struc
            error_set(error, "%s must be a JSON Schema, or a string that holds one", value->string);
 }
 
-bool constraint_set(struct constraint *constraint, enum constraint_kind kind, const cJSON *value,
-                    struct error *error) {
+bool constraint_set(struct constraint *constraint, const char *option, enum constraint_kind kind,
+                    const cJSON *value, struct error *error) {
     if (constraint->kind != CONSTRAINT_NONE) {
         return error_set(error, "a request may have only one constraint on its output");
     }
     constraint->kind = kind;
+    constraint->option = memory_format("%s", option);
     if (kind == CONSTRAINT_SCHEMA) {
         return keep_schema(constraint, value, error);
     }
@@ -33,6 +37,7 @@ bool constraint_set(struct constraint *constraint, enum constraint_kind kind, co
 
 void constraint_free(struct constraint *constraint) {
     cJSON_Delete(constraint->value);
+    free(constraint->option);
 }
 
 static bool read_content(const struct constraint *constraint, struct rules *rules, term *out,
@@ -51,7 +56,7 @@ static bool read_content(const struct constraint *constraint, struct rules *rule
               regex_read(rules, pattern.length > 0 ? pattern.data : "", pattern.length, options,
                          out, error);
     buffer_free(&pattern);
-    return ok || error_prefix(error, "regex");
+    return ok;
 }
 
 struct grammar *constraint_compile(const struct constraint *constraint, const struct chat *chat,
@@ -60,8 +65,10 @@ struct grammar *constraint_compile(const struct constraint *constraint, const st
     struct rules *rules = rules_new();
     term content = TERM_NOTHING;
     term calls = TERM_NOTHING;
-    bool ok = chat->tool_choice == TOOL_CHOICE_REQUIRED ||
-              read_content(constraint, rules, &content, error);
+    bool is_call = chat->tool_choice == TOOL_CHOICE_REQUIRED;
+    const char *option = is_call ? "tools" : constraint->option;
+    bool ok = is_call || read_content(constraint, rules, &content, error) ||
+              error_prefix(error, "%s", option);
     if (ok && chat->tool_choice != TOOL_CHOICE_NONE) {
         ok = reply_form_calls(form, rules, model->tokenizer, chat->tools, chat->tool_name,
                               chat->allows_many_calls, &calls, error);
@@ -72,5 +79,9 @@ struct grammar *constraint_compile(const struct constraint *constraint, const st
     }
     term answer = rules_either(rules, content, calls);
     term reply = reply_form_after_reasoning(form, rules, model->tokenizer, answer);
-    return grammar_new(rules, reply, model->lexicon, error);
+    struct grammar *grammar = grammar_new(rules, reply, model->lexicon, error);
+    if (grammar == NULL) {
+        error_prefix(error, "%s", option);
+    }
+    return grammar;
 }

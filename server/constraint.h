@@ -17,13 +17,14 @@ enum constraint_kind {
 /* A zeroed struct is no constraint. */
 struct constraint {
     enum constraint_kind kind;
+    char *option; /* the one in the body that asked for it, for errors */
     cJSON *value;
 };
 
 /* Keeps a copy of `value`, a member of the body that is not NULL: a schema, which may be spelled in
  * a string, or a pattern. CONSTRAINT_ANY_OBJECT ignores it. A second constraint is refused. */
-bool constraint_set(struct constraint *constraint, enum constraint_kind kind, const cJSON *value,
-                    struct error *error);
+bool constraint_set(struct constraint *constraint, const char *option, enum constraint_kind kind,
+                    const cJSON *value, struct error *error);
 void constraint_free(struct constraint *constraint);
 
 /* The grammar of a whole reply in this form, if there is a constraint or the chat forces a call.

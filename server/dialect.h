@@ -53,6 +53,7 @@ struct delta {
 enum failure {
     FAILURE_BAD_JSON,
     FAILURE_INVALID,
+    FAILURE_CONTEXT,  /* a prompt and its new tokens do not fit */
     FAILURE_TEMPLATE, /* there is no chat template, or it refused the messages */
     FAILURE_NOT_FOUND,
     FAILURE_WRONG_METHOD,

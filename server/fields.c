@@ -101,7 +101,7 @@ int fields_find(const struct fields *fields, const char *key) {
             return fields->names[i].field;
         }
     }
-    for (int i = 0; i < (fields->takes_chat ? N_SHARED_FIELDS : FIELD_MESSAGES); i++) {
+    for (int i = 0; i < N_SHARED_FIELDS && !fields->is_inner; i++) {
         if (strcmp(SHARED_NAMES[i], key) == 0) {
             return i;
         }

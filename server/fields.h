@@ -28,7 +28,7 @@ enum field {
     FIELD_INCLUDE_STOP_STR_IN_OUTPUT,
     FIELD_STOP_TOKEN_IDS,
     FIELD_IGNORE_EOS,
-    /* For messages_read, and known only under `takes_chat`. */
+    /* For messages_read. */
     FIELD_MESSAGES,
     FIELD_TOOLS,
     FIELD_TOOL_CHOICE,
@@ -56,7 +56,7 @@ struct fields {
     size_t n_names;
     const cJSON **values; /* [field]; NULL where absent */
     struct warnings *warnings;
-    bool takes_chat;
+    bool is_inner; /* of an object inside the body, where the shared names mean nothing */
 };
 
 /* The field that a key stands for, or -1. Looks at no values. */

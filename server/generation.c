@@ -15,6 +15,9 @@ struct choice {
     int n_scored;
     int n_generated;
     int n_calls;
+    /* A marker that is a special token ends one text and begins another, or it would overtake what
+     * is held back as the possible start of a stop string. */
+    bool is_at_marker;
 };
 
 struct generation {
@@ -74,7 +77,7 @@ static enum progress spell(struct generation *generation, struct delta *delta) {
     return delta->is_last ? PROGRESS_REPLY_ENDED : PROGRESS_CHOICE_ENDED;
 }
 
-static void open_choice(struct generation *generation, int index) {
+static void begin_text(const struct generation *generation, struct choice *choice) {
     const struct completion *completion = &generation->order.completion;
     struct text_view strings[COMPLETION_MAX_STOPS];
     for (int i = 0; i < completion->n_stops; i++) {
@@ -83,9 +86,15 @@ static void open_choice(struct generation *generation, int index) {
     struct text_stops stops = {.strings = strings,
                                .n_strings = (size_t)completion->n_stops,
                                .keep = completion->keep_stop,
-                               .min_tokens = completion->min_tokens};
-    struct choice *choice = &generation->choices[index];
+                               .min_tokens = completion->min_tokens - choice->n_generated};
+    text_stream_free(choice->text);
     choice->text = text_stream_new(generation->model->tokenizer, stops);
+}
+
+static void open_choice(struct generation *generation, int index) {
+    const struct completion *completion = &generation->order.completion;
+    struct choice *choice = &generation->choices[index];
+    begin_text(generation, choice);
     if (completion->splits_reply) {
         choice->parts = reply_stream_new(completion->form);
     }
@@ -141,8 +150,16 @@ static void add_text(struct generation *generation, const struct event *event,
     const struct completion *completion = &generation->order.completion;
     struct choice *choice = &generation->choices[delta->choice];
     enum ending ending = find_ending(generation, event);
-    struct text_step step = text_stream_push(
-        choice->text, delta->token.id, find_position(event->finish, ending, completion->keep_stop));
+    if (choice->is_at_marker) {
+        begin_text(generation, choice);
+    }
+    choice->is_at_marker = choice->parts != NULL && delta->token.is_special &&
+                           reply_stream_is_marker(delta->token.text);
+    enum text_position position = find_position(event->finish, ending, completion->keep_stop);
+    if (choice->is_at_marker && position == TEXT_MORE) {
+        position = TEXT_LAST;
+    }
+    struct text_step step = text_stream_push(choice->text, delta->token.id, position);
     delta->token.text = step.token_text;
     delta->text = step.delta;
     delta->ending = step.hit_stop ? ENDING_STOP : ending;
@@ -170,16 +187,17 @@ static enum progress take_token(struct generation *generation, int index,
         delta.index = choice->n_scored++;
     } else {
         delta.kind = DELTA_TOKEN;
+        add_text(generation, event, &delta);
         delta.index = choice->n_generated++;
         generation->usage.completion_tokens++;
-        add_text(generation, event, &delta);
     }
     return spell(generation, &delta);
 }
 
 static const char *explain(enum finish finish) {
     if (finish == FINISH_GRAMMAR_LIMIT) {
-        return "following the grammar took more work or memory than a request may use";
+        return "following the grammar took more work or memory than a request may use, or needed a "
+               "character that no token spells";
     }
     return finish == FINISH_BAD_LOGITS
                ? "the model's logits were not finite, or left no token to choose"

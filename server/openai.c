@@ -325,6 +325,8 @@ static const struct {
 } FAILURES[] = {
     [FAILURE_BAD_JSON] = {400, "invalid_request_error", "invalid_json"},
     [FAILURE_INVALID] = {400, "invalid_request_error", "invalid_value"},
+    /* Clients shorten a conversation when they see this code. */
+    [FAILURE_CONTEXT] = {400, "invalid_request_error", "context_length_exceeded"},
     [FAILURE_TEMPLATE] = {400, "invalid_request_error", "chat_template_error"},
     [FAILURE_NOT_FOUND] = {404, "invalid_request_error", "not_found"},
     [FAILURE_WRONG_METHOD] = {405, "invalid_request_error", "method_not_allowed"},
@@ -354,14 +356,11 @@ static bool find_param(const char *message, char param[MAX_PARAM_LENGTH + 1]) {
 /* `input` is the option that holds this route's prompt. */
 static int write_failure(const char *input, enum failure failure, const char *message,
                          struct buffer *out) {
-    const char *code = FAILURES[failure].code;
     const char *param = NULL;
     char named[MAX_PARAM_LENGTH + 1];
     if (failure == FAILURE_TEMPLATE) {
         param = find_param(message, named) ? named : input;
-    } else if (failure == FAILURE_INVALID && strstr(message, " context of ") != NULL) {
-        /* Clients shorten a conversation when they see this code. */
-        code = "context_length_exceeded";
+    } else if (failure == FAILURE_CONTEXT) {
         param = input;
     } else if (failure == FAILURE_INVALID && find_param(message, named)) {
         param = named;
@@ -374,7 +373,7 @@ static int write_failure(const char *input, enum failure failure, const char *me
     } else {
         buffer_append_text(out, "null");
     }
-    buffer_format(out, ",\"code\":\"%s\"}}", code);
+    buffer_format(out, ",\"code\":\"%s\"}}", FAILURES[failure].code);
     return FAILURES[failure].status;
 }
 

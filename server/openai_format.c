@@ -29,8 +29,9 @@ static bool read_format(const cJSON *format, struct constraint *constraint, stru
     }
     if (strcmp(type, "regex") == 0) {
         const cJSON *pattern = json_get(format, "value");
-        return pattern != NULL ? constraint_set(constraint, CONSTRAINT_REGEX, pattern, error)
-                               : error_set(error, "the type regex needs a pattern in value");
+        return pattern != NULL
+                   ? constraint_set(constraint, format->string, CONSTRAINT_REGEX, pattern, error)
+                   : error_set(error, "the type regex needs a pattern in value");
     }
     bool needs_schema = strcmp(type, "json_schema") == 0;
     if (!needs_schema && strcmp(type, "json_object") != 0 && strcmp(type, "json") != 0) {
@@ -41,10 +42,11 @@ static bool read_format(const cJSON *format, struct constraint *constraint, stru
     }
     const cJSON *schema = find_schema(format, needs_schema);
     if (schema != NULL) {
-        return constraint_set(constraint, CONSTRAINT_SCHEMA, schema, error);
+        return constraint_set(constraint, format->string, CONSTRAINT_SCHEMA, schema, error);
     }
-    return needs_schema ? error_set(error, "the type json_schema needs json_schema.schema")
-                        : constraint_set(constraint, CONSTRAINT_ANY_OBJECT, format, error);
+    return needs_schema
+               ? error_set(error, "the type json_schema needs json_schema.schema")
+               : constraint_set(constraint, format->string, CONSTRAINT_ANY_OBJECT, format, error);
 }
 
 bool openai_format_read(const cJSON *format, struct constraint *constraint, struct error *error) {
@@ -70,8 +72,8 @@ static bool join_choices(const cJSON *choices, struct buffer *pattern) {
     return true;
 }
 
-bool openai_format_read_choices(const cJSON *choices, struct constraint *constraint,
-                                struct error *error) {
+bool openai_format_read_choices(const cJSON *choices, const char *option,
+                                struct constraint *constraint, struct error *error) {
     if (choices == NULL) {
         return true;
     }
@@ -81,7 +83,7 @@ bool openai_format_read_choices(const cJSON *choices, struct constraint *constra
     if (ok) {
         cJSON member = {
             .type = cJSON_String, .string = choices->string, .valuestring = pattern.data};
-        ok = constraint_set(constraint, CONSTRAINT_REGEX, &member, error);
+        ok = constraint_set(constraint, option, CONSTRAINT_REGEX, &member, error);
     }
     buffer_free(&pattern);
     return ok;

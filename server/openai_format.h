@@ -8,7 +8,7 @@
 /* `response_format`, as OpenAI, TGI and Hugging Face's client spell it. */
 bool openai_format_read(const cJSON *format, struct constraint *constraint, struct error *error);
 /* An array of strings, of which the reply must be one. */
-bool openai_format_read_choices(const cJSON *choices, struct constraint *constraint,
-                                struct error *error);
+bool openai_format_read_choices(const cJSON *choices, const char *option,
+                                struct constraint *constraint, struct error *error);
 
 #endif

@@ -166,7 +166,7 @@ static const struct refusal *find_refusal(const char *key) {
 }
 
 bool openai_request_takes(const char *key) {
-    struct fields fields = {.names = NAMES, .n_names = COUNT_OF(NAMES), .takes_chat = true};
+    struct fields fields = {.names = NAMES, .n_names = COUNT_OF(NAMES)};
     return fields_find(&fields, key) >= 0;
 }
 
@@ -219,6 +219,7 @@ static bool sort_inner(const struct fields *outer, int field, const struct field
     struct fields inner = *outer;
     inner.names = names;
     inner.n_names = n_names;
+    inner.is_inner = true;
     return sort_members(object, &inner, error) || error_prefix(error, "%s", object->string);
 }
 
@@ -332,18 +333,28 @@ static bool read_options(const cJSON **values, struct completion *completion, st
     return true;
 }
 
+/* The option of the body in which a constraint came, itself or as a member. */
+static const char *option_of(const cJSON *value) {
+    return value != NULL && openai_request_takes(value->string) ? value->string
+                                                                : "structured_outputs";
+}
+
+static bool offer_constraint(struct constraint *constraint, enum constraint_kind kind,
+                             const cJSON *value, struct error *error) {
+    return value == NULL || constraint_set(constraint, option_of(value), kind, value, error);
+}
+
 static bool read_constraint(const cJSON *const *values, struct constraint *constraint,
                             struct error *error) {
     bool wants_object = false;
     return json_bool(values[JSON_OBJECT], &wants_object, error) &&
            openai_format_read(values[RESPONSE_FORMAT], constraint, error) &&
-           openai_format_read_choices(values[GUIDED_CHOICE], constraint, error) &&
-           (values[GUIDED_JSON] == NULL ||
-            constraint_set(constraint, CONSTRAINT_SCHEMA, values[GUIDED_JSON], error)) &&
-           (values[GUIDED_REGEX] == NULL ||
-            constraint_set(constraint, CONSTRAINT_REGEX, values[GUIDED_REGEX], error)) &&
+           openai_format_read_choices(values[GUIDED_CHOICE], option_of(values[GUIDED_CHOICE]),
+                                      constraint, error) &&
+           offer_constraint(constraint, CONSTRAINT_SCHEMA, values[GUIDED_JSON], error) &&
+           offer_constraint(constraint, CONSTRAINT_REGEX, values[GUIDED_REGEX], error) &&
            (!wants_object ||
-            constraint_set(constraint, CONSTRAINT_ANY_OBJECT, values[JSON_OBJECT], error));
+            offer_constraint(constraint, CONSTRAINT_ANY_OBJECT, values[JSON_OBJECT], error));
 }
 
 /* ---- The reply's form ---- */
@@ -393,7 +404,7 @@ bool openai_request_read(const cJSON *body, const struct served_model *model,
                          struct error *error) {
     const cJSON *values[N_FIELDS] = {0};
     /* A text completion knows a chat's options too, in order to refuse them. */
-    struct fields fields = {NAMES, COUNT_OF(NAMES), values, &wishes->warnings, .takes_chat = true};
+    struct fields fields = {NAMES, COUNT_OF(NAMES), values, &wishes->warnings, .is_inner = false};
     completion->sampling = model->default_sampling;
     return sort_members(body, &fields, error) &&
            sort_inner(&fields, STREAM_OPTIONS, STREAM_OPTION_NAMES, COUNT_OF(STREAM_OPTION_NAMES),

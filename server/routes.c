@@ -39,11 +39,12 @@ struct route {
     const char *path;
     bool is_prefix;
     bool is_unknown;
+    bool is_slow; /* even on a short body */
     const struct dialect *dialect;
     const struct asset *asset;
     int (*get)(const struct service *service, struct buffer *out);
     bool (*post)(const cJSON *body, const struct served_model *model, struct buffer *out,
-                 struct error *error);
+                 enum failure *failure, struct error *error);
 };
 
 static int get_health(const struct service *service, struct buffer *out) {
@@ -87,7 +88,7 @@ static const struct route ROUTES[] = {
     {.path = "/generate", .dialect = &TGI_GENERATE},
     {.path = "/generate_stream", .dialect = &TGI_GENERATE_STREAM},
     {.path = "/", .dialect = &TGI_ROOT},
-    {.path = "/tokenize", .dialect = &TGI_GENERATE, .post = tokenize_encode},
+    {.path = "/tokenize", .dialect = &TGI_GENERATE, .post = tokenize_encode, .is_slow = true},
     {.path = "/detokenize", .dialect = &TGI_GENERATE, .post = tokenize_decode},
     {.path = "/tokenizer_info", .dialect = &TGI_GENERATE, .get = get_tokenizer_info},
     {.path = "/info", .dialect = &TGI_GENERATE, .get = get_info},
@@ -149,7 +150,7 @@ static bool read_object(struct post *post, const cJSON *body) {
         return error_set(&post->error, "the body must be a JSON object");
     }
     if (post->route->post != NULL) {
-        return post->route->post(body, model, &post->answer, &post->error);
+        return post->route->post(body, model, &post->answer, &post->failure, &post->error);
     }
     order->reply = order->dialect->read(body, model, &order->completion, &post->error);
     return order->reply != NULL;
@@ -162,9 +163,9 @@ static void read_body(void *context) {
     }
     const char *text = post->body.length > 0 ? post->body.data : "";
     cJSON *body = json_parse(text, post->body.length, FIELDS_BODY_LIMITS, &post->error);
+    post->failure = body != NULL ? FAILURE_INVALID : FAILURE_BAD_JSON;
     post->ok = body != NULL ? read_object(post, body)
                             : error_prefix(&post->error, "cannot read the body as JSON");
-    post->failure = body != NULL ? FAILURE_INVALID : FAILURE_BAD_JSON;
     cJSON_Delete(body);
 }
 
@@ -181,6 +182,7 @@ static void prepare_order(void *context) {
         return;
     }
     post->ok = completion_prepare(completion, model, &post->error);
+    post->failure = completion->overflows_context ? FAILURE_CONTEXT : FAILURE_INVALID;
 }
 
 static void read_and_prepare(void *context) {
@@ -243,7 +245,7 @@ static void start_post(const struct service *service, const struct route *route,
     post->body = *body;
     *body = (struct buffer){0};
     post->order = (struct order){.dialect = route->dialect, .completion = completion_new()};
-    if (post->body.length > MAX_INLINE_BODY_BYTES) {
+    if (route->is_slow || post->body.length > MAX_INLINE_BODY_BYTES) {
         hand_to_worker(post, read_and_prepare);
         return;
     }

@@ -40,6 +40,7 @@ static const struct {
 } FAILURES[] = {
     [FAILURE_BAD_JSON] = {400, "validation"},
     [FAILURE_INVALID] = {422, "validation"},
+    [FAILURE_CONTEXT] = {422, "validation"},
     [FAILURE_TEMPLATE] = {400, "validation"},
     [FAILURE_NOT_FOUND] = {404, "not_found"},
     [FAILURE_WRONG_METHOD] = {405, "method_not_allowed"},

@@ -117,7 +117,8 @@ static bool read_grammar(const cJSON *grammar, struct constraint *constraint, st
         return error_set(error, "grammar's type must be json, json_schema or regex, not \"%.64s\"",
                          type);
     }
-    return constraint_set(constraint, kind, value, error) || error_prefix(error, "grammar");
+    return constraint_set(constraint, "grammar", kind, value, error) ||
+           error_prefix(error, "grammar");
 }
 
 static bool read_reply_form(const cJSON *const *values, struct completion *completion,
@@ -157,7 +158,7 @@ static bool refuse_unsupported(const cJSON *const *values, struct error *error) 
 bool tgi_request_read(const cJSON *body, struct completion *completion, struct tgi_wishes *wishes,
                       struct error *error) {
     const cJSON *values[N_FIELDS] = {0};
-    struct fields fields = {NAMES, COUNT_OF(NAMES), values, &wishes->warnings, true};
+    struct fields fields = {NAMES, COUNT_OF(NAMES), values, &wishes->warnings, .is_inner = false};
     return gather(body, &fields, error) && read_prompt(values, completion, error) &&
            refuse_unsupported(values, error) && read_generation(values, completion, error) &&
            read_grammar(values[GRAMMAR], &completion->constraint, error) &&

@@ -29,20 +29,50 @@ static void write_ids(const struct encoding *encoding, int max_context, struct b
     buffer_format(out, "],\"count\":%zu,\"max_model_len\":%d}", encoding->n_tokens, max_context);
 }
 
+/* The prompt that a chat with this body would be given. */
+static bool render(const cJSON *body, const struct served_model *model, struct buffer *text,
+                   enum failure *failure, struct error *error) {
+    const cJSON *values[N_SHARED_FIELDS] = {0};
+    struct warnings unused = {0};
+    struct fields fields = {.values = values, .warnings = &unused};
+    struct completion completion = completion_new();
+    bool ok = true;
+    for (const cJSON *member = body->child; ok && member != NULL; member = member->next) {
+        ok = fields_add(&fields, member, error);
+    }
+    ok = ok && messages_read(values, &completion.chat, error);
+    if (ok && !completion_render(&completion, model, error)) {
+        *failure = FAILURE_TEMPLATE;
+        ok = false;
+    }
+    if (ok) {
+        *text = completion.prompts[0].text;
+        completion.prompts[0].text = (struct buffer){0};
+    }
+    completion_free(&completion);
+    buffer_free(&unused.json);
+    return ok;
+}
+
 bool tokenize_encode(const cJSON *body, const struct served_model *model, struct buffer *out,
-                     struct error *error) {
+                     enum failure *failure, struct error *error) {
     const cJSON *inputs = json_get(body, "inputs");
     const cJSON *value = inputs != NULL ? inputs : json_get(body, "prompt");
-    if (value == NULL) {
+    bool is_chat = json_get(body, "messages") != NULL;
+    if (value == NULL && !is_chat) {
         return error_set(error, "inputs is missing: give the text as {\"inputs\": \"text\"}, or "
-                                "as prompt for the ids alone");
+                                "as prompt or messages for the ids alone");
     }
-    struct encode_options options = {.add_special_tokens = true, .with_ranges = inputs != NULL};
+    if (value != NULL && is_chat) {
+        return error_set(error, "give either %s or messages, not both", value->string);
+    }
+    struct encode_options options = {.add_special_tokens = !is_chat, .with_ranges = inputs != NULL};
     struct buffer text = {0};
     struct encoding encoding;
-    bool ok = json_bool(json_get(body, "add_special_tokens"), &options.add_special_tokens, error) &&
-              json_text(value, &text, error) &&
-              tokenizer_encode(model->tokenizer, text.data, text.length, options, &encoding, error);
+    bool ok =
+        json_bool(json_get(body, "add_special_tokens"), &options.add_special_tokens, error) &&
+        (is_chat ? render(body, model, &text, failure, error) : json_text(value, &text, error)) &&
+        tokenizer_encode(model->tokenizer, text.data, text.length, options, &encoding, error);
     if (ok) {
         if (inputs != NULL) {
             write_ranges(&encoding, text.data, out);
@@ -56,7 +86,8 @@ bool tokenize_encode(const cJSON *body, const struct served_model *model, struct
 }
 
 bool tokenize_decode(const cJSON *body, const struct served_model *model, struct buffer *out,
-                     struct error *error) {
+                     enum failure *failure, struct error *error) {
+    (void)failure;
     const cJSON *value = json_get(body, "tokens");
     if (value == NULL) {
         return error_set(error, "tokens is missing: give the ids as {\"tokens\": [1, 2]}");

@@ -2,14 +2,14 @@
 #ifndef GANNET_SERVER_TOKENIZE_H
 #define GANNET_SERVER_TOKENIZE_H
 
-#include "base/json.h"
-#include "server/served_model.h"
+#include "server/dialect.h"
 
-/* `inputs` is answered as TGI does, and `prompt` as vLLM does. */
+/* `inputs` is answered as TGI does, and `prompt` or `messages` as vLLM does. Both of these leave
+ * `failure` alone where it is FAILURE_INVALID. */
 bool tokenize_encode(const cJSON *body, const struct served_model *model, struct buffer *out,
-                     struct error *error);
+                     enum failure *failure, struct error *error);
 bool tokenize_decode(const cJSON *body, const struct served_model *model, struct buffer *out,
-                     struct error *error);
+                     enum failure *failure, struct error *error);
 void tokenize_write_info(const struct served_model *model, struct buffer *out);
 
 #endif

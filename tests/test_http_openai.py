@@ -253,6 +253,23 @@ def test_edge_of_the_context(server, path):
         assert str(CONTEXT) in error["message"]
 
 
+def test_a_clients_words_do_not_choose_the_code(server):
+    body = body_for(CHAT, "A", tool_choice={"function": {"name": "a context of 3"}})
+    error = refusal(server, CHAT, body)
+    assert (error["param"], error["code"]) == ("tool_choice", "invalid_value")
+
+
+def test_tokenize_renders_messages_as_a_chat_does(server, llama):
+    body = body_for(CHAT, "a", chat_template_kwargs={"ending": "M"}, model="any")
+    reply = {"tokens": list(b"aM"), "count": 2, "max_model_len": CONTEXT}
+    assert server.post("/tokenize", body) == (200, reply)
+    count = llama.post("/tokenize", body_for(CHAT, "O"))[1]["count"]
+    assert count == whole(llama, CHAT, "O")["usage"]["prompt_tokens"]
+    assert server.post("/tokenize", {"messages": [{"role": "judge"}]})[0] == 400
+    assert server.post("/tokenize", {"messages": []})[0] == 422
+    assert server.post("/tokenize", body | {"prompt": "a"})[0] == 422
+
+
 @both_routes
 def test_leading_space_and_one_bos(llama, path):
     assert outcome(llama, path, "O") == (" on", "stop")
@@ -420,8 +437,8 @@ def test_harmless_and_unknown_keys(server, path):
     quiet = {"user": "u", "metadata": {"a": "b"}, "store": True, "functions": [], "suffix": None}
     quiet |= {"best_of": 1, "skip_special_tokens": True, "priority": 0, "logprobs": False}
     assert "warnings" not in whole(server, path, "A", **quiet)
-    options = {"colour": 1, "stream_options": {"shape": 1, "include_obfuscation": False}}
-    expected = ["unknown key ignored: colour", "unknown key ignored: shape"]
+    options = {"colour": 1, "stream_options": {"stream": True, "include_obfuscation": False}}
+    expected = ["unknown key ignored: colour", "unknown key ignored: stream"]
     assert whole(server, path, "A", **options)["warnings"] == expected
     first, *rest = stream(server, path, "A", **options)
     assert first["warnings"] == expected
@@ -459,6 +476,10 @@ def test_harmless_and_unknown_keys(server, path):
         {"guided_choice": []},
         {"guided_choice": [1]},
         {"structured_outputs": {"grammar": "root ::= x"}},
+        {"guided_regex": "(a"},
+        {"guided_json": {"uniqueItems": True}},
+        {"structured_outputs": {"regex": "(a"}},
+        {"response_format": {"type": "json_object", "value": False}},
         {"response_format": "json"},
         {"response_format": {"type": "structural_tag"}},
         {"response_format": {"type": "regex"}},
@@ -479,7 +500,7 @@ def test_a_bad_option_is_named(server, path, options):
         (TEXT, {"prompt": []}, "prompt", "empty"),
         (TEXT, {"prompt": [[9999]]}, "prompt", "vocabulary"),
         (TEXT, body_for(CHAT, "A"), "messages", CHAT),
-        (TEXT, {"prompt": "A", "guided_choice": [""]}, None, "empty"),
+        (TEXT, {"prompt": "A", "guided_choice": [""]}, "guided_choice", "empty"),
         (CHAT, {}, "messages", "missing"),
         (CHAT, {"prompt": "A"}, "prompt", TEXT),
         (CHAT, body_for(CHAT, "A", echo=True), "echo", "not supported"),

@@ -22,9 +22,13 @@ SCHEMA = {
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     model = SCRIPT.save(tmp_path_factory.mktemp("scripted"), context=8192)
+    tokenizer = json.loads((model / "tokenizer.json").read_text())
+    special = tokenizer["added_tokens"]
+    special.append(special[0] | {"id": ord("~"), "content": "~"})  # so no text can hold it
+    (model / "tokenizer.json").write_text(json.dumps(tokenizer))
     config = {"eos_token": {"content": EOS}, "bos_token": BOS, "chat_template": "{{ 'A' }}"}
     (model / "tokenizer_config.json").write_text(json.dumps(config))
-    defaults = {"temperature": 2, "top_k": 2, "top_p": "high"}
+    defaults = {"temperature": 2, "top_k": 2, "top_p": "high", "do_sample": "no"}
     (model / "generation_config.json").write_text(json.dumps(defaults))
     flags = ["--kv-tokens", 8192, "--max-batch", 4, "--max-queue", 28, "--max-new-tokens", 8]
     with Server(model, "--device", "cpu", "--threads", 1, *flags) as server:
@@ -132,7 +136,20 @@ def test_a_keyword_that_cannot_be_enforced_is_named(server):
     grammar = {"type": "json", "value": {"type": "array", "uniqueItems": True}}
     status, reply = server.post("/generate_stream", {"inputs": "A", "grammar": grammar})
     assert status == 422
+    assert reply["error"].startswith("grammar: ")
     assert "uniqueItems" in reply["error"]
+
+
+def test_a_grammar_that_fails_in_mid_reply_is_the_clients_fault(server):
+    """A character that no token spells ends a reply as the limit on work does, and far sooner."""
+    body = {"prompt": "L", "guided_regex": "xy~"}
+    status, reply = server.post("/v1/completions", body)
+    assert (status, reply["error"]["code"]) == (400, "invalid_value")
+    assert "no token spells" in reply["error"]["message"]
+    _, _, text = server.request("POST", "/v1/completions", body | {"stream": True})
+    *events, last, _ = text.split(b"\n\n")
+    assert len(events) == 2
+    assert json.loads(last.removeprefix(b"data: ")) == reply
 
 
 def test_sampling_defaults_reach_only_openais_routes(server):
@@ -145,6 +162,7 @@ def test_sampling_defaults_reach_only_openais_routes(server):
     text = server.generate("R", do_sample=True, seed=1, max_tokens=100)["generated_text"]
     assert set(text) == set("0123")
     assert "generation_config.json: `top_p`" in server.log()
+    assert "generation_config.json: `do_sample`" in server.log()
 
 
 def test_tokenize_and_detokenize(server):

@@ -199,6 +199,20 @@ def test_calls_in_each_form(serve, form, said, before):
     assert chat(serve(form), said, tools=TOOLS, tool_choice="auto") == expected
 
 
+@pytest.mark.parametrize(("form", "said"), [("hermes", "H"), ("llama", "L"), ("mistral", "M")])
+def test_a_second_call_is_cut_unless_calls_may_be_parallel(serve, form, said):
+    reply = chat(serve(form), said, tools=TOOLS, parallel_tool_calls=False)
+    assert (reply["calls"], reply["finish"]) == (BOTH_CALLS[:1], "tool_calls")
+
+
+def test_a_marker_does_not_overtake_the_start_of_a_stop_string(serve):
+    reply = chat(serve("mistral"), "M", tools=TOOLS, stop="see. You")
+    assert reply == {"content": "Let me see.", "calls": BOTH_CALLS, "finish": "tool_calls"}
+    for min_tokens, calls in [(3, [("weather", '{"')]), (4, BOTH_CALLS)]:
+        reply = chat(serve("mistral"), "M", tools=TOOLS, stop="city", min_tokens=min_tokens)
+        assert reply["calls"] == calls
+
+
 def test_arguments_stream_in_pieces(serve):
     chunks = streamed_choices(serve("hermes"), body_for("H", tools=TOOLS))
     calls = [call for chunk in chunks for call in chunk["delta"].get("tool_calls") or []]

@@ -34,7 +34,9 @@ static void read_settings(const cJSON *json, struct sampling *sampling) {
     if (sampling->top_k < 0) {
         sampling->top_k = 0;
     }
-    if (cJSON_IsFalse(json_get(json, "do_sample"))) {
+    bool do_sample = true;
+    warn_unless(json_bool(json_get(json, "do_sample"), &do_sample, &error), &error);
+    if (!do_sample) {
         sampling->temperature = 0;
     }
 }

@@ -317,6 +317,12 @@ static bool is_live_marker(const struct reply_stream *stream, struct text_view s
     return is_whole;
 }
 
+bool reply_stream_is_marker(struct text_view special) {
+    bool is_whole;
+    find_marker(~0U, special.data, special.length, &is_whole);
+    return is_whole;
+}
+
 static void finish(struct reply_stream *stream) {
     if (stream->place == IN_CALL) {
         reply_call_cut(&stream->call);

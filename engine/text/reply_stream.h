@@ -35,5 +35,8 @@ void reply_stream_free(struct reply_stream *stream);
  * spelling as `special`, which is otherwise empty. After the last, nothing is held back. */
 struct reply_pieces reply_stream_push(struct reply_stream *stream, struct text_view text,
                                       struct text_view special, bool is_last);
+/* Whether a special token's spelling is a marker in any form. All the text that came before such a
+ * token must be pushed no later than the token. */
+bool reply_stream_is_marker(struct text_view special);
 
 #endif
