@@ -19,6 +19,7 @@ struct word {
 
 static void copy_tokens(struct lexicon *lexicon, const struct tokenizer *tokenizer) {
     struct buffer bytes = {0};
+    buffer_append_text(&bytes, "");
     for (int32_t id = 0; id < lexicon->vocabulary; id++) {
         size_t n_bytes = 0;
         const char *text = tokenizer_bytes(tokenizer, id, &n_bytes);
@@ -89,9 +90,9 @@ static struct trie build_trie(const struct word *words, size_t n_words) {
     size_t capacity = 0;
     uint32_t path[MAX_TOKEN_BYTES] = {0};
     uint32_t depth = 0;
-    for (size_t i = 0; i <= n_words; i++) {
-        uint32_t n_shared = i > 0 && i < n_words ? shared_bytes(&words[i - 1], &words[i], 0) : 0;
-        uint32_t n_bytes = i < n_words ? words[i].n_bytes : 0;
+    for (size_t i = 0; i < n_words; i++) {
+        uint32_t n_shared = i > 0 ? shared_bytes(&words[i - 1], &words[i], 0) : 0;
+        uint32_t n_bytes = words[i].n_bytes;
         while (depth > 0 && (depth > n_shared || depth == n_bytes)) {
             trie.nodes[path[--depth]].after = trie.n_nodes;
         }
@@ -111,6 +112,9 @@ static struct trie build_trie(const struct word *words, size_t n_words) {
              at--) {
             trie.nodes[path[at - 1]].longest_bytes = longest;
         }
+    }
+    while (depth > 0) {
+        trie.nodes[path[--depth]].after = trie.n_nodes;
     }
     trie.nodes = memory_resize(trie.nodes, trie.n_nodes + 1, sizeof *trie.nodes);
     return trie;

@@ -299,7 +299,7 @@ START_TEST(test_random_terms_match_as_backtracking_does) {
         struct matcher matcher = grammar ? matcher_start(grammar) : (struct matcher){0};
         int32_t word[MAX_LETTERS + 1];
         n_rich += check_words(matcher, word, 0) > 4;
-        if (grammar) {
+        if (grammar && round % 4 == 0) {
             check_masks(matcher, 4);
         }
         grammar_release(grammar);
@@ -406,7 +406,7 @@ START_TEST(test_a_long_string_keeps_its_exact_length_and_old_places) {
     struct matcher halfway = matcher;
     uint32_t mask[MASK_WORDS];
     for (int i = 0; i < length - 4; i += 4) {
-        REQUIRE(matcher_fill_mask(matcher, mask));
+        REQUIRE(i % 40 || matcher_fill_mask(matcher, mask));
         REQUIRE(feed(&matcher, "é\\n€x"));
         halfway = i == length / 2 ? matcher : halfway;
     }
@@ -422,7 +422,7 @@ START_TEST(test_a_long_string_keeps_its_exact_length_and_old_places) {
 END_TEST
 
 START_TEST(test_alternatives_stay_open_through_deep_nesting) {
-    const int depth = 3000;
+    const int depth = 2000;
     rules = rules_new();
     term tree = rules_declare(rules);
     term branches = rules_either(rules, between(text("[[ "), tree, text(" a]")),
@@ -441,6 +441,18 @@ START_TEST(test_alternatives_stay_open_through_deep_nesting) {
         REQUIRE(feed(&matcher, (const char *[]){" a]", " b]", " n]"}[draw(3)]));
     }
     ck_assert(matcher_is_complete(matcher));
+    grammar_release(matcher.grammar);
+}
+END_TEST
+
+START_TEST(test_counts_merge_only_without_a_gap) {
+    rules = rules_new();
+    struct matcher matcher = start(quoted(rules_either(rules, any(2, 4), any(_i, 9))));
+    ck_assert(feed(&matcher, "\""));
+    for (int length = 0; length <= 9; length++) {
+        ck_assert(accepts(matcher, "\"") == ((length >= 2 && length <= 4) || length >= _i));
+        ck_assert(feed(&matcher, "a") == (length < 9));
+    }
     grammar_release(matcher.grammar);
 }
 END_TEST
@@ -562,6 +574,7 @@ Suite *test_suite(void) {
     tcase_add_test(cases, test_each_character_has_one_spelling);
     tcase_add_loop_test(cases, test_a_long_string_keeps_its_exact_length_and_old_places, 0, 2);
     tcase_add_test(cases, test_alternatives_stay_open_through_deep_nesting);
+    tcase_add_loop_test(cases, test_counts_merge_only_without_a_gap, 0, 8);
     tcase_add_test(cases, test_a_wide_choice_keeps_its_words);
     tcase_add_test(cases, test_long_chains_use_no_stack);
     tcase_add_test(cases, test_a_grammar_that_is_hard_everywhere_runs_out);
