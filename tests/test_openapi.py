@@ -42,6 +42,7 @@ REQUESTS = [
     ("/generate_stream", {"inputs": "N"}),
     ("/", {"inputs": "L", "max_tokens": 2, "stream": True}),
     ("/tokenize", {"prompt": "Hi"}),
+    ("/tokenize", says("Hi") | TOOLS),
     (COMPLETIONS, {"prompt": ["aA", [76]], "echo": True, "logprobs": 2, "n": 2, "odd": 1}),
     (COMPLETIONS, {"prompt": "aA", "prompt_logprobs": 1, "guided_choice": ["ab"]}),
     (COMPLETIONS, {"prompt": "aA", "logprobs": 1, "odd": 1} | USAGE),
