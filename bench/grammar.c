@@ -4,6 +4,7 @@
  * the lexicon, for each case and for all of them. Times are the thread's CPU time. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 
 #include "base/json.h"
@@ -59,7 +60,10 @@ static void print_times(const char *key, struct times *times) {
 }
 
 static void print_tally(const char *name, struct tally *tally) {
-    printf("{\"name\": \"%s\"", name);
+    struct buffer quoted = {0};
+    json_write_string(&quoted, name, strlen(name));
+    printf("{\"name\": %s", quoted.data);
+    buffer_free(&quoted);
     print_times("compile_us", &tally->compiles);
     print_times("step_us", &tally->steps);
     puts("}");

@@ -85,7 +85,7 @@ term terms_derive(struct rules *rules, term from, int symbol, struct byte_set *a
     }
     rules->pending.count = pending_base;
     rules->derive_depth--;
-    term rest = terms_choose(rules, found_base, 1);
+    term rest = terms_choose(rules, found_base, DERIVED_LEVELS);
     return rules->is_spent ? TERM_NOTHING : rest;
 }
 

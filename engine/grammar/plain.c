@@ -5,6 +5,7 @@
 enum {
     MAX_PROOF_ROWS = 384,
     MOVE_WORK = 8,
+    MAX_PROOF_WORK = 120000,
 };
 
 /* Where in a character the next byte falls. */
@@ -163,12 +164,14 @@ int plain_reach(struct automaton *automaton, row_id from) {
     struct proof proof = {.rows = {from}, .n_rows = 1, .first_visit = automaton->n_visits + 1};
     automaton->n_visits += MAX_PLAIN_LENGTH + 1;
     automaton->rows[from].visit = proof.first_visit;
+    int64_t least_work = automaton->rules->work_left - MAX_PROOF_WORK;
     size_t first = 0;
     for (int length = 0; length < MAX_PLAIN_LENGTH && first < proof.n_rows; length++) {
         size_t stop = proof.n_rows;
         enum plain_fate fate = find_fate(automaton, proof.rows[first]);
         for (; first < stop; first++) {
-            if (fate == PLAIN_TAKES_SOME || find_fate(automaton, proof.rows[first]) != fate ||
+            if (fate == PLAIN_TAKES_SOME || automaton->rules->work_left < least_work ||
+                find_fate(automaton, proof.rows[first]) != fate ||
                 !add_successors(&proof, automaton, proof.rows[first])) {
                 return NOT_PLAIN;
             }

@@ -9,6 +9,10 @@
 #include "engine/grammar/byte_set.h"
 #include "engine/grammar/rules.h"
 
+enum {
+    DERIVED_LEVELS = 4 /* how far down a derivative's stacks are merged */
+};
+
 enum term_kind {
     KIND_UNUSED,
     KIND_CONSTANT, /* TERM_NOTHING or TERM_EMPTY */
