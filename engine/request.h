@@ -43,8 +43,8 @@ enum finish {
     FINISH_STOP_TOKEN,
     FINISH_GRAMMAR, /* this token completes the grammar's text */
     FINISH_CANCELLED,
-    FINISH_BAD_LOGITS,    /* they were not finite, or the biases and grammar left no token */
-    FINISH_GRAMMAR_LIMIT, /* a mask took more work or memory than a grammar may use */
+    FINISH_BAD_LOGITS,    /* they were not finite, or the biases left no token */
+    FINISH_GRAMMAR_LIMIT, /* the grammar passed a limit on work or memory, or left no token */
     FINISH_DEVICE_FAULT,
 };
 

@@ -1,9 +1,11 @@
 #include "engine/runner.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <sys/param.h>
 
 #include "base/memory.h"
+#include "base/system.h"
 #include "engine/pack.h"
 #include "engine/sequence.h"
 
@@ -13,6 +15,9 @@ enum {
     FINE_BUCKETS_END = 128,
     COARSE_BUCKET_ROWS = 16,
 };
+
+/* Of a step's time. The rest is for the masks' overrun and for planning the next step. */
+static const double MASKS_SHARE = 0.7;
 
 _Static_assert((int)MAX_DEPTH <= (int)DEVICE_EVENTS, "each step in flight has an event");
 
@@ -44,6 +49,8 @@ struct runner {
     int depth;
     int oldest;
     int n_in_flight;
+    double oldest_began_seconds;
+    double last_step_seconds[2];
 };
 
 static void enqueue_pass(void *context) {
@@ -111,12 +118,22 @@ static void launch_pass(struct runner *runner, struct flight *flight) {
     flight->is_sampled = false;
 }
 
+/* A host device has already run the pass, and a lone sequence holds up nobody. */
+static double mask_deadline(const struct runner *runner, const struct step *step) {
+    if (runner->device->is_host || step->n_spans == 1) {
+        return INFINITY;
+    }
+    return runner->oldest_began_seconds +
+           MASKS_SHARE * fmin(runner->last_step_seconds[0], runner->last_step_seconds[1]);
+}
+
 static void send_masks(struct runner *runner, const struct step *step) {
     int n_words = mask_words(runner->forward->model->vocabulary);
+    double deadline_seconds = mask_deadline(runner, step);
     uint32_t *mask = runner->staged_masks;
     for (int i = 0; i < step->n_spans; i++) {
         if (step->spans[i].is_masked) {
-            sequence_fill_mask(step->spans[i].sequence, mask, n_words);
+            sequence_fill_mask(step->spans[i].sequence, deadline_seconds, mask, n_words);
             mask += n_words;
         }
     }
@@ -143,6 +160,9 @@ bool runner_advance(struct runner *runner, struct scheduler *scheduler, struct e
     }
     int next = (runner->oldest + runner->n_in_flight) % runner->depth;
     if (scheduler_plan(scheduler, &runner->flights[next].step)) {
+        if (runner->n_in_flight == 0) {
+            runner->oldest_began_seconds = system_seconds();
+        }
         launch_pass(runner, &runner->flights[next]);
         if (runner->n_in_flight == 0 || runner->flights[next].step.n_masks == 0) {
             launch_sampling(runner, next);
@@ -157,6 +177,10 @@ bool runner_advance(struct runner *runner, struct scheduler *scheduler, struct e
     if (!runner->device->calls->event_wait(runner->device, runner->oldest, error)) {
         return false;
     }
+    double now_seconds = system_seconds();
+    runner->last_step_seconds[1] = runner->last_step_seconds[0];
+    runner->last_step_seconds[0] = now_seconds - runner->oldest_began_seconds;
+    runner->oldest_began_seconds = now_seconds;
     const struct flight *flight = &runner->flights[runner->oldest];
     scheduler_commit(scheduler, &flight->step, flight->results);
     runner->oldest = (runner->oldest + 1) % runner->depth;

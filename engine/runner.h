@@ -1,6 +1,7 @@
 /* Runs a scheduler's steps on a device. It launches step N+1 before it commits step N, so the
  * device never waits for the host, and it alone decides what is recorded. Under a grammar only the
- * forward pass goes ahead, and the masks are built while it runs. One thread at a time. */
+ * forward pass goes ahead, and the masks are built while it runs; a sequence whose mask would hold
+ * up the others draws in a later step. One thread at a time. */
 #ifndef GANNET_ENGINE_RUNNER_H
 #define GANNET_ENGINE_RUNNER_H
 

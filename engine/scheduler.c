@@ -142,7 +142,7 @@ static void add_span(struct scheduler *scheduler, struct step *step, struct sequ
     sequence->n_planned = end;
     sequence->next_logit += span->n_logit_rows;
     sequence->n_steps_in_flight++;
-    if (end == sequence_count_positions(sequence)) {
+    if (end == sequence_count_positions(sequence) && !span->is_masked) {
         stop_planning(scheduler, sequence, SEQUENCE_FINISHING);
     }
 }
@@ -314,11 +314,16 @@ void scheduler_commit(struct scheduler *scheduler, const struct step *step,
         const struct step_span *span = &step->spans[i];
         struct sequence *sequence = span->sequence;
         int first_position = span->position + span->n_rows - span->n_logit_rows;
-        for (int row = 0; row < span->n_logit_rows && !sequence->has_ended; row++) {
+        int n_results = span->n_logit_rows - sequence->is_unsettled;
+        for (int row = 0; row < n_results && !sequence->has_ended; row++) {
             emit(scheduler, sequence,
                  sequence_accept(sequence, first_position + row, &results[row]));
         }
         results += span->n_logit_rows;
+        if (sequence->is_unsettled) {
+            sequence->n_planned = sequence->next_logit = sequence->n_tokens - 1;
+            sequence->is_unsettled = false;
+        }
         if (sequence->has_ended) {
             stop_planning(scheduler, sequence, SEQUENCE_FINISHING);
         }

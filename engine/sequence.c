@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "base/error.h"
 #include "base/memory.h"
@@ -52,7 +53,7 @@ struct sequence *sequence_new(const struct request *request) {
         merge_early_biases(sequence);
     }
     if (request->grammar != NULL) {
-        sequence->matcher = matcher_start(grammar_share(request->grammar));
+        sequence->guide = guide_new(request->grammar);
     }
     sequence->slot = NO_SLOT;
     sequence->next_logit = request->score_prompt ? 0 : request->n_prompt - 1;
@@ -61,7 +62,7 @@ struct sequence *sequence_new(const struct request *request) {
 
 void sequence_free(struct sequence *sequence) {
     REQUIRE(sequence->table.n_pages == 0);
-    grammar_release(sequence->request.grammar);
+    guide_free(sequence->guide);
     free(sequence->early_biases);
     free((void *)sequence->request.stop_tokens);
     free((void *)sequence->request.biases);
@@ -76,7 +77,8 @@ int sequence_count_positions(const struct sequence *sequence) {
 int sequence_count_pending(const struct sequence *sequence) {
     int n_prompt = sequence->request.n_prompt;
     int n_available = sequence->next_logit < n_prompt ? n_prompt : sequence->next_logit + 1;
-    return n_available - sequence->n_planned;
+    n_available = MIN(n_available, sequence_count_positions(sequence));
+    return sequence->is_unsettled ? 0 : n_available - sequence->n_planned;
 }
 
 const struct token_bias *sequence_biases(const struct sequence *sequence, int position,
@@ -91,18 +93,13 @@ const struct token_bias *sequence_biases(const struct sequence *sequence, int po
     return request->biases;
 }
 
-void sequence_fill_mask(struct sequence *sequence, uint32_t *mask, int n_words) {
-    if (sequence->has_ended || !matcher_fill_mask(sequence->matcher, mask)) {
-        sequence->has_failed_mask = true;
+void sequence_fill_mask(struct sequence *sequence, double deadline_seconds, uint32_t *mask,
+                        int n_words) {
+    struct guide *guide = sequence->guide;
+    if (sequence->has_ended ||
+        !guide_fill_mask(guide, &sequence->request, deadline_seconds, mask, n_words)) {
+        sequence->is_unsettled = !guide->has_failed;
         memset(mask, 0, n_words * sizeof(*mask));
-        return;
-    }
-    uint32_t may_end = matcher_may_end(sequence->matcher);
-    for (int i = 0; i < sequence->request.n_stop_tokens; i++) {
-        int32_t token = sequence->request.stop_tokens[i];
-        uint32_t *word = &mask[token / MASK_WORD_BITS];
-        int bit = token % MASK_WORD_BITS;
-        *word = (*word & ~(1U << bit)) | may_end << bit;
     }
 }
 
@@ -112,14 +109,10 @@ static enum finish append_token(struct sequence *sequence, int32_t token) {
     if (is_stop_token(request, token)) {
         return FINISH_STOP_TOKEN;
     }
-    if (request->grammar != NULL && !matcher_advance(&sequence->matcher, token)) {
-        return FINISH_GRAMMAR_LIMIT; /* its mask allowed it, so only a limit can refuse it */
-    }
-    if (request->grammar != NULL && matcher_is_complete(sequence->matcher)) {
-        return FINISH_GRAMMAR;
-    }
+    enum finish finish =
+        sequence->guide != NULL ? guide_accept(sequence->guide, token) : FINISH_NONE;
     bool is_full = sequence->n_tokens == request->n_prompt + request->max_tokens;
-    return is_full ? FINISH_LENGTH : FINISH_NONE;
+    return is_full && finish == FINISH_NONE ? FINISH_LENGTH : finish;
 }
 
 struct event sequence_accept(struct sequence *sequence, int position,
@@ -128,7 +121,8 @@ struct event sequence_accept(struct sequence *sequence, int position,
     struct event event = {.request_id = request->id, .result.chosen = result->chosen};
     if (result->chosen.token == NO_TOKEN) {
         event.kind = EVENT_END;
-        event.finish = sequence->has_failed_mask ? FINISH_GRAMMAR_LIMIT : FINISH_BAD_LOGITS;
+        bool has_failed_mask = sequence->guide != NULL && sequence->guide->has_failed;
+        event.finish = has_failed_mask ? FINISH_GRAMMAR_LIMIT : FINISH_BAD_LOGITS;
         return event;
     }
     memcpy(event.result.top, result->top,

@@ -5,7 +5,7 @@
 
 #include <sys/queue.h>
 
-#include "engine/grammar/grammar.h"
+#include "engine/guide.h"
 #include "engine/request.h"
 #include "kvcache/pages.h"
 
@@ -24,8 +24,7 @@ struct sequence {
     /* The request's biases with its stop tokens banned, for draws before min_tokens. */
     struct token_bias *early_biases;
     int n_early_biases;
-    struct matcher matcher; /* under a grammar, past the committed tokens */
-    bool has_failed_mask;
+    struct guide *guide; /* under a grammar */
 
     enum sequence_state state;
     bool has_ended; /* its last event is out, so results still in flight are dropped */
@@ -38,6 +37,9 @@ struct sequence {
     /* Every position from here on wants logits, and none before it. Preemption resets n_planned
      * and not this, so recomputing repeats no result. */
     int next_logit;
+    /* Its last row in flight will draw nothing, as its mask was late. It is planned again once that
+     * row has been committed. */
+    bool is_unsettled;
 };
 
 struct sequence *sequence_new(const struct request *request);
@@ -51,8 +53,10 @@ int sequence_count_pending(const struct sequence *sequence);
 /* The biases for the draw that follows `position`. */
 const struct token_bias *sequence_biases(const struct sequence *sequence, int position,
                                          int *n_biases);
-/* Writes the mask for the draw that follows the committed tokens. */
-void sequence_fill_mask(struct sequence *sequence, uint32_t *mask, int n_words);
+/* Writes the mask for the draw that follows the committed tokens. If the deadline cuts that short,
+ * the mask allows nothing and the sequence is unsettled. */
+void sequence_fill_mask(struct sequence *sequence, double deadline_seconds, uint32_t *mask,
+                        int n_words);
 /* Takes the result for the logits at `position`, and returns the event that it amounts to. */
 struct event sequence_accept(struct sequence *sequence, int position,
                              const struct sample_result *result);

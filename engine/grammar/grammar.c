@@ -3,6 +3,7 @@
  * calls' worth, but a grammar that is hard everywhere soon runs out. */
 #include "engine/grammar/grammar.h"
 
+#include <math.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
@@ -177,13 +178,23 @@ bool matcher_is_complete(struct matcher matcher) {
 }
 
 bool matcher_fill_mask(struct matcher matcher, uint32_t *mask) {
+    return matcher_work_on_mask(matcher, INFINITY, &(struct mask_progress){0}, mask);
+}
+
+bool matcher_work_on_mask(struct matcher matcher, double deadline_seconds,
+                          struct mask_progress *progress, uint32_t *mask) {
     struct grammar *grammar = matcher.grammar;
-    begin_call(grammar);
-    mask_fill(&grammar->masks, &grammar->automaton, grammar->lexicon, matcher.state, mask);
+    /* A pause earns no work, or load would decide which grammars pass their limit. */
+    if (!progress->is_paused) {
+        begin_call(grammar);
+    }
+    grammar->rules->is_spent = false;
+    mask_fill(&grammar->masks, &grammar->automaton, grammar->lexicon, matcher.state,
+              deadline_seconds, progress, mask);
     if (grammar->rules->is_spent) {
         return false;
     }
-    bool has_way_on = matcher_may_end(matcher);
+    bool has_way_on = progress->is_paused || matcher_may_end(matcher);
     for (size_t i = 0; !has_way_on && i < grammar->lexicon->mask_words; i++) {
         has_way_on = mask[i] != 0;
     }

@@ -44,4 +44,17 @@ bool matcher_is_complete(struct matcher matcher);
  * token spells. */
 bool matcher_fill_mask(struct matcher matcher, uint32_t *mask);
 
+/* How far an unfinished mask has come. A zeroed one has not begun. */
+struct mask_progress {
+    bool is_paused;
+    bool is_plain;
+    int known_bytes;
+    uint32_t next_node;
+};
+
+/* As matcher_fill_mask, but it may pause once system_seconds() has passed the deadline. A call with
+ * the same matcher, progress and mask then goes on, and always gets further. */
+bool matcher_work_on_mask(struct matcher matcher, double deadline_seconds,
+                          struct mask_progress *progress, uint32_t *mask);
+
 #endif

@@ -4,12 +4,14 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "base/system.h"
 #include "engine/grammar/plain.h"
 
 enum {
     MAX_LONE_PROOFS = 4,
     MIN_COMPARED_BYTES = 20, /* a place that takes fewer of ASCII is quick to walk */
     MIN_CACHED_STEPS = 1500, /* a shorter walk is not worth the memory */
+    SLICE_STEPS = 1024,      /* between looks at the clock */
 };
 
 void mask_cache_free(struct mask_cache *cache) {
@@ -85,16 +87,23 @@ static int copy_short_tokens(const struct mask_cache *cache, struct automaton *a
     return n_bytes;
 }
 
-/* Adds the trie's tokens that the row takes, but for those of up to `known_bytes`. Returns the
- * number of steps. */
+/* Adds the trie's tokens that the row takes, from `next_node` on, but for those of up to
+ * `known_bytes`. Returns the number of steps. */
 static size_t walk(struct automaton *automaton, const struct trie *trie, row_id from,
-                   int known_bytes, uint32_t *mask) {
+                   double deadline_seconds, struct mask_progress *progress, uint32_t *mask) {
     row_id path[MAX_TOKEN_BYTES + 1] = {from};
     const struct trie_node *nodes = trie->nodes;
     const struct trie_node *stop = nodes + trie->n_nodes;
+    const struct mask_progress start = *progress;
     size_t n_steps = 0;
     for (const struct trie_node *node = nodes; node < stop; n_steps++) {
-        row_id to = node->longest_bytes <= known_bytes
+        if (n_steps % SLICE_STEPS == 0 && (node - nodes > start.next_node || !start.is_paused) &&
+            system_seconds() > deadline_seconds) {
+            progress->is_paused = true;
+            progress->next_node = node - nodes;
+            return n_steps;
+        }
+        row_id to = node->longest_bytes <= start.known_bytes || node->after <= start.next_node
                         ? ROW_DEAD
                         : automaton_step(automaton, path[node->depth], node->byte);
         if (to == ROW_DEAD) {
@@ -105,7 +114,22 @@ static size_t walk(struct automaton *automaton, const struct trie *trie, row_id 
             node++;
         }
     }
+    progress->is_paused = false;
     return n_steps;
+}
+
+/* Starts the mask with all that is known without a walk. */
+static struct mask_progress begin_mask(const struct mask_cache *cache, struct automaton *automaton,
+                                       const struct lexicon *lexicon, term id, uint32_t *mask) {
+    row_id row = automaton_row(automaton, id);
+    int reach = find_reach(automaton, id);
+    if (reach == NOT_PLAIN) {
+        return (struct mask_progress){.known_bytes =
+                                          copy_short_tokens(cache, automaton, lexicon, row, mask)};
+    }
+    memcpy(mask, lexicon->plain_masks + reach * lexicon->mask_words,
+           lexicon->mask_words * sizeof *mask);
+    return (struct mask_progress){.is_plain = true};
 }
 
 static void allow_special_tokens(struct rules *rules, term id, uint32_t *mask) {
@@ -118,7 +142,7 @@ static void allow_special_tokens(struct rules *rules, term id, uint32_t *mask) {
 }
 
 void mask_fill(struct mask_cache *cache, struct automaton *automaton, const struct lexicon *lexicon,
-               term id, uint32_t *mask) {
+               term id, double deadline_seconds, struct mask_progress *progress, uint32_t *mask) {
     struct rules *rules = automaton->rules;
     size_t n_bytes = lexicon->mask_words * sizeof *mask;
     id = drop_far_counts(rules, id, lexicon->longest_bytes + 1);
@@ -129,22 +153,21 @@ void mask_fill(struct mask_cache *cache, struct automaton *automaton, const stru
     if (cached->id == id) {
         cached->last_use = ++cache->n_uses;
         memcpy(mask, cached->words, n_bytes);
+        progress->is_paused = false;
         return;
     }
-    row_id row = automaton_row(automaton, id);
-    int reach = find_reach(automaton, id);
-    size_t n_steps = 0;
-    if (reach == NOT_PLAIN) {
-        int known_bytes = copy_short_tokens(cache, automaton, lexicon, row, mask);
-        n_steps = walk(automaton, &lexicon->all, row, known_bytes, mask);
-    } else {
-        memcpy(mask, lexicon->plain_masks + reach * lexicon->mask_words, n_bytes);
-        n_steps = walk(automaton, &lexicon->not_plain, row, 0, mask);
+    if (!progress->is_paused) {
+        *progress = begin_mask(cache, automaton, lexicon, id, mask);
+    }
+    size_t n_steps = walk(automaton, progress->is_plain ? &lexicon->not_plain : &lexicon->all,
+                          automaton_row(automaton, id), deadline_seconds, progress, mask);
+    if (progress->is_paused) {
+        return;
     }
     allow_special_tokens(rules, id, mask);
-    if (n_steps >= MIN_CACHED_STEPS && !rules->is_spent) {
+    if ((n_steps >= MIN_CACHED_STEPS || progress->next_node > 0) && !rules->is_spent) {
         free(cached->words);
         *cached = (struct cached_mask){id, ++cache->n_uses, memory_copy(mask, n_bytes, 1)};
-        cache->last_walked = reach == NOT_PLAIN ? cached : cache->last_walked;
+        cache->last_walked = progress->is_plain ? cache->last_walked : cached;
     }
 }

@@ -25,6 +25,6 @@ struct mask_cache {
 void mask_cache_free(struct mask_cache *cache);
 /* The mask is wrong if this spends the rules. */
 void mask_fill(struct mask_cache *cache, struct automaton *automaton, const struct lexicon *lexicon,
-               term id, uint32_t *mask);
+               term id, double deadline_seconds, struct mask_progress *progress, uint32_t *mask);
 
 #endif

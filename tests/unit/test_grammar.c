@@ -1,3 +1,4 @@
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 #include <utf8proc.h>
@@ -127,7 +128,11 @@ static void check_masks(struct matcher matcher, int n_steps) {
     for (; n_steps > 0; n_steps--) {
         uint32_t mask[MASK_WORDS];
         memset(mask, 0xA5, sizeof mask);
-        REQUIRE(matcher_fill_mask(matcher, mask));
+        /* Every other mask is past its deadline, and so comes in slices. */
+        struct mask_progress progress = {0};
+        do {
+            REQUIRE(matcher_work_on_mask(matcher, n_steps % 2 ? 0 : INFINITY, &progress, mask));
+        } while (progress.is_paused);
         struct matcher chosen = matcher;
         int n_allowed = 0;
         for (int id = 0; id < MASK_WORDS * 32; id++) {

@@ -1,0 +1,29 @@
+/* A sequence's place in its grammar, and the mask being built for it. The engine's thread uses it,
+ * though any may make one. */
+#ifndef GANNET_ENGINE_GUIDE_H
+#define GANNET_ENGINE_GUIDE_H
+
+#include "engine/grammar/grammar.h"
+#include "engine/request.h"
+
+struct guide {
+    struct matcher matcher; /* past the committed tokens */
+    bool has_failed;        /* the grammar has passed a limit, or leaves no token */
+    struct mask_progress progress;
+    uint32_t *mask;
+};
+
+/* Takes a share of the grammar. */
+struct guide *guide_new(struct grammar *grammar);
+/* Harmless for NULL. */
+void guide_free(struct guide *guide);
+
+/* Writes the next draw's mask, which allows the request's stop tokens only where the text may end.
+ * False, and the mask is not to be used, if the grammar has failed or the mask needs another call.
+ */
+bool guide_fill_mask(struct guide *guide, const struct request *request, double deadline_seconds,
+                     uint32_t *mask, int n_words);
+/* Moves past a drawn token, and says if that ends the text. */
+enum finish guide_accept(struct guide *guide, int32_t token);
+
+#endif
