@@ -25,6 +25,9 @@ struct engine_options {
     int max_queue;       /* requests waiting beyond max_batch; no default, and zero means none */
     int64_t kv_tokens;
     double gpu_memory_fraction;
+    bool caches_prefixes;
+    int max_guesses; /* for a sequence in a step, at most MAX_GUESSES; zero turns speculation off */
+    const char *draft_folder; /* optional: the model that guesses, in place of lookup */
 
     /* Called on the engine thread with the events of one step, which last until it returns. It
      * must be quick, and may call engine_submit and engine_cancel. */
@@ -53,7 +56,11 @@ struct engine_status {
     int n_running;
     int n_pages;
     int n_pages_held;
+    int n_pages_cached; /* held by no request, and kept for hits until they are needed */
     uint64_t n_preemptions;
+    uint64_t n_steps;
+    uint64_t n_guesses;
+    uint64_t n_guesses_kept;
 };
 
 enum submit_result {

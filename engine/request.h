@@ -7,9 +7,21 @@
 enum {
     REQUEST_MAX_BIASES = 1024,
     REQUEST_MAX_STOP_TOKENS = 64,
+    REQUEST_MAX_SALT_BYTES = 256,
 };
 
 struct grammar;
+
+/* Ties together the short requests that the engine makes for beams and for a draft model. Zero is
+ * none, which is what a client's request has. */
+struct kinship {
+    uint64_t family; /* its members share full pages even without the prefix cache */
+    /* The partial page that ends the request stays cached under the name `leaves`. The first
+     * request that `resumes` that name takes it over, as far as their tokens agree. One that
+     * resumes goes ahead of those that do not. */
+    uint64_t leaves;
+    uint64_t resumes;
+};
 
 /* The caller has checked it against these limits and the engine's: every id is in the vocabulary,
  * n_prompt and max_tokens are at least 1, and their sum is at most max_context. */
@@ -28,6 +40,13 @@ struct request {
     int n_biases;
     const int32_t *stop_tokens; /* each at most once; the model's EOS ids only if listed here */
     int n_stop_tokens;
+    const char *cache_salt; /* optional; only requests with equal salts share pages */
+    /* Above 1, a beam search, whose best sequence comes out at its end. The request is then greedy,
+     * with no penalty, bias, grammar or top logprobs, and n_beams + n_stop_tokens is at most
+     * MAX_TOP_LOGPROBS. */
+    int n_beams;
+    float length_penalty;
+    struct kinship kinship;
 };
 
 enum event_kind {
@@ -54,6 +73,7 @@ struct event {
     enum event_kind kind;
     enum finish finish;
     struct sample_result result;
+    int n_cached; /* of the prompt's tokens, those that the prefix cache spared */
 };
 
 #endif

@@ -19,6 +19,7 @@ enum {
     PAGE_TOKENS = 64,
     MAX_WEIGHT_PARTS = 3,
     MAX_TOP_LOGPROBS = 20,
+    MAX_GUESSES = 7,
     /* Rows of logits start this many floats apart, or a multiple of it. */
     LOGITS_ALIGNMENT = 64,
     /* Activations and logits are allocated with their row count rounded up to a multiple of this,
