@@ -4,10 +4,12 @@
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 #include "base/json.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "kernels/ops.h"
 
 #define VARIABLE_PREFIX "GANNET_"
 
@@ -16,6 +18,7 @@ enum option_type {
     OPTION_CHOICE, /* text that is one of the words of `placeholder` */
     OPTION_INTEGER,
     OPTION_NUMBER,
+    OPTION_SWITCH, /* its bare flag sets it, and it has no placeholder */
 };
 
 struct option {
@@ -58,6 +61,14 @@ static const struct option OPTIONS[] = {
     {"gpu-memory-fraction", "X", "0.9", OPTION_NUMBER,
      offsetof(struct options, gpu_memory_fraction), 0.01, 1,
      "The share of the GPU's memory for the weights and the pool."},
+    {"no-prefix-cache", NULL, NULL, OPTION_SWITCH, offsetof(struct options, no_prefix_cache), 0, 0,
+     "Compute every prompt in full, sharing no pages between requests."},
+    {"no-speculation", NULL, NULL, OPTION_SWITCH, offsetof(struct options, no_speculation), 0, 0,
+     "Guess no tokens ahead."},
+    {"max-guesses", "N", "7", OPTION_INTEGER, offsetof(struct options, max_guesses), 1, MAX_GUESSES,
+     "Most tokens guessed for a request in one step."},
+    {"draft-model", "FOLDER|ID", NULL, OPTION_TEXT, offsetof(struct options, draft_model), 0, 0,
+     "A small model with the same tokenizer, which guesses in place of lookup."},
     {"max-new-tokens", "N", "1024", OPTION_INTEGER, offsetof(struct options, max_new_tokens), 1,
      1 << 24, "Most tokens generated for a request that states no number of its own."},
     {"max-body-bytes", "N", "4194304", OPTION_INTEGER, offsetof(struct options, max_body_bytes), 1,
@@ -115,11 +126,20 @@ static bool set_text(char **field, const struct option *option, const char *text
     return true;
 }
 
+static bool set_switch(bool *field, const char *text, struct error *error) {
+    *field = strcmp(text, "1") == 0 || strcasecmp(text, "true") == 0;
+    return *field || strcmp(text, "0") == 0 || strcasecmp(text, "false") == 0 ||
+           error_set(error, "must be true, false, 1 or 0, not \"%s\"", text);
+}
+
 static bool set_option(struct options *options, const struct option *option, const char *text,
                        struct error *error) {
     void *field = field_of(options, option);
     if (holds_text(option)) {
         return set_text(field, option, text, error);
+    }
+    if (option->type == OPTION_SWITCH) {
+        return set_switch(field, text, error);
     }
     bool is_integer = option->type == OPTION_INTEGER;
     char *end = NULL;
@@ -157,6 +177,10 @@ static bool read_flags(struct options *options, char *const *arguments, struct e
             return error_set(error, "unknown flag %.*s; --help lists them", (int)length, word);
         }
         bool is_joined = word[length] == '=';
+        if (!is_joined && option->type == OPTION_SWITCH) {
+            *(bool *)field_of(options, option) = true;
+            continue;
+        }
         if (!is_joined && (next[1] == NULL || strncmp(next[1], "--", 2) == 0)) {
             return error_set(error, "flag --%s needs a value", option->name);
         }
@@ -204,6 +228,9 @@ static bool read_member(struct options *options, const struct option *option, co
     }
     if (option->type == OPTION_NUMBER) {
         return json_double(member, option->min, option->max, field, error);
+    }
+    if (option->type == OPTION_SWITCH) {
+        return json_bool(member, field, error);
     }
     const char *text = NULL;
     if (!json_string(member, &text, error)) {
@@ -255,6 +282,11 @@ static const char *config_variable(char *const *environment) {
     return NULL;
 }
 
+static bool check_together(const struct options *options, struct error *error) {
+    return options->draft_model == NULL || !options->no_speculation ||
+           error_set(error, "--draft-model has no use with --no-speculation; drop one of them");
+}
+
 bool options_read(struct options *options, char *const *arguments, char *const *environment,
                   struct error *error) {
     *options = (struct options){0};
@@ -273,7 +305,8 @@ bool options_read(struct options *options, char *const *arguments, char *const *
      * are read again on top of the rest. */
     const char *path = options->config != NULL ? options->config : config_variable(environment);
     return (path == NULL || read_file(options, path, error)) &&
-           read_variables(options, environment, error) && read_flags(options, arguments, error);
+           read_variables(options, environment, error) && read_flags(options, arguments, error) &&
+           check_together(options, error);
 }
 
 void options_free(struct options *options) {
@@ -290,7 +323,10 @@ void options_write_help(struct buffer *out) {
                             "Serves a Hugging Face language model over HTTP.\n\n");
     for (size_t i = 0; i < COUNT_OF(OPTIONS); i++) {
         const struct option *option = &OPTIONS[i];
-        buffer_format(out, "  --%s %s", option->name, option->placeholder);
+        buffer_format(out, "  --%s", option->name);
+        if (option->placeholder != NULL) {
+            buffer_format(out, " %s", option->placeholder);
+        }
         if (option->initial != NULL) {
             buffer_format(out, "  (default: %s)", option->initial);
         }
@@ -300,5 +336,6 @@ void options_write_help(struct buffer *out) {
         out, "  --help, --version\n\n"
              "Each option is also a variable and a key of the --config file: --max-batch 8,\n"
              "GANNET_MAX_BATCH=8 or {\"max_batch\": 8}. Flags outrank variables, which outrank\n"
-             "the file. Downloads honour HF_TOKEN, HF_HOME, HF_ENDPOINT and HF_HUB_OFFLINE.\n");
+             "the file. A switch is true or false there: GANNET_NO_SPECULATION=true.\n"
+             "Downloads honour HF_TOKEN, HF_HOME, HF_ENDPOINT and HF_HUB_OFFLINE.\n");
 }

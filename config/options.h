@@ -31,6 +31,10 @@ struct options {
     int max_queue;
     int kv_tokens;
     double gpu_memory_fraction;
+    bool no_prefix_cache;
+    bool no_speculation;
+    int max_guesses;
+    char *draft_model; /* NULL without one */
     int max_new_tokens;
     int max_body_bytes;
 };

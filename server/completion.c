@@ -20,6 +20,8 @@ struct completion completion_new(void) {
         .max_tokens = MAX_TOKENS_UNSTATED,
         .sampling = {.repetition_penalty = 1, .top_p = 1},
         .typical_p = 1,
+        .n_beams = 1,
+        .length_penalty = 1,
     };
 }
 
@@ -30,6 +32,7 @@ void completion_free(struct completion *completion) {
         free(completion->prompts[i].tokens.ids);
     }
     free(completion->prompts);
+    free(completion->cache_salt);
     free(completion->biases);
     constraint_free(&completion->constraint);
     grammar_release(completion->grammar);
@@ -276,6 +279,16 @@ static bool prepare_stop_tokens(struct completion *completion, const struct engi
     return true;
 }
 
+/* A beam ranks enough tokens to go on even if the stop tokens lead. */
+static bool check_beams(const struct completion *completion, struct error *error) {
+    int n_stop_tokens = completion->stop_tokens.count;
+    return completion->n_beams == 1 || completion->n_beams + n_stop_tokens <= MAX_TOP_LOGPROBS ||
+           error_set(error,
+                     "num_beams is %d, stop_token_ids and the model's EOS ids are %d, and together "
+                     "they may be at most %d",
+                     completion->n_beams, n_stop_tokens, MAX_TOP_LOGPROBS);
+}
+
 static void prepare_sampling(struct completion *completion, int vocabulary) {
     struct sampling *sampling = &completion->sampling;
     if (sampling->top_k >= vocabulary) {
@@ -307,7 +320,7 @@ bool completion_prepare(struct completion *completion, const struct served_model
     prepare_sampling(completion, model->info->vocabulary);
     return check_choices(completion, model->info, error) &&
            prepare_biases(completion, model->info->vocabulary, error) &&
-           prepare_stop_tokens(completion, model->info, error) &&
+           prepare_stop_tokens(completion, model->info, error) && check_beams(completion, error) &&
            prepare_prompts(completion, model, error) && check_reply_size(completion, error) &&
            prepare_grammar(completion, model, error);
 }
@@ -349,6 +362,9 @@ struct request completion_request(const struct completion *completion, int choic
         .n_biases = completion->n_biases,
         .stop_tokens = completion->stop_tokens.ids,
         .n_stop_tokens = completion->stop_tokens.count,
+        .cache_salt = completion->cache_salt,
+        .n_beams = completion->n_beams,
+        .length_penalty = completion->length_penalty,
     };
     request.sampling.seed = derive_seed(completion->sampling.seed, choice % completion->n);
     return request;

@@ -14,6 +14,7 @@ enum {
     /* Leaves room for the model's EOS ids. */
     COMPLETION_MAX_STOP_TOKENS = REQUEST_MAX_STOP_TOKENS - MODEL_MAX_EOS_TOKENS,
     COMPLETION_MAX_N = 128,
+    COMPLETION_MAX_BEAMS = 16,
     COMPLETION_MAX_CHOICES = 1024, /* prompts times n */
     /* These two bound a reply's size, over all its choices. */
     COMPLETION_MAX_LOGPROBS = 3000000,
@@ -49,6 +50,7 @@ struct completion {
     int truncate;            /* keep this many of a prompt's last tokens; 0 is off */
     bool echo;               /* the reply repeats the prompt */
     bool score_prompt;
+    char *cache_salt;    /* optional */
     bool lists_logprobs; /* the reply holds one for each token, so they count against the limit */
 
     int max_tokens;         /* may be MAX_TOKENS_UNSTATED; 0 only with `echo` */
@@ -57,6 +59,8 @@ struct completion {
     struct sampling sampling;
     float typical_p; /* 1 is off */
     bool has_seed;
+    int n_beams; /* above 1, with nothing that request.h rules out, and no stop string */
+    float length_penalty;
     struct token_bias *biases;
     int n_biases;
     struct constraint constraint;

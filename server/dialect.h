@@ -31,6 +31,7 @@ struct delta_token {
 struct usage {
     int prompt_tokens;
     int completion_tokens;
+    int cached_tokens; /* of prompt_tokens, the hits of each prompt's first choice */
 };
 
 /* One choice's deltas come in order, and those of several are interleaved. All that one points to

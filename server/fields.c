@@ -37,6 +37,7 @@ static const char *const SHARED_NAMES[N_SHARED_FIELDS] = {
     [FIELD_INCLUDE_STOP_STR_IN_OUTPUT] = "include_stop_str_in_output",
     [FIELD_STOP_TOKEN_IDS] = "stop_token_ids",
     [FIELD_IGNORE_EOS] = "ignore_eos",
+    [FIELD_CACHE_SALT] = "cache_salt",
     [FIELD_MESSAGES] = "messages",
     [FIELD_TOOLS] = "tools",
     [FIELD_TOOL_CHOICE] = "tool_choice",
@@ -323,12 +324,28 @@ static bool read_stopping(const cJSON *const *values, struct completion *complet
            json_bool(values[FIELD_IGNORE_EOS], &completion->ignore_eos, error);
 }
 
+static bool read_salt(const cJSON *value, struct completion *completion, struct error *error) {
+    const char *salt = "";
+    if (!json_string(value, &salt, error)) {
+        return false;
+    }
+    size_t n_bytes = strlen(salt);
+    if (n_bytes > REQUEST_MAX_SALT_BYTES) {
+        return error_set(error, "cache_salt has %zu bytes, and the limit is %d", n_bytes,
+                         REQUEST_MAX_SALT_BYTES);
+    }
+    completion->cache_salt = n_bytes > 0 ? memory_format("%s", salt) : NULL;
+    return true;
+}
+
 bool fields_read_options(const cJSON *const *values, struct completion *completion,
                          struct error *error) {
     bool stream = false;
     bool ok = json_bool(values[FIELD_STREAM], &stream, error) &&
               read_sampling(values, completion, error) &&
-              read_penalties(values, completion, error) && read_stopping(values, completion, error);
+              read_penalties(values, completion, error) &&
+              read_stopping(values, completion, error) &&
+              read_salt(values[FIELD_CACHE_SALT], completion, error);
     completion->stream |= stream;
     return ok;
 }

@@ -28,6 +28,7 @@ enum field {
     FIELD_INCLUDE_STOP_STR_IN_OUTPUT,
     FIELD_STOP_TOKEN_IDS,
     FIELD_IGNORE_EOS,
+    FIELD_CACHE_SALT,
     /* For messages_read. */
     FIELD_MESSAGES,
     FIELD_TOOLS,

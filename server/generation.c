@@ -222,6 +222,10 @@ enum progress generation_take(struct generation *generation, int choice,
         return PROGRESS_REPLY_ENDED;
     }
     if (generation->choices[choice].text == NULL) {
+        /* The later choices hit what the first computes, which is no saving on the prompt. */
+        if (choice % generation->order.completion.n == 0) {
+            generation->usage.cached_tokens += event->n_cached;
+        }
         open_choice(generation, choice);
     }
     if (event->kind == EVENT_TOKEN && generation->order.completion.max_tokens == 0) {

@@ -6,6 +6,7 @@
 #include "engine/model/config.h"
 #include "engine/model/default_sampling.h"
 #include "engine/model/hub.h"
+#include "engine/text/draft_tokenizer.h"
 
 enum {
     STOP_WAIT_SECONDS = 2
@@ -29,7 +30,24 @@ static void *open_tokenizer(void *context) {
     return NULL;
 }
 
-static void open_folder(struct loader *loader, const char *folder) {
+/* Returns the draft model's folder. This comes before any weights load, so a misfit fails early. */
+static char *find_draft(struct loader *loader, const char *folder) {
+    struct error *error = &loader->error;
+    struct tokenizer *own = tokenizer_open(folder, error);
+    if (own == NULL) {
+        return NULL;
+    }
+    char *draft_folder = hub_resolve(loader->draft_model, &loader->stop, error);
+    if (draft_folder == NULL || !draft_tokenizer_check(own, draft_folder, error)) {
+        error_prefix(error, "--draft-model %s", loader->draft_model);
+        free(draft_folder);
+        draft_folder = NULL;
+    }
+    tokenizer_close(own);
+    return draft_folder;
+}
+
+static void open_folder(struct loader *loader, const char *folder, const char *draft_folder) {
     loader->chat_template = chat_template_open(folder, loader->chat_template_path, &loader->error);
     if (loader->chat_template == NULL) {
         return;
@@ -37,7 +55,9 @@ static void open_folder(struct loader *loader, const char *folder) {
     struct tokenizer_opening opening = {.folder = folder};
     pthread_t thread;
     REQUIRE(pthread_create(&thread, NULL, open_tokenizer, &opening) == 0);
-    loader->engine = engine_open(folder, &loader->options, &loader->error);
+    struct engine_options options = loader->options;
+    options.draft_folder = draft_folder;
+    loader->engine = engine_open(folder, &options, &loader->error);
     pthread_join(thread, NULL);
     loader->tokenizer = opening.tokenizer;
     loader->lexicon = opening.lexicon;
@@ -50,8 +70,14 @@ static void open_folder(struct loader *loader, const char *folder) {
 static void *load(void *context) {
     struct loader *loader = context;
     char *folder = hub_resolve(loader->model, &loader->stop, &loader->error);
-    if (folder != NULL) {
-        open_folder(loader, folder);
+    if (folder != NULL && loader->draft_model == NULL) {
+        open_folder(loader, folder, NULL);
+    } else if (folder != NULL) {
+        char *draft_folder = find_draft(loader, folder);
+        if (draft_folder != NULL) {
+            open_folder(loader, folder, draft_folder);
+        }
+        free(draft_folder);
     }
     free(folder);
     loop_post(loader->loop, &loader->done);

@@ -15,6 +15,7 @@
 struct loader {
     /* Set by the caller. */
     const char *model;
+    const char *draft_model;        /* optional */
     const char *chat_template_path; /* NULL for the model's own */
     struct engine_options options;
     struct loop *loop;

@@ -53,6 +53,8 @@ static struct engine_options engine_options_from(const struct options *options) 
         .max_queue = options->max_queue,
         .kv_tokens = options->kv_tokens,
         .gpu_memory_fraction = options->gpu_memory_fraction,
+        .caches_prefixes = !options->no_prefix_cache,
+        .max_guesses = options->no_speculation ? 0 : options->max_guesses,
     };
     if (strcmp(options->device, "auto") != 0) {
         engine.device = strcmp(options->device, "cuda") == 0 ? DEVICE_CUDA : DEVICE_CPU;
@@ -166,6 +168,7 @@ static void start_service(struct program *program) {
     };
     struct loader *loader = &program->loader;
     loader->model = program->options->model;
+    loader->draft_model = program->options->draft_model;
     loader->chat_template_path = program->options->chat_template;
     loader->options = engine_options_from(program->options);
     loader->options.on_events = relay_on_events;

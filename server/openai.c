@@ -227,13 +227,12 @@ static void flush_choice(struct reply *reply, const struct completion *completio
     choice->has_begun = true;
 }
 
-/* The engine computes every token of every prompt, so none counts as cached. */
 static void write_usage(struct usage usage, struct buffer *out) {
     buffer_format(out,
                   ",\"usage\":{\"prompt_tokens\":%d,\"completion_tokens\":%d,\"total_tokens\":%d,"
-                  "\"prompt_tokens_details\":{\"cached_tokens\":0}}",
+                  "\"prompt_tokens_details\":{\"cached_tokens\":%d}}",
                   usage.prompt_tokens, usage.completion_tokens,
-                  usage.prompt_tokens + usage.completion_tokens);
+                  usage.prompt_tokens + usage.completion_tokens, usage.cached_tokens);
 }
 
 static void write_whole(struct reply *reply, const struct completion *completion,

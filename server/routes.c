@@ -56,9 +56,11 @@ static int get_health(const struct service *service, struct buffer *out) {
     }
     buffer_format(out,
                   "{\"waiting\":%d,\"running\":%d,\"kv_pages\":%d,\"kv_pages_held\":%d,"
-                  "\"preemptions\":%" PRIu64 "}",
+                  "\"kv_pages_cached\":%d,\"preemptions\":%" PRIu64 ",\"steps\":%" PRIu64
+                  ",\"guesses\":%" PRIu64 ",\"guesses_kept\":%" PRIu64 "}",
                   status.n_waiting, status.n_running, status.n_pages, status.n_pages_held,
-                  status.n_preemptions);
+                  status.n_pages_cached, status.n_preemptions, status.n_steps, status.n_guesses,
+                  status.n_guesses_kept);
     return HTTP_OK;
 }
 

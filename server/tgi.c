@@ -211,9 +211,10 @@ static void write_outcome(const struct reply *reply, const struct completion *co
     write_text(&reply->candidates[best], out);
     buffer_format(out,
                   ",\"finish_reason\":\"%s\",\"usage\":{\"prompt_tokens\":%d,"
-                  "\"completion_tokens\":%d,\"total_tokens\":%d}",
+                  "\"completion_tokens\":%d,\"total_tokens\":%d,\"cached_tokens\":%d}",
                   FINISH_REASONS[reply->candidates[best].ending], usage.prompt_tokens,
-                  usage.completion_tokens, usage.prompt_tokens + usage.completion_tokens);
+                  usage.completion_tokens, usage.prompt_tokens + usage.completion_tokens,
+                  usage.cached_tokens);
     if (reply->wishes.details) {
         write_details(reply, completion, best, out);
     } else if (completion->stream) {

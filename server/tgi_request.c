@@ -15,11 +15,15 @@ enum {
     DECODER_INPUT_DETAILS,
     TOP_N_TOKENS,
     BEST_OF,
+    NUM_BEAMS,
+    LENGTH_PENALTY,
     GRAMMAR,
     WATERMARK,
     ADAPTER_ID,
     N_FIELDS,
 };
+
+static const double MAX_LENGTH_PENALTY = 10;
 
 static const struct field_name NAMES[] = {
     {"inputs", INPUTS},
@@ -33,6 +37,8 @@ static const struct field_name NAMES[] = {
     {"decoder_input_details", DECODER_INPUT_DETAILS},
     {"top_n_tokens", TOP_N_TOKENS},
     {"best_of", BEST_OF},
+    {"num_beams", NUM_BEAMS},
+    {"length_penalty", LENGTH_PENALTY},
     {"grammar", GRAMMAR},
     {"watermark", WATERMARK},
     {"adapter_id", ADAPTER_ID},
@@ -90,10 +96,14 @@ static bool read_generation(const cJSON *const *values, struct completion *compl
         completion->typical_p == 1) {
         sampling->temperature = 0;
     }
+    return true;
+}
+
+static bool check_best_of(const struct completion *completion, struct error *error) {
     if (completion->n > 1 && completion->stream) {
         return error_set(error, "best_of above 1 is not supported in a stream");
     }
-    return completion->n == 1 || sampling->temperature > 0 ||
+    return completion->n == 1 || completion->sampling.temperature > 0 ||
            error_set(error,
                      "best_of above 1 needs sampling: set do_sample, and no temperature of 0");
 }
@@ -138,6 +148,48 @@ static bool read_reply_form(const cJSON *const *values, struct completion *compl
     return true;
 }
 
+/* The first thing asked for that a beam search cannot honour, or NULL. */
+static const char *find_beam_conflict(const struct completion *completion) {
+    const struct sampling *sampling = &completion->sampling;
+    const struct {
+        bool is_asked;
+        const char *name;
+    } conflicts[] = {
+        {completion->stream, "a stream"},
+        {completion->n > 1, "best_of"},
+        {sampling->temperature > 0, "sampling (do_sample, temperature, top_k, top_p or typical_p)"},
+        {sampling->repetition_penalty != 1, "repetition_penalty"},
+        {sampling->frequency_penalty != 0, "frequency_penalty"},
+        {sampling->presence_penalty != 0, "presence_penalty"},
+        {completion->n_biases > 0, "logit_bias"},
+        {completion->constraint.kind != CONSTRAINT_NONE, "grammar"},
+        {completion->chat.tool_choice == TOOL_CHOICE_REQUIRED, "a tool_choice that forces a call"},
+        {completion->n_stops > 0, "stop"},
+        {sampling->n_top_logprobs > 0, "top_n_tokens"},
+    };
+    for (size_t i = 0; i < COUNT_OF(conflicts); i++) {
+        if (conflicts[i].is_asked) {
+            return conflicts[i].name;
+        }
+    }
+    return NULL;
+}
+
+/* Comes after all else has been read. */
+static bool read_beams(const cJSON *const *values, struct completion *completion,
+                       struct error *error) {
+    double penalty = completion->length_penalty;
+    if (!json_int(values[NUM_BEAMS], 1, COMPLETION_MAX_BEAMS, &completion->n_beams, error) ||
+        !json_double(values[LENGTH_PENALTY], -MAX_LENGTH_PENALTY, MAX_LENGTH_PENALTY, &penalty,
+                     error)) {
+        return false;
+    }
+    completion->length_penalty = (float)penalty;
+    const char *conflict = completion->n_beams > 1 ? find_beam_conflict(completion) : NULL;
+    return conflict == NULL ||
+           error_set(error, "num_beams above 1 is not supported with %s", conflict);
+}
+
 /* Clients send these with the values that mean "off", and those pass. */
 static bool refuse_unsupported(const cJSON *const *values, struct error *error) {
     bool watermark = false;
@@ -162,5 +214,6 @@ bool tgi_request_read(const cJSON *body, struct completion *completion, struct t
     return gather(body, &fields, error) && read_prompt(values, completion, error) &&
            refuse_unsupported(values, error) && read_generation(values, completion, error) &&
            read_grammar(values[GRAMMAR], &completion->constraint, error) &&
-           read_reply_form(values, completion, &wishes->details, error);
+           read_reply_form(values, completion, &wishes->details, error) &&
+           read_beams(values, completion, error) && check_best_of(completion, error);
 }
