@@ -23,6 +23,18 @@ def byte_level_alphabet():
     return [chr(byte if byte in printable else 0x100 + others.index(byte)) for byte in range(256)]
 
 
+def attention_tensors():
+    random = np.random.default_rng(0)
+    tensors = {
+        "input_layernorm": np.full(HIDDEN, HIDDEN**-0.5),
+        "self_attn.o_proj": random.normal(0, 0.002, (HIDDEN, HEAD_SIZE)),
+    } | {f"self_attn.{name}_proj": random.normal(0, 1, (HEAD_SIZE, HIDDEN)) for name in "qkv"}
+    return {
+        f"model.layers.0.{name}.weight": tensor.astype(np.float32)
+        for name, tensor in tensors.items()
+    }
+
+
 class Script:
     """A vocabulary and the logits that follow each token; EOS follows where nothing else is said.
 
@@ -67,7 +79,8 @@ class Script:
         row = self.logits[self.id(token)].astype(np.float64)
         return row[self.id(successor)] - np.logaddexp.reduce(row)
 
-    def save(self, folder, context=512):
+    def save(self, folder, context=512, attends=False):
+        """If it `attends`, all earlier tokens move the logits a little, so a wrong page shows."""
         folder.mkdir(parents=True, exist_ok=True)
         config = {
             "architectures": ["LlamaForCausalLM"],
@@ -89,7 +102,9 @@ class Script:
         }
         (folder / "config.json").write_text(json.dumps(config))
         (folder / "tokenizer.json").write_text(json.dumps(self._tokenizer()))
-        save_file(self._tensors(), folder / "model.safetensors")
+        save_file(
+            self._tensors() | (attention_tensors() if attends else {}), folder / "model.safetensors"
+        )
         return folder
 
     def _tensors(self):
@@ -188,4 +203,15 @@ def api_script():
     for token in "R0123":
         script.branch(token, {"0": 22.0, "1": 21.5, "2": 21.0, "3": 20.5})
     script.branch("W", {"w": 40000.0, "v": 20000.0})
+    return script
+
+
+def loop_script(letters="abcdefgh"):
+    """Goes round the letters, but is unsure enough that sampling and penalties leave the round."""
+    script = Script()
+    for token in range(HIDDEN):
+        script.branch(token, {letters[0]: 9.0})
+    for i, letter in enumerate(letters):
+        after, later = (letters[(i + distance) % len(letters)] for distance in (1, 3))
+        script.branch(letter, {after: 12.0, later: 9.5, EOS: 7.0})
     return script

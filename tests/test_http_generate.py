@@ -40,11 +40,49 @@ def generate_both_ways(server, inputs, **parameters):
     return whole
 
 
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({"stream": True}, "a stream"),
+        ({"do_sample": True}, "sampling"),
+        ({"top_k": 5}, "top_k"),
+        ({"best_of": 2}, "best_of"),
+        ({"repetition_penalty": 1.1}, "repetition_penalty"),
+        ({"frequency_penalty": 0.1}, "frequency_penalty"),
+        ({"presence_penalty": -0.1}, "presence_penalty"),
+        ({"logit_bias": {"1": 1}}, "logit_bias"),
+        ({"grammar": {"type": "regex", "value": "a"}}, "grammar"),
+        ({"stop": "a"}, "stop"),
+        ({"top_n_tokens": 1}, "top_n_tokens"),
+        ({"num_beams": 17}, "16"),
+        ({"num_beams": 16, "stop_token_ids": [1, 2, 3, 4]}, "at most 20"),
+    ],
+)
+def test_what_beams_cannot_honour_is_named(server, options, name):
+    status, reply = server.post("/generate", {"inputs": "A", "num_beams": 2} | options)
+    assert status == 422
+    assert "num_beams" in reply["error"]
+    assert name in reply["error"]
+
+
+def test_beams_take_options_that_are_off_and_the_most_stop_tokens(server):
+    off = {"do_sample": False, "temperature": 1, "repetition_penalty": 1, "stop": [], "best_of": 1}
+    reply = server.generate("A", num_beams=16, stop_token_ids=[1, 2, 3], max_tokens=4, **off)
+    assert (reply["generated_text"], reply["finish_reason"]) == ("abcdef", "eos_token")
+    assert server.post("/generate_stream", {"inputs": "A", "num_beams": 2})[0] == 422
+    assert server.stream("A", num_beams=1, length_penalty=2)[-1]["generated_text"] == "abcdef"
+
+
 def test_whole_reply(server):
     assert server.generate("hi A") == {
         "generated_text": "abcdef",
         "finish_reason": "eos_token",
-        "usage": {"prompt_tokens": 4, "completion_tokens": 4, "total_tokens": 8},
+        "usage": {
+            "prompt_tokens": 4,
+            "completion_tokens": 4,
+            "total_tokens": 8,
+            "cached_tokens": 0,
+        },
     }
 
 

@@ -39,6 +39,7 @@ REQUESTS = [
     ("/generate", DETAILED | {"decoder_input_details": True, "best_of": 2, "do_sample": True}),
     ("/generate", DETAILED | {"stream": True, "stop": "b"}),
     ("/generate", says("A") | {"grammar": {"type": "regex", "value": "ab"}}),
+    ("/generate", {"inputs": "A", "num_beams": 2, "length_penalty": 0.5, "cache_salt": "a"}),
     ("/generate_stream", {"inputs": "N"}),
     ("/", {"inputs": "L", "max_tokens": 2, "stream": True}),
     ("/tokenize", {"prompt": "Hi"}),
@@ -213,7 +214,7 @@ def test_an_undocumented_field_fails(server):
 @pytest.mark.parametrize("path", ["/generate", COMPLETIONS, CHAT])
 def test_every_documented_option_is_read(server, path):
     for name, schema in fields(request_body(path)["schema"]).items():
-        is_ignored = name in SCHEMAS["IgnoredOptions"]["properties"]
+        is_ignored = path != "/generate" and name in SCHEMAS["IgnoredOptions"]["properties"]
         status, reply = server.post(path, says("A", path) | {name: [[False]]})
         assert (status == 200) == is_ignored, (name, reply)
         assert "warnings" not in reply

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from harness import ROOT, Server, run_gannet
-from scripted import api_script
+from scripted import Script, api_script
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +26,12 @@ def test_help_and_docs_list_the_same_flags_and_defaults():
     assert result.returncode == 0
     assert ("port", "8080") in in_help
     assert in_help == re.findall(r"^\| `--(\S+)` \| `(\S+)` \|", docs, re.M)
+
+
+def test_every_flag_is_in_the_docs():
+    flags = set(re.findall(r"^  (--[a-z-]+)", run_gannet("--help").stdout, re.M))
+    assert "--no-speculation" in flags
+    assert flags <= set(re.findall(r"`(--[a-z-]+)`", (ROOT / "docs/options.md").read_text()))
 
 
 def test_flags_outrank_variables_which_outrank_the_file(model, tmp_path):
@@ -74,6 +80,40 @@ def test_error_names_the_option_and_its_source(tmp_path, flags, env, file, words
     (line,) = result.stderr.splitlines()
     assert result.returncode == 2
     assert all(word in line for word in words), line
+
+
+def refusal_of_draft(model, draft):
+    result = run_gannet("--model", model, "--draft-model", draft, "--port", 0, "--device", "cpu")
+    assert result.returncode == 1
+    return result.stderr.splitlines()[-1]
+
+
+def test_a_draft_with_another_token_is_refused(model, tmp_path):
+    draft = Script(words=["ab", "dc", "fe"]).save(tmp_path)
+    assert refusal_of_draft(model, draft).endswith(
+        f"--draft-model {draft}: the tokenizers differ: "
+        """token 257 is "cd" in the model's and "dc" in the draft's"""
+    )
+
+
+def test_only_special_tokens_may_be_missing_from_one_tokenizer(model, tmp_path):
+    def with_extra_token(is_special):
+        folder = api_script().save(tmp_path / str(is_special))
+        tokenizer = json.loads((folder / "tokenizer.json").read_text())
+        extra = {"id": 262, "content": "<new>", "special": is_special}
+        tokenizer["added_tokens"].append(tokenizer["added_tokens"][0] | extra)
+        (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+        return folder
+
+    larger = with_extra_token(is_special=False)
+    assert """262 is missing in the model's and "<new>" in""" in refusal_of_draft(model, larger)
+    assert """262 is "<new>" in the model's and missing in""" in refusal_of_draft(larger, model)
+    with Server(with_extra_token(is_special=True), "--draft-model", model) as server:
+        assert server.generate("A")["generated_text"] == "abcdef"
+
+
+def test_a_draft_that_cannot_be_read_is_named(model, tmp_path):
+    assert re.search(r"--draft-model .*tokenizer\.json", refusal_of_draft(model, tmp_path))
 
 
 def test_cuda_without_a_gpu_is_an_error(model):

@@ -92,6 +92,27 @@ START_TEST(every_type) {
 
 static const struct {
     struct sources sources;
+    bool is_set;
+} SWITCHES[] = {
+    {{.flags = {"--no-prefix-cache"}}, false},
+    {{.flags = {"--no-speculation"}}, true},
+    {{.flags = {"--no-speculation", "--port", "1"}}, true},
+    {{.variables = {"GANNET_NO_SPECULATION=1"}}, true},
+    {{.variables = {"GANNET_NO_SPECULATION=True"}}, true},
+    {{.file = "{\"no_speculation\": true}"}, true},
+    {{.file = "{\"no_speculation\": false, \"draft_model\": \"a\"}"}, false},
+    {{.variables = {"GANNET_NO_SPECULATION=0"}, .file = "{\"no_speculation\": true}"}, false},
+    {{.flags = {"--no-speculation=false"}, .variables = {"GANNET_NO_SPECULATION=1"}}, false},
+};
+
+START_TEST(switches) {
+    struct options options = read_valid(SWITCHES[_i].sources);
+    ck_assert_int_eq(options.no_speculation, SWITCHES[_i].is_set);
+    options_free(&options);
+}
+
+static const struct {
+    struct sources sources;
     const char *message;
 } MISTAKES[] = {
     {{.flags = {"--max"}}, "unknown flag --max;"},
@@ -110,6 +131,11 @@ static const struct {
     {{.flags = {"--device", "cu"}}, "must be one of auto|cuda|cpu, not \"cu\""},
     {{.flags = {"--config", "/no/such.json"}, .file = "{}"}, "/no/such.json"},
     {{.flags = {"--port=1"}, .variables = {"GANNET_PORT=x"}}, "variable GANNET_PORT: must be"},
+    {{.flags = {"--max-guesses", "8"}}, "flag --max-guesses: must be an integer from 1 to 7"},
+    {{.variables = {"GANNET_NO_PREFIX_CACHE=maybe"}}, "must be true, false, 1 or 0, not \"maybe\""},
+    {{.file = "{\"no_prefix_cache\": \"true\"}"}, "no_prefix_cache"},
+    {{.flags = {"--no-speculation"}, .variables = {"GANNET_DRAFT_MODEL=a"}},
+     "--draft-model has no use with --no-speculation"},
     {{.file = "{\"prot\": null}"}, ": unknown key \"prot\""},
     {{.file = "{\"config\": \"other.json\"}"}, ": unknown key \"config\""},
     {{.file = "{\"port\": 1.5}"}, "port"},
@@ -131,6 +157,7 @@ Suite *test_suite(void) {
     tcase_add_test(cases, defaults);
     tcase_add_loop_test(cases, sources_rank, 0, COUNT_OF(PORTS));
     tcase_add_test(cases, every_type);
+    tcase_add_loop_test(cases, switches, 0, COUNT_OF(SWITCHES));
     tcase_add_loop_test(cases, mistakes_are_named, 0, COUNT_OF(MISTAKES));
     Suite *suite = suite_create("options");
     suite_add_tcase(suite, cases);

@@ -182,7 +182,7 @@ static struct buffer spell_two_tokens(const struct dialect *dialect, const char 
          .text = {"", 0},
          .ending = ENDING_EOS,
          .is_last = true,
-         .usage = {3, 2}},
+         .usage = {3, 2, 1}},
     };
     struct order order = read_valid(dialect, members);
     struct buffer out = {0};
@@ -195,7 +195,7 @@ static struct buffer spell_two_tokens(const struct dialect *dialect, const char 
 
 #define OUTCOME                                                                                    \
     "\"generated_text\":\"a\\n\",\"finish_reason\":\"eos_token\",\"usage\":{\"prompt_tokens\":3,"  \
-    "\"completion_tokens\":2,\"total_tokens\":5}"
+    "\"completion_tokens\":2,\"total_tokens\":5,\"cached_tokens\":1}"
 
 START_TEST(whole_reply) {
     struct buffer out = spell_two_tokens(&TGI_ROOT, "'n': 1");
