@@ -131,6 +131,10 @@ $(BUILD)/bench/load: $(call objects,bench/load*.c) $(BUILD)/libgannet.a
 $(call executables,tests/tools/*.c): %: %.c.o $(BUILD)/libgannet.a
 	@$(LINK)
 
+$(BUILD)/tests/gpu/%.so: tests/gpu/%.c $(BUILD)/settings/c
+	@mkdir -p $(@D); echo "CC   $@"
+	@$(CC) $(C_FLAGS) -shared -fPIC $(LDFLAGS) -o $@ $< -ldl
+
 $(UNIT_TESTS): %: %.c.o $(BUILD)/tests/unit/main.c.o $(BUILD)/tests/libsupport.a \
 		$(BUILD)/libgannet.a
 	@$(LINK) $(shell pkg-config --libs check)
@@ -170,7 +174,7 @@ programs: $(BUILD)/gannet $(BENCH_PROGRAMS) $(UNIT_TESTS) $(call executables,tes
 library: $(if $(NVCC),$(LIBRARY))
 	$(if $(NVCC),,$(error the kernel library needs nvcc, and there is no usable one))
 
-op-suites: $(call executables,tests/unit/test_ops*.c)
+op-suites: $(call executables,tests/unit/test_ops*.c) $(BUILD)/tests/gpu/skewed_products.so
 	$(if $(NVCC),,$(error the GPU tests need nvcc, and there is no usable one))
 
 sm80-programs:

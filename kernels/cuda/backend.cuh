@@ -32,9 +32,13 @@ inline cuda_device &cuda_of(device *base) {
 }
 
 const struct ops *cuda_ops();
+/* The distinct products that the ops may give to cuBLASLt with these weights. */
+std::vector<product_shape> cuda_product_shapes(const cuda_device &d, weight *const *weights,
+                                               int n_weights);
 
 bool cuda_reserve(device *base, const workload *workload, struct error *error);
-/* Leaves each weight as one part of the device's type, with zero rows up to ROW_ALIGNMENT. */
+/* Leaves each weight as one part of the device's type, with zero rows up to ROW_ALIGNMENT, and
+ * checks cuBLASLt's products meanwhile. */
 bool cuda_load(device *base, weight *const *weights, int n_weights, struct error *error);
 
 #endif

@@ -2,16 +2,20 @@
  * and send it, so that reading, converting and the bus all stay busy. */
 #include <algorithm>
 #include <atomic>
+#include <future>
 #include <map>
 #include <sys/mman.h>
 #include <thread>
 #include <unistd.h>
 
 #include "kernels/cuda/backend.cuh"
+#include "kernels/cuda/product_check.cuh"
 
 constexpr size_t PIECE_ELEMENTS = 2 << 20;
 constexpr size_t WEIGHT_ALIGNMENT = 256;
 constexpr int MAX_LOADERS = 12;
+/* For the kernels that the check of the products loads. */
+constexpr size_t SPARE_BYTES = 512 << 20;
 
 struct piece {
     const char *from;
@@ -75,14 +79,14 @@ static void send_pieces(upload &u, char *staging) {
     }
 }
 
-static cudaError_t send_all(upload &u, cudaStream_t stream, int n_threads) {
+static cudaError_t send_all(upload &u, int n_threads) {
     size_t staging_bytes = PIECE_ELEMENTS * dtype_bytes(u.type);
     size_t n_loaders =
         std::clamp<size_t>(u.n_bytes / staging_bytes / 4, 1, std::clamp(n_threads, 1, MAX_LOADERS));
     char *staging = nullptr;
-    cudaError_t status = cudaMemsetAsync(u.arena, 0, u.n_bytes, stream);
+    cudaError_t status = cudaMemsetAsync(u.arena, 0, u.n_bytes, cudaStreamPerThread);
     if (status == cudaSuccess) {
-        status = cudaStreamSynchronize(stream);
+        status = cudaStreamSynchronize(cudaStreamPerThread);
     }
     if (status == cudaSuccess) {
         status = cudaMallocHost(&staging, n_loaders * staging_bytes);
@@ -108,13 +112,27 @@ bool cuda_load(device *base, weight *const *weights, int n_weights, struct error
     for (int i = 0; i < n_weights; i++) {
         place_weight(u, *weights[i]);
     }
+    const std::vector<product_shape> shapes = cuda_product_shapes(d, weights, n_weights);
+    size_t free_bytes;
+    size_t total_bytes;
+    d.calls->memory(base, &free_bytes, &total_bytes);
+    struct error check_error;
+    std::future<bool> is_checked = std::async(std::launch::async, product_check, d.products, d.q,
+                                              u.type, shapes, &check_error);
+    if (free_bytes < u.n_bytes + product_check_bytes(shapes) + SPARE_BYTES) {
+        is_checked.wait();
+    }
     u.arena = (char *)d.calls->allocate(base, u.n_bytes, error);
     if (u.arena == nullptr) {
         return error_prefix(error, "the weights do not fit");
     }
-    cudaError_t status = send_all(u, d.q.stream, d.n_threads);
+    cudaError_t status = send_all(u, d.n_threads);
     if (status != cudaSuccess) {
         return error_set(error, "copying the weights to the GPU: %s", cudaGetErrorString(status));
+    }
+    if (!is_checked.get()) {
+        *error = check_error;
+        return false;
     }
     for (int i = 0; i < n_weights; i++) {
         weight &w = *weights[i];

@@ -47,6 +47,58 @@ bool cuda_reserve(device *base, const workload *workload, struct error *error) {
     return is_reserved;
 }
 
+/* Only on Hopper is cuBLASLt known to round a product before it adds it, as our kernels do. */
+static bool products_add(const cuda_device &d) {
+    return d.q.card.runs_hopper_code;
+}
+
+static void list_shape(const card &card, std::vector<product_shape> &shapes, product_shape shape) {
+    while (few_rows_suits(card, shape.min_rows, shape.n_outputs, shape.n_inputs)) {
+        shape.min_rows++;
+    }
+    for (product_shape &listed : shapes) {
+        if (listed.n_outputs == shape.n_outputs && listed.n_inputs == shape.n_inputs &&
+            listed.out_type == shape.out_type) {
+            listed.may_add |= shape.may_add;
+            return;
+        }
+    }
+    if (shape.min_rows <= shape.max_rows) {
+        shapes.push_back(shape);
+    }
+}
+
+std::vector<product_shape> cuda_product_shapes(const cuda_device &d, weight *const *weights,
+                                               int n_weights) {
+    const workload &w = d.workload;
+    const enum dtype type = d.activation_type;
+    std::vector<product_shape> shapes;
+    auto has_weight = [&](int n_rows, int n_columns) {
+        return std::any_of(weights, weights + n_weights, [&](const weight *one) {
+            return one->n_parts > 0 && one->n_rows == n_rows && one->n_columns == n_columns;
+        });
+    };
+    auto list = [&](const char *name, int n_outputs, int n_inputs, bool may_add) {
+        if (has_weight(n_outputs, n_inputs)) {
+            list_shape(d.q.card, shapes,
+                       {name, n_outputs, n_inputs, type, n_outputs, may_add, w.max_rows});
+        }
+    };
+    list("QKV", (w.heads.n_query + 2 * w.heads.n_kv) * w.heads.size, w.hidden, false);
+    list("attention output", w.hidden, w.heads.n_query * w.heads.size, products_add(d));
+    list("MLP down", w.hidden, w.intermediate, products_add(d));
+    list("MLP up", w.intermediate, w.hidden, false);
+    gate_problem gate = {type, w.max_rows, w.intermediate, w.hidden, nullptr, nullptr, nullptr};
+    bool has_gate_bias = has_weight(2 * w.intermediate, 1);
+    if (has_gate_bias || !gate_product_suits(d.q.card, gate)) {
+        list("MLP gate and up", 2 * w.intermediate, w.hidden, false);
+    }
+    list_shape(d.q.card, shapes,
+               {"output head", w.vocabulary, w.hidden, DTYPE_F32, logits_stride(w.vocabulary),
+                false, w.max_logit_rows});
+    return shapes;
+}
+
 static const void *data_of(const weight &w) {
     return w.parts[0].data;
 }
@@ -155,7 +207,7 @@ static void op_project_add(device *base, int n_rows, const linear *linear, const
                            void *x) {
     cuda_device &d = cuda_of(base);
     few_rows_input input = input_of(d, n_rows, linear->matrix, in);
-    if (data_of(linear->bias) == nullptr) {
+    if (data_of(linear->bias) == nullptr && products_add(d)) {
         multiply(d, input, {x, input.type, input.n_outputs, true});
     } else {
         multiply_into_scratch(d, input);

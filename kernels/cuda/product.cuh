@@ -1,9 +1,11 @@
 /* Matrix products through cuBLASLt, which is loaded at run time so that the binary starts without
  * it. Given no workspace it cannot split K across blocks, and on an H100 it then gives a row the
- * same bits at any row count. NVIDIA does not promise that, so the GPU tests check it. One thread
- * at a time. */
+ * same bits at any row count. NVIDIA does not promise that, so the algorithms are fixed at start,
+ * where product_check tries them. One thread at a time. */
 #ifndef GANNET_KERNELS_CUDA_PRODUCT_CUH
 #define GANNET_KERNELS_CUDA_PRODUCT_CUH
+
+#include <vector>
 
 #include "kernels/cuda/launch.cuh"
 
@@ -27,9 +29,31 @@ struct product_problem {
     product_output out;
 };
 
+/* The problems that share a table of algorithms. */
+struct product_shape {
+    const char *name;
+    int n_outputs;
+    int n_inputs;
+    enum dtype out_type;
+    int stride;
+    bool may_add;
+    int max_rows;
+    int min_rows = 1;
+};
+
 /* Matrices and inputs have the 16-bit `type`. */
 products *products_open(enum dtype type, struct error *error);
 void products_close(products *products);
+
+/* Fixes the shape's algorithm for every row count. Returns, for each distinct one, the most rows
+ * that it takes. */
+std::vector<int> products_choose(products *products, const product_shape &shape);
+/* From now on tiled_product takes all of the shape's problems. */
+void products_take_over(products *products, const product_shape &shape);
+
+/* Runs a problem of a chosen shape. Returns NULL, or why it cannot. */
+const char *products_try(products *products, queue &q, const product_problem &problem);
+/* The same, but a refusal fails the queue. */
 void products_run(products *products, queue &q, const product_problem &problem);
 
 #endif
