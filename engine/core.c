@@ -17,7 +17,7 @@ static bool load_weights(struct model *model, struct device *device,
         .heads = model->heads,
         .max_context = limits->max_context,
         .max_rows = limits->max_rows,
-        .max_spans = limits->max_spans,
+        .max_spans = limits->max_logit_rows, /* short spans are packed row by row */
         .max_logit_rows = limits->max_logit_rows,
     };
     if (!device->calls->reserve(device, &workload, error) ||
@@ -31,12 +31,28 @@ static bool load_weights(struct model *model, struct device *device,
     return ok;
 }
 
+static struct scheduler_options choose_scheduling(struct core *core,
+                                                  const struct engine_options *options) {
+    const struct core *draft = core->draft.core;
+    struct scheduler_options chosen = {
+        .caches_prefixes = options->caches_prefixes,
+        .guesser = sizing_price_guesses(core->forward.model, draft ? draft->forward.model : NULL,
+                                        core->forward.device->is_host),
+    };
+    chosen.guesser.max_guesses = options->max_guesses;
+    if (draft != NULL) {
+        chosen.guesser.draft = draft_guess;
+        chosen.guesser.context = &core->draft;
+    }
+    return chosen;
+}
+
 static bool allocate_pool(struct core *core, const struct engine_options *options,
-                          size_t free_at_start, struct error *error) {
+                          struct error *error) {
     struct device *device = core->forward.device;
     struct memory_account memory;
     device->calls->memory(device, &memory.free, &memory.total);
-    memory.used = free_at_start - MIN(memory.free, free_at_start);
+    memory.used = core->first_free_bytes - MIN(memory.free, core->first_free_bytes);
     if (device->is_host) {
         memory.total = system_memory_bytes();
         memory.used = core->forward.model->weight_bytes;
@@ -46,18 +62,19 @@ static bool allocate_pool(struct core *core, const struct engine_options *option
     if (n_pages == 0 || !forward_allocate_cache(&core->forward, n_pages, error)) {
         return false;
     }
-    core->scheduler = scheduler_new(&core->limits, n_pages);
+    core->scheduler = scheduler_new(&core->limits, n_pages, choose_scheduling(core, options));
+    core->beams = beams_new(core->scheduler, core->forward.model->vocabulary);
     return true;
 }
 
-/* Two tokens in and two out take both the direct and the recorded pass. */
+/* A span too long to be packed row by row, and then one token, take both the direct and the
+ * recorded pass. */
 static bool warm_up(struct core *core, struct error *error) {
-    static const int32_t prompt[2] = {0, 0};
-    int n_tokens = MIN(2, core->limits.max_context / 2);
+    static const int32_t prompt[MAX_GUESSES + 2];
     struct request request = {
         .prompt = prompt,
-        .n_prompt = n_tokens,
-        .max_tokens = n_tokens,
+        .n_prompt = MIN((int)COUNT_OF(prompt), core->limits.max_context / 2),
+        .max_tokens = MIN(2, core->limits.max_context / 2),
         .sampling = {.repetition_penalty = 1, .top_p = 1},
     };
     scheduler_add(core->scheduler, sequence_new(&request));
@@ -71,12 +88,14 @@ static bool warm_up(struct core *core, struct error *error) {
     return true;
 }
 
-struct core *core_open(struct model *model, struct device *device,
+struct core *core_open(struct model *model, struct device *device, struct core *draft,
                        const struct engine_options *options, struct error *error) {
     struct core *core = memory_new(1, sizeof(*core));
     size_t free_bytes;
     size_t total_bytes;
     device->calls->memory(device, &free_bytes, &total_bytes);
+    core->draft = (struct draft){.core = draft, .vocabulary = model->vocabulary};
+    core->first_free_bytes = draft != NULL ? draft->first_free_bytes : free_bytes;
     bool has_limits = sizing_choose_limits(model, options, device->is_host, &core->limits, error);
     if (has_limits && !device->is_host) {
         sizing_bound_context(model, options, free_bytes, &core->limits);
@@ -85,8 +104,7 @@ struct core *core_open(struct model *model, struct device *device,
         forward_init(&core->forward, device, model, &core->limits, error)) {
         core->runner = runner_new(&core->forward, &core->limits, error);
     }
-    if (core->runner == NULL || !allocate_pool(core, options, free_bytes, error) ||
-        !warm_up(core, error)) {
+    if (core->runner == NULL || !allocate_pool(core, options, error) || !warm_up(core, error)) {
         core_close(core);
         return NULL;
     }
@@ -95,12 +113,41 @@ struct core *core_open(struct model *model, struct device *device,
 
 void core_close(struct core *core) {
     if (core->scheduler != NULL) {
+        beams_free(core->beams);
         scheduler_free(core->scheduler);
     }
     if (core->runner != NULL) {
         runner_free(core->runner);
     }
     free(core);
+}
+
+void core_add(struct core *core, struct sequence *sequence) {
+    if (sequence->request.n_beams > 1) {
+        beams_add(core->beams, sequence);
+    } else {
+        scheduler_add(core->scheduler, sequence);
+    }
+}
+
+void core_cancel(struct core *core, uint64_t request_id) {
+    beams_cancel(core->beams, request_id);
+    scheduler_cancel(core->scheduler, request_id);
+}
+
+void core_end_all(struct core *core, enum finish finish) {
+    beams_end_all(core->beams, finish);
+    scheduler_end_all(core->scheduler, finish);
+}
+
+const struct event *core_take_events(struct core *core, size_t *n_events) {
+    return beams_take_events(core->beams, n_events);
+}
+
+bool core_advance(struct core *core, struct error *error) {
+    return runner_advance(core->runner, core->scheduler, error) &&
+           (!core->draft.has_failed ||
+            error_set(error, "the draft model: %s", core->draft.error.message));
 }
 
 bool core_is_busy(const struct core *core) {

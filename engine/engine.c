@@ -1,6 +1,5 @@
 #include "engine/engine.h"
 
-#include <inttypes.h>
 #include <pthread.h>
 #include <search.h>
 #include <stdlib.h>
@@ -9,9 +8,8 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/system.h"
-#include "engine/core.h"
+#include "engine/loaded.h"
 #include "engine/sequence.h"
-#include "engine/sizing.h"
 #include "engine/start.h"
 
 enum {
@@ -36,8 +34,8 @@ struct engine {
     struct engine_options options;
     struct engine_info info;
     int stuck_seconds;
-    struct model *own_model; /* these two are NULL after a bare engine_start */
-    struct device *own_device;
+    struct loaded loaded; /* only its core, after a bare engine_start */
+    struct loaded draft;
     pthread_t thread;
 
     /* The engine thread's alone. */
@@ -91,9 +89,9 @@ static bool apply_commands(struct engine *engine, bool is_busy) {
 
     for (size_t i = 0; i < taken.count; i++) {
         if (taken.items[i].sequence != NULL) {
-            scheduler_add(engine->core->scheduler, taken.items[i].sequence);
+            core_add(engine->core, taken.items[i].sequence);
         } else {
-            scheduler_cancel(engine->core->scheduler, taken.items[i].request_id);
+            core_cancel(engine->core, taken.items[i].request_id);
         }
     }
     taken.count = 0;
@@ -104,7 +102,7 @@ static bool apply_commands(struct engine *engine, bool is_busy) {
 /* Counts go first, so that a client who has seen its last event finds its place free. */
 static void publish(struct engine *engine) {
     size_t n_events;
-    const struct event *events = scheduler_take_events(engine->core->scheduler, &n_events);
+    const struct event *events = core_take_events(engine->core, &n_events);
     struct scheduler_counts counts = scheduler_counts(engine->core->scheduler);
 
     pthread_mutex_lock(&engine->lock);
@@ -117,7 +115,11 @@ static void publish(struct engine *engine) {
     engine->status.n_waiting = counts.n_waiting;
     engine->status.n_running = counts.n_running;
     engine->status.n_pages_held = counts.n_pages_held;
+    engine->status.n_pages_cached = counts.n_pages_cached;
     engine->status.n_preemptions = counts.n_preemptions;
+    engine->status.n_steps = counts.n_steps;
+    engine->status.n_guesses = counts.n_guesses;
+    engine->status.n_guesses_kept = counts.n_guesses_kept;
     engine->progress_seconds = system_seconds();
     pthread_mutex_unlock(&engine->lock);
 
@@ -132,7 +134,7 @@ static void fail(struct engine *engine, const struct error *error) {
     engine->status.failed = true;
     pthread_mutex_unlock(&engine->lock);
     apply_commands(engine, true);
-    scheduler_end_all(engine->core->scheduler, FINISH_DEVICE_FAULT);
+    core_end_all(engine->core, FINISH_DEVICE_FAULT);
     publish(engine);
 }
 
@@ -143,10 +145,10 @@ static void *run(void *context) {
     while (is_open || core_is_busy(core)) {
         is_open = apply_commands(engine, core_is_busy(core));
         if (!is_open) {
-            scheduler_end_all(core->scheduler, FINISH_CANCELLED);
+            core_end_all(core, FINISH_CANCELLED);
         }
         struct error error;
-        if (!runner_advance(core->runner, core->scheduler, &error)) {
+        if (!core_advance(core, &error)) {
             fail(engine, &error);
             break;
         }
@@ -158,11 +160,8 @@ static void *run(void *context) {
 /* ---- Opening and closing ---- */
 
 static void free_engine(struct engine *engine) {
-    core_close(engine->core);
-    if (engine->own_device != NULL) {
-        engine->own_device->calls->close(engine->own_device);
-        model_close(engine->own_model);
-    }
+    loaded_close(&engine->loaded);
+    loaded_close(&engine->draft);
     pthread_cond_destroy(&engine->wake);
     pthread_mutex_destroy(&engine->lock);
     free(engine->inbox.items);
@@ -170,14 +169,16 @@ static void free_engine(struct engine *engine) {
     free(engine);
 }
 
-struct engine *engine_start(struct model *model, struct device *device,
-                            const struct engine_options *options, struct error *error) {
-    struct core *core = core_open(model, device, options, error);
-    if (core == NULL) {
-        return NULL;
-    }
+/* Takes both, even on failure. */
+static struct engine *start_thread(struct loaded loaded, struct loaded draft,
+                                   const struct engine_options *options, struct error *error) {
+    struct core *core = loaded.core;
+    const struct model *model = core->forward.model;
+    const struct device *device = core->forward.device;
     struct engine *engine = memory_new(1, sizeof(*engine));
     engine->options = *options;
+    engine->loaded = loaded;
+    engine->draft = draft;
     engine->core = core;
     engine->info = (struct engine_info){
         .device = device->kind,
@@ -203,46 +204,23 @@ struct engine *engine_start(struct model *model, struct device *device,
     return engine;
 }
 
-static void log_sizes(const struct engine *engine, double n_seconds) {
-    const struct forward *forward = &engine->core->forward;
-    const struct engine_info *info = &engine->info;
-    double mib = 1 << 20;
-    log_info("model: %s, %d blocks, %.0f MiB of %s weights, loaded in %.2f s",
-             forward->model->architecture, forward->model->n_blocks,
-             forward->model->weight_bytes / mib, dtype_name(forward->model->stored_type),
-             n_seconds);
-    log_info("KV cache: %" PRId64
-             " tokens in %s (%.0f MiB%s); context %d, batch %d, %d tokens a step, "
-             "%d for prompts beside decoding",
-             info->kv_tokens, dtype_name(info->dtype),
-             forward_page_bytes(forward) * forward->n_pages / mib,
-             forward->device->is_host ? " at most, taken as it is used" : "", info->max_context,
-             info->max_batch, engine->core->limits.max_rows, engine->core->limits.max_mixed_rows);
+struct engine *engine_start(struct model *model, struct device *device,
+                            const struct engine_options *options, struct error *error) {
+    struct loaded loaded = {.core = core_open(model, device, NULL, options, error)};
+    return loaded.core != NULL ? start_thread(loaded, (struct loaded){0}, options, error) : NULL;
 }
 
 struct engine *engine_open(const char *folder, const struct engine_options *options,
                            struct error *error) {
-    double start_seconds = system_seconds();
-    struct model *model = model_open(folder, error);
-    if (model == NULL) {
-        return NULL;
+    struct loaded draft = {0};
+    struct loaded loaded = {0};
+    if ((options->draft_folder == NULL || loaded_open_draft(&draft, options, error)) &&
+        loaded_open(&loaded, folder, draft.core, options, error)) {
+        return start_thread(loaded, draft, options, error);
     }
-    struct device *device = sizing_open_device(model, options, error);
-    struct engine *engine = device != NULL ? engine_start(model, device, options, error) : NULL;
-    if (engine == NULL) {
-        if (device != NULL) {
-            device->calls->close(device);
-        }
-        model_close(model);
-        return NULL;
-    }
-    engine->own_model = model;
-    engine->own_device = device;
-    if (!device->is_host) {
-        model_release_files(model);
-    }
-    log_sizes(engine, system_seconds() - start_seconds);
-    return engine;
+    loaded_close(&loaded);
+    loaded_close(&draft);
+    return NULL;
 }
 
 void engine_close(struct engine *engine) {

@@ -23,6 +23,12 @@ void guide_free(struct guide *guide);
  */
 bool guide_fill_mask(struct guide *guide, const struct request *request, double deadline_seconds,
                      uint32_t *mask, int n_words);
+/* Writes a mask for the draw after each guess. One that cannot be finished in time is empty. */
+void guide_fill_guess_masks(const struct guide *guide, const struct request *request,
+                            const int32_t *guesses, int n_guesses, double deadline_seconds,
+                            uint32_t *masks, int n_words);
+/* How many of the guesses the grammar allows, with more to come after them. */
+int guide_count_allowed(const struct guide *guide, const int32_t *guesses, int n_guesses);
 /* Moves past a drawn token, and says if that ends the text. */
 enum finish guide_accept(struct guide *guide, int32_t token);
 

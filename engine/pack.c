@@ -29,7 +29,8 @@ static struct offsets lay_out(struct pack_shape shape) {
 }
 
 size_t pack_max_bytes(const struct step_limits *limits) {
-    struct pack_shape largest = {limits->max_rows, limits->max_spans, limits->max_logit_rows, true};
+    struct pack_shape largest = {limits->max_rows, limits->max_logit_rows, limits->max_logit_rows,
+                                 true};
     size_t n_spans = limits->max_spans;
     return lay_out(largest).pages +
            array_bytes(n_spans * step_count_pages(limits->max_context), sizeof(int32_t)) +
@@ -49,14 +50,20 @@ struct pack_arrays pack_locate(char *block, struct pack_shape shape) {
 }
 
 /* Returns the number of entries in all the page tables. */
-static size_t pack_spans(const struct pack_arrays *arrays, const struct step *step) {
+static size_t pack_spans(const struct pack_arrays *arrays, bool has_long_spans,
+                         const struct step *step) {
     int n_rows = 0;
     int n_pages = 0;
     for (int i = 0; i < step->n_spans; i++) {
         const struct step_span *span = &step->spans[i];
-        arrays->spans[i] = (struct span){n_rows, span->n_rows, span->position, n_pages};
+        if (has_long_spans) {
+            arrays->spans[i] = (struct span){n_rows, span->n_rows, span->position, n_pages};
+        }
         for (int j = 0; j < span->n_rows; j++) {
             int position = span->position + j;
+            if (!has_long_spans) {
+                arrays->spans[n_rows] = (struct span){n_rows, 1, position, n_pages};
+            }
             arrays->rows[n_rows++] = (struct row){
                 .token = span->tokens != NULL ? span->tokens[j] : TOKEN_FROM_HISTORY,
                 .slot = span->slot,
@@ -92,16 +99,22 @@ static size_t pack_samples(const struct pack_arrays *arrays, struct token_bias *
     int n_logit_rows = 0;
     int n_biases = 0;
     int n_masks = 0;
+    int first_row = 0;
     for (int i = 0; i < step->n_spans; i++) {
         const struct step_span *span = &step->spans[i];
         for (int j = span->n_rows - span->n_logit_rows; j < span->n_rows; j++) {
-            arrays->logit_rows[n_logit_rows] = arrays->spans[i].first_row + j;
-            bool is_masked = span->is_masked && j == span->n_rows - 1;
-            arrays->filters[n_logit_rows] =
-                (struct sample_filter){is_masked ? n_masks++ : NO_MASK, span->request->typical_p};
+            arrays->logit_rows[n_logit_rows] = first_row + j;
+            int n_after = span->n_rows - 1 - j;
+            bool draws = n_after <= span->n_guesses;
+            arrays->filters[n_logit_rows] = (struct sample_filter){
+                .mask = draws && span->is_masked ? n_masks++ : NO_MASK,
+                .typical_p = span->request->typical_p,
+                .checks_guess = draws && n_after > 0,
+            };
             arrays->sample_rows[n_logit_rows++] =
                 describe_sample(span, span->position + j, n_biases);
         }
+        first_row += span->n_rows;
         for (int j = 0; j < span->n_biases; j++) {
             biases[n_biases++] = span->biases[j];
         }
@@ -114,7 +127,7 @@ static void pad(const struct pack_arrays *arrays, struct pack_shape shape,
     for (int i = step->n_rows; i < shape.n_rows; i++) {
         arrays->rows[i] = (struct row){.slot = NO_SLOT};
     }
-    for (int i = step->n_spans; i < shape.n_spans; i++) {
+    for (int i = shape.has_long_spans ? step->n_spans : step->n_rows; i < shape.n_spans; i++) {
         arrays->spans[i] = (struct span){.first_row = step->n_rows};
     }
     for (int i = step->n_logit_rows; i < shape.n_logit_rows; i++) {
@@ -124,7 +137,7 @@ static void pad(const struct pack_arrays *arrays, struct pack_shape shape,
 
 struct pack_extent pack_step(char *block, struct pack_shape shape, const struct step *step) {
     struct pack_arrays arrays = pack_locate(block, shape);
-    size_t n_pages = pack_spans(&arrays, step);
+    size_t n_pages = pack_spans(&arrays, shape.has_long_spans, step);
     size_t biases_offset = lay_out(shape).pages + array_bytes(n_pages, sizeof(int32_t));
     size_t n_biases = pack_samples(&arrays, (struct token_bias *)(block + biases_offset), step);
     pad(&arrays, shape, step);

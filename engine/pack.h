@@ -13,7 +13,7 @@ struct pack_shape {
     int n_rows;
     int n_spans;
     int n_logit_rows;
-    bool has_long_spans;
+    bool has_long_spans; /* if not, each row of the step is packed as a span of its own */
 };
 
 /* Pointers into one block, on the host or on the device. */

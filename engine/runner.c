@@ -2,6 +2,7 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/param.h>
 
 #include "base/memory.h"
@@ -25,6 +26,7 @@ _Static_assert((int)MAX_DEPTH <= (int)DEVICE_EVENTS, "each step in flight has an
 struct flight {
     struct step step;
     char *input;                   /* pinned */
+    int32_t *recalled;             /* pinned */
     struct sample_result *results; /* pinned */
     struct sample_batch samples;
     bool is_sampled; /* its sampling has been enqueued */
@@ -40,9 +42,9 @@ struct pass {
 struct runner {
     const struct forward *forward;
     struct device *device;
-    int max_spans;
+    int max_recorded_rows;
     char *input;            /* one block serves every step, as the copies keep the queue's order */
-    struct pass *recorded;  /* [max_spans + 1], by row count */
+    struct pass *recorded;  /* [max_recorded_rows + 1], by row count */
     uint32_t *staged_masks; /* pinned, and filled only when no earlier step is in flight */
     uint32_t *masks;
     struct flight flights[MAX_DEPTH];
@@ -73,7 +75,7 @@ static int bucket_rows(const struct runner *runner, int n_rows) {
     }
     int multiple = n_rows > FINE_BUCKETS_END ? COARSE_BUCKET_ROWS : FINE_BUCKET_ROWS;
     int bucket = n_rows <= 4 ? 4 : roundup(n_rows, multiple);
-    return MIN(bucket, runner->max_spans);
+    return MIN(bucket, runner->max_recorded_rows);
 }
 
 static const struct pass *recorded_pass(struct runner *runner, int n_step_rows) {
@@ -86,11 +88,40 @@ static const struct pass *recorded_pass(struct runner *runner, int n_step_rows) 
     return pass;
 }
 
+/* A recording has a span and logits for every row. Short spans can take that form too, which is
+ * worth the needless logits where launches cost more. */
+static bool suits_recording(const struct runner *runner, const struct step *step) {
+    if (runner->device->is_host) {
+        return step->n_spans == step->n_rows && step->n_logit_rows == step->n_rows;
+    }
+    bool suits = step->n_rows <= runner->max_recorded_rows;
+    for (int i = 0; i < step->n_spans && suits; i++) {
+        suits = step->spans[i].n_rows <= 1 + MAX_GUESSES;
+    }
+    return suits;
+}
+
+static void recall_histories(const struct runner *runner, const struct flight *flight) {
+    const struct history *history = &runner->forward->history;
+    int32_t *staged = flight->recalled;
+    for (int i = 0; i < flight->step.n_spans; i++) {
+        const struct step_span *span = &flight->step.spans[i];
+        if (span->n_recalled > 0) {
+            size_t n_bytes = span->n_recalled * sizeof(int32_t);
+            memcpy(staged, span->sequence->tokens, n_bytes);
+            runner->device->calls->copy(runner->device,
+                                        history->tokens + (size_t)span->slot * history->stride,
+                                        staged, n_bytes);
+            staged += span->n_recalled;
+        }
+    }
+}
+
 static void launch_pass(struct runner *runner, struct flight *flight) {
     struct device *device = runner->device;
     const struct step *step = &flight->step;
     bool has_long_spans = step->n_rows > step->n_spans;
-    bool replays = !has_long_spans && step->n_logit_rows == step->n_rows;
+    bool replays = suits_recording(runner, step);
     struct pass pass = {
         .runner = runner,
         .shape = {step->n_rows, step->n_spans, step->n_logit_rows, has_long_spans},
@@ -99,6 +130,7 @@ static void launch_pass(struct runner *runner, struct flight *flight) {
         pass = *recorded_pass(runner, step->n_rows);
     }
 
+    recall_histories(runner, flight);
     struct pack_extent extent = pack_step(flight->input, pass.shape, step);
     device->calls->copy(device, runner->input, flight->input, extent.n_bytes);
     if (replays) {
@@ -132,9 +164,10 @@ static void send_masks(struct runner *runner, const struct step *step) {
     double deadline_seconds = mask_deadline(runner, step);
     uint32_t *mask = runner->staged_masks;
     for (int i = 0; i < step->n_spans; i++) {
-        if (step->spans[i].is_masked) {
-            sequence_fill_mask(step->spans[i].sequence, deadline_seconds, mask, n_words);
-            mask += n_words;
+        const struct step_span *span = &step->spans[i];
+        if (span->is_masked) {
+            sequence_fill_masks(span->sequence, span->n_guesses, deadline_seconds, mask, n_words);
+            mask += (size_t)(1 + span->n_guesses) * n_words;
         }
     }
     runner->device->calls->copy(runner->device, runner->masks, runner->staged_masks,
@@ -197,11 +230,10 @@ static bool allocate_buffers(struct runner *runner, const struct step_limits *li
         struct flight *flight = &runner->flights[i];
         flight->step.spans = memory_new(limits->max_spans, sizeof(struct step_span));
         flight->input = device->calls->allocate_pinned(device, input_bytes, error);
-        if (flight->input == NULL) {
-            return false;
-        }
+        flight->recalled =
+            device->calls->allocate_pinned(device, limits->max_context * sizeof(int32_t), error);
         flight->results = device->calls->allocate_pinned(device, results_bytes, error);
-        if (flight->results == NULL) {
+        if (flight->input == NULL || flight->recalled == NULL || flight->results == NULL) {
             return false;
         }
     }
@@ -218,8 +250,8 @@ struct runner *runner_new(const struct forward *forward, const struct step_limit
     struct runner *runner = memory_new(1, sizeof(*runner));
     runner->forward = forward;
     runner->device = forward->device;
-    runner->max_spans = limits->max_spans;
-    runner->recorded = memory_new(limits->max_spans + 1, sizeof(struct pass));
+    runner->max_recorded_rows = limits->max_logit_rows;
+    runner->recorded = memory_new(limits->max_logit_rows + 1, sizeof(struct pass));
     runner->depth = forward->device->is_host ? 1 : MAX_DEPTH;
     if (!allocate_buffers(runner, limits, error)) {
         runner_free(runner);

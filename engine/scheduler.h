@@ -1,29 +1,45 @@
 /* Decides what each step computes. It has no clock, thread or device, and one thread calls it.
  *
- * A step spends one token budget on decoding sequences, then on prompt chunks, then on admissions,
- * each oldest first. While any sequence decodes, prompts get at most max_mixed_rows of it.
+ * A step spends one token budget on decoding sequences, then on their guesses, then on prompt
+ * chunks, then on admissions, each oldest first. While any sequence decodes, prompts get at most
+ * max_mixed_rows of it.
  *
  * Out of pages, the newest sequence is preempted and later recomputed. The oldest never is, and any
  * one sequence fits the pool, so there is always progress. A step may be planned before earlier
- * ones are committed; pages and slots stay held while any names them. */
+ * ones are committed; pages and slots stay held while any names them. A step that guesses needs
+ * the tokens before it and decides those after it, so it is in flight alone.
+ *
+ * Steps run in order, so a full page may be shared from the step after the one that computes it. */
 #ifndef GANNET_ENGINE_SCHEDULER_H
 #define GANNET_ENGINE_SCHEDULER_H
 
 #include <stddef.h>
 
-#include "engine/step.h"
+#include "engine/guess.h"
 
 struct scheduler_counts {
     int n_waiting;
     int n_running; /* those that hold a slot */
     int n_pages_held;
+    int n_pages_cached;
+    int n_pages_free;
     uint64_t n_preemptions;
+    uint64_t n_steps;
+    uint64_t n_guesses;
+    uint64_t n_guesses_kept;
+};
+
+/* Zeroed, both are off. */
+struct scheduler_options {
+    bool caches_prefixes;
+    struct guesser guesser;
 };
 
 struct scheduler;
 
 /* The pool holds at least max_context tokens. */
-struct scheduler *scheduler_new(const struct step_limits *limits, int n_pages);
+struct scheduler *scheduler_new(const struct step_limits *limits, int n_pages,
+                                struct scheduler_options options);
 /* Drops what is left without events; the device must be done with the steps in flight. */
 void scheduler_free(struct scheduler *scheduler);
 

@@ -49,12 +49,16 @@ struct sequence *sequence_new(const struct request *request) {
         memory_copy(request->biases, request->n_biases, sizeof(struct token_bias));
     sequence->request.stop_tokens =
         memory_copy(request->stop_tokens, request->n_stop_tokens, sizeof(int32_t));
+    if (request->cache_salt != NULL) {
+        sequence->request.cache_salt = memory_format("%s", request->cache_salt);
+    }
     if (request->min_tokens > 0) {
         merge_early_biases(sequence);
     }
     if (request->grammar != NULL) {
         sequence->guide = guide_new(request->grammar);
     }
+    sequence->guess = guess_record_new();
     sequence->slot = NO_SLOT;
     sequence->next_logit = request->score_prompt ? 0 : request->n_prompt - 1;
     return sequence;
@@ -63,6 +67,7 @@ struct sequence *sequence_new(const struct request *request) {
 void sequence_free(struct sequence *sequence) {
     REQUIRE(sequence->table.n_pages == 0);
     guide_free(sequence->guide);
+    free((void *)sequence->request.cache_salt);
     free(sequence->early_biases);
     free((void *)sequence->request.stop_tokens);
     free((void *)sequence->request.biases);
@@ -81,6 +86,14 @@ int sequence_count_pending(const struct sequence *sequence) {
     return sequence->is_unsettled ? 0 : n_available - sequence->n_planned;
 }
 
+int sequence_count_guessable(const struct sequence *sequence) {
+    const struct request *request = &sequence->request;
+    int n_generated = sequence->n_tokens - request->n_prompt;
+    /* A span's draws share their biases, which change at min_tokens. */
+    int end = n_generated < request->min_tokens ? request->min_tokens : request->max_tokens;
+    return n_generated > 0 ? MIN(end, request->max_tokens) - n_generated - 1 : 0;
+}
+
 const struct token_bias *sequence_biases(const struct sequence *sequence, int position,
                                          int *n_biases) {
     const struct request *request = &sequence->request;
@@ -93,14 +106,22 @@ const struct token_bias *sequence_biases(const struct sequence *sequence, int po
     return request->biases;
 }
 
-void sequence_fill_mask(struct sequence *sequence, double deadline_seconds, uint32_t *mask,
-                        int n_words) {
+void sequence_fill_masks(struct sequence *sequence, int n_guesses, double deadline_seconds,
+                         uint32_t *masks, int n_words) {
     struct guide *guide = sequence->guide;
-    if (sequence->has_ended ||
-        !guide_fill_mask(guide, &sequence->request, deadline_seconds, mask, n_words)) {
-        sequence->is_unsettled = !guide->has_failed;
-        memset(mask, 0, n_words * sizeof(*mask));
+    const struct request *request = &sequence->request;
+    if (!sequence->has_ended && guide_fill_mask(guide, request, deadline_seconds, masks, n_words)) {
+        guide_fill_guess_masks(guide, request, sequence->tokens + sequence->n_tokens, n_guesses,
+                               deadline_seconds, masks + n_words, n_words);
+    } else {
+        sequence->is_unsettled = true;
+        memset(masks, 0, sizeof(*masks) * (1 + n_guesses) * n_words);
     }
+}
+
+bool sequence_has_late_mask(const struct sequence *sequence) {
+    const struct guide *guide = sequence->guide;
+    return guide != NULL && guide->progress.is_paused && !guide->has_failed;
 }
 
 static enum finish append_token(struct sequence *sequence, int32_t token) {

@@ -5,6 +5,7 @@
 
 #include <sys/queue.h>
 
+#include "engine/guess.h"
 #include "engine/guide.h"
 #include "engine/request.h"
 #include "kvcache/pages.h"
@@ -19,12 +20,13 @@ enum sequence_state {
 
 struct sequence {
     struct request request;
-    int32_t *tokens; /* the prompt, then each token as it is committed */
+    int32_t *tokens; /* the prompt, each token as it is committed, and then any guesses */
     int n_tokens;
     /* The request's biases with its stop tokens banned, for draws before min_tokens. */
     struct token_bias *early_biases;
     int n_early_biases;
     struct guide *guide; /* under a grammar */
+    struct guess_record guess;
 
     enum sequence_state state;
     bool has_ended; /* its last event is out, so results still in flight are dropped */
@@ -37,8 +39,10 @@ struct sequence {
     /* Every position from here on wants logits, and none before it. Preemption resets n_planned
      * and not this, so recomputing repeats no result. */
     int next_logit;
-    /* Its last row in flight will draw nothing, as its mask was late. It is planned again once that
-     * row has been committed. */
+    bool was_admitted;
+    int n_cached; /* prompt tokens that its first admission found computed */
+    /* Its rows in flight may not all count, as they hold guesses or their mask was late. It is
+     * planned again once they have been committed. */
     bool is_unsettled;
 };
 
@@ -50,13 +54,17 @@ void sequence_free(struct sequence *sequence);
 int sequence_count_positions(const struct sequence *sequence);
 /* How many rows could be planned now, counting a token whose draw is in flight. */
 int sequence_count_pending(const struct sequence *sequence);
+/* How many guesses may follow the committed tokens. */
+int sequence_count_guessable(const struct sequence *sequence);
 /* The biases for the draw that follows `position`. */
 const struct token_bias *sequence_biases(const struct sequence *sequence, int position,
                                          int *n_biases);
-/* Writes the mask for the draw that follows the committed tokens. If the deadline cuts that short,
- * the mask allows nothing and the sequence is unsettled. */
-void sequence_fill_mask(struct sequence *sequence, double deadline_seconds, uint32_t *mask,
-                        int n_words);
+/* Writes the masks for the draws that follow the committed tokens and each guess. A mask that the
+ * deadline cuts short allows nothing, and leaves the sequence unsettled. */
+void sequence_fill_masks(struct sequence *sequence, int n_guesses, double deadline_seconds,
+                         uint32_t *masks, int n_words);
+/* Whether the mask for the draw after the committed tokens was cut short. */
+bool sequence_has_late_mask(const struct sequence *sequence);
 /* Takes the result for the logits at `position`, and returns the event that it amounts to. */
 struct event sequence_accept(struct sequence *sequence, int position,
                              const struct sample_result *result);

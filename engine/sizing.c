@@ -27,6 +27,16 @@ static const double DEFAULT_GPU_FRACTION = 0.9;
 static const double GPU_SLACK_BYTES = 512 << 20;
 static const double HOST_POOL_BYTES = 4.0 * (1 << 30);
 
+static const double DRAFT_POOL_SHARE = 0.05;
+
+/* Measured on an H100 and on two cores. A GPU's draft pays for its launches as well as its bytes.
+ */
+static const struct guesser GPU_GUESS_COSTS = {
+    .row_cost = 0.01F, .step_cost = 0.15F, .draft_cost = 0.08F};
+static const struct guesser HOST_GUESS_COSTS = {.row_cost = 0.25F};
+/* A draft model that was asked for is used, however large it is. */
+static const double MOST_DRAFT_COST = 0.3;
+
 static struct device *open_gpu(const struct model *model, const struct engine_options *options,
                                int n_threads, bool *gpu_present, struct error *error) {
     enum dtype type = options->has_dtype ? options->dtype : model->stored_type;
@@ -110,10 +120,13 @@ static size_t gpu_weight_bytes(const struct model *model) {
     return model->weight_bytes / dtype_bytes(model->stored_type) * GPU_ITEM_BYTES;
 }
 
+static size_t kv_token_bytes(const struct model *model, size_t item_bytes) {
+    return (size_t)model->n_blocks * 2 * model->heads.n_kv * model->heads.size * item_bytes;
+}
+
 void sizing_bound_context(const struct model *model, const struct engine_options *options,
                           size_t free_bytes, struct step_limits *limits) {
-    size_t token_bytes =
-        (size_t)model->n_blocks * 2 * model->heads.n_kv * model->heads.size * GPU_ITEM_BYTES;
+    size_t token_bytes = kv_token_bytes(model, GPU_ITEM_BYTES);
     size_t n_tokens = (free_bytes - MIN(gpu_weight_bytes(model), free_bytes)) / token_bytes;
     if (options->max_context == 0) {
         limits->max_context = (int)MIN((size_t)limits->max_context, MAX(n_tokens, PAGE_TOKENS));
@@ -203,4 +216,33 @@ int sizing_choose_pool(const struct engine_options *options, bool is_host,
     }
     limits->max_context = (int)MIN(limits->max_context, n_tokens);
     return n_pages;
+}
+
+struct engine_options sizing_draft_options(const struct model *draft, struct device *device,
+                                           const struct engine_options *options) {
+    size_t free_bytes;
+    size_t total_bytes;
+    device->calls->memory(device, &free_bytes, &total_bytes);
+    double n_bytes =
+        DRAFT_POOL_SHARE * (double)(device->is_host ? system_memory_bytes() : total_bytes);
+    double n_fitting = n_bytes / (double)kv_token_bytes(draft, dtype_bytes(device->kv_type));
+    double n_usable = (double)GUESS_MAX_RUNNING * draft->max_context;
+    return (struct engine_options){
+        .max_batch = GUESS_MAX_RUNNING,
+        .kv_tokens =
+            options->kv_tokens > 0 ? options->kv_tokens : (int64_t)MAX(MIN(n_fitting, n_usable), 1),
+        .caches_prefixes = options->caches_prefixes,
+    };
+}
+
+struct guesser sizing_price_guesses(const struct model *model, const struct model *draft,
+                                    bool is_host) {
+    struct guesser costs = is_host ? HOST_GUESS_COSTS : GPU_GUESS_COSTS;
+    if (draft == NULL) {
+        costs.draft_cost = 0;
+    } else {
+        double share = (double)draft->weight_bytes / (double)MAX(model->weight_bytes, 1);
+        costs.draft_cost = (float)MIN(costs.draft_cost + share, MOST_DRAFT_COST);
+    }
+    return costs;
 }

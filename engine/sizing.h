@@ -4,6 +4,7 @@
 #define GANNET_ENGINE_SIZING_H
 
 #include "engine/engine.h"
+#include "engine/guess.h"
 #include "engine/model/model.h"
 #include "engine/step.h"
 #include "kernels/device.h"
@@ -35,5 +36,12 @@ bool sizing_check_weights(const struct model *model, struct device *device, stru
 int sizing_choose_pool(const struct engine_options *options, bool is_host,
                        struct memory_account memory, size_t page_bytes, struct step_limits *limits,
                        struct error *error);
+
+/* The options for a draft model's core, beside a model that has `options`. */
+struct engine_options sizing_draft_options(const struct model *draft, struct device *device,
+                                           const struct engine_options *options);
+/* A guesser's costs, and nothing else of it. `draft` is optional. */
+struct guesser sizing_price_guesses(const struct model *model, const struct model *draft,
+                                    bool is_host);
 
 #endif

@@ -1,5 +1,6 @@
 /* One step of the model, as flat data. There is no prefill mode or decode mode: decoding is a span
- * of one token, and a prompt chunk is a longer span. */
+ * of one token, a prompt chunk is a longer span, and so is a token with the guesses that follow it.
+ */
 #ifndef GANNET_ENGINE_STEP_H
 #define GANNET_ENGINE_STEP_H
 
@@ -26,11 +27,15 @@ struct step_span {
     /* This many rows at the span's end want logits. A row before the prompt's last scores the next
      * prompt token; any other draws one. */
     int n_logit_rows;
+    int n_guesses; /* its last rows; the draw before each one checks it */
+    /* This many tokens from position 0 came from the prefix cache, and the device's history needs
+     * them for penalties. A step has at most max_context of them. */
+    int n_recalled;
     const int32_t *tokens; /* [n_rows], or NULL for one token that only the device has seen */
     const int32_t *pages;  /* from position 0 to the span's end */
-    const struct token_bias *biases; /* for the row that draws */
+    const struct token_bias *biases; /* for the rows that draw */
     int n_biases;
-    bool is_masked; /* the row that draws */
+    bool is_masked; /* the rows that draw */
 };
 
 struct step {

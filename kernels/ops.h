@@ -113,7 +113,8 @@ struct row {
     int32_t page; /* the page that holds this position */
 };
 
-/* No span reads a page that another span of its batch writes in `qkv`.
+/* Of what other spans of its batch write in `qkv`, a span reads only the MAX_GUESSES positions
+ * before its own.
  *
  * The counts here are fixed in a recording, while the arrays' contents are read at each replay. */
 struct batch {
@@ -192,6 +193,9 @@ struct sample_filter {
     int32_t mask; /* which of the batch's, or NO_MASK */
     /* 0 is off. A token stays if those whose surprise lies nearer the entropy hold less. */
     float typical_p;
+    /* The history already has a guess at position + 1, which later rows read: the draw leaves it.
+     */
+    bool checks_guess;
 };
 
 /* Logprobs are the log-softmax of the raw logits. */

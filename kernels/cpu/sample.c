@@ -234,12 +234,15 @@ static void apply_mask(const struct draw *draw, const uint32_t *mask) {
     }
 }
 
+static struct sample_filter filter_of(const struct sample_batch *batch, int index) {
+    return batch->filters != NULL ? batch->filters[index] : (struct sample_filter){.mask = NO_MASK};
+}
+
 static int32_t choose(struct draw *draw, const struct sample_batch *batch, int index,
                       const float *logits) {
     const struct sample_row *row = &batch->rows[index];
     const struct sampling *sampling = &row->sampling;
-    struct sample_filter filter =
-        batch->filters != NULL ? batch->filters[index] : (struct sample_filter){NO_MASK, 0};
+    struct sample_filter filter = filter_of(batch, index);
     memcpy(draw->values, logits, draw->vocabulary * sizeof *logits);
     apply_penalties(draw, row, batch->history.tokens + (size_t)row->slot * batch->history.stride);
     if (filter.mask != NO_MASK) {
@@ -293,7 +296,7 @@ static void sample_row(const void *context, int index, int thread) {
     for (int i = 0; i < row->sampling.n_top_logprobs; i++) {
         result->top[i].logprob = result->top[i].logprob - peak - log_total;
     }
-    if (is_drawn) {
+    if (is_drawn && !filter_of(job->batch, index).checks_guess) {
         const struct history *history = &job->batch->history;
         REQUIRE(row->position + 1 < history->stride);
         history->tokens[(size_t)row->slot * history->stride + row->position + 1] =

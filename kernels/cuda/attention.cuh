@@ -54,7 +54,8 @@ struct attention_problem {
     struct attention_mask mask;
     void *out;
     /* True if, since the plan, neither the page tables nor any pages but those of the batch's rows
-     * have been written. The others may then be read while earlier kernels still run. */
+     * have been written, as ops.h bounds them. The others may then be read while earlier kernels
+     * still run. */
     bool has_settled_pages;
 };
 

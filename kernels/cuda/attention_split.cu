@@ -80,7 +80,7 @@ template <class T, int D> struct page_ring {
         read_pages(0);
 #pragma unroll 1
         for (int load = 0; load < N_STAGES<D> - 1; load++) {
-            if (w.first_key + (page_of(load) + 1) * PAGE_TOKENS > w.position) {
+            if (w.first_key + (page_of(load) + 1) * PAGE_TOKENS > w.position - MAX_GUESSES) {
                 await_previous_kernel();
             }
             fetch(load);

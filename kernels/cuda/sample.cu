@@ -240,8 +240,8 @@ static __global__ void __launch_bounds__(N_THREADS, 2)
     team::sync(); /* no block writes to another that has yet to start */
     take_turn();
     const sample_row row = p.batch.rows[blockIdx.y];
-    const sample_filter filter =
-        p.batch.filters != nullptr ? p.batch.filters[blockIdx.y] : sample_filter{NO_MASK, 0.0F};
+    const sample_filter filter = p.batch.filters != nullptr ? p.batch.filters[blockIdx.y]
+                                                            : sample_filter{NO_MASK, 0.0F, false};
     const uint32_t *mask =
         filter.mask != NO_MASK ? p.batch.masks + (size_t)filter.mask * n_mask_words : nullptr;
     const float *logits = p.logits + (size_t)blockIdx.y * stride;
@@ -270,7 +270,7 @@ static __global__ void __launch_bounds__(N_THREADS, 2)
     if (threadIdx.x == 0 && team::rank() == 0) {
         result.chosen =
             is_sound ? logprob_of({logits[token], token}, all.raw) : token_logprob{NO_TOKEN, 0.0F};
-        if (is_drawn) {
+        if (is_drawn && !filter.checks_guess) {
             const struct history &history = p.batch.history;
             history.tokens[(size_t)row.slot * history.stride + row.position + 1] = (int32_t)token;
         }

@@ -60,18 +60,18 @@ void trial_deliver(struct trial *trials, const struct event *events, size_t n_ev
 
 void trial_advance(struct trial *trials, struct core *core) {
     struct error error;
-    if (!runner_advance(core->runner, core->scheduler, &error)) {
+    if (!core_advance(core, &error)) {
         ck_abort_msg("%s", error.message);
     }
     size_t n_events;
-    const struct event *events = scheduler_take_events(core->scheduler, &n_events);
+    const struct event *events = core_take_events(core, &n_events);
     trial_deliver(trials, events, n_events);
 }
 
 struct core *trial_open_core(struct model *model, struct device *device,
                              struct engine_options options) {
     struct error error;
-    struct core *core = core_open(model, device, &options, &error);
+    struct core *core = core_open(model, device, NULL, &options, &error);
     ck_assert_msg(core != NULL, "%s", error.message);
     return core;
 }
@@ -84,7 +84,7 @@ void trial_close_core(struct core *core) {
 
 void trial_run(struct trial *trials, struct core *core, int first, int count) {
     for (int i = first; i < first + count; i++) {
-        scheduler_add(core->scheduler, sequence_new(&trials[i].request));
+        core_add(core, sequence_new(&trials[i].request));
     }
     while (core_is_busy(core)) {
         trial_advance(trials, core);

@@ -239,7 +239,8 @@ static void add_extra(struct world *world, struct sample_row *row, enum extra ex
 
 static void add_filter(struct world *world, int index, enum extra extra) {
     int mask = extra >= EXTRA_MASK ? world->rows[index].slot : NO_MASK;
-    world->filters[index] = (struct sample_filter){mask, extra == EXTRA_TYPICAL ? TYPICAL_P : 0};
+    world->filters[index] =
+        (struct sample_filter){mask, extra == EXTRA_TYPICAL ? TYPICAL_P : 0, index % 3 == 2};
     for (int i = 0; mask != NO_MASK && i < mask_words(world->vocabulary); i++) {
         mask_of(world, index)[i] = extra == EXTRA_EMPTY_MASK ? 0 : random_key(index, i);
     }
@@ -328,7 +329,7 @@ static void judge_side_effects(const struct world *world, const struct launch *l
     for (int i = 0; i < launch->batch.n_rows; i++) {
         const struct sample_row *row = &world->rows[first + i];
         int32_t token = launch->results[i].chosen.token;
-        if (row->scored_token == NO_TOKEN) {
+        if (row->scored_token == NO_TOKEN && !world->filters[first + i].checks_guess) {
             wanted[row->slot * HISTORY_STRIDE + row->position + 1] = token == NO_TOKEN ? 0 : token;
         }
     }

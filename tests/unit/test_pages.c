@@ -4,7 +4,7 @@
 START_TEST(reserves_all_or_nothing) {
     struct page_pool pool;
     struct page_table table = {0};
-    page_pool_init(&pool, 40);
+    page_pool_init(&pool, 40, 4);
     ck_assert(page_table_reserve(&table, &pool, 3));
     ck_assert(page_table_reserve(&table, &pool, 2));
     ck_assert(!page_table_reserve(&table, &pool, 41));
@@ -24,7 +24,7 @@ END_TEST
 START_TEST(reuses_freed_pages_before_untouched_ones) {
     struct page_pool pool;
     struct page_table tables[3] = {0};
-    page_pool_init(&pool, 100);
+    page_pool_init(&pool, 100, 4);
     ck_assert(page_table_reserve(&tables[0], &pool, 2));
     ck_assert(page_table_reserve(&tables[1], &pool, 2));
     page_table_release(&tables[0], &pool);

@@ -21,7 +21,7 @@ static int n_committed;
 
 static void open_with_mixed_rows(int n_pages, int n_rows) {
     struct step_limits limits = {2 * PAGE_TOKENS, MAX_SPANS, MAX_ROWS, MAX_LOGIT_ROWS, n_rows};
-    scheduler = scheduler_new(&limits, n_pages);
+    scheduler = scheduler_new(&limits, n_pages, (struct scheduler_options){0});
     steps[0].spans = spans[0];
     steps[1].spans = spans[1];
     n_planned = n_committed = 0;

@@ -1,0 +1,80 @@
+#include "engine/loaded.h"
+
+#include <inttypes.h>
+
+#include "base/log.h"
+#include "base/system.h"
+#include "engine/sizing.h"
+
+static const double MIB = 1 << 20;
+
+static bool open_parts(struct loaded *loaded, const char *folder,
+                       const struct engine_options *options, struct error *error) {
+    loaded->model = model_open(folder, error);
+    loaded->device =
+        loaded->model != NULL ? sizing_open_device(loaded->model, options, error) : NULL;
+    return loaded->device != NULL;
+}
+
+static bool open_core(struct loaded *loaded, struct core *draft,
+                      const struct engine_options *options, struct error *error) {
+    loaded->core = core_open(loaded->model, loaded->device, draft, options, error);
+    if (loaded->core != NULL && !loaded->device->is_host) {
+        model_release_files(loaded->model);
+    }
+    return loaded->core != NULL;
+}
+
+static void log_model(const char *role, const struct model *model, double start_seconds) {
+    log_info("%s: %s, %d blocks, %.0f MiB of %s weights, loaded in %.2f s", role,
+             model->architecture, model->n_blocks, model->weight_bytes / MIB,
+             dtype_name(model->stored_type), system_seconds() - start_seconds);
+}
+
+static void log_sizes(const struct core *core) {
+    const struct forward *forward = &core->forward;
+    log_info(
+        "KV cache: %" PRId64 " tokens in %s (%.0f MiB%s); context %d, batch %d, %d tokens a step, "
+        "%d for prompts beside decoding",
+        (int64_t)forward->n_pages * PAGE_TOKENS, dtype_name(forward->device->kv_type),
+        forward_page_bytes(forward) * forward->n_pages / MIB,
+        forward->device->is_host ? " at most, taken as it is used" : "", core->limits.max_context,
+        core->limits.max_spans, core->limits.max_rows, core->limits.max_mixed_rows);
+}
+
+bool loaded_open(struct loaded *loaded, const char *folder, struct core *draft,
+                 const struct engine_options *options, struct error *error) {
+    double start_seconds = system_seconds();
+    if (!open_parts(loaded, folder, options, error) || !open_core(loaded, draft, options, error)) {
+        return false;
+    }
+    log_model("model", loaded->model, start_seconds);
+    log_sizes(loaded->core);
+    return true;
+}
+
+bool loaded_open_draft(struct loaded *loaded, const struct engine_options *options,
+                       struct error *error) {
+    double start_seconds = system_seconds();
+    if (!open_parts(loaded, options->draft_folder, options, error)) {
+        return error_prefix(error, "--draft-model");
+    }
+    struct engine_options own = sizing_draft_options(loaded->model, loaded->device, options);
+    if (!open_core(loaded, NULL, &own, error)) {
+        return error_prefix(error, "--draft-model");
+    }
+    log_model("draft model", loaded->model, start_seconds);
+    return true;
+}
+
+void loaded_close(struct loaded *loaded) {
+    if (loaded->core != NULL) {
+        core_close(loaded->core);
+    }
+    if (loaded->device != NULL) {
+        loaded->device->calls->close(loaded->device);
+    }
+    if (loaded->model != NULL) {
+        model_close(loaded->model);
+    }
+}
