@@ -2,12 +2,12 @@
 
 import os
 import random
-import signal
 from contextlib import closing
 
 import pytest
 
 import checkpoints
+import promise
 from harness import Server, run_gannet, strict_json, wait_until
 
 CONTEXT = 4096
@@ -39,18 +39,16 @@ REQUESTS = [
 
 
 def answer(server, request):
-    return server.generate(request["inputs"], **request["parameters"])
+    return server.generate(request["inputs"], **request["parameters"])["details"]
 
 
 def answer_together(server, requests):
-    """The server is paused while the requests are sent, so that they overlap however fast it is."""
-    server.process.send_signal(signal.SIGSTOP)
-    connections = [server.send("POST", "/generate", request) for request in requests]
-    server.process.send_signal(signal.SIGCONT)
+    with promise.paused(server):
+        connections = [server.send("POST", "/generate", request) for request in requests]
     replies = []
     for connection in connections:
         with closing(connection):
-            replies.append(strict_json(connection.getresponse().read()))
+            replies.append(strict_json(connection.getresponse().read())["details"])
     return replies
 
 
@@ -60,47 +58,43 @@ def serve(model, *flags, **options):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    case = checkpoints.Case(checkpoints.decoder("qwen2", max_position_embeddings=CONTEXT))
+    case = checkpoints.Case(checkpoints.decoder("qwen2", 2, 1, max_position_embeddings=CONTEXT))
     return checkpoints.build(case, tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture(scope="module")
 def solo(model):
-    with serve(model, "--threads", 1) as server:
+    with serve(model, "--threads", 1, *promise.PLAIN) as server:
         return [answer(server, request) for request in REQUESTS]
 
 
+def test_a_thousand_copies_give_one_answer(model, tmp_path):
+    promise.run(lambda *words: serve(*words, "--threads", 1), model, tmp_path)
+
+
 def test_a_neighbours_penalty_stays_its_own(model, solo):
-    assert solo[0]["details"]["tokens"] != solo[1]["details"]["tokens"]
+    assert solo[0]["tokens"] != solo[1]["tokens"]
     with serve(model) as server:
         assert answer_together(server, REQUESTS[:2]) == solo[:2]
 
 
 def test_min_tokens_outweighs_a_bias_toward_the_stop_token(solo):
-    ids = [token["id"] for token in solo[6]["details"]["tokens"]]
+    ids = [token["id"] for token in solo[6]["tokens"]]
     assert ids.index(5) == len(ids) - 1 == 90
 
 
 @pytest.mark.parametrize("step_tokens", [1, 7, 64, 1000])
 def test_same_bits_in_a_batch_with_any_chunk_size(model, solo, step_tokens):
-    with serve(model, "--max-step-tokens", step_tokens) as server:
+    with serve(model, "--max-step-tokens", step_tokens, "--no-prefix-cache") as server:
         assert answer_together(server, REQUESTS) == solo
 
 
-def test_same_bits_after_preemption(model, solo):
-    with serve(model, "--kv-tokens", 512, "--max-step-tokens", 16) as server:
+@pytest.mark.parametrize("flags", [[], promise.PLAIN], ids=["default", "plain"])
+def test_same_bits_after_preemption(model, solo, flags):
+    with serve(model, "--kv-tokens", 512, "--max-step-tokens", 16, *flags) as server:
         assert answer_together(server, REQUESTS * 2) == solo * 2
         assert server.health()["preemptions"] > 0
         server.wait_for_idle()
-
-
-def test_scoring_an_answer_as_a_prompt_gives_its_logprobs(model, solo):
-    generated = solo[2]["details"]["tokens"]
-    prompt = REQUESTS[2]["inputs"] + [token["id"] for token in generated]
-    with serve(model) as server:
-        reply = server.generate(prompt, max_new_tokens=1, decoder_input_details=True)
-    scored = reply["details"]["prefill"][-len(generated) :]
-    assert [token["logprob"] for token in scored] == [token["logprob"] for token in generated]
 
 
 def test_cancel_in_prefill_leaves_no_trace(model, solo):
@@ -119,7 +113,7 @@ def test_a_pool_of_one_page_refuses_what_never_fits_and_serves_the_rest(model, s
     with serve(model, "--kv-tokens", 64) as server:
         assert server.post("/generate", make_request(100, max_new_tokens=1))[0] == 422
         for reply in answer_together(server, [make_request(20, max_new_tokens=44)] * 3):
-            assert reply["details"]["tokens"] == solo[0]["details"]["tokens"][:44]
+            assert reply["tokens"] == solo[0]["tokens"][:44]
 
 
 @pytest.mark.parametrize(

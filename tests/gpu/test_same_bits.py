@@ -9,8 +9,9 @@ from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 import torch
-from target import SHAPES, SMALL_SHAPE, at_once, serve, vocabulary_of
+from target import DEVICE, SHAPES, SMALL_SHAPE, at_once, serve, vocabulary_of
 
+import promise
 import reference
 from harness import wait_until
 
@@ -21,12 +22,14 @@ N_TOKENS = 16
 PROMPT_LENGTHS = [250, 1018, 4090]
 BATCH_SIZES = [4, 9, 32, 100, 256]
 STEP_TOKENS = [61, 8192]
-SAMPLINGS = [
-    {},
-    {"temperature": 0.7, "top_p": 0.9},
-    {"temperature": 1.3, "top_k": 40, "repetition_penalty": 1.2},
-    {"do_sample": True, "min_p": 0.02, "frequency_penalty": 0.5},
-]
+
+
+def skip_if_too_large(shape):
+    if (
+        shape in LARGE_SHAPES
+        and torch.cuda.get_device_properties().total_memory < LARGE_SHAPE_BYTES
+    ):
+        pytest.skip("this shape needs a card of 48 GB")
 
 
 def decode(server, prompt):
@@ -109,16 +112,13 @@ def score(server, answers):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_alone_in_batches_and_as_a_prompt(shape, shape_folder, report):
-    if (
-        shape in LARGE_SHAPES
-        and torch.cuda.get_device_properties().total_memory < LARGE_SHAPE_BYTES
-    ):
-        pytest.skip("this shape needs a card of 48 GB")
+    skip_if_too_large(shape)
     folder = shape_folder(shape)
     vocabulary = vocabulary_of(folder)
     prompts = [reference.random_prompt(length, vocabulary) for length in PROMPT_LENGTHS]
     flags = ["--kv-tokens", 196608, "--max-batch", max(BATCH_SIZES), "--max-step-tokens", 2048]
-    with serve(folder, *flags) as server:
+    # With the cache on, only the first run would compute the prompts.
+    with serve(folder, *flags, "--no-prefix-cache") as server:
         alone = [decode(server, prompt) for prompt in prompts]
         scores = {"steps of 2048": score(server, alone)}
         batched = dict(decode_in_batches(server, prompts, vocabulary))
@@ -148,27 +148,7 @@ def test_alone_in_batches_and_as_a_prompt(shape, shape_folder, report):
         pytest.fail("\n".join(failures), pytrace=False)
 
 
-@pytest.mark.parametrize("is_starved", [True, False], ids=["preempted", "under-load"])
-def test_greedy_and_seeded_requests_give_their_solo_answers(is_starved, shape_folder, report):
-    folder = shape_folder(SMALL_SHAPE)
-    vocabulary = vocabulary_of(folder)
-    seeds = range(8)
-    with serve(folder, "--kv-tokens", 512 if is_starved else 131072, "--max-batch", 64) as server:
-
-        def ask(seed):
-            prompt = reference.random_prompt(30 + 4 * seed, vocabulary)
-            return reference.trace(
-                server, prompt, 160, seed=seed, **SAMPLINGS[seed % len(SAMPLINGS)]
-            )
-
-        alone = [ask(seed) for seed in seeds]
-        with decoding(server, 0 if is_starved else 50, vocabulary), prompting(server, vocabulary):
-            together = at_once(ask, seeds)
-        server.wait_for_idle()
-        n_preemptions = server.health()["preemptions"]
-
-    report(f"{n_preemptions} preemptions")
-    assert n_preemptions > 0 or not is_starved
-    for solo, loaded in zip(alone, together, strict=True):
-        assert first_difference(solo.prompt_logprobs, loaded.prompt_logprobs) is None
-        assert first_difference(rows(solo), rows(loaded)) is None
+@pytest.mark.parametrize("shape", [SMALL_SHAPE] + ["qwen2.5-7b"] * (DEVICE == "cuda"))
+def test_a_thousand_copies_give_one_answer(shape, shape_folder, tmp_path, report):
+    skip_if_too_large(shape)
+    report(promise.run(serve, shape_folder(shape), tmp_path))
