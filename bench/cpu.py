@@ -184,7 +184,14 @@ def measure_cpu(settings: Settings) -> Cases:
     if not settings.llama_cpp:
         yield "llama.cpp", {"skipped": "--llama-cpp names no folder"}
     memory = Memory()
-    flags = ["--device", "cpu", "--threads", str(THREADS), *settings.server_flags]
+    flags = [
+        "--device",
+        "cpu",
+        "--threads",
+        str(THREADS),
+        "--no-speculation",
+        *settings.server_flags,
+    ]
     for model in settings.cpu_models:
         folder = find_model(model)
         with serve(folder, flags) as server:

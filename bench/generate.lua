@@ -15,7 +15,8 @@ local most_words, most_tokens
 
 function setup(thread)
   table.insert(threads, thread)
-  thread:set("seed", #threads)
+  -- A second run with the same prompts would find them in the prefix cache.
+  thread:set("seed", os.time() % 1000000 * 1000 + #threads)
 end
 
 function init(arguments)

@@ -32,7 +32,8 @@ def describe_processor() -> str:
 
 def measure_schedule(_: Settings) -> Cases:
     for result in map(json.loads, run_program(BUILD / "bench/schedule").splitlines()):
-        yield f"{result['running']} running, {result['waiting']} waiting", result
+        name = f"{result['running']} running, {result['waiting']} waiting"
+        yield name if result["cached_pages"] else f"{name}, no cache", result
 
 
 @contextmanager
@@ -65,7 +66,7 @@ def hold_streams(server: Server, count: int) -> Result:
             with stream.makefile("rb") as lines:
                 if not any(b'"token":' in line for line in lines):
                     raise BenchError("a stream ended without a token")
-        running = json.loads(server.request("/health"))["running"]
+        running = server.health()["running"]
         if running < count:
             raise BenchError(f"only {running} of {count} streams were open at once")
         return {"streams": running, "host_bytes": server.host_bytes()}

@@ -28,7 +28,7 @@ static const char USAGE[] =
     "  --text             prompts are random words instead, about one a token\n"
     "  --temperature T    default 1; the choice is greedy unless this or --top-p is not 1\n"
     "  --top-p P          default 1\n"
-    "  --seed N           default 0\n"
+    "  --seed N           default 0; change it between runs, or the prompts hit a prefix cache\n"
     "  --timeout-s S      requests unfinished by then fail; default 600\n";
 
 static const struct option FLAGS[] = {

@@ -78,7 +78,9 @@ def measure_neighbours(settings: Settings) -> Cases:
         for file in checkpoint(settings.shape_name).iterdir():
             source = vocabulary_folder(settings) / file.name
             (folder / file.name).symlink_to((source if source.exists() else file).resolve())
-        with serve(folder, ["--device", DEVICE, *settings.server_flags]) as server:
+        with serve(
+            folder, ["--device", DEVICE, "--no-speculation", *settings.server_flags]
+        ) as server:
             for count in NEIGHBOURS:
                 compare(server, settings, count)  # has the graphs recorded
                 yield f"{count} neighbours", compare(server, settings, count)

@@ -12,7 +12,18 @@ from pathlib import Path
 
 import torch
 
-from bench import cpu, grammar, host, neighbours, serving, steady, tables
+from bench import (
+    acceptance,
+    cpu,
+    grammar,
+    host,
+    neighbours,
+    prefix,
+    serving,
+    speculation,
+    steady,
+    tables,
+)
 from bench.baseline import seconds_per_call
 from bench.charts import draw_charts
 from bench.rows import H100_BASELINES, select_rows
@@ -24,6 +35,8 @@ PARTS: dict[str, Callable[[Settings], Cases]] = {
     "rows": steady.measure_rows,
     "sampling": steady.measure_sampling,
     "neighbours": neighbours.measure_neighbours,
+    "prefix": prefix.measure_prefix,
+    "speculation": speculation.measure_speculation,
     "serving": serving.measure_serving,
     "curve": serving.measure_curve,
     "growth": serving.measure_growth,
@@ -33,8 +46,9 @@ PARTS: dict[str, Callable[[Settings], Cases]] = {
     "grammar": grammar.measure_grammar,
     "http": host.measure_http,
     "cpu": cpu.measure_cpu,
+    "acceptance": acceptance.measure_acceptance,
 }
-HOST_PARTS = ["schedule", "grammar", "http", "cpu"]
+HOST_PARTS = ["schedule", "grammar", "http", "cpu", "acceptance"]
 
 
 def measure_bandwidth() -> float:
@@ -76,6 +90,13 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="MODEL",
         help="shapes or Hub ids for the cpu part (default: %(default)s)",
     )
+    add(
+        "--trained-models",
+        nargs="+",
+        default=acceptance.MODELS,
+        metavar="MODEL[+DRAFT]",
+        help="Hub ids for the acceptance part (default: %(default)s)",
+    )
     return parser
 
 
@@ -83,7 +104,7 @@ def parse_options() -> argparse.Namespace:
     parser = make_parser()
     options = parser.parse_args()
     if not options.parts:
-        gpu_parts = [part for part in PARTS if part != "cpu"]
+        gpu_parts = [part for part in PARTS if part not in ("cpu", "acceptance")]
         options.parts = ["rows"] if options.rows else gpu_parts if DEVICE == "cuda" else HOST_PARTS
     try:
         options.rows = select_rows(options.rows or list(H100_BASELINES))
@@ -117,6 +138,7 @@ def main() -> int:
         is_trial=options.trial,
         llama_cpp=options.llama_cpp,
         cpu_models=options.cpu_models,
+        trained_models=options.trained_models,
         read_bytes_per_s=measure_bandwidth(),
     )
     torch.cuda.empty_cache()

@@ -1,6 +1,6 @@
 /* Times the host's share of a step: planning, packing and committing a full batch of decoding
- * sequences, one step ahead as on a GPU, with queues of several lengths behind it. Prints a line of
- * JSON for each queue. */
+ * sequences, one step ahead as on a GPU, with queues of several lengths behind it. The prefix cache
+ * starts full, so that each new page evicts one. Prints a line of JSON for each case. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -32,6 +32,7 @@ struct rig {
     struct step_span spans[DEPTH][N_SEQUENCES];
     struct step steps[DEPTH];
     int n_planned;
+    int n_requests;
     char *block;
     struct sample_result results[N_SEQUENCES];
 };
@@ -56,16 +57,37 @@ static int compare_times(const void *left, const void *right) {
            (*(const double *)left < *(const double *)right);
 }
 
-static void measure(int n_queued) {
-    static const int32_t prompt[PROMPT_TOKENS];
-    struct rig *rig = memory_new(1, sizeof(*rig));
-    rig->scheduler = scheduler_new(&LIMITS, N_SEQUENCES * step_count_pages(MAX_CONTEXT));
-    rig->block = memory_new(pack_max_bytes(&LIMITS), 1);
+/* No two prompts share a page. */
+static void add_request(struct rig *rig, int n_prompt, int max_tokens) {
+    int32_t prompt[MAX_CONTEXT] = {rig->n_requests};
     struct request request = {
-        .prompt = prompt, .n_prompt = PROMPT_TOKENS, .max_tokens = MAX_CONTEXT - PROMPT_TOKENS};
+        .id = rig->n_requests++, .prompt = prompt, .n_prompt = n_prompt, .max_tokens = max_tokens};
+    scheduler_add(rig->scheduler, sequence_new(&request));
+}
+
+static void fill_cache(struct rig *rig) {
+    while (scheduler_counts(rig->scheduler).n_pages_free > 1) {
+        add_request(rig, PAGE_TOKENS + 1, 1);
+        struct step step = {.spans = rig->spans[0]};
+        REQUIRE(scheduler_plan(rig->scheduler, &step));
+        scheduler_commit(rig->scheduler, &step, rig->results);
+        size_t n_events;
+        scheduler_take_events(rig->scheduler, &n_events);
+    }
+}
+
+static void measure(int n_queued, bool caches_prefixes) {
+    struct rig *rig = memory_new(1, sizeof(*rig));
+    rig->scheduler = scheduler_new(&LIMITS, N_SEQUENCES * step_count_pages(MAX_CONTEXT),
+                                   (struct scheduler_options){.caches_prefixes = caches_prefixes});
+    rig->block = memory_new(pack_max_bytes(&LIMITS), 1);
+    if (caches_prefixes) {
+        fill_cache(rig);
+    }
+    /* Ragged lengths give every step its share of new pages. */
     for (int i = 0; i < N_SEQUENCES + n_queued; i++) {
-        request.id = i;
-        scheduler_add(rig->scheduler, sequence_new(&request));
+        int n_prompt = PROMPT_TOKENS - PAGE_TOKENS / 2 + i % PAGE_TOKENS;
+        add_request(rig, n_prompt, MAX_CONTEXT - n_prompt);
     }
     while (advance(rig) < N_SEQUENCES) {
     }
@@ -78,8 +100,10 @@ static void measure(int n_queued) {
     }
     qsort(us, N_TIMED_STEPS, sizeof(double), compare_times);
     struct scheduler_counts counts = scheduler_counts(rig->scheduler);
-    printf("{\"running\": %d, \"waiting\": %d, \"step_us\": {\"p50\": %.2f, \"p99\": %.2f}}\n",
-           counts.n_running, counts.n_waiting, us[N_TIMED_STEPS / 2], us[N_TIMED_STEPS * 99 / 100]);
+    printf("{\"running\": %d, \"waiting\": %d, \"cached_pages\": %d, "
+           "\"step_us\": {\"p50\": %.2f, \"p99\": %.2f}}\n",
+           counts.n_running, counts.n_waiting, counts.n_pages_cached, us[N_TIMED_STEPS / 2],
+           us[N_TIMED_STEPS * 99 / 100]);
     scheduler_free(rig->scheduler);
     free(rig->block);
     free(rig);
@@ -87,8 +111,9 @@ static void measure(int n_queued) {
 
 int main(void) {
     static const int queues[] = {0, 1000, 10000};
+    measure(0, false);
     for (size_t i = 0; i < COUNT_OF(queues); i++) {
-        measure(queues[i]);
+        measure(queues[i], true);
     }
     return EXIT_SUCCESS;
 }

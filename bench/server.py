@@ -60,6 +60,11 @@ def decode_lengths(
     return prompt, window + 1 + math.ceil(prompt * lead_per_token)
 
 
+def pool_flags(row: Row) -> list[str]:
+    """A pool that just holds the row, so that two servers fit on a card."""
+    return ["--kv-tokens", str(row.batch * (row.context + 320))]
+
+
 class Server:
     def __init__(self, process: "subprocess.Popen[bytes]", folder: Path, log: str) -> None:
         self.process = process
@@ -78,6 +83,25 @@ class Server:
             if response.status != 200:
                 raise BenchError(f"{path} got {response.status}: {response.read()!r}")
             return response.read()
+
+    def post(self, path: str, body: Result) -> Result:
+        reply: Result = json.loads(self.request(path, json.dumps(body)))
+        return reply
+
+    def health(self) -> Result:
+        health: Result = json.loads(self.request("/health"))
+        return health
+
+    @contextmanager
+    def counting(self) -> Iterator[Result]:
+        """Once the block ends, the result holds its seconds, steps and guesses."""
+        before = self.health()
+        result: Result = {}
+        start = time.perf_counter()
+        yield result
+        result["seconds"] = time.perf_counter() - start
+        after = self.health()
+        result |= {key: after[key] - before[key] for key in ("steps", "guesses", "guesses_kept")}
 
     def host_bytes(self) -> int:
         """Resident memory, pinned buffers included, without the pages of mapped files."""
@@ -134,6 +158,11 @@ class Server:
             "exec_to_first_token_s": self.first_token_s,
             "load": report,
         }
+
+    def time_step(self, row: Row, **sampling: float) -> float:
+        """Milliseconds for the row's prompt, or for a token of each of its streams."""
+        n_tokens = row.context if row.is_prompt else row.batch
+        return float(1000 * n_tokens / self.measure(row, **sampling)["tokens_per_s"])
 
 
 def wait_until_ready(process: "subprocess.Popen[bytes]", log: Path) -> str:

@@ -1,4 +1,4 @@
-"""The parts in which requests come and go, on a server with default options."""
+"""The parts in which requests come and go, on a server with default options but no speculation."""
 
 import json
 import shutil

@@ -25,6 +25,7 @@ class Settings:
     is_trial: bool
     llama_cpp: Path | None
     cpu_models: list[str]
+    trained_models: list[str]
     read_bytes_per_s: float
 
     def size(self, full: int, least: int = 1) -> int:
@@ -34,8 +35,13 @@ class Settings:
     def decode_row(self, batch: int, context: int) -> Row:
         return parse_row(f"{self.shape_name}:{self.size(batch)}x{self.size(context, least=256)}")
 
-    def serve(self, *flags: str, shape_name: str = "") -> AbstractContextManager[Server]:
-        """A server with default options but for `flags` and the command line's."""
+    def serve(
+        self, *flags: str, shape_name: str = "", speculates: bool = False
+    ) -> AbstractContextManager[Server]:
+        """A server with default options but for `flags` and the command line's. Speculation is off
+        unless asked for, because random weights repeat themselves, which would flatter it."""
+        if not speculates:
+            flags += ("--no-speculation",)
         start = time.perf_counter()
         folder = checkpoint(shape_name or self.shape_name)
         print(f"checkpoint {folder} ({time.perf_counter() - start:.1f} s)", flush=True)

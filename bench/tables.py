@@ -82,6 +82,18 @@ TABLES = {
         *percentiles("plain gap", "plain.between_tokens_ms", "p50", "p99"),
         *percentiles("schemas gap", "constrained.between_tokens_ms", "p50", "p99"),
     ],
+    "prefix": [
+        Column("without ms", "without_ms", ".3f"),
+        Column("with ms", "with_ms", ".3f"),
+        Column("times sooner", ratio("without_ms", "with_ms"), ".3f"),
+    ],
+    "speculation": [
+        Column("plain ms", "without_ms", ".3f"),
+        Column("guessing ms", "with_ms", ".3f"),
+        Column("ratio", ratio("with_ms", "without_ms"), ".3f"),
+        Column("guesses", "guesses", ",d"),
+        Column("kept", "guesses_kept", ",d"),
+    ],
     "serving": LOAD,
     "curve": [Column("arrivals a second", "options.rate"), *LOAD],
     "growth": [
@@ -120,6 +132,15 @@ TABLES = {
         Column("ratio", ratio("gannet.tokens_per_s", "peer.tokens_per_s"), ".3f"),
         *LIMIT,
         Column("llama.cpp's best setting", "peer.best", "s"),
+    ],
+    "acceptance": [
+        Column("tokens", "tokens", "d"),
+        Column("tokens a step", ratio("tokens", "steps"), ".2f"),
+        Column("guesses", "guesses", "d"),
+        Column("kept", ratio("guesses_kept", "guesses"), ".0%"),
+        Column("rows a token", ratio("rows", "tokens"), ".3f"),
+        Column("plain tok/s", ratio("tokens", "plain_seconds")),
+        Column("speed-up", "speed_up", ".2f"),
     ],
 }
 

@@ -175,7 +175,8 @@ def test_run_reports_every_row_and_a_failing_one(tmp_path):
 
 def test_a_failing_part_loses_no_other_and_saved_runs_are_drawn(tmp_path):
     trial = ["bench.run", "--trial", "--shape", "tiny", "--parts"]
-    parts = ["growth", "sampling", "neighbours", "serving", "curve", "start", "wrk"]
+    parts = ["growth", "sampling", "neighbours", "prefix", "speculation"]
+    parts += ["serving", "curve", "start", "wrk"]
     # The context is too short for the growth part's last case, and for no other request.
     done = run_module(*trial, *parts, "--server-args=--max-context 1800", "--json", tmp_path / "a")
     assert done.returncode == 1, done.stderr

@@ -1,0 +1,60 @@
+"""What guesses cost on a shape. How many are kept is for trained weights: see acceptance.py."""
+
+from statistics import median
+
+from bench.server import BenchError, Server, pool_flags
+from bench.settings import Cases, Settings
+from bench.tables import Result
+
+GUESSES = 4
+CONTEXT = 512
+STEPS = 48
+LEAD_TOKENS = 64  # in which the length of the guesses reaches its limit
+ROUNDS = 3
+TOKEN = 7
+# The load generator takes a temperature of exactly 1 as greedy, where random weights repeat.
+TEMPERATURE = 1.001
+
+
+def time_steps(server: Server, tokens_a_step: int) -> Result:
+    """A bias makes every guess right. Taking a short answer from a long one leaves STEPS steps
+    around the mean context, without the prompt or HTTP."""
+    n_tokens = STEPS * tokens_a_step
+    prompt = [TOKEN] * (CONTEXT - LEAD_TOKENS - n_tokens // 2)
+    body = {"inputs": prompt, "logit_bias": {TOKEN: 100}}
+    runs = []
+    for max_tokens in LEAD_TOKENS, LEAD_TOKENS + n_tokens:
+        with server.counting() as run:
+            server.post("/generate", body | {"max_tokens": max_tokens})
+        runs.append(run)
+    result = {key: runs[1][key] - runs[0][key] for key in runs[0]}
+    return result | {"step_ms": 1000 * result["seconds"] / result["steps"]}
+
+
+def compare_steps(plain: Server, guessing: Server) -> Result:
+    """The first round has the graphs recorded."""
+    rounds = [(time_steps(plain, 1), time_steps(guessing, GUESSES + 1)) for _ in range(1 + ROUNDS)]
+    without, with_guesses = zip(*rounds[1:], strict=True)
+    last: Result = with_guesses[-1]
+    if last["guesses_kept"] < 0.95 * GUESSES * last["steps"]:
+        raise BenchError(f"the steps did not check {GUESSES} guesses each: {last}")
+    return last | {
+        "without_ms": median(run["step_ms"] for run in without),
+        "with_ms": median(run["step_ms"] for run in with_guesses),
+    }
+
+
+def measure_speculation(settings: Settings) -> Cases:
+    """Times a step with guesses, and then a token of each stream in text that does not repeat."""
+    rows = settings.decode_row(1, CONTEXT), settings.decode_row(128, 1024)
+    flags = pool_flags(rows[1])
+    with (
+        settings.serve(*flags) as plain,
+        settings.serve(*flags, "--max-guesses", str(GUESSES), speculates=True) as guessing,
+    ):
+        yield f"a step with {GUESSES} guesses", compare_steps(plain, guessing)
+        for row in rows:
+            times = {"without_ms": plain.time_step(row, temperature=TEMPERATURE)}
+            with guessing.counting() as counts:
+                times["with_ms"] = guessing.time_step(row, temperature=TEMPERATURE)
+            yield f"no repeats, {row.name}", counts | times
