@@ -14,27 +14,28 @@ static bool knows_tokens(const struct sequence *sequence, int vocabulary) {
     for (int i = 0; i < sequence->request.n_biases; i++) {
         largest = MAX(largest, sequence->request.biases[i].token);
     }
+    for (int i = 0; i < sequence->request.n_stop_tokens; i++) {
+        largest = MAX(largest, sequence->request.stop_tokens[i]);
+    }
     return largest < vocabulary;
 }
 
-static void ask(struct core *core, const struct sequence *sequence, int id) {
-    const struct request *asker = &sequence->request;
-    struct request request = {
-        .id = id,
-        .prompt = sequence->tokens,
-        .n_prompt = sequence->n_tokens,
-        .max_tokens = MIN(sequence->guess.count, core->limits.max_context - sequence->n_tokens),
-        .sampling = asker->sampling,
-        .typical_p = asker->typical_p,
-        .biases = asker->biases,
-        .n_biases = asker->n_biases,
-        .cache_salt = asker->cache_salt,
-        .kinship = {asker->id + 1, asker->id + 1, asker->id + 1},
-    };
-    request.sampling.n_top_logprobs = 0;
-    if (request.max_tokens > 0 && knows_tokens(sequence, core->forward.model->vocabulary)) {
-        core_add(core, sequence_new(&request));
+static void ask(struct core *core, const struct sequence *asker, int id) {
+    int n_generated = asker->n_tokens - asker->request.n_prompt;
+    int count = MIN(asker->guess.count, core->limits.max_context - asker->n_tokens);
+    if (count < 1 || !knows_tokens(asker, core->forward.model->vocabulary)) {
+        return;
     }
+    uint64_t name = asker->request.id + 1;
+    struct request request = asker->request;
+    request.id = id;
+    request.max_tokens = n_generated + count;
+    request.sampling.n_top_logprobs = 0;
+    request.grammar = NULL;
+    request.kinship = (struct kinship){name, name, name};
+    struct sequence *sequence = sequence_new(&request);
+    sequence_skip(sequence, asker->tokens + request.n_prompt, n_generated);
+    core_add(core, sequence);
 }
 
 static void take_guesses(struct draft *draft, const struct step *step) {

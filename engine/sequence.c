@@ -64,6 +64,13 @@ struct sequence *sequence_new(const struct request *request) {
     return sequence;
 }
 
+void sequence_skip(struct sequence *sequence, const int32_t *tokens, int n_tokens) {
+    REQUIRE(n_tokens < sequence->request.max_tokens);
+    memcpy(sequence->tokens + sequence->n_tokens, tokens, n_tokens * sizeof(int32_t));
+    sequence->n_tokens += n_tokens;
+    sequence->next_logit = sequence->n_tokens - 1;
+}
+
 void sequence_free(struct sequence *sequence) {
     REQUIRE(sequence->table.n_pages == 0);
     guide_free(sequence->guide);

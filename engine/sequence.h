@@ -47,6 +47,8 @@ struct sequence {
 };
 
 struct sequence *sequence_new(const struct request *request);
+/* Starts a new sequence after these tokens, fewer than max_tokens, as if it had generated them. */
+void sequence_skip(struct sequence *sequence, const int32_t *tokens, int n_tokens);
 /* It holds no pages. */
 void sequence_free(struct sequence *sequence);
 
