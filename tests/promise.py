@@ -87,12 +87,12 @@ class Trial:
         parameters |= self.random.choice(STRANGERS)
         return {"inputs": self.draw_prompt(n_prompt), "parameters": parameters}
 
-    def draw_requests(self, n_copies, n_strangers=0):
+    def draw_requests(self, n_copies, n_strangers=0, n_free=1):
         """Pairs of a name and a body, in random order. A stranger has no name."""
         requests = []
-        for name in ["greedy", "seeded"] * n_copies + ["free"] * (1 + n_copies // 8):
+        for name in ["greedy", "seeded"] * n_copies + ["free"] * n_free:
             ways = [{}, {"cache_salt": next(self.salts)}, {"decoder_input_details": True}]
-            way = self.random.choices(ways, [24, 5, 1])[0]
+            way = self.random.choices(ways, [35, 4, 1])[0]
             requests.append((name, self.make_copy(name, **way)))
         for _ in range(n_strangers):
             lengths = self.random.randint(1, 150), self.random.randint(1, 50)
@@ -119,9 +119,9 @@ class Trial:
     def send(self, server, requests):
         return [(name, body, server.send("POST", "/generate", body)) for name, body in requests]
 
-    def run_wave(self, server, width, n_copies, n_strangers=0):
+    def run_wave(self, server, width, n_copies, n_strangers=0, n_free=1):
         """Keeps `width` requests open until all are answered."""
-        requests = self.draw_requests(n_copies, n_strangers)
+        requests = self.draw_requests(n_copies, n_strangers, n_free)
         with paused(server):
             waiting = deque(self.send(server, requests[:width]))
         for request in requests[width:]:
@@ -140,7 +140,7 @@ class Trial:
                     for body in bodies
                 ]
             wait_until(lambda: server.health()["running"] == FULL_BATCH, "the batch to fill")
-            waiting = self.send(server, self.draw_requests(n_copies))
+            waiting = self.send(server, self.draw_requests(n_copies, n_free=8))
             for connection in self.random.sample(crowd, FULL_BATCH // 4):
                 connection.close()
             for sent in waiting:
@@ -186,12 +186,13 @@ def run(serve, model, scratch):
         trial.check_next_turn(server)
         trial.run_full_batch(server, 64)
         for width in trial.random.sample([12, 24, 48, 96, 160, 220, 320], 7):
-            trial.run_wave(server, width, width, width // 2)
+            trial.run_wave(server, width, width, width // 2, width // 8)
         trial.check_scores(server)
         server.wait_for_idle()
 
     with serve(model, "--kv-tokens", 640, "--max-batch", 32, "--max-step-tokens", 61) as server:
-        trial.run_wave(server, 16, 16)
+        # Free copies come in on one page and need a second, so they push the others out.
+        trial.run_wave(server, 80, 16, n_free=48)
         trial.check_scores(server)
         trial.counts["preemptions"] = server.health()["preemptions"]
         assert trial.counts["preemptions"] > 0, "the pool was not starved"
