@@ -168,6 +168,11 @@ def script():
     script.branch("T", {"y": 20.0, "x": 20.0})
     script.branch("N", {"b": 20.2, "n": 20.0})
     script.poison("n")
+    script.branch("K", {"h": 20.0, EOS: 19.7, "!": 19.3, "i": 18.6})
+    for token in "hi":
+        script.branch(token, dict.fromkeys(range(ord("0"), ord("0") + 20), 20.0))
+    script.chain("0", "z", "z")
+    script.chain("1", "z")
     return script
 
 
@@ -185,6 +190,12 @@ def test_beams_find_what_greedy_decoding_misses(scripted):
 def test_a_tie_goes_to_the_lower_token(script, scripted):
     details = scripted.generate("T", num_beams=2, details=True)["details"]
     assert ids(details) == [script.id("x"), script.id(EOS)]
+
+
+def test_an_ending_ranked_below_the_beams_does_not_count_toward_stopping(scripted):
+    """With "!" as a second hypothesis, the search would give up on the costly "h0"."""
+    reply = scripted.generate("K", num_beams=2, stop_token_ids=[ord("!")], max_new_tokens=8)
+    assert reply["generated_text"] == "h0zzzzzz"
 
 
 def test_one_beams_bad_logits_fail_the_search(scripted):
