@@ -139,6 +139,8 @@ $(UNIT_TESTS): %: %.c.o $(BUILD)/tests/unit/main.c.o $(BUILD)/tests/libsupport.a
 		$(BUILD)/libgannet.a
 	@$(LINK) $(shell pkg-config --libs check)
 
+$(BUILD)/tests/unit/test_simulation: private LIBS += -Wl,--wrap=matcher_work_on_mask
+
 $(BUILD)/venv/installed: tests/requirements.txt
 	@echo 'Installing $< into $(@D) (5 GB, most of it PyTorch)'
 	@python3 -m venv $(@D)

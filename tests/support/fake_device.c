@@ -7,143 +7,18 @@
 #include <unistd.h>
 
 #include "base/memory.h"
-#include "engine/grammar/grammar.h"
 #include "kernels/random.h"
 
 enum {
-    N_BLOCKS = 2,
     PAGE_CELLS = 2 * PAGE_TOKENS,
     GARBAGE = 0xA5,
     MAX_ALLOCATIONS = 32,
     HOLD_POLL_US = 200,
 };
 
-_Static_assert((int)FAKE_VOCABULARY <= (int)MASK_WORD_BITS, "a mask is one word");
-
-/* ---- The model ---- */
-
-static uint32_t fold(uint32_t state, uint32_t value) {
-    return random_mix32(state * 31 + value + 1);
-}
-
-/* `tokens` run to the row's position, and `biases` has an entry for every token. */
-static struct token_logprob choose(uint32_t state, const int32_t *tokens,
-                                   const struct sample_row *row, const float *biases) {
-    for (int i = 0; i <= row->position; i++) {
-        if (tokens[i] == FAKE_POISON) {
-            return (struct token_logprob){NO_TOKEN, 0};
-        }
-        state = fold(state, tokens[i] + (i >= row->n_prompt));
-    }
-    int32_t best = row->scored_token;
-    float best_score = -INFINITY;
-    for (int32_t token = 0; row->scored_token == NO_TOKEN && token < FAKE_POISON; token++) {
-        float score = random_unit(state ^ row->sampling.seed, token) + biases[token];
-        if (score > best_score) {
-            best = token;
-            best_score = score;
-        }
-    }
-    return (struct token_logprob){best, best == NO_TOKEN ? 0 : -(float)(fold(state, best) >> 8)};
-}
-
-static uint32_t advance_state(uint32_t *seen, int32_t token) {
-    uint32_t x = token;
-    for (int i = 0; i < N_BLOCKS; i++) {
-        seen[i] = fold(seen[i], x);
-        x += seen[i];
-        x += random_mix32(x);
-    }
-    return x;
-}
-
-static bool is_stop(const struct request *request, int32_t token) {
-    bool is_listed = false;
-    for (int i = 0; i < request->n_stop_tokens; i++) {
-        is_listed |= request->stop_tokens[i] == token;
-    }
-    return is_listed;
-}
-
-/* The request's biases, with -inf for every token that it does not allow here. */
-static void weigh_tokens(const struct request *request, struct matcher matcher, int n_generated,
-                         float *biases) {
-    for (int i = 0; i < request->n_biases; i++) {
-        biases[request->biases[i].token] = request->biases[i].bias;
-    }
-    for (int32_t token = 0; token < FAKE_VOCABULARY; token++) {
-        struct matcher moved = matcher;
-        bool is_allowed = !is_stop(request, token) || n_generated >= request->min_tokens;
-        if (is_allowed && matcher.grammar != NULL) {
-            is_allowed =
-                is_stop(request, token) ? matcher_may_end(matcher) : matcher_advance(&moved, token);
-        }
-        biases[token] -= is_allowed ? 0 : INFINITY;
-    }
-}
-
-int fake_answer(const struct request *request, struct event *events) {
-    int32_t tokens[FAKE_CONTEXT] = {0};
-    memcpy(tokens, request->prompt, request->n_prompt * sizeof(int32_t));
-    struct matcher matcher = {0};
-    if (request->grammar != NULL) {
-        matcher = matcher_start(request->grammar);
-    }
-    uint32_t seen[N_BLOCKS] = {0};
-    int n_events = 0;
-    for (int position = 0; n_events == 0 || !events[n_events - 1].finish; position++) {
-        uint32_t state = advance_state(seen, tokens[position]);
-        int n_generated = position + 1 - request->n_prompt;
-        if (n_generated < 0 && !request->score_prompt) {
-            continue;
-        }
-        float biases[FAKE_VOCABULARY] = {0};
-        weigh_tokens(request, matcher, n_generated, biases);
-        struct sample_row row = {.sampling = request->sampling,
-                                 .position = position,
-                                 .n_prompt = request->n_prompt,
-                                 .scored_token = n_generated < 0 ? tokens[position + 1] : NO_TOKEN};
-        struct token_logprob chosen = choose(state, tokens, &row, biases);
-        struct event *event = &events[n_events++];
-        *event =
-            (struct event){.request_id = request->id, .kind = EVENT_TOKEN, .result.chosen = chosen};
-        tokens[position + 1] = chosen.token;
-        if (chosen.token == NO_TOKEN) {
-            event->kind = EVENT_END;
-            event->finish = FINISH_BAD_LOGITS;
-        } else if (n_generated < 0) {
-            event->kind = EVENT_PROMPT_TOKEN;
-        } else if (is_stop(request, chosen.token)) {
-            event->finish = FINISH_STOP_TOKEN;
-        } else if (matcher.grammar != NULL && matcher_advance(&matcher, chosen.token) &&
-                   matcher_is_complete(matcher)) {
-            event->finish = FINISH_GRAMMAR;
-        } else if (n_generated + 1 == request->max_tokens) {
-            event->finish = FINISH_LENGTH;
-        }
-    }
-    return n_events;
-}
-
-struct model *fake_model_new(void) {
-    struct model model = {
-        .n_blocks = N_BLOCKS,
-        .hidden = 1,
-        .intermediate = 1,
-        .vocabulary = FAKE_VOCABULARY,
-        .max_context = FAKE_CONTEXT,
-        .heads = {1, 1, 1},
-        .blocks = memory_new(N_BLOCKS, sizeof(struct model_block)),
-    };
-    return memory_copy(&model, 1, sizeof(model));
-}
-
-void fake_model_free(struct model *model) {
-    free(model->blocks);
-    free(model);
-}
-
 /* ---- The queue ---- */
+
+struct fake;
 
 /* An op with its arguments as they were at the call. Every activation is one uint32_t. */
 struct task {
@@ -155,6 +30,7 @@ struct task {
     struct batch batch;
     struct kv_layer kv;
     struct sample_batch samples;
+    const struct fake *fake;
 };
 
 struct recording {
@@ -168,6 +44,7 @@ struct fake {
     enum fake_timing timing;
     struct workload workload;
     struct fake_counts counts;
+    int blur_odds;
     struct recording queue;
     size_t n_done;
     size_t marks[DEVICE_EVENTS];
@@ -194,6 +71,7 @@ static void run_until(struct fake *fake, size_t end) {
 static void enqueue(struct device *device, struct task task) {
     struct fake *fake = fake_of(device);
     struct recording *list = fake->target;
+    task.fake = fake;
     list->tasks = memory_grow(list->tasks, &list->capacity, list->count + 1, sizeof(task));
     list->tasks[list->count++] = task;
     if (fake->timing != FAKE_LAZY) {
@@ -216,9 +94,10 @@ static void run_embed(const struct task *task) {
     for (int i = 0; i < task->batch.n_rows; i++) {
         const struct row *row = &task->batch.rows[i];
         if (row->slot != NO_SLOT) {
+            REQUIRE(row->position >= 0 && row->position < task->fake->workload.max_context);
             int32_t *stored = history_of(&task->samples.history, row->slot) + row->position;
             *stored = row->token == TOKEN_FROM_HISTORY ? *stored : row->token;
-            REQUIRE(*stored >= 0 && *stored < FAKE_VOCABULARY);
+            REQUIRE(*stored >= 0 && *stored < task->fake->workload.vocabulary);
             ((uint32_t *)task->out)[i] = *stored;
         }
     }
@@ -233,16 +112,36 @@ static void run_qkv(const struct task *task) {
     }
 }
 
+/* Other spans may write only the last few positions that this one reads, and none of its own. */
+static void check_writers(const struct batch *batch, const struct span *span) {
+    int end = span->position + span->n_rows;
+    for (int i = 0; i < batch->n_rows; i++) {
+        const struct row *row = &batch->rows[i];
+        bool is_read = row->slot != NO_SLOT && row->position < end &&
+                       row->page == batch->pages[span->first_page + row->position / PAGE_TOKENS];
+        if (i >= span->first_row && i < span->first_row + span->n_rows) {
+            REQUIRE(is_read && row->position == span->position + i - span->first_row);
+        } else if (is_read) {
+            REQUIRE(row->position < span->position &&
+                    row->position >= span->position - MAX_GUESSES);
+        }
+    }
+}
+
 static void run_attention(const struct task *task) {
     for (int i = 0; i < task->batch.n_spans; i++) {
         const struct span *span = &task->batch.spans[i];
         REQUIRE(task->batch.has_long_spans || span->n_rows <= 1);
+        if (span->n_rows == 0) {
+            continue;
+        }
+        check_writers(&task->batch, span);
         uint32_t seen = 0;
-        for (int at = 0; span->n_rows > 0 && at < span->position + span->n_rows; at++) {
+        for (int at = 0; at < span->position + span->n_rows; at++) {
             int page = task->batch.pages[span->first_page + at / PAGE_TOKENS];
-            seen = fold(seen, *cell_of(&task->kv, page, at));
+            seen = fake_see(seen, *cell_of(&task->kv, page, at));
             if (at >= span->position) {
-                ((uint32_t *)task->out)[span->first_row + at - span->position] = seen;
+                ((uint32_t *)task->out)[span->first_row + at - span->position] = fake_attend(seen);
             }
         }
     }
@@ -256,7 +155,7 @@ static void run_add(const struct task *task) {
 
 static void run_mix(const struct task *task) {
     for (size_t i = 0; i < task->count; i++) {
-        ((uint32_t *)task->out)[i] = random_mix32(((const uint32_t *)task->in)[i]);
+        ((uint32_t *)task->out)[i] = fake_mlp(((const uint32_t *)task->in)[i]);
     }
 }
 
@@ -267,26 +166,38 @@ static void run_logits(const struct task *task) {
     }
 }
 
+static struct fake_logits weigh_row(const struct task *task, int index) {
+    const struct fake *fake = task->fake;
+    const struct sample_row *row = &task->samples.rows[index];
+    struct fake_logits logits = {
+        .x = ((const uint32_t *)task->in)[index * logits_stride(FAKE_VOCABULARY)],
+        .vocabulary = fake->workload.vocabulary,
+    };
+    for (int i = 0; i < row->n_biases; i++) {
+        const struct token_bias *bias = &task->samples.biases[row->first_bias + i];
+        REQUIRE(bias->token < logits.vocabulary && logits.biases[bias->token] == 0);
+        logits.biases[bias->token] = bias->bias;
+    }
+    int mask = task->samples.filters[index].mask;
+    for (int32_t token = 0; mask != NO_MASK && token < logits.vocabulary; token++) {
+        logits.biases[token] -= task->samples.masks[mask] >> token & 1 ? 0 : INFINITY;
+    }
+    if (fake->blur_odds > 0 && random_mix32(logits.x) % fake->blur_odds == 0) {
+        logits.biases[random_mix32(~logits.x) % logits.vocabulary] += 2;
+    }
+    return logits;
+}
+
 static void run_sample(const struct task *task) {
     for (int i = 0; i < task->samples.n_rows; i++) {
         const struct sample_row *row = &task->samples.rows[i];
-        float biases[FAKE_VOCABULARY] = {0};
-        for (int j = 0; j < row->n_biases; j++) {
-            const struct token_bias *bias = &task->samples.biases[row->first_bias + j];
-            REQUIRE(biases[bias->token] == 0);
-            biases[bias->token] = bias->bias;
-        }
-        int mask = task->samples.filters[i].mask;
-        for (int32_t token = 0; mask != NO_MASK && token < FAKE_VOCABULARY; token++) {
-            biases[token] -= task->samples.masks[mask] >> token & 1 ? 0 : INFINITY;
-        }
+        struct fake_logits logits = weigh_row(task, i);
         int32_t *tokens = history_of(&task->samples.history, row->slot);
-        uint32_t state = ((const uint32_t *)task->in)[i * logits_stride(FAKE_VOCABULARY)];
-        struct token_logprob chosen = choose(state, tokens, row, biases);
-        ((struct sample_result *)task->out)[i].chosen = chosen;
-        if (row->scored_token == NO_TOKEN) {
+        struct sample_result *result = (struct sample_result *)task->out + i;
+        fake_sample(&logits, row, tokens, result);
+        if (row->scored_token == NO_TOKEN && !task->samples.filters[i].checks_guess) {
             REQUIRE(row->position + 1 < task->samples.history.stride);
-            tokens[row->position + 1] = chosen.token == NO_TOKEN ? 0 : chosen.token;
+            tokens[row->position + 1] = result->chosen.token == NO_TOKEN ? 0 : result->chosen.token;
         }
     }
 }
@@ -347,6 +258,7 @@ static void logits(struct device *device, int n_rows, const int32_t *rows, const
 
 static void sample(struct device *device, const struct sample_batch *batch, const float *in,
                    struct sample_result *results) {
+    REQUIRE(batch->n_rows > 0 && batch->n_rows <= fake_of(device)->workload.max_logit_rows);
     enqueue(device, (struct task){run_sample, .samples = *batch, .in = in, .out = results});
 }
 
@@ -354,6 +266,7 @@ static void sample(struct device *device, const struct sample_batch *batch, cons
 
 static bool reserve(struct device *device, const struct workload *workload, struct error *error) {
     (void)error;
+    REQUIRE(workload->vocabulary <= MASK_WORD_BITS);
     fake_of(device)->workload = *workload;
     fake_of(device)->recordings = memory_new(workload->max_spans, sizeof(struct recording));
     return true;
@@ -452,6 +365,10 @@ struct device *fake_device_open(enum fake_timing timing) {
 
 struct fake_counts fake_device_counts(struct device *device) {
     return fake_of(device)->counts;
+}
+
+void fake_device_blur(struct device *device, int odds) {
+    fake_of(device)->blur_odds = odds;
 }
 
 void fake_device_break(struct device *device) {

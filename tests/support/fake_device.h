@@ -1,19 +1,10 @@
-/* A device whose model is a hash, for testing the engine without arithmetic. A row's result depends
- * on every cache entry and history token before it, so a wrong page, slot or position changes the
- * answer. Like a GPU, it bakes arguments into recordings and can run its queue late. */
+/* A device that runs the fake model, and aborts if the engine breaks a contract of kernels/ops.h.
+ * Like a GPU, it bakes arguments into recordings and can run its queue late. */
 #ifndef GANNET_TESTS_SUPPORT_FAKE_DEVICE_H
 #define GANNET_TESTS_SUPPORT_FAKE_DEVICE_H
 
-#include "engine/model/model.h"
-#include "engine/request.h"
 #include "kernels/device.h"
-
-enum {
-    FAKE_VOCABULARY = 24,
-    /* Never drawn. From its position on, a sequence's logits are not finite. */
-    FAKE_POISON = FAKE_VOCABULARY - 1,
-    FAKE_CONTEXT = 256,
-};
+#include "tests/support/fake_model.h"
 
 enum fake_timing {
     FAKE_HOST,  /* is_host */
@@ -31,18 +22,13 @@ struct fake_counts {
     int most_marks_pending;
 };
 
-struct model *fake_model_new(void);
-void fake_model_free(struct model *model);
-
 struct device *fake_device_open(enum fake_timing timing);
 struct fake_counts fake_device_counts(struct device *device);
+/* Makes about one later draw in `odds` differ from the model's, as a draft model's would. */
+void fake_device_blur(struct device *device, int odds);
 /* Makes every later event_wait fail. Any thread. */
 void fake_device_break(struct device *device);
 /* While held, event_wait blocks. Any thread. */
 void fake_device_hold(struct device *device, bool is_held);
-
-/* The events that the request must get, worked out with no engine. Returns how many; `events` has
- * room for FAKE_CONTEXT. */
-int fake_answer(const struct request *request, struct event *events);
 
 #endif

@@ -9,6 +9,7 @@ enum {
     HEAD_SIZE = 16,
     N_TRIALS = 24,
     N_NUMBERS = 8192,
+    LONG_SPAN = MAX_GUESSES + 2, /* the shortest that is not packed row by row */
 };
 
 START_TEST(single_rows_replay_one_recording_for_each_bucket) {
@@ -17,12 +18,14 @@ START_TEST(single_rows_replay_one_recording_for_each_bucket) {
                                      {121, 128}, {129, 144}, {144, 144}, {145, 150}};
     struct model *model = fake_model_new();
     struct device *device = fake_device_open(FAKE_LAZY);
-    struct core *core = trial_open_core(model, device, (struct engine_options){.max_batch = 150});
+    struct core *core = trial_open_core(
+        model, device,
+        (struct engine_options){.max_batch = 150, .max_step_tokens = 150 * LONG_SPAN});
     struct trial *trials = memory_new(150, sizeof(*trials));
     for (size_t i = 0; i < COUNT_OF(buckets); i++) {
         int n_rows = buckets[i][0];
         for (int id = 0; id < n_rows; id++) {
-            trial_init(&trials[id], id, 2, 4);
+            trial_init(&trials[id], id, LONG_SPAN, 4);
         }
         struct fake_counts before = fake_device_counts(device);
         trial_run(trials, core, 0, n_rows);
@@ -36,6 +39,45 @@ START_TEST(single_rows_replay_one_recording_for_each_bucket) {
         trial_compare_with_fake(&trials[n_rows - 1]);
     }
     free(trials);
+    trial_close_core(core);
+    fake_model_free(model);
+}
+END_TEST
+
+START_TEST(short_spans_replay_too_but_not_on_the_host) {
+    static struct trial trial;
+    struct model *model = fake_model_new();
+    struct device *device = fake_device_open(_i);
+    struct core *core = trial_open_core(model, device, (struct engine_options){0});
+    for (int n_rows = 2; n_rows <= LONG_SPAN; n_rows++) {
+        trial_init(&trial, 0, n_rows, 1);
+        int n_replays = fake_device_counts(device).n_replays;
+        trial_run(&trial, core, 0, 1);
+        bool replays = _i != FAKE_HOST && n_rows < LONG_SPAN;
+        ck_assert_int_eq(fake_device_counts(device).n_replays - n_replays, replays);
+        trial_compare_with_fake(&trial);
+    }
+    trial_close_core(core);
+    fake_model_free(model);
+}
+END_TEST
+
+START_TEST(a_hit_uploads_its_tokens_only_under_penalties) {
+    static struct trial trials[3];
+    struct model *model = fake_model_new();
+    struct device *device = fake_device_open(_i);
+    struct core *core =
+        trial_open_core(model, device, (struct engine_options){.caches_prefixes = true});
+    for (int id = 0; id < 3; id++) {
+        trial_init(&trials[id], 0, 2 * PAGE_TOKENS + 1, 1);
+        trials[id].request.id = id;
+        trials[id].request.sampling.presence_penalty = (float)(id == 2);
+        int n_copies = fake_device_counts(device).n_copies;
+        trial_run(trials, core, id, 1);
+        ck_assert_int_eq(fake_device_counts(device).n_copies - n_copies, id == 2 ? 2 : 1);
+        ck_assert_int_eq(trials[id].events[0].n_cached, id > 0 ? 2 * PAGE_TOKENS : 0);
+        trial_compare_with_fake(&trials[id]);
+    }
     trial_close_core(core);
     fake_model_free(model);
 }
@@ -89,7 +131,7 @@ static struct trial *make_sampling_trials(void) {
     return trials;
 }
 
-START_TEST(padding_recordings_and_launching_ahead_change_no_bit) {
+START_TEST(padding_recordings_guesses_and_launching_ahead_change_no_bit) {
     static float numbers[N_NUMBERS];
     struct error error;
     struct model *model = make_real_model(numbers);
@@ -104,11 +146,15 @@ START_TEST(padding_recordings_and_launching_ahead_change_no_bit) {
     struct trial *together = make_sampling_trials();
     struct device *device = cpu_open(1, DTYPE_F32, &error);
     device->is_host = false;
-    struct engine_options crowded = {
-        .max_batch = 11, .max_step_tokens = 37, .kv_tokens = 14 * PAGE_TOKENS};
+    struct engine_options crowded = {.max_batch = 11,
+                                     .max_step_tokens = 37,
+                                     .kv_tokens = 14 * PAGE_TOKENS,
+                                     .caches_prefixes = true,
+                                     .max_guesses = MAX_GUESSES};
     core = trial_open_core(model, device, crowded);
     trial_run(together, core, 0, N_TRIALS);
     ck_assert_uint_gt(scheduler_counts(core->scheduler).n_preemptions, 0);
+    ck_assert_uint_gt(scheduler_counts(core->scheduler).n_guesses_kept, 0);
     for (int i = 0; i < N_TRIALS; i++) {
         ck_assert_int_ne(trial_finish(&alone[i]), FINISH_BAD_LOGITS);
         trial_compare(&together[i], alone[i].events, alone[i].n_events);
@@ -125,7 +171,9 @@ Suite *test_suite(void) {
     TCase *cases = tcase_create("runner");
     tcase_set_timeout(cases, 120);
     tcase_add_test(cases, single_rows_replay_one_recording_for_each_bucket);
-    tcase_add_test(cases, padding_recordings_and_launching_ahead_change_no_bit);
+    tcase_add_loop_test(cases, short_spans_replay_too_but_not_on_the_host, 0, FAKE_TIMINGS);
+    tcase_add_loop_test(cases, a_hit_uploads_its_tokens_only_under_penalties, 0, FAKE_TIMINGS);
+    tcase_add_test(cases, padding_recordings_guesses_and_launching_ahead_change_no_bit);
     suite_add_tcase(suite, cases);
     return suite;
 }

@@ -19,12 +19,16 @@ static struct step steps[2];
 static int n_planned;
 static int n_committed;
 
-static void open_with_mixed_rows(int n_pages, int n_rows) {
-    struct step_limits limits = {2 * PAGE_TOKENS, MAX_SPANS, MAX_ROWS, MAX_LOGIT_ROWS, n_rows};
-    scheduler = scheduler_new(&limits, n_pages, (struct scheduler_options){0});
+static void open_with(struct step_limits limits, int n_pages, struct scheduler_options options) {
+    scheduler = scheduler_new(&limits, n_pages, options);
     steps[0].spans = spans[0];
     steps[1].spans = spans[1];
     n_planned = n_committed = 0;
+}
+
+static void open_with_mixed_rows(int n_pages, int n_rows) {
+    struct step_limits limits = {2 * PAGE_TOKENS, MAX_SPANS, MAX_ROWS, MAX_LOGIT_ROWS, n_rows};
+    open_with(limits, n_pages, (struct scheduler_options){0});
 }
 
 static void open_scheduler(int n_pages) {
@@ -233,6 +237,92 @@ START_TEST(gets_through_a_long_queue) {
 }
 END_TEST
 
+/* ---- Sharing pages ---- */
+
+static void open_sharing(bool caches_prefixes) {
+    struct step_limits limits = {FAKE_CONTEXT, MAX_SPANS, 200, MAX_LOGIT_ROWS, 200};
+    open_with(limits, 20, (struct scheduler_options){.caches_prefixes = caches_prefixes});
+}
+
+/* All these prompts are one text, as far as they go. */
+static struct request *make_alike(int id, int n_prompt, int max_tokens) {
+    trial_init(&trials[id], 0, n_prompt, max_tokens);
+    trials[id].request.id = id;
+    return &trials[id].request;
+}
+
+START_TEST(choices_wait_a_step_and_share_their_prompt) {
+    open_sharing(true);
+    for (int id = 0; id < 3; id++) {
+        make_alike(id, 130, 5);
+        submit(id);
+    }
+    expect_plan("0:0+130*");
+    expect_plan("0:130+1*h 1:128+2* 2:128+2*");
+    ck_assert_int_eq(count_held(), 5);
+    commit();
+    commit();
+    ck_assert_int_eq(trials[0].events[0].n_cached, 0);
+    ck_assert_int_eq(trials[2].events[0].n_cached, 128);
+}
+END_TEST
+
+START_TEST(nothing_waits_or_hits_under_another_salt_or_without_the_cache) {
+    open_sharing(_i == 0);
+    for (int id = 0; id < 2; id++) {
+        make_alike(id, 70, 1)->cache_salt = _i == 0 && id == 0 ? "a" : NULL;
+        submit(id);
+    }
+    expect_step("0:0+70* 1:0+70*");
+    ck_assert_int_eq(scheduler_counts(scheduler).n_pages_cached, _i == 0 ? 2 : 0);
+}
+END_TEST
+
+START_TEST(hits_stop_before_the_first_wanted_logit) {
+    open_sharing(true);
+    make_alike(0, 128, 1);
+    make_alike(1, 128, 1);
+    make_alike(2, 128, 1)->score_prompt = true;
+    submit(0);
+    expect_step("0:0+128*");
+    submit(1);
+    expect_step("1:64+64*");
+    submit(2);
+    expect_step("2:0+8********");
+}
+END_TEST
+
+START_TEST(the_next_turn_hits_generated_tokens_that_were_computed) {
+    open_sharing(true);
+    int n_generated = 2 + _i;
+    make_alike(0, 62, n_generated);
+    submit(0);
+    while (scheduler_plan(scheduler, &steps[n_planned % 2])) {
+        n_planned++;
+        commit();
+    }
+    make_alike(1, 70, 1);
+    trials[1].prompt[62] = trials[1].prompt[63] = DRAWN;
+    submit(1);
+    expect_step(n_generated == 2 ? "1:0+70*" : "1:64+6*");
+}
+END_TEST
+
+START_TEST(a_first_child_computes_one_row_and_goes_ahead_of_the_queue) {
+    open_sharing(false);
+    make_alike(0, 70, 1)->kinship = (struct kinship){.family = 9, .leaves = 1};
+    submit(0);
+    expect_step("0:0+70*");
+    make_alike(1, 71, 1);
+    submit(1);
+    for (int id = 2; id < 4; id++) {
+        make_alike(id, 71, 1)->kinship = (struct kinship){.family = 9, .resumes = 1};
+        submit(id);
+    }
+    expect_step("2:70+1* 3:64+7* 1:0+71*");
+}
+END_TEST
+
 Suite *test_suite(void) {
     Suite *suite = suite_create("scheduler");
     TCase *cases = tcase_create("scheduler");
@@ -247,6 +337,11 @@ Suite *test_suite(void) {
     tcase_add_test(cases, cancel_ends_at_once_and_frees_after_the_steps_in_flight);
     tcase_add_test(cases, preempts_the_newest_and_keeps_its_token_in_flight);
     tcase_add_test(cases, gets_through_a_long_queue);
+    tcase_add_test(cases, choices_wait_a_step_and_share_their_prompt);
+    tcase_add_loop_test(cases, nothing_waits_or_hits_under_another_salt_or_without_the_cache, 0, 2);
+    tcase_add_test(cases, hits_stop_before_the_first_wanted_logit);
+    tcase_add_loop_test(cases, the_next_turn_hits_generated_tokens_that_were_computed, 0, 2);
+    tcase_add_test(cases, a_first_child_computes_one_row_and_goes_ahead_of_the_queue);
     suite_add_tcase(suite, cases);
     return suite;
 }
