@@ -76,7 +76,7 @@ float guess_weigh(const struct guesser *guesser, struct sequence *sequence, int 
     struct guess_record *record = &sequence->guess;
     if (guesser->draft == NULL) {
         follow_text(record, sequence->tokens, sequence->n_tokens);
-    } else if (record->count == 0) {
+    } else if (record->hit_rates[DRAFT_RATE] < NEW_RECORD.hit_rates[DRAFT_RATE]) {
         move_towards(&record->hit_rates[DRAFT_RATE], NEW_RECORD.hit_rates[DRAFT_RATE],
                      FORGETTING_RATE);
     }
