@@ -12,14 +12,14 @@ from contextlib import ExitStack, closing, contextmanager
 
 from harness import strict_json, wait_until
 
-N_TOKENS = 24
+N_TOKENS = 24  # takes each request into a new page
+LONG_TOKENS = 100  # and this into a second, which admission does not leave room for
 PAGE_TOKENS = 64
 FULL_BATCH = 256
 # Random weights seldom repeat their text. Held to a few tokens they do, and lookup then guesses.
 FAVOURED = [11, 12, 13]
 BIAS = dict.fromkeys(FAVOURED, 40)
 PENALTIES = {"repetition_penalty": 1.02, "frequency_penalty": 0.1, "presence_penalty": 0.3}
-# Each answer crosses into a new page, where a starved pool preempts.
 REQUESTS = {
     "greedy": (120, {"logit_bias": BIAS}),
     "seeded": (250, {"logit_bias": BIAS, "temperature": 0.8, "seed": 7} | PENALTIES),
@@ -69,10 +69,10 @@ class Trial:
         }
         self.solo = {}
         for name in REQUESTS:
-            body = self.make_copy(name, decoder_input_details=True)
+            body = self.make_copy(name, max_new_tokens=LONG_TOKENS, decoder_input_details=True)
             self.solo[name] = server.generate(body["inputs"], **body["parameters"])["details"]
             n_distinct = len(set(list_logprobs(self.solo[name]["tokens"])))
-            assert n_distinct > N_TOKENS // 2, "the logprobs are too alike to show anything"
+            assert n_distinct > LONG_TOKENS // 2, "the logprobs are too alike to show anything"
 
     def draw_prompt(self, length):
         return self.random.choices(range(self.vocabulary), k=length)
@@ -87,13 +87,13 @@ class Trial:
         parameters |= self.random.choice(STRANGERS)
         return {"inputs": self.draw_prompt(n_prompt), "parameters": parameters}
 
-    def draw_requests(self, n_copies, n_strangers=0, n_free=1):
+    def draw_requests(self, n_copies, n_strangers=0, n_free=1, **more):
         """Pairs of a name and a body, in random order. A stranger has no name."""
         requests = []
         for name in ["greedy", "seeded"] * n_copies + ["free"] * n_free:
             ways = [{}, {"cache_salt": next(self.salts)}, {"decoder_input_details": True}]
             way = self.random.choices(ways, [35, 4, 1])[0]
-            requests.append((name, self.make_copy(name, **way)))
+            requests.append((name, self.make_copy(name, **way, **more)))
         for _ in range(n_strangers):
             lengths = self.random.randint(1, 150), self.random.randint(1, 50)
             requests.append((None, self.make_stranger(*lengths)))
@@ -109,7 +109,8 @@ class Trial:
         assert "details" in reply, reply
         is_scored = "decoder_input_details" in body["parameters"]
         for key in ["tokens", "top_tokens"] + ["prefill"] * is_scored:
-            pairs = zip(self.solo[name][key], reply["details"][key], strict=True)
+            end = None if key == "prefill" else body["parameters"]["max_new_tokens"]
+            pairs = zip(self.solo[name][key][:end], reply["details"][key], strict=True)
             for i, (solo, found) in enumerate(pairs):
                 assert solo == found, f"{name}, {reply['usage']}, {key}[{i}]: {solo} != {found}"
         is_hit = reply["usage"]["cached_tokens"] > 0
@@ -119,9 +120,9 @@ class Trial:
     def send(self, server, requests):
         return [(name, body, server.send("POST", "/generate", body)) for name, body in requests]
 
-    def run_wave(self, server, width, n_copies, n_strangers=0, n_free=1):
+    def run_wave(self, server, width, n_copies, n_strangers=0, n_free=1, **more):
         """Keeps `width` requests open until all are answered."""
-        requests = self.draw_requests(n_copies, n_strangers, n_free)
+        requests = self.draw_requests(n_copies, n_strangers, n_free, **more)
         with paused(server):
             waiting = deque(self.send(server, requests[:width]))
         for request in requests[width:]:
@@ -169,7 +170,7 @@ class Trial:
         ids = body["inputs"] + [token["id"] for token in tokens[:n_given]]
         reply = server.generate(ids, **body["parameters"])
         assert reply["usage"]["cached_tokens"] == 2 * PAGE_TOKENS, reply["usage"]
-        assert reply["details"]["tokens"] == tokens[n_given:], "the next turn differs"
+        assert reply["details"]["tokens"] == tokens[n_given:N_TOKENS], "the next turn differs"
 
 
 def run(serve, model, scratch):
@@ -178,7 +179,7 @@ def run(serve, model, scratch):
     with serve(model, *SMALL, *PLAIN) as server:
         trial = Trial(server, vocabulary)
         trial.check_scores(server)
-        trial.run_wave(server, 32, 16, 8)
+        trial.run_wave(server, 32, 28, 8)
         assert trial.counts["hits"] == server.health()["guesses"] == 0, "a feature is not off"
 
     with serve(model, *ROOMY) as server:
@@ -190,9 +191,8 @@ def run(serve, model, scratch):
         trial.check_scores(server)
         server.wait_for_idle()
 
-    with serve(model, "--kv-tokens", 640, "--max-batch", 32, "--max-step-tokens", 61) as server:
-        # Free copies come in on one page and need a second, so they push the others out.
-        trial.run_wave(server, 80, 16, n_free=48)
+    with serve(model, "--kv-tokens", 1024, "--max-batch", 32, "--max-step-tokens", 61) as server:
+        trial.run_wave(server, 12, 4, n_free=4, max_new_tokens=LONG_TOKENS)
         trial.check_scores(server)
         trial.counts["preemptions"] = server.health()["preemptions"]
         assert trial.counts["preemptions"] > 0, "the pool was not starved"
