@@ -16,6 +16,8 @@ N_TOKENS = 24  # takes each request into a new page
 LONG_TOKENS = 100  # and this into a second, which admission does not leave room for
 PAGE_TOKENS = 64
 FULL_BATCH = 256
+LEAST_PREEMPTIONS = 3
+MOST_WAVES = 10
 # Random weights seldom repeat their text. Held to a few tokens they do, and lookup then guesses.
 FAVOURED = [11, 12, 13]
 BIAS = dict.fromkeys(FAVOURED, 40)
@@ -156,6 +158,15 @@ class Trial:
         self.counts[f"{source} guesses"] += health["guesses"]
         self.counts[f"{source} guesses kept"] += health["guesses_kept"]
 
+    def run_starved(self, server):
+        """Whether a wave preempts depends on its order and its guesses, so it may take several."""
+        for _ in range(MOST_WAVES):
+            self.run_wave(server, 16, 4, n_free=8, max_new_tokens=LONG_TOKENS)
+            self.counts["preemptions"] = server.health()["preemptions"]
+            if self.counts["preemptions"] >= LEAST_PREEMPTIONS:
+                return
+        raise AssertionError(f"the pool was not starved: {self.counts}")
+
     def check_scores(self, server):
         for name, solo in self.solo.items():
             ids = self.prompts[name] + [token["id"] for token in solo["tokens"]]
@@ -192,10 +203,8 @@ def run(serve, model, scratch):
         server.wait_for_idle()
 
     with serve(model, "--kv-tokens", 1024, "--max-batch", 32, "--max-step-tokens", 61) as server:
-        trial.run_wave(server, 12, 4, n_free=4, max_new_tokens=LONG_TOKENS)
+        trial.run_starved(server)
         trial.check_scores(server)
-        trial.counts["preemptions"] = server.health()["preemptions"]
-        assert trial.counts["preemptions"] > 0, "the pool was not starved"
         server.wait_for_idle()
 
     draft = write_draft(model, scratch)
@@ -205,6 +214,6 @@ def run(serve, model, scratch):
         server.wait_for_idle()
 
     counts = trial.counts
-    assert counts["greedy"] == counts["seeded"] == 1000, counts
+    assert counts["greedy"] == counts["seeded"] >= 1000, counts
     assert counts["hits"] > 1000 and counts["misses"] > 200, counts
     return dict(counts)
