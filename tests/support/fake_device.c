@@ -195,7 +195,11 @@ static void run_sample(const struct task *task) {
         int32_t *tokens = history_of(&task->samples.history, row->slot);
         struct sample_result *result = (struct sample_result *)task->out + i;
         fake_sample(&logits, row, tokens, result);
-        if (row->scored_token == NO_TOKEN && !task->samples.filters[i].checks_guess) {
+        /* A GPU's rows run at once, so no draw may overwrite what the next row reads. */
+        bool is_followed = i + 1 < task->samples.n_rows && row[1].slot == row->slot;
+        bool checks_guess = task->samples.filters[i].checks_guess;
+        REQUIRE(checks_guess == (row->scored_token == NO_TOKEN && is_followed));
+        if (row->scored_token == NO_TOKEN && !checks_guess) {
             REQUIRE(row->position + 1 < task->samples.history.stride);
             tokens[row->position + 1] = result->chosen.token == NO_TOKEN ? 0 : result->chosen.token;
         }

@@ -157,6 +157,7 @@ static void choose_options(struct request *request) {
         request->max_tokens = MIN(request->max_tokens, most_tokens);
         request->min_tokens = MIN(request->min_tokens, request->max_tokens);
         request->n_biases = 0;
+        request->n_stop_tokens = pick(3);
         return;
     }
     request->sampling.n_top_logprobs = pick(4) ? 0 : 3;
@@ -443,27 +444,44 @@ START_TEST(every_request_gets_its_solo_answer) {
 }
 END_TEST
 
-/* A draft's faults change no answer, so they show only here: as the same model with the same seeds
- * and biases, it must never be wrong. */
-START_TEST(a_draft_that_is_the_model_is_always_right) {
-    uint64_t sights[N_SIGHTS] = {0};
-    for (int seed = 0; seed < 4; seed++) {
-        begin_run(seed % 2 ? DRAFT | CACHE : DRAFT, seed, NULL, sights);
+static void draft_and_compare(void *context, const struct step *step) {
+    draft_guess(context, step);
+    for (int i = 0; i < step->n_spans; i++) {
+        const struct sequence *sequence = step->spans[i].sequence;
+        struct request request = sequence->request;
+        request.n_prompt = sequence->n_tokens;
+        request.max_tokens = sequence->guess.count;
+        request.score_prompt = false;
+        struct event expected[FAKE_CONTEXT];
+        int count = request.max_tokens > 0 ? fake_answer(&request, expected) : 0;
+        for (int j = 0; j < count; j++) {
+            REQUIRE(sequence->tokens[sequence->n_tokens + j] == expected[j].result.chosen.token);
+        }
+    }
+}
+
+/* A draft's faults change no answer, so they show only here. It is the checking model that strays,
+ * and after each refusal the draft must again guess what the fake model would draw. */
+START_TEST(a_draft_guesses_its_own_answer) {
+    for (int caches = 0; caches < 2; caches++) {
+        begin_run(DRAFT, 2 * _i + caches, NULL, NULL);
         open_cores(_i, &(struct engine_options){.max_batch = 3,
                                                 .kv_tokens = (int64_t)8 * PAGE_TOKENS,
-                                                .caches_prefixes = seed % 2,
+                                                .caches_prefixes = caches,
                                                 .max_guesses = MAX_GUESSES});
+        fake_device_blur(run.core->forward.device, 8);
+        run.core->scheduler->options.guesser.draft = draft_and_compare;
         for (; run.n_added < 12; run.n_added++) {
             struct trial *trial = &run.trials[run.n_added];
             trial_init_random(trial, run.n_added, &run.state, FAKE_CONTEXT);
             trial->request.n_stop_tokens = 0;
         }
         trial_run(run.trials, run.core, 0, run.n_added);
-        check_answers();
+        struct scheduler_counts counts = scheduler_counts(run.core->scheduler);
+        ck_assert_uint_gt(counts.n_guesses_kept, 200);
+        ck_assert_uint_gt(counts.n_guesses - counts.n_guesses_kept, 20);
         end_run();
     }
-    ck_assert_uint_gt(sights[KEPT_GUESS], 1000);
-    ck_assert_uint_eq(sights[REFUSED_GUESS], 0);
 }
 END_TEST
 
@@ -507,7 +525,7 @@ Suite *test_suite(void) {
     tcase_add_loop_test(cases, every_request_gets_its_solo_answer, 0, FAKE_TIMINGS);
     tcase_add_loop_test(cases, a_prompt_preempted_while_it_is_scored_repeats_no_token, 0,
                         FAKE_TIMINGS);
-    tcase_add_loop_test(cases, a_draft_that_is_the_model_is_always_right, 0, FAKE_TIMINGS);
+    tcase_add_loop_test(cases, a_draft_guesses_its_own_answer, 0, FAKE_TIMINGS);
     tcase_add_loop_test(cases, a_fault_of_the_draft_device_is_reported, 0, FAKE_TIMINGS);
     suite_add_tcase(suite, cases);
     return suite;
