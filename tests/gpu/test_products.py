@@ -13,6 +13,7 @@ from harness import BUILD, TIMEOUT_S, Server
 pytestmark = pytest.mark.skipif(DEVICE != "cuda", reason="only the GPU uses cuBLASLt")
 
 SKEWED = {"LD_PRELOAD": str(BUILD / "tests/gpu/skewed_products.so")}
+SMALL_POOL = ["--kv-tokens", 8192]
 SUMMARY = r"checked \d+ cuBLASLt algorithms for (\d+) products.*"
 TAKEN_OVER = r"cuBLASLt .*kernel takes all its row counts"
 # Between them they take every size of our kernel's tiles, and buckets that are not full.
@@ -21,7 +22,7 @@ PROMPT_LENGTHS = [20, 100, 270, 1100, 3000]
 
 def run_server(folder, dtype, env=None):
     prompts = [reference.random_prompt(n, vocabulary_of(folder)) for n in PROMPT_LENGTHS]
-    with Server(folder, "--device", DEVICE, "--dtype", dtype, env=env) as server:
+    with Server(folder, "--device", DEVICE, "--dtype", dtype, *SMALL_POOL, env=env) as server:
         return [reference.trace(server, prompt, 2) for prompt in prompts], server.log()
 
 
@@ -42,7 +43,7 @@ def test_a_take_over_changes_no_bit(shape_folder, dtype, report):
 
 
 def test_one_wrong_algorithm_is_found(shape_folder):
-    flags = ["--device", DEVICE]
+    flags = ["--device", DEVICE, *SMALL_POOL]
     with Server(shape_folder(SMALL_SHAPE), *flags, env=SKEWED | {"SKEWED_CALL": 3}) as server:
         assert re.search(r"gives other bits for the QKV product", server.log())
 
@@ -57,4 +58,6 @@ def test_the_ops_are_right_through_our_kernel_alone():
         check=False,
     )
     assert result.returncode == 0, result.stdout + result.stderr
-    assert len(re.findall(TAKEN_OVER, result.stderr)) == count_products(result.stderr) > 0
+    assert len(re.findall(TAKEN_OVER, result.stderr)) == count_products(result.stderr) > 0, (
+        result.stderr
+    )
