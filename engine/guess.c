@@ -97,6 +97,10 @@ float guess_weigh(const struct guesser *guesser, struct sequence *sequence, int 
 }
 
 void guess_write(const struct guesser *guesser, const struct step *step) {
+    for (int i = 0; i < step->n_spans; i++) {
+        struct guess_record *record = &step->spans[i].sequence->guess;
+        record->was_asked = record->count > 0;
+    }
     if (guesser->draft != NULL) {
         guesser->draft(guesser->context, step);
     }
@@ -110,6 +114,10 @@ void guess_write(const struct guesser *guesser, const struct step *step) {
         }
         if (sequence->guide != NULL) {
             record->count = guide_count_allowed(sequence->guide, guesses, record->count);
+        }
+        /* No check will count this miss. */
+        if (record->was_asked && record->count == 0) {
+            guess_learn(guesser, sequence, false);
         }
     }
 }

@@ -14,7 +14,8 @@ enum {
 
 /* What a sequence's past says about its guesses. */
 struct guess_record {
-    int count; /* the guesses wanted for the step being planned */
+    int count;      /* the guesses wanted for the step being planned */
+    bool was_asked; /* for any, before the draft or the grammar lowered the count */
     /* The last `n_matched` of the first `n_seen` tokens also stand just before `source`. */
     int n_seen;
     int source;

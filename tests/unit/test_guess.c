@@ -40,18 +40,32 @@ static void draft_repeating(void *context, const struct step *planned) {
     }
 }
 
+static int n_requests_to_draft;
+
+/* A draft that cannot read the text. */
+static void draft_nothing(void *context, const struct step *planned) {
+    (void)context;
+    for (int i = 0; i < planned->n_spans; i++) {
+        n_requests_to_draft += planned->spans[i].sequence->guess.count > 0;
+        planned->spans[i].sequence->guess.count = 0;
+    }
+}
+
+static void (*draft)(void *context, const struct step *planned) = draft_repeating;
+
 static void open_scheduler(bool has_draft, int max_guesses) {
     struct model *model = fake_model_new();
     struct guesser guesser = sizing_price_guesses(model, has_draft ? model : NULL, false);
     fake_model_free(model);
     guesser.max_guesses = max_guesses;
-    guesser.draft = has_draft ? draft_repeating : NULL;
+    guesser.draft = has_draft ? draft : NULL;
     scheduler = scheduler_new(&LIMITS, 4 * N_SLOTS, (struct scheduler_options){.guesser = guesser});
     token_at = repeating;
 }
 
 static void close_scheduler(void) {
     scheduler_free(scheduler);
+    draft = draft_repeating;
 }
 
 static void add(int id, int max_tokens) {
@@ -142,6 +156,16 @@ START_TEST(guesses_stop_after_misses_and_come_back) {
 }
 END_TEST
 
+START_TEST(a_draft_whose_guesses_are_never_checked_is_seldom_asked) {
+    draft = draft_nothing;
+    open_scheduler(true, MAX_GUESSES);
+    add(0, 500);
+    run_steps(200);
+    ck_assert_int_gt(n_requests_to_draft, 0);
+    ck_assert_int_le(n_requests_to_draft, 50);
+}
+END_TEST
+
 Suite *test_suite(void) {
     Suite *suite = suite_create("guess");
     TCase *cases = tcase_create("guess");
@@ -150,6 +174,7 @@ Suite *test_suite(void) {
     tcase_add_loop_test(cases, a_step_that_guesses_is_in_flight_alone, 0, 2);
     tcase_add_loop_test(cases, guesses_stop_under_load_and_come_back, 0, 2);
     tcase_add_loop_test(cases, guesses_stop_after_misses_and_come_back, 0, 2);
+    tcase_add_test(cases, a_draft_whose_guesses_are_never_checked_is_seldom_asked);
     suite_add_tcase(suite, cases);
     return suite;
 }
