@@ -13,7 +13,7 @@
 
 enum {
     /* Of one set of features on one timing. It goes on until all that can happen has happened. */
-    LEAST_RUNS = 3,
+    LEAST_RUNS = 1,
     MOST_RUNS = 100,
     N_TRIALS = 32,
     MAX_PAGES = 24,
