@@ -87,6 +87,11 @@ static uint64_t beam_id(const struct search *search, int round, int beam) {
     return search->first_id + beam_index(search, round, beam);
 }
 
+/* Names come round again, so that the pages of beams that had no child do not fill the cache. */
+static uint64_t page_name(const struct search *search, int round, int beam) {
+    return beam_id(search, round % 2, beam);
+}
+
 /* `round` is the beam's own. */
 static struct beam parent_of(const struct search *search, struct beam beam, int round) {
     return search->trail[beam_index(search, round - 1, beam.parent)];
@@ -200,8 +205,8 @@ static void begin_round(struct beams *beams, struct search *search) {
             .sampling = {.repetition_penalty = 1, .top_p = 1, .n_top_logprobs = search->n_top},
             .cache_salt = client->cache_salt,
             .kinship.family = search->first_id,
-            .kinship.leaves = beam_id(search, round, i),
-            .kinship.resumes = round == 0 ? 0 : beam_id(search, round - 1, beam.parent),
+            .kinship.leaves = page_name(search, round, i),
+            .kinship.resumes = round == 0 ? 0 : page_name(search, round - 1, beam.parent),
         };
         for (int length = round; length > 0; length--) {
             generated[length - 1] = beam.last.token;

@@ -21,11 +21,10 @@ static void push_free(struct page_pool *pool, const struct page *page) {
     pool->free_pages[pool->n_free++] = (int32_t)(page - pool->pages);
 }
 
-static void evict(struct page_pool *pool) {
-    struct page *oldest = TAILQ_FIRST(&pool->cached);
-    uncache(pool, oldest);
-    unindex(pool, oldest);
-    push_free(pool, oldest);
+static void evict(struct page_pool *pool, struct page *page) {
+    uncache(pool, page);
+    unindex(pool, page);
+    push_free(pool, page);
 }
 
 void page_pool_init(struct page_pool *pool, int n_pages, int page_tokens) {
@@ -44,7 +43,7 @@ void page_pool_init(struct page_pool *pool, int n_pages, int page_tokens) {
 
 void page_pool_free(struct page_pool *pool) {
     while (pool->n_cached > 0) {
-        evict(pool);
+        evict(pool, TAILQ_FIRST(&pool->cached));
     }
     REQUIRE(pool->n_free == pool->n_pages);
     free(pool->free_pages);
@@ -69,7 +68,7 @@ bool page_table_reserve(struct page_table *table, struct page_pool *pool, int n_
     }
     while (table->n_pages < n_pages) {
         if (pool->n_free == 0) {
-            evict(pool);
+            evict(pool, TAILQ_FIRST(&pool->cached));
         }
         hold(table, pool, pool->free_pages[--pool->n_free]);
     }
@@ -127,7 +126,7 @@ static uint64_t index_page(const struct page_table *table, struct page_pool *poo
     struct prefix_entry *entry = prefix_find(&pool->index, key);
     if (entry == NULL) {
         entry = pool->pages[number].entry = prefix_add(&pool->index, key, number);
-    } else if (key->name == 0 && pool->pages[entry->page].n_holders == 0) {
+    } else if (pool->pages[entry->page].n_holders == 0) {
         struct page *twin = &pool->pages[entry->page];
         uncache(pool, twin);
         twin->entry = NULL;
@@ -156,9 +155,14 @@ void page_table_leave(struct page_table *table, struct page_pool *pool, int n_to
     struct prefix_key key = next_key(table, pool);
     key.name = name;
     key.n_tokens = n_tokens - table->n_indexed * pool->page_tokens;
-    if (name != 0 && key.n_tokens > 0) {
-        index_page(table, pool, &key);
+    if (name == 0 || key.n_tokens <= 0) {
+        return;
     }
+    const struct prefix_entry *earlier = prefix_find(&pool->index, &key);
+    if (earlier != NULL) {
+        evict(pool, &pool->pages[earlier->page]);
+    }
+    index_page(table, pool, &key);
 }
 
 int page_table_resume(struct page_table *table, struct page_pool *pool, int max_tokens,
@@ -167,7 +171,7 @@ int page_table_resume(struct page_table *table, struct page_pool *pool, int max_
     struct prefix_key key = next_key(table, pool);
     key.name = name;
     const struct prefix_entry *entry = name != 0 ? prefix_find(&pool->index, &key) : NULL;
-    if (entry == NULL) {
+    if (entry == NULL || prefix_compare_places(&entry->key, &key) != 0) {
         return n_found;
     }
     for (int i = 0;

@@ -61,7 +61,8 @@ void page_table_publish(struct page_table *table, struct page_pool *pool, int n_
 bool page_table_is_twin(const struct page_table *one, const struct page_table *other,
                         const struct page_pool *pool);
 
-/* After publishing, keeps the partial page that ends the `n_tokens` under a name. */
+/* Between publishing and releasing, keeps the partial page that ends the `n_tokens` under a name,
+ * and frees the page that had it. */
 void page_table_leave(struct page_table *table, struct page_pool *pool, int n_tokens,
                       uint64_t name);
 /* After matching, takes over the partial page of that name if it comes next. Returns how many of

@@ -21,15 +21,17 @@ static int compare_scopes(struct prefix_scope one, struct prefix_scope other) {
     return strcmp(one.salt, other.salt);
 }
 
-int prefix_compare(const struct prefix_key *one, const struct prefix_key *other) {
+int prefix_compare_places(const struct prefix_key *one, const struct prefix_key *other) {
     int order = compare_numbers(one->parent, other->parent);
+    return order == 0 && one->parent == 0 ? compare_scopes(one->scope, other->scope) : order;
+}
+
+int prefix_compare(const struct prefix_key *one, const struct prefix_key *other) {
+    if (one->name != 0 || other->name != 0) {
+        return compare_numbers(one->name, other->name);
+    }
+    int order = prefix_compare_places(one, other);
     if (order == 0) {
-        order = compare_numbers(one->name, other->name);
-    }
-    if (order == 0 && one->parent == 0) {
-        order = compare_scopes(one->scope, other->scope);
-    }
-    if (order == 0 && one->name == 0) {
         order = memcmp(one->tokens, other->tokens, one->n_tokens * sizeof(int32_t));
     }
     return order;

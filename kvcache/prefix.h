@@ -32,6 +32,8 @@ struct prefix_index {
     uint64_t last_serial;
 };
 
+/* Zero if the two follow the same page, or begin the same scope. */
+int prefix_compare_places(const struct prefix_key *one, const struct prefix_key *other);
 /* Zero if the two name the same page. */
 int prefix_compare(const struct prefix_key *one, const struct prefix_key *other);
 /* NULL if there is none. */

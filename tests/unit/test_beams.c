@@ -26,8 +26,10 @@ static const struct step_limits LIMITS = {
 
 static struct scheduler *scheduler;
 static struct beams *beams;
+static bool always_forks;
 
 static void set_up(void) {
+    always_forks = false;
     scheduler = scheduler_new(&LIMITS, N_PAGES, (struct scheduler_options){0});
     beams = beams_new(scheduler, VOCABULARY);
 }
@@ -52,8 +54,9 @@ static struct sequence *new_sequence(uint64_t id, int n_prompt, int n_beams) {
     });
 }
 
-/* Token 0 is always far ahead, so after the first round each beam has one child. The last
- * `n_failures` rows have bad logits. Returns how many rows were computed. */
+/* Token 0 is far ahead, so after the first round each beam has one child, unless `always_forks`
+ * gives them all to one. The last `n_failures` rows have bad logits. Returns how many rows were
+ * computed. */
 static int run_step(int n_failures) {
     struct step_span spans[N_SLOTS];
     struct step step = {.spans = spans};
@@ -64,6 +67,7 @@ static int run_step(int n_failures) {
         for (int32_t token = 0; token < N_BEAMS; token++) {
             results[row].top[token] =
                 (struct token_logprob){token, -1 - (float)token * (is_first ? 1.0F : 10.0F)};
+            results[row].top[token].logprob -= always_forks && row > 0 ? 1000 : 0;
         }
         results[row].chosen = results[row].top[0];
         if (row >= step.n_logit_rows - n_failures) {
@@ -115,6 +119,19 @@ START_TEST(only_a_fork_computes_again_and_only_its_partial_page) {
 }
 END_TEST
 
+START_TEST(childless_beams_pages_do_not_pile_up_in_the_cache) {
+    always_forks = true;
+    begin_second_round();
+    for (int round = 1; round < N_TOKENS; round++) {
+        size_t n_events;
+        run_step(0);
+        beams_take_events(beams, &n_events);
+    }
+    int two_rounds = 2 * N_BEAMS;
+    ck_assert_int_le(scheduler_counts(scheduler).n_pages_cached, two_rounds);
+}
+END_TEST
+
 START_TEST(two_failures_in_a_round_give_one_end) {
     begin_second_round();
     run_step(2);
@@ -157,6 +174,7 @@ Suite *test_suite(void) {
     TCase *cases = tcase_create("beams");
     tcase_add_checked_fixture(cases, set_up, tear_down);
     tcase_add_test(cases, only_a_fork_computes_again_and_only_its_partial_page);
+    tcase_add_test(cases, childless_beams_pages_do_not_pile_up_in_the_cache);
     tcase_add_test(cases, two_failures_in_a_round_give_one_end);
     tcase_add_loop_test(cases, a_cancel_gives_one_end, 0, 2);
     tcase_add_test(cases, a_fault_gives_one_end);
