@@ -1,5 +1,5 @@
-/* Preloaded, it makes cuBLASLt's products wrong by one part in 4,096, which is less than a 16-bit
- * rounding. With SKEWED_CALL=n only the algorithm of the n-th call is wrong, from then on. */
+/* Preloaded, it makes cuBLASLt's products wrong by the share that SKEW gives. With SKEWED_CALL=n
+ * only the algorithm of the n-th call is wrong, from then on. */
 #include <dlfcn.h>
 #include <stdbool.h>
 #include <stdlib.h>
@@ -30,7 +30,8 @@ int cublasLtMatmul(void *handle, void *operation, const float *alpha, const void
                    void *d, void *d_layout, const void *algorithm, void *workspace,
                    size_t workspace_bytes, void *stream) {
     matmul *real = (matmul *)dlsym(RTLD_NEXT, "cublasLtMatmul");
-    float scale = is_skewed(algorithm) ? *alpha * (1 + 0x1p-12F) : *alpha;
+    const char *skew = getenv("SKEW");
+    float scale = skew && is_skewed(algorithm) ? *alpha * (1 + strtof(skew, NULL)) : *alpha;
     return real(handle, operation, &scale, a, a_layout, b, b_layout, beta, c, c_layout, d, d_layout,
                 algorithm, workspace, workspace_bytes, stream);
 }

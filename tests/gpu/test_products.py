@@ -12,7 +12,8 @@ from harness import BUILD, TIMEOUT_S, Server
 
 pytestmark = pytest.mark.skipif(DEVICE != "cuda", reason="only the GPU uses cuBLASLt")
 
-SKEWED = {"LD_PRELOAD": str(BUILD / "tests/gpu/skewed_products.so")}
+# Less than a 16-bit rounding, which the few outputs of a tiny product may all hide.
+SKEWED = {"LD_PRELOAD": str(BUILD / "tests/gpu/skewed_products.so"), "SKEW": str(2**-12)}
 SMALL_POOL = ["--kv-tokens", 8192]
 SUMMARY = r"checked \d+ cuBLASLt algorithms for (\d+) products.*"
 TAKEN_OVER = r"cuBLASLt .*kernel takes all its row counts"
@@ -51,7 +52,7 @@ def test_one_wrong_algorithm_is_found(shape_folder):
 def test_the_ops_are_right_through_our_kernel_alone():
     result = subprocess.run(
         [BUILD / "tests/unit/test_ops_layers"],
-        env=os.environ | SKEWED | {"TEST_DEVICE": DEVICE, "TEST_QUICK": "1"},
+        env=os.environ | SKEWED | {"TEST_DEVICE": DEVICE, "TEST_QUICK": "1", "SKEW": "0.01"},
         capture_output=True,
         text=True,
         timeout=TIMEOUT_S,
