@@ -33,7 +33,7 @@ struct commands {
 struct engine {
     struct engine_options options;
     struct engine_info info;
-    int stuck_seconds;
+    double stuck_seconds;
     struct loaded loaded; /* only its core, after a bare engine_start */
     struct loaded draft;
     pthread_t thread;
@@ -147,6 +147,9 @@ static void *run(void *context) {
         if (!is_open) {
             core_end_all(core, FINISH_CANCELLED);
         }
+        if (engine->options.max_queue_seconds > 0) {
+            scheduler_expire(core->scheduler, system_seconds() - engine->options.max_queue_seconds);
+        }
         struct error error;
         if (!core_advance(core, &error)) {
             fail(engine, &error);
@@ -192,6 +195,9 @@ static struct engine *start_thread(struct loaded loaded, struct loaded draft,
         .n_eos_tokens = model->n_eos_tokens,
     };
     engine->stuck_seconds = device->is_host ? HOST_STUCK_SECONDS : GPU_STUCK_SECONDS;
+    if (options->stall_seconds > 0) {
+        engine->stuck_seconds = options->stall_seconds;
+    }
     engine->status.n_pages = core->forward.n_pages;
     pthread_mutex_init(&engine->lock, NULL);
     pthread_cond_init(&engine->wake, NULL);

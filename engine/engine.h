@@ -23,6 +23,8 @@ struct engine_options {
     int max_batch;       /* sequences running at once */
     int max_step_tokens; /* one step's token budget */
     int max_queue;       /* requests waiting beyond max_batch; no default, and zero means none */
+    double max_queue_seconds; /* for a request to begin; zero is no limit */
+    double stall_seconds;     /* without the end of a step, after which the engine is stuck */
     int64_t kv_tokens;
     double gpu_memory_fraction;
     bool caches_prefixes;

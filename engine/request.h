@@ -64,6 +64,7 @@ enum finish {
     FINISH_CANCELLED,
     FINISH_BAD_LOGITS,    /* they were not finite, or the biases left no token */
     FINISH_GRAMMAR_LIMIT, /* the grammar passed a limit on work or memory, or left no token */
+    FINISH_EXPIRED,       /* it waited too long, and never began */
     FINISH_DEVICE_FAULT,
 };
 

@@ -30,7 +30,7 @@ void scheduler_publish_pages(struct scheduler *scheduler, struct sequence *seque
     }
 }
 
-/* Only other preempted or resuming sequences can be older, so the search is short. */
+/* Only other preempted or resuming sequences can be older, so it passes no newcomer. */
 static void requeue(struct scheduler *scheduler, struct sequence *sequence) {
     struct sequence *younger = TAILQ_FIRST(&scheduler->waiting);
     while (younger != NULL && younger->arrival <= sequence->arrival) {
@@ -198,6 +198,21 @@ void scheduler_end_all(struct scheduler *scheduler, enum finish finish) {
     /* A node of the tree starts with the pointer to its item. */
     while (scheduler->open_by_id != NULL) {
         end_early(scheduler, *(struct sequence **)scheduler->open_by_id, finish);
+    }
+}
+
+void scheduler_expire(struct scheduler *scheduler, double seconds) {
+    struct sequence *next = TAILQ_FIRST(&scheduler->waiting);
+    while (next != NULL) {
+        struct sequence *sequence = next;
+        next = TAILQ_NEXT(sequence, link);
+        if (sequence->was_admitted || sequence->request.kinship.resumes != 0) {
+            continue;
+        }
+        if (sequence->made_seconds >= seconds) {
+            return;
+        }
+        end_early(scheduler, sequence, FINISH_EXPIRED);
     }
 }
 

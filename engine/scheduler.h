@@ -48,6 +48,8 @@ void scheduler_add(struct scheduler *scheduler, struct sequence *sequence);
 /* Ends the request at once; harmless if it has ended. */
 void scheduler_cancel(struct scheduler *scheduler, uint64_t request_id);
 void scheduler_end_all(struct scheduler *scheduler, enum finish finish);
+/* Ends the requests that were made before this time and have not begun. */
+void scheduler_expire(struct scheduler *scheduler, double seconds);
 
 /* Fills the step. False if there is nothing to compute until a commit or a new request. */
 bool scheduler_plan(struct scheduler *scheduler, struct step *step);

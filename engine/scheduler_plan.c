@@ -174,11 +174,18 @@ static bool has_penalties(const struct sampling *sampling) {
 struct admission_room {
     int n_spare_pages;
     int n_recallable;
+    int n_spare_slots; /* for those that wait a step */
+};
+
+enum admission {
+    ADMISSION_NOW,
+    ADMISSION_NEXT_STEP,
+    ADMISSION_BLOCKED,
 };
 
 /* Gives a newcomer the pages for all its tokens, computed ones where it wants no logits. */
-static bool take_pages(struct scheduler *scheduler, const struct step *step,
-                       struct sequence *sequence, struct admission_room room) {
+static enum admission take_pages(struct scheduler *scheduler, const struct step *step,
+                                 struct sequence *sequence, struct admission_room *room) {
     struct page_table *table = &sequence->table;
     struct page_pool *pool = &scheduler->pool;
     int n_pages = step_count_pages(sequence->n_tokens);
@@ -187,17 +194,20 @@ static bool take_pages(struct scheduler *scheduler, const struct step *step,
         page_table_match(table, pool, sequence->next_logit);
         must_wait =
             has_twin(scheduler, step, sequence) || (has_penalties(&sequence->request.sampling) &&
-                                                    sequence->next_logit > room.n_recallable);
+                                                    sequence->next_logit > room->n_recallable);
     }
-    if (must_wait ||
-        n_pages - table->n_pages + room.n_spare_pages > pool->n_free + pool->n_cached) {
+    int n_needed = n_pages - table->n_pages;
+    bool fits = n_needed + room->n_spare_pages <= pool->n_free + pool->n_cached;
+    if (!fits || must_wait) {
         page_table_release(table, pool);
-        return false;
+        room->n_spare_pages += n_needed;
+        room->n_spare_slots++;
+        return fits ? ADMISSION_NEXT_STEP : ADMISSION_BLOCKED;
     }
     sequence->n_planned =
         page_table_resume(table, pool, sequence->next_logit, sequence->request.kinship.resumes);
     REQUIRE(page_table_reserve(table, pool, n_pages));
-    return true;
+    return ADMISSION_NOW;
 }
 
 static void admit(struct scheduler *scheduler, struct step *step, struct sequence *sequence,
@@ -219,7 +229,8 @@ static void admit(struct scheduler *scheduler, struct step *step, struct sequenc
 }
 
 /* A newcomer takes the pages for all its tokens at once, so that only decoding can run short, and
- * leaves a page for each sequence that may grow, so that it is not preempted straight away. */
+ * leaves a page for each sequence that may grow, so that it is not preempted straight away. Others
+ * may pass one that waits a step, if they leave its slot and pages. */
 static void plan_admissions(struct scheduler *scheduler, struct step *step) {
     struct admission_room room = {.n_recallable = scheduler->limits.max_context};
     struct sequence *sequence;
@@ -229,9 +240,18 @@ static void plan_admissions(struct scheduler *scheduler, struct step *step) {
         }
         room.n_spare_pages += sequence->state == SEQUENCE_RUNNING && may_grow(sequence);
     }
-    while ((sequence = TAILQ_FIRST(&scheduler->waiting)) != NULL && scheduler->n_free_slots > 0 &&
-           has_room(scheduler, step) && take_pages(scheduler, step, sequence, room)) {
-        admit(scheduler, step, sequence, &room);
+    struct sequence *next = TAILQ_FIRST(&scheduler->waiting);
+    while (next != NULL && scheduler->n_free_slots > room.n_spare_slots &&
+           has_room(scheduler, step)) {
+        sequence = next;
+        next = TAILQ_NEXT(sequence, link);
+        enum admission admission = take_pages(scheduler, step, sequence, &room);
+        if (admission == ADMISSION_BLOCKED) {
+            return;
+        }
+        if (admission == ADMISSION_NOW) {
+            admit(scheduler, step, sequence, &room);
+        }
     }
 }
 

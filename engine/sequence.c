@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/memory.h"
+#include "base/system.h"
 
 static bool is_stop_token(const struct request *request, int32_t token) {
     for (int i = 0; i < request->n_stop_tokens; i++) {
@@ -59,6 +60,7 @@ struct sequence *sequence_new(const struct request *request) {
         sequence->guide = guide_new(request->grammar);
     }
     sequence->guess = guess_record_new();
+    sequence->made_seconds = system_seconds();
     sequence->slot = NO_SLOT;
     sequence->next_logit = request->score_prompt ? 0 : request->n_prompt - 1;
     return sequence;

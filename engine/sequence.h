@@ -30,6 +30,7 @@ struct sequence {
 
     enum sequence_state state;
     bool has_ended; /* its last event is out, so results still in flight are dropped */
+    double made_seconds;
     uint64_t arrival;
     TAILQ_ENTRY(sequence) link;
     int slot;

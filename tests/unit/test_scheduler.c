@@ -267,6 +267,34 @@ START_TEST(choices_wait_a_step_and_share_their_prompt) {
 }
 END_TEST
 
+START_TEST(others_pass_a_choice_that_waits_but_leave_it_a_slot) {
+    open_sharing(true);
+    for (int id = 0; id < 2; id++) {
+        make_alike(id, 70, 5);
+        submit(id);
+    }
+    for (int id = 2; id < 5; id++) {
+        add(id, 3, 5);
+    }
+    expect_step("0:0+70* 2:0+3* 3:0+3*");
+    expect_step("0:70+1* 2:3+1* 3:3+1* 1:64+6*");
+}
+END_TEST
+
+START_TEST(only_requests_that_have_not_begun_expire) {
+    open_scheduler(8);
+    for (int id = 0; id < 5; id++) {
+        add(id, 3, 5);
+    }
+    expect_step("0:0+3* 1:0+3* 2:0+3* 3:0+3*");
+    scheduler_expire(scheduler, 0);
+    ck_assert_int_eq(scheduler_counts(scheduler).n_waiting, 1);
+    scheduler_expire(scheduler, INFINITY);
+    expect_step("0:3+1* 1:3+1* 2:3+1* 3:3+1*");
+    ck_assert_int_eq(trial_finish(&trials[4]), FINISH_EXPIRED);
+}
+END_TEST
+
 START_TEST(nothing_waits_or_hits_under_another_salt_or_without_the_cache) {
     open_sharing(_i == 0);
     for (int id = 0; id < 2; id++) {
@@ -339,6 +367,8 @@ Suite *test_suite(void) {
     tcase_add_test(cases, gets_through_a_long_queue);
     tcase_add_test(cases, choices_wait_a_step_and_share_their_prompt);
     tcase_add_loop_test(cases, nothing_waits_or_hits_under_another_salt_or_without_the_cache, 0, 2);
+    tcase_add_test(cases, others_pass_a_choice_that_waits_but_leave_it_a_slot);
+    tcase_add_test(cases, only_requests_that_have_not_begun_expire);
     tcase_add_test(cases, hits_stop_before_the_first_wanted_logit);
     tcase_add_loop_test(cases, the_next_turn_hits_generated_tokens_that_were_computed, 0, 2);
     tcase_add_test(cases, a_first_child_computes_one_row_and_goes_ahead_of_the_queue);
