@@ -1,10 +1,14 @@
 define HELP
 make            build $(BUILD)/gannet, with CUDA if there is a usable nvcc; installs nothing
 make run        install what is missing, build and serve; MODEL=id-or-folder ARGS='--port 9000'
+make install    build, and copy the server and its systemd unit to $$(DESTDIR)$$(PREFIX)
+make uninstall  remove them, but not the settings
+make deb        install what is missing and build a Debian package in $(BUILD)
 make test       install what is missing and run the tests that need no GPU
 make test-clients  run the openai and huggingface_hub packages against the server
 make unit       run the Check suites alone; installs nothing
 make test-gpu   test the CUDA ops and whole models on a GPU
+make test-image follow the Dockerfile without Docker, as root, and serve; IMAGES='cpu cuda'
 make bench      measure tokens a second through HTTP; BENCH_ARGS=--help
 make bench-kernels  check the kernels and time them beside their peers; BENCH_ARGS=--help
 make library    build $(BUILD)/libgannet_kernels.so; installs nothing
@@ -12,6 +16,7 @@ make lint       run the formatters and static checks
 make clean      remove $(BUILD)
 
 BUILD=folder    where everything goes
+PREFIX=folder   where to install, by default /usr/local; also DESTDIR and SYSCONFDIR
 NVCC=path       the CUDA compiler; empty builds for the CPU alone
 CUDA_ARCH=list  what to compile for, by default '80 90a'; 80 also adds PTX for newer cards
 PYTHON=path     a Python that has tests/requirements.txt; the tests then install nothing
@@ -22,6 +27,8 @@ endef
 BUILD ?= build
 CUDA_ARCH ?= 80 90a
 CFLAGS ?= -O2 -g
+PREFIX ?= /usr/local
+SYSCONFDIR ?= $(if $(filter /usr,$(PREFIX)),,$(PREFIX))/etc
 PYTHON ?= $(BUILD)/venv/bin/python
 
 MAKEFLAGS += --no-builtin-rules --no-print-directory
@@ -29,6 +36,7 @@ MAKEFLAGS += --no-builtin-rules --no-print-directory
 .SECONDARY:
 .PHONY: all run test unit test-clients test-gpu bench bench-kernels library lint clean help FORCE
 .PHONY: libraries programs gpu-programs sm80-programs op-suites python pytest sanitized-tests
+.PHONY: install uninstall deb test-image
 all: $(BUILD)/gannet
 
 # ---- Compilers and flags
@@ -61,8 +69,9 @@ else
 SOURCES += $(wildcard kernels/cuda/*.cu)
 CUDA_ROOT := $(shell dirname "$$(dirname "$$(realpath "$$(command -v $(NVCC))")")")
 # The back end opens cuBLASLt by its bare name, and the RUNPATH leads it to this toolkit's.
-CUDA_LIBS := -L"$(CUDA_ROOT)/lib64" -L"$(CUDA_ROOT)/lib" -lcudart_static -ldl -lrt -lstdc++ \
-	-Wl,--enable-new-dtags,-rpath,"$(CUDA_ROOT)/lib64:$(CUDA_ROOT)/lib"
+RUNPATH = $(CUDA_ROOT)/lib64:$(CUDA_ROOT)/lib
+CUDA_LIBS = -L"$(CUDA_ROOT)/lib64" -L"$(CUDA_ROOT)/lib" -lcudart_static -ldl -lrt -lstdc++ \
+	-Wl,--enable-new-dtags,-rpath,'$(RUNPATH)'
 # Every later card can compile the PTX of sm_80, but none that of sm_90a.
 PTX := -gencode arch=compute_80,code=compute_80
 NVCC_FLAGS := -std=c++17 -O3 -I. -Xcompiler -fPIC,-Wall,-Wextra \
@@ -113,7 +122,9 @@ $(BUILD)/libgannet.a $(BUILD)/tests/libsupport.a: $(BUILD)/settings/link
 	@mkdir -p $(@D); rm -f $@
 	@$(AR) qcs $@ $(filter %.o,$^)
 
-$(BUILD)/gannet: $(BUILD)/server/main.c.o $(BUILD)/libgannet.a
+# The installed server has a copy of cuBLASLt, and looks for no library where it was built.
+$(BUILD)/gannet-installed: private RUNPATH = $$ORIGIN/../lib/gannet
+$(BUILD)/gannet $(BUILD)/gannet-installed: $(BUILD)/server/main.c.o $(BUILD)/libgannet.a
 	@echo "LINK $@ ($(if $(NVCC),CPU and CUDA,CPU only))"
 	@$(LINK) $(ALLOCATOR)
 
@@ -189,6 +200,24 @@ run:
 	@$(PREPARE_GPU)
 	@$(MAKE) $(JOBS) all
 	@exec $(BUILD)/gannet $(if $(MODEL),--model "$(MODEL:~/%=$(HOME)/%)") $(ARGS)
+
+install: $(BUILD)/gannet-installed
+	@packaging/install.sh "$(DESTDIR)" "$(PREFIX:~/%=$(HOME)/%)" "$(SYSCONFDIR:~/%=$(HOME)/%)" $< \
+		$(if $(NVCC),"$(CUDA_ROOT)")
+
+uninstall:
+	cd "$(DESTDIR)$(PREFIX:~/%=$(HOME)/%)" && rm -rf bin/gannet lib/gannet lib/systemd/system/gannet.service
+
+deb:
+	@scripts/install-packages.sh build deb
+	@$(PREPARE_GPU)
+	@rm -rf $(BUILD)/deb
+	@$(MAKE) $(JOBS) install DESTDIR=$(BUILD)/deb PREFIX=/usr SYSCONFDIR=/etc
+	@packaging/deb.sh $(BUILD)/deb $(BUILD)
+
+test-image:
+	@scripts/install-packages.sh image
+	python3 scripts/try_image.py --folder $(BUILD)/image --build-arg CUDA_ARCH='$(CUDA_ARCH)' $(IMAGES)
 
 unit: $(UNIT_TESTS)
 	@echo 'The Check suites in $(BUILD):'

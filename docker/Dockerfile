@@ -1,28 +1,46 @@
 # From the top of the source tree:
 #   docker build -f docker/Dockerfile -t gannet .
-#   docker run --gpus all -p 8080:8080 -v gannet-models:/data gannet --model ID
+#   docker build -f docker/Dockerfile -t gannet:cpu --target cpu .
+#   docker run --gpus all --stop-timeout 150 -p 8080:8080 -v gannet-models:/data gannet --model ID
 # The host needs NVIDIA driver 580 or later. Without --gpus, the same image serves on the CPU.
 
-FROM debian:12-slim AS build
+FROM debian:12-slim AS tools
 WORKDIR /src
-COPY scripts/install-packages.sh scripts/fetch-cuda.sh scripts/
-RUN scripts/install-packages.sh build && scripts/fetch-cuda.sh /opt/cuda
-COPY . .
-ARG CUDA_ARCH="80 90a"
-RUN make -j"$(nproc)" NVCC=/opt/cuda/bin/nvcc CUDA_ARCH="$CUDA_ARCH"
+COPY scripts/install-packages.sh scripts/
+RUN scripts/install-packages.sh build
 
-FROM debian:12-slim
+FROM debian:12-slim AS runtime
 RUN apt-get update \
     && apt-get install -y --no-install-recommends ca-certificates libcjson1 libcurl4 libjemalloc2 \
         libmicrohttpd12 libpcre2-8-0 libstdc++6 libutf8proc2 \
     && rm -rf /var/lib/apt/lists/* \
-    && useradd --uid 1000 --home-dir /data --create-home gannet
-# The binary's RUNPATH names this folder. NVIDIA's container toolkit mounts the driver's libraries.
-COPY --from=build /opt/cuda/lib/libcublasLt.so.13 /opt/cuda/lib/
-COPY --from=build /opt/cuda/notices /opt/cuda/notices
-COPY --from=build /src/build/gannet /usr/local/bin/
-ENV GANNET_HOST=0.0.0.0 HF_HOME=/data NVIDIA_DRIVER_CAPABILITIES=compute,utility
-USER gannet
+    && useradd --uid 1000 --user-group --home-dir /data --create-home gannet
+ENV GANNET_HOST=0.0.0.0 HF_HOME=/data
+# Kubernetes can check runAsNonRoot only against a number.
+USER 1000:1000
 VOLUME /data
 EXPOSE 8080
+# The probe sees the container's variables but not its flags, so move the port with GANNET_PORT.
+# The start period leaves time for a download.
+HEALTHCHECK --interval=10s --timeout=10s --start-period=30m CMD ["gannet", "--probe"]
 ENTRYPOINT ["gannet"]
+
+FROM tools AS build-cpu
+COPY . .
+RUN make -j"$(nproc)" install DESTDIR=/out NVCC=
+
+FROM runtime AS cpu
+COPY --from=build-cpu /out/usr/local/bin /usr/local/bin
+
+FROM tools AS build-cuda
+COPY scripts/fetch-cuda.sh scripts/
+RUN scripts/fetch-cuda.sh /opt/cuda
+COPY . .
+ARG CUDA_ARCH="80 90a"
+RUN make -j"$(nproc)" install DESTDIR=/out NVCC=/opt/cuda/bin/nvcc CUDA_ARCH="$CUDA_ARCH"
+
+FROM runtime AS cuda
+# cuBLASLt and its licence. NVIDIA's container toolkit mounts the driver's libraries.
+COPY --from=build-cuda /out/usr/local/lib/gannet /usr/local/lib/gannet
+COPY --from=build-cuda /out/usr/local/bin /usr/local/bin
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility

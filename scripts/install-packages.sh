@@ -44,6 +44,15 @@ for group in "$@"; do
             'import sysconfig; open(sysconfig.get_path("include") + "/Python.h")'
         need_pip
         ;;
+    deb)
+        need dpkg-dev hash dpkg-shlibdeps
+        ;;
+    image)
+        need ca-certificates test -s /etc/ssl/certs/ca-certificates.crt
+        need debian-archive-keyring test -e /usr/share/keyrings/debian-archive-keyring.gpg
+        need debootstrap hash debootstrap
+        need python3 hash python3
+        ;;
     browser)
         # Ubuntu has no such package, and there the page's tests say that they are skipped.
         if grep -qsx ID=debian /etc/os-release; then

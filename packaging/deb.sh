@@ -1,0 +1,43 @@
+#!/usr/bin/env bash
+# Usage: deb.sh TREE FOLDER
+# Packs TREE, which `make install PREFIX=/usr` has filled, as FOLDER/gannet_VERSION_ARCH.deb.
+set -euo pipefail
+umask 022
+
+tree=$(realpath "${1:?usage: deb.sh TREE FOLDER}")
+folder=${2:?usage: deb.sh TREE FOLDER}
+version=$("$tree/usr/bin/gannet" --version)
+
+# dpkg-shlibdeps insists on a source package's layout.
+source=$(mktemp -d)
+trap 'rm -rf "$source"' EXIT
+mkdir "$source/debian" "$tree/DEBIAN"
+touch "$source/debian/control"
+shopt -s nullglob
+cublas=("$tree"/usr/lib/gannet/libcublasLt.so.*)
+libraries=$(cd "$source" && dpkg-shlibdeps -O --warnings=0 "$tree/usr/bin/gannet" "${cublas[@]}")
+if ((${#cublas[@]} > 0)); then
+    devices="holds cuBLASLt. A GPU needs NVIDIA's driver for CUDA ${cublas[0]##*.}"
+else
+    devices="runs on the CPU alone"
+fi
+
+cat >"$tree/DEBIAN/control" <<CONTROL
+Package: gannet
+Version: ${version#gannet }
+Architecture: $(dpkg --print-architecture)
+Maintainer: ${DEBFULLNAME:-Local build} <${DEBEMAIL:-root@localhost}>
+Installed-Size: $(du -sk "$tree" | cut -f 1)
+Depends: ca-certificates, init-system-helpers, ${libraries#shlibs:Depends=}
+Section: net
+Priority: optional
+Description: LLM inference server
+ Serves Hugging Face checkpoints through the APIs of OpenAI and TGI.
+ This build $devices.
+CONTROL
+echo /etc/gannet/gannet.env >"$tree/DEBIAN/conffiles"
+install -t "$tree/DEBIAN" "$(dirname "$0")"/debian/{postinst,prerm,postrm}
+chmod -R go+rX "$tree/DEBIAN"
+chmod 755 "$tree"
+# Most of cuBLASLt is compressed already, and xz would spend minutes on it.
+dpkg-deb --root-owner-group -Zzstd -z3 --build "$tree" "$folder"
