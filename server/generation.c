@@ -26,6 +26,7 @@ struct generation {
     struct exchange *exchange;
     struct choice *choices;
     int n_open;
+    bool is_streaming; /* the headers have been given */
     struct usage usage;
     struct buffer out;
 };
@@ -43,16 +44,20 @@ static struct delta_token describe(const struct generation *generation,
 }
 
 /* Passes on what is in `out`; a whole reply waits for its end. */
-static void deliver(struct generation *generation, int status, bool is_last) {
+static void deliver(struct generation *generation, bool is_last) {
     struct buffer *out = &generation->out;
     if (generation->order.completion.stream) {
+        if (!generation->is_streaming) {
+            generation->is_streaming = true;
+            http_stream_begin(generation->exchange);
+        }
         http_stream_write(generation->exchange, out->data, out->length);
         buffer_clear(out);
         if (is_last) {
             http_stream_end(generation->exchange);
         }
     } else if (is_last) {
-        http_reply(generation->exchange, status, (struct http_header){0}, out);
+        http_reply(generation->exchange, HTTP_OK, (struct http_header){0}, out);
     }
 }
 
@@ -69,7 +74,7 @@ static enum progress spell(struct generation *generation, struct delta *delta) {
     delta->is_last = generation->n_open == 0;
     delta->usage = generation->usage;
     order->dialect->write(order->reply, &order->completion, delta, &generation->out);
-    deliver(generation, HTTP_OK, delta->is_last);
+    deliver(generation, delta->is_last);
     if (!has_ended) {
         return PROGRESS_MORE;
     }
@@ -194,25 +199,44 @@ static enum progress take_token(struct generation *generation, int index,
     return spell(generation, &delta);
 }
 
-static const char *explain(enum finish finish) {
-    if (finish == FINISH_GRAMMAR_LIMIT) {
-        return "following the grammar took more work or memory than a request may use, or needed a "
-               "character that no token spells";
+/* One that may be tried again gets its own status, unless its stream has begun. */
+static void fail(struct generation *generation, enum failure failure, const char *message) {
+    const struct order *order = &generation->order;
+    bool may_retry = failure == FAILURE_OVERLOADED || failure == FAILURE_UNAVAILABLE;
+    struct buffer *out = &generation->out;
+    if (generation->is_streaming || (order->completion.stream && !may_retry)) {
+        buffer_append_text(out, "data: ");
+        order->dialect->write_failure(failure, message, out);
+        buffer_append_text(out, "\n\n");
+        deliver(generation, true);
+        return;
     }
-    return finish == FINISH_BAD_LOGITS
-               ? "the model's logits were not finite, or left no token to choose"
-               : "the device has failed";
+    buffer_clear(out);
+    int status = order->dialect->write_failure(failure, message, out);
+    struct http_header header = {may_retry ? "Retry-After" : NULL, "1"};
+    http_reply(generation->exchange, status, header, out);
 }
 
 static void take_failure(struct generation *generation, enum finish finish) {
-    /* Clients retry a failure of the server, and this one would come again. */
-    enum failure failure = finish == FINISH_GRAMMAR_LIMIT ? FAILURE_INVALID : FAILURE_GENERATION;
-    bool stream = generation->order.completion.stream;
-    struct buffer *out = &generation->out;
-    buffer_append_text(out, stream ? "data: " : "");
-    int status = generation->order.dialect->write_failure(failure, explain(finish), out);
-    buffer_append_text(out, stream ? "\n\n" : "");
-    deliver(generation, status, true);
+    if (finish == FINISH_EXPIRED) {
+        fail(generation, FAILURE_OVERLOADED,
+             "the request waited too long in the queue; try again shortly");
+    } else if (finish == FINISH_GRAMMAR_LIMIT) {
+        /* Clients retry a failure of the server, and this one would come again. */
+        fail(generation, FAILURE_INVALID,
+             "following the grammar took more work or memory than a request may use, or needed a "
+             "character that no token spells");
+    } else {
+        fail(generation, FAILURE_GENERATION,
+             finish == FINISH_BAD_LOGITS
+                 ? "the model's logits were not finite, or left no token to choose"
+                 : "the device has failed");
+    }
+}
+
+void generation_interrupt(struct generation *generation) {
+    fail(generation, FAILURE_UNAVAILABLE,
+         "the server is shutting down, and the request did not finish in time");
 }
 
 enum progress generation_take(struct generation *generation, int choice,
@@ -247,9 +271,6 @@ struct generation *generation_new(const struct served_model *model, const struct
     generation->choices = memory_new((size_t)generation->n_open, sizeof(struct choice));
     for (int i = 0; i < completion->n_prompts; i++) {
         generation->usage.prompt_tokens += completion->prompts[i].tokens.count;
-    }
-    if (completion->stream) {
-        http_stream_begin(exchange);
     }
     return generation;
 }

@@ -8,7 +8,8 @@
 
 struct generation;
 
-/* Takes what the order owns, and begins the reply if it is a stream. */
+/* Takes what the order owns. A stream's headers wait for its first event, so that one which never
+ * begins can still be refused with a status. */
 struct generation *generation_new(const struct served_model *model, const struct order *order,
                                   struct exchange *exchange);
 void generation_free(struct generation *generation);
@@ -21,5 +22,7 @@ enum progress {
 
 /* Takes an event of a choice that has not ended. */
 enum progress generation_take(struct generation *generation, int choice, const struct event *event);
+/* Ends the reply with an error, because the server is shutting down. */
+void generation_interrupt(struct generation *generation);
 
 #endif

@@ -141,6 +141,16 @@ enum submit_result relay_submit(struct relay *relay, struct engine *engine,
     return result;
 }
 
+void relay_interrupt_all(struct relay *relay) {
+    for (size_t i = 0; i < N_BUCKETS; i++) {
+        while (relay->buckets[i] != NULL) {
+            struct flight *flight = relay->buckets[i]->flight;
+            generation_interrupt(flight->generation);
+            end_flight(flight);
+        }
+    }
+}
+
 struct relay *relay_new(struct loop *loop) {
     struct relay *relay = memory_new(1, sizeof(*relay));
     relay->loop = loop;
