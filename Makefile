@@ -7,6 +7,7 @@ make deb        install what is missing and build a Debian package in $(BUILD)
 make test       install what is missing and run the tests that need no GPU
 make test-clients  run the openai and huggingface_hub packages against the server
 make unit       run the Check suites alone; installs nothing
+make faults     inject faults into downloads and the device; part of make test
 make test-gpu   test the CUDA ops and whole models on a GPU
 make test-image follow the Dockerfile without Docker, as root, and serve; IMAGES='cpu cuda'
 make bench      measure tokens a second through HTTP; BENCH_ARGS=--help
@@ -152,6 +153,10 @@ $(UNIT_TESTS): %: %.c.o $(BUILD)/tests/unit/main.c.o $(BUILD)/tests/libsupport.a
 
 $(BUILD)/tests/unit/test_simulation: private LIBS += -Wl,--wrap=matcher_work_on_mask
 
+FAULTY_SERVER := $(BUILD)/tests/faults/gannet
+$(FAULTY_SERVER): $(call objects,server/main.c tests/faults/device.c) $(BUILD)/libgannet.a
+	@$(LINK) $(ALLOCATOR) -Wl,--wrap=cpu_open,--wrap=mmap,--wrap=model_release_files
+
 $(BUILD)/venv/installed: tests/requirements.txt
 	@echo 'Installing $< into $(@D) (5 GB, most of it PyTorch)'
 	@python3 -m venv $(@D)
@@ -182,7 +187,7 @@ python: $(if $(OWN_PYTHON),$(BUILD)/venv/installed)
 
 BENCH_PROGRAMS := $(BUILD)/bench/grammar $(BUILD)/bench/load $(BUILD)/bench/schedule
 programs: $(BUILD)/gannet $(BENCH_PROGRAMS) $(UNIT_TESTS) $(call executables,tests/tools/*.c) \
-	$(if $(NVCC),library)
+	$(BUILD)/gannet-installed $(if $(NVCC),library)
 
 library: $(if $(NVCC),$(LIBRARY))
 	$(if $(NVCC),,$(error the kernel library needs nvcc, and there is no usable one))
@@ -223,7 +228,7 @@ unit: $(UNIT_TESTS)
 	@echo 'The Check suites in $(BUILD):'
 	@status=0; for suite in $^; do $$suite || status=1; done; exit $$status
 
-pytest: programs
+pytest: programs $(FAULTY_SERVER)
 	$(PYTEST) --durations=5 $(PYTEST_ARGS)
 
 sanitized-tests:
@@ -239,6 +244,12 @@ test-clients:
 	@$(INSTALL_FOR_TESTS)
 	@$(MAKE) $(JOBS) python $(BUILD)/gannet
 	$(PYTEST) tests/clients
+
+.PHONY: faults
+faults:
+	@$(INSTALL_FOR_TESTS)
+	@$(MAKE) $(JOBS) python $(BUILD)/gannet $(FAULTY_SERVER)
+	$(PYTEST) tests/faults tests/test_hub.py
 
 test-gpu:
 	@$(INSTALL_FOR_TESTS)

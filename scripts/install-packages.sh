@@ -38,6 +38,7 @@ for group in "$@"; do
         need_pip
         ;;
     test)
+        need dpkg-dev hash dpkg-shlibdeps
         need check pkg-config --exists check
         # torch.compile builds against Python.h.
         need python3-dev python3 -c \

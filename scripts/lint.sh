@@ -14,11 +14,25 @@ check() {
     "${@:2}" || status=1
 }
 
+# shellcheck disable=SC2317  # check calls it.
+lint_run_lines() {
+    "$python" scripts/try_image.py --print-shell | shellcheck --shell=sh -
+}
+
 check clang-format clang-format --dry-run --Werror "${c_files[@]}" "${other_files[@]}"
-check shellcheck shellcheck scripts/*.sh .ci/run
+check shellcheck shellcheck scripts/*.sh packaging/*.sh packaging/debian/* .ci/run
+check "shellcheck of the Dockerfile" lint_run_lines
+if hash hadolint 2>/dev/null; then
+    # Debian removes old versions, so a pinned package would soon break the build.
+    check hadolint hadolint --ignore DL3008 docker/Dockerfile
+else
+    echo "== hadolint: skipped, since it is not on the PATH"
+fi
+check "compose schema" "$python" -m check_jsonschema --builtin-schema vendor.compose-spec \
+    docker/compose.yaml
 check "ruff check" "$python" -m ruff check
 check "ruff format" "$python" -m ruff format --check
-check mypy "$python" -m mypy
+check mypy "$python" -m mypy bench scripts
 # Huge pages for its heap make the analyzer faster.
 export GLIBC_TUNABLES=glibc.malloc.hugetlb=1
 # The last flag silences each file's count of the warnings hidden in system headers.
