@@ -1,6 +1,7 @@
 # From the top of the source tree:
 #   docker compose -f docker/compose.yaml up --build
 # A variable below that has no value is passed on from the shell, if it is set there.
+name: gannet
 services:
   gannet:
     image: gannet

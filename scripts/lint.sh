@@ -32,7 +32,7 @@ check "compose schema" "$python" -m check_jsonschema --builtin-schema vendor.com
     docker/compose.yaml
 check "ruff check" "$python" -m ruff check
 check "ruff format" "$python" -m ruff format --check
-check mypy "$python" -m mypy bench scripts
+check mypy "$python" -m mypy
 # Huge pages for its heap make the analyzer faster.
 export GLIBC_TUNABLES=glibc.malloc.hugetlb=1
 # The last flag silences each file's count of the warnings hidden in system headers.
