@@ -1,0 +1,115 @@
+"""What `make install` and `make deb` make of the built server, and the files that start it."""
+
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from harness import BUILD, ROOT, Server, run_gannet
+from scripted import api_script
+
+PROGRAM = BUILD / "gannet-installed"
+UNIT = "lib/systemd/system/gannet.service"
+
+
+def run(*command):
+    # Without MAKEFLAGS, which holds the settings of the make that runs these tests.
+    words = ["env", "-u", "MAKEFLAGS", *command]
+    result = subprocess.run(words, cwd=ROOT, capture_output=True, text=True, umask=0o077)
+    assert result.returncode == 0, result.stderr
+    return result.stdout + result.stderr
+
+
+def make(*words):
+    """Takes the server as it is built, and leaves out cuBLASLt's half a gigabyte."""
+    run("make", f"--old-file={PROGRAM}", f"BUILD={BUILD}", "NVCC=", *words)
+
+
+def needs(tool):
+    return pytest.mark.skipif(not shutil.which(tool), reason=f"{tool} is not installed")
+
+
+def files_in(folder):
+    return {
+        str(path.relative_to(folder)): path.stat().st_mode & 0o777
+        for path in folder.rglob("*")
+        if path.is_file()
+    }
+
+
+def check_serves(program, folder):
+    api_script().save(folder / "model")
+    server = Server(folder / "model", "--device", "cpu")
+    server.command[:1] = ["env", "--chdir=/", str(program)]
+    with server:
+        assert server.generate("A")["generated_text"] == "abcdef"
+        assert server.request("GET", "/ui")[0] == 200
+
+
+def test_an_installed_server_serves_and_its_settings_outlast_it(tmp_path):
+    prefix = tmp_path / "my prefix"
+    make("install", f"PREFIX={prefix}")
+    assert files_in(prefix) == {"bin/gannet": 0o755, UNIT: 0o644, "etc/gannet/gannet.env": 0o600}
+    check_serves(prefix / "bin/gannet", tmp_path)
+
+    settings = prefix / "etc/gannet/gannet.env"
+    settings.write_text("GANNET_PORT=9000\n")
+    make("install", f"PREFIX={prefix}")
+    make("uninstall", f"PREFIX={prefix}")
+    assert list(files_in(prefix)) == ["etc/gannet/gannet.env"]
+    assert settings.read_text() == "GANNET_PORT=9000\n"
+
+
+def test_cublas_is_copied_to_the_only_folder_that_the_server_names(tmp_path):
+    library = tmp_path / "cuda/lib64/libcublasLt.so.13"
+    library.parent.mkdir(parents=True)
+    library.with_suffix(".13.1.0").write_text("code")
+    library.symlink_to("libcublasLt.so.13.1.0")
+    run("packaging/install.sh", tmp_path, "/usr", "/etc", PROGRAM, tmp_path / "cuda")
+    assert files_in(tmp_path / "usr/lib/gannet") == {library.name: 0o644}
+    assert (tmp_path / "usr/lib/gannet" / library.name).read_text() == "code"
+
+    def runpaths(program):
+        return re.findall(r"R(?:UN)?PATH +(.*)", run("objdump", "-p", program))
+
+    assert runpaths(PROGRAM) == (["$ORIGIN/../lib/gannet"] if runpaths(BUILD / "gannet") else [])
+
+
+@needs("dpkg-shlibdeps")
+def test_the_package_names_its_libraries_and_serves(tmp_path):
+    make("install", f"DESTDIR={tmp_path}/tree", "PREFIX=/usr")
+    run("packaging/deb.sh", tmp_path / "tree", tmp_path)
+    (package,) = tmp_path.glob("gannet_*.deb")
+    depends = run("dpkg-deb", "--field", package, "Depends")
+    for name in ["ca-certificates", "libcjson", "libcurl", "libjemalloc", "libmicrohttpd"]:
+        assert name in depends
+    root = tmp_path / "root"
+    run("dpkg-deb", "--raw-extract", package, root)
+    conffile = (root / "DEBIAN/conffiles").read_text().strip()
+    assert (root / conffile[1:]).is_file()
+    assert f"\nEnvironmentFile={conffile}\n" in (root / "usr" / UNIT).read_text()
+    check_serves(root / "usr/bin/gannet", tmp_path)
+
+
+@needs("systemd-analyze")
+def test_systemd_has_no_complaint_about_the_unit(tmp_path):
+    make("install", f"PREFIX={tmp_path}")
+    assert "gannet" not in run("systemd-analyze", "verify", tmp_path / UNIT)
+
+
+@pytest.mark.parametrize(
+    ("file", "setting"),
+    [
+        ("packaging/gannet.service.in", "TimeoutStopSec="),
+        ("docker/compose.yaml", "stop_grace_period: "),
+        ("docker/Dockerfile", "--stop-timeout "),
+    ],
+)
+def test_the_time_to_stop_covers_the_default_drain(file, setting):
+    usage = run_gannet("--help").stdout
+    drain = sum(
+        int(re.search(rf"(?ms)^ +{flag} .*?default:? (\d+)", usage)[1])
+        for flag in ["--drain-delay-seconds", "--drain-seconds"]
+    )
+    assert int(re.search(rf"{setting}(\d+)", (ROOT / file).read_text())[1]) >= drain + 10
