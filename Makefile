@@ -10,6 +10,8 @@ make unit       run the Check suites alone; installs nothing
 make faults     inject faults into downloads and the device; part of make test
 make test-gpu   test the CUDA ops and whole models on a GPU
 make test-image follow the Dockerfile without Docker, as root, and serve; IMAGES='cpu cuda'
+make test-replicas  restart two replicas behind nginx, which it needs, under load; RESTARTS=200
+make test-kubernetes  apply the manifests to a local API server; see docs/operations.md
 make bench      measure tokens a second through HTTP; BENCH_ARGS=--help
 make bench-kernels  check the kernels and time them beside their peers; BENCH_ARGS=--help
 make library    build $(BUILD)/libgannet_kernels.so; installs nothing
@@ -176,7 +178,7 @@ JOBS = $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
 SANITIZED := BUILD=$(BUILD)/sanitized NVCC= SANITIZE=address,undefined CFLAGS='-O1 -g1'
 SANITIZED_PYTEST_ARGS := tests/test_http*.py tests/test_tokenizer.py tests/test_jinja.py \
 	tests/test_grammar_schema.py
-PYTEST_ARGS := --ignore tests/gpu --ignore tests/clients
+PYTEST_ARGS := --ignore tests/gpu --ignore tests/clients --ignore tests/kubernetes
 # Runs share the cores, where PyTorch's threads would spin waiting for each other.
 PYTEST = BUILD_DIR=$(BUILD) OMP_NUM_THREADS=1 $(PYTHON) -m pytest -o cache_dir=$(BUILD)/pytest
 OWN_PYTHON := $(filter file,$(origin PYTHON))
@@ -250,6 +252,17 @@ faults:
 	@$(INSTALL_FOR_TESTS)
 	@$(MAKE) $(JOBS) python $(BUILD)/gannet $(FAULTY_SERVER)
 	$(PYTEST) tests/faults tests/test_hub.py
+
+.PHONY: test-replicas test-kubernetes
+test-replicas:
+	@$(INSTALL_FOR_TESTS)
+	@$(MAKE) $(JOBS) python $(BUILD)/gannet
+	REQUIRE_PROGRAMS=1 RESTARTS=$(or $(RESTARTS),200) $(PYTEST) -s tests/test_replicas.py
+
+test-kubernetes:
+	@$(INSTALL_FOR_TESTS)
+	@$(MAKE) $(JOBS) python $(BUILD)/gannet
+	REQUIRE_PROGRAMS=1 $(PYTEST) -s tests/kubernetes tests/test_manifests.py
 
 test-gpu:
 	@$(INSTALL_FOR_TESTS)

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: install-packages.sh GROUP...   of build, run, cuda, test, browser, bench and lint.
+# Usage: install-packages.sh GROUP...   of build, run, cuda, test, browser, proxy, bench and lint.
 # Installs the Debian or Ubuntu packages that those groups lack. It looks for what a package
 # provides, not for its name, so tools that were installed another way count.
 set -euo pipefail
@@ -59,6 +59,9 @@ for group in "$@"; do
         if grep -qsx ID=debian /etc/os-release; then
             need chromium-headless-shell hash chromium-headless-shell
         fi
+        ;;
+    proxy)
+        need nginx-light env PATH="$PATH:/usr/sbin" nginx -v
         ;;
     bench)
         need wrk hash wrk
