@@ -15,6 +15,7 @@ make test-kubernetes  apply the manifests to a local API server; see docs/operat
 make bench      measure tokens a second through HTTP; BENCH_ARGS=--help
 make bench-kernels  check the kernels and time them beside their peers; BENCH_ARGS=--help
 make library    build $(BUILD)/libgannet_kernels.so; installs nothing
+make fuzz       fuzz each parser for FUZZ_SECONDS (600) of processor time; FUZZ_TARGETS=names
 make lint       run the formatters and static checks
 make clean      remove $(BUILD)
 
@@ -159,6 +160,15 @@ FAULTY_SERVER := $(BUILD)/tests/faults/gannet
 $(FAULTY_SERVER): $(call objects,server/main.c tests/faults/device.c) $(BUILD)/libgannet.a
 	@$(LINK) $(ALLOCATOR) -Wl,--wrap=cpu_open,--wrap=mmap,--wrap=model_release_files
 
+# The parsers alone, since the engine and its kernels would take longer to instrument.
+FUZZED_SOURCES := base/*.c config/*.c kernels/dtype.c engine/grammar/*.c engine/jinja/*.c \
+	engine/text/*.c $(filter-out engine/model/hub%,$(wildcard engine/model/*.c)) \
+	$(addprefix server/,completion.c constraint.c dialect.c fields.c messages.c openai*.c tgi*.c \
+	tokenize.c) $(filter-out tests/fuzz/fuzz_%,$(wildcard tests/fuzz/*.c)) \
+	tests/support/tiny_tokenizer.c
+$(call executables,tests/fuzz/fuzz_*.c): %: %.c.o $(call objects,$(FUZZED_SOURCES))
+	@$(LINK) -fsanitize=fuzzer
+
 $(BUILD)/venv/installed: tests/requirements.txt
 	@echo 'Installing $< into $(@D) (5 GB, most of it PyTorch)'
 	@python3 -m venv $(@D)
@@ -281,6 +291,15 @@ bench-kernels:
 	@$(if $(OWN_PYTHON),$(PREPARE_GPU))
 	@$(MAKE) $(JOBS) python library
 	BUILD_DIR=$(BUILD) $(PYTHON) -m bench.kernels.run $(BENCH_ARGS)
+
+FUZZ_TARGETS ?= $(patsubst tests/fuzz/fuzz_%.c,%,$(wildcard tests/fuzz/fuzz_*.c))
+FUZZ_PROGRAMS := $(FUZZ_TARGETS:%=$(BUILD)/fuzz/tests/fuzz/fuzz_%)
+.PHONY: fuzz
+fuzz:
+	@scripts/install-packages.sh build fuzz
+	@$(MAKE) $(JOBS) BUILD=$(BUILD)/fuzz CC=clang NVCC= CFLAGS='-O1 -g1' \
+		SANITIZE=address,undefined,fuzzer-no-link $(FUZZ_PROGRAMS)
+	@printf '%s\n' $(FUZZ_PROGRAMS) | xargs -n 1 -P "$$(nproc)" tests/fuzz/run.sh
 
 lint:
 	@$(INSTALL_FOR_TESTS) lint

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Usage: install-packages.sh GROUP...   of build, run, cuda, test, browser, proxy, bench and lint.
+# Usage: install-packages.sh GROUP...
+# The groups are build, run, cuda, test, browser, proxy, bench, fuzz and lint.
 # Installs the Debian or Ubuntu packages that those groups lack. It looks for what a package
 # provides, not for its name, so tools that were installed another way count.
 set -euo pipefail
@@ -65,6 +66,11 @@ for group in "$@"; do
         ;;
     bench)
         need wrk hash wrk
+        ;;
+    fuzz)
+        need clang hash clang
+        need libclang-rt-dev compgen -G \
+            "$(clang -print-resource-dir 2>/dev/null)/lib/*/libclang_rt.fuzzer*.a"
         ;;
     lint)
         need clang-format hash clang-format

@@ -1,0 +1,88 @@
+/* An input's parts are config.json, generation_config.json, the file of options, and
+ * tokenizer_config.json. What is accepted must be within the bounds that its users rely on. */
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "config/options.h"
+#include "engine/model/config.h"
+#include "engine/model/default_sampling.h"
+#include "engine/model/folder.h"
+#include "engine/text/chat_template.h"
+#include "tests/fuzz/harness.h"
+
+static void check_model(void) {
+    struct model_config config;
+    struct error error = {0};
+    if (!model_config_read(fuzz_folder(), &config, &error)) {
+        fuzz_check_error(&error);
+        return;
+    }
+    REQUIRE(config.n_blocks >= 1 && config.n_blocks <= MODEL_MAX_BLOCKS);
+    REQUIRE(config.hidden >= 1 && config.intermediate >= 1 && config.vocabulary >= 1);
+    REQUIRE(config.max_context >= 1 && config.max_context <= ROPE_MAX_CONTEXT);
+    REQUIRE(config.heads.n_kv >= 1 && config.heads.n_query % config.heads.n_kv == 0);
+    REQUIRE(config.heads.size >= 1 && config.heads.size <= ROPE_MAX_HEAD_SIZE);
+    REQUIRE(config.epsilon >= 0 && config.n_eos_tokens <= MODEL_MAX_EOS_TOKENS);
+    for (int i = 0; i < config.n_eos_tokens; i++) {
+        REQUIRE(config.eos_tokens[i] >= 0 && config.eos_tokens[i] < config.vocabulary);
+    }
+    for (int i = 0; config.has_rope && i < config.heads.size / 2; i++) {
+        REQUIRE(isfinite(config.rope.frequencies[i]) && isfinite(config.rope.gain));
+    }
+}
+
+static void check_sampling(void) {
+    struct sampling sampling = default_sampling_read(fuzz_folder());
+    REQUIRE(isfinite(sampling.temperature) && sampling.temperature >= 0 && sampling.top_k >= 0);
+    REQUIRE(sampling.top_p >= 0 && sampling.top_p <= 1 && sampling.repetition_penalty > 0);
+}
+
+static void check_options(void) {
+    char *path = memory_format("%s/options.json", fuzz_folder());
+    struct options options;
+    struct error error = {0};
+    if (options_read(&options, (char *[]){"--config", path, NULL}, (char *[]){NULL}, &error)) {
+        REQUIRE(options.command == COMMAND_SERVE);
+        REQUIRE(fuzz_is_utf8(options.model, strlen(options.model)));
+        REQUIRE(options.port >= 0 && options.port <= UINT16_MAX && options.max_body_bytes > 0);
+        REQUIRE(options.gpu_memory_fraction > 0 && options.gpu_memory_fraction <= 1);
+    } else {
+        fuzz_check_error(&error);
+    }
+    options_free(&options);
+    free(path);
+}
+
+static void check_chat_settings(void) {
+    struct error error = {0};
+    struct chat_template *chat = chat_template_open(fuzz_folder(), NULL, &error);
+    REQUIRE(chat != NULL);
+    chat_template_close(chat);
+}
+
+/* No input may lead the target to a file outside its folder. */
+static bool names_a_file(struct text_view options) {
+    cJSON *json = fuzz_parse(options);
+    bool found = false;
+    for (const cJSON *item = cJSON_IsObject(json) ? json->child : NULL; item; item = item->next) {
+        found = found || strcasestr(item->string, "file") != NULL;
+    }
+    cJSON_Delete(json);
+    return found;
+}
+
+void fuzz_input(struct text_view input) {
+    fuzz_write_file(FILE_CONFIG, fuzz_next_part(&input));
+    fuzz_write_file(FILE_GENERATION_CONFIG, fuzz_next_part(&input));
+    struct text_view options = fuzz_next_part(&input);
+    fuzz_write_file("options.json", options);
+    fuzz_write_file("tokenizer_config.json", input);
+    check_model();
+    check_sampling();
+    if (!names_a_file(options)) {
+        check_options();
+    }
+    check_chat_settings();
+}

@@ -1,0 +1,95 @@
+/* An input's parts are a shard named "a", one named "b", their index and config.json. Without an
+ * index the first is model.safetensors. The sanitizers do not watch mappings, so every extent is
+ * checked here. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "engine/model/folder.h"
+#include "engine/model/model.h"
+#include "engine/model/shards.h"
+#include "tests/fuzz/harness.h"
+
+/* If it starts with a brace, its first line is the header and gets its length put before it, which
+ * mutations would not keep true. Anything else is the file as it stands. */
+static void write_shard(const char *name, struct text_view part) {
+    const char *end = memchr(part.data, '\n', part.length);
+    if (end == NULL || part.data[0] != '{') {
+        fuzz_write_file(name, part);
+        return;
+    }
+    uint64_t n_header_bytes = (uint64_t)(end + 1 - part.data);
+    struct buffer file = {0};
+    buffer_append(&file, &n_header_bytes, sizeof(n_header_bytes));
+    buffer_append(&file, part.data, part.length);
+    fuzz_write_file(name, (struct text_view){file.data, file.length});
+    buffer_free(&file);
+}
+
+static void check_tensor(const struct safetensors *file, const struct tensor *tensor) {
+    size_t start = (size_t)(tensor->data - file->mapping);
+    REQUIRE(start <= file->n_bytes && tensor->n_bytes <= file->n_bytes - start);
+    REQUIRE(tensor->n_axes >= 0 && tensor->n_axes <= TENSOR_MAX_AXES);
+    if (tensor->has_supported_type) {
+        long double n_bytes = (long double)dtype_bytes(tensor->type);
+        for (int axis = 0; axis < tensor->n_axes; axis++) {
+            n_bytes *= (long double)tensor->shape[axis];
+        }
+        REQUIRE(n_bytes == (long double)tensor->n_bytes);
+    }
+}
+
+static void check_file(const char *name) {
+    char *path = memory_format("%s/%s", fuzz_folder(), name);
+    struct error error = {0};
+    struct safetensors *file = safetensors_open(path, &error);
+    if (file == NULL) {
+        fuzz_check_error(&error);
+    }
+    for (size_t i = 0; file != NULL && i < file->n_tensors; i++) {
+        check_tensor(file, &file->tensors[i]);
+    }
+    safetensors_close(file);
+    free(path);
+}
+
+static void check_index(void) {
+    struct shard_names list;
+    struct error error = {0};
+    if (!shard_names_read(fuzz_folder(), &list, &error)) {
+        fuzz_check_error(&error);
+    }
+    for (size_t i = 0; i < list.count; i++) {
+        REQUIRE(strchr(list.names[i], '/') == NULL && strcmp(list.names[i], "..") != 0);
+    }
+    shard_names_free(&list);
+}
+
+static void check_model(void) {
+    struct error error = {0};
+    struct model *model = model_open(fuzz_folder(), &error);
+    if (model == NULL) {
+        fuzz_check_error(&error);
+        return;
+    }
+    int n_weights = 0;
+    free(model_list_weights(model, &n_weights));
+    REQUIRE(n_weights > model->n_blocks && model->weight_bytes > 0);
+    model_close(model);
+}
+
+void fuzz_input(struct text_view input) {
+    static const char ANY_CONFIG[] = "{\"model_type\":\"gpt2\"}";
+    struct text_view none = {"", 0};
+    struct text_view first = fuzz_next_part(&input);
+    write_shard("b", fuzz_next_part(&input));
+    struct text_view index = fuzz_next_part(&input);
+    write_shard("a", index.length > 0 ? first : none);
+    write_shard(FILE_WEIGHTS, index.length > 0 ? none : first);
+    fuzz_write_file(FILE_WEIGHTS_INDEX, index);
+    fuzz_write_file(FILE_CONFIG,
+                    input.length > 0 ? input : (struct text_view){ANY_CONFIG, strlen(ANY_CONFIG)});
+    check_file(index.length > 0 ? "a" : FILE_WEIGHTS);
+    check_index();
+    check_model();
+}

@@ -1,0 +1,20 @@
+/* An input is a JSON Schema. Every whole text of its grammar must be JSON. */
+#include "engine/grammar/schema.h"
+#include "tests/fuzz/harness.h"
+#include "tests/fuzz/walk.h"
+
+void fuzz_input(struct text_view input) {
+    cJSON *schema = fuzz_parse(input);
+    if (cJSON_IsObject(schema) || cJSON_IsBool(schema)) {
+        struct rules *rules = rules_new();
+        struct error error = {0};
+        term start;
+        if (schema_read(rules, schema, &start, &error)) {
+            walk_rules(rules, start, fuzz_seed(input), fuzz_check_json);
+        } else {
+            fuzz_check_error(&error);
+            rules_free(rules);
+        }
+    }
+    cJSON_Delete(schema);
+}

@@ -1,0 +1,11 @@
+/* Plays the model's part for a prepared order, and checks what its dialect writes. */
+#ifndef GANNET_TESTS_FUZZ_REPLY_H
+#define GANNET_TESTS_FUZZ_REPLY_H
+
+#include "server/dialect.h"
+
+/* Each choice follows its grammar or, without one, spells `script` a byte a token. The reply must
+ * be JSON, or events that hold JSON. */
+void reply_check(struct order *order, struct text_view script, unsigned seed);
+
+#endif
