@@ -8,6 +8,8 @@ make test       install what is missing and run the tests that need no GPU
 make test-clients  run the openai and huggingface_hub packages against the server
 make unit       run the Check suites alone; installs nothing
 make faults     inject faults into downloads and the device; part of make test
+make soak       overload the server until 100,000 answers, for minutes; SOAK_ARGS=--help
+make soak-threads  a short soak under ThreadSanitizer
 make test-gpu   test the CUDA ops and whole models on a GPU
 make test-image follow the Dockerfile without Docker, as root, and serve; IMAGES='cpu cuda'
 make test-replicas  restart two replicas behind nginx, which it needs, under load; RESTARTS=200
@@ -112,6 +114,11 @@ $(BUILD)/%.c.o: %.c $(BUILD)/settings/c
 
 # Before version 12, GCC's -O2 leaves loops scalar.
 $(BUILD)/kernels/dtype.c.o: private C_FLAGS += -ftree-vectorize
+
+# Under ThreadSanitizer the arithmetic would leave the threads little time for anything else.
+ifeq ($(SANITIZE),thread)
+$(call objects,kernels/cpu/routines_*.c): private C_FLAGS += -fno-sanitize=thread -O2
+endif
 
 $(BUILD)/server/assets.c.o: server/page.html docs/openapi.json
 
@@ -273,6 +280,17 @@ test-kubernetes:
 	@$(INSTALL_FOR_TESTS)
 	@$(MAKE) $(JOBS) python $(BUILD)/gannet
 	REQUIRE_PROGRAMS=1 $(PYTEST) -s tests/kubernetes tests/test_manifests.py
+
+.PHONY: soak soak-threads
+SOAK = PYTHONPATH=tests $(PYTHON) -m soak
+soak:
+	@$(INSTALL_FOR_TESTS)
+	@$(MAKE) $(JOBS) python $(BUILD)/gannet
+	BUILD_DIR=$(BUILD) $(SOAK) $(SOAK_ARGS)
+
+soak-threads: python
+	@$(MAKE) BUILD=$(BUILD)/threads NVCC= SANITIZE=thread CFLAGS='-Og -g1' $(BUILD)/threads/gannet
+	BUILD_DIR=$(BUILD)/threads $(SOAK) --answers 200 --cases 42 --draft
 
 test-gpu:
 	@$(INSTALL_FOR_TESTS)

@@ -1,0 +1,110 @@
+"""The soak's stages: solo runs, a measure of capacity, and the overload."""
+
+import signal
+import tempfile
+import time
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from random import Random
+
+from harness import TIMEOUT_S, Server
+from soak import checks
+from soak.client import Call, Client
+from soak.load import Load, count_descriptors
+from soak.traffic import LETTERS, MOST_CHOICES, SERVING, Catalogue, save_model
+
+OVERLOAD = 5
+WIDTH = 16
+BATCH, QUEUE = 16, 48
+# Ten pages, where a full batch would like about 35.
+STARVED = ["--max-batch", BATCH, "--max-queue", QUEUE, "--kv-tokens", 640, "--max-step-tokens", 96]
+SOLO = ["--no-prefix-cache", "--no-speculation", "--kv-tokens", 2048]
+
+
+@dataclass
+class Report:
+    figures: dict = field(default_factory=dict)
+    faults: list = field(default_factory=list)
+
+    def __str__(self):
+        lines = [f"{name}: {figure}" for name, figure in self.figures.items()]
+        return "\n".join(lines + [f"FAULT: {fault}" for fault in self.faults[:5]])
+
+
+@contextmanager
+def serve(report, *flags):
+    """A server and its client. Of a failed server's long log, the report gets only the end."""
+    with Server(*flags) as server:
+        with closing(Client(server.port)) as client:
+            try:
+                yield server, client
+            except OSError as error:
+                report.faults.append(f"the server cannot be reached: {error!r}")
+        server.process.send_signal(signal.SIGTERM)
+        server.expected_exit = server.process.wait(TIMEOUT_S)
+    if server.expected_exit != 0:
+        report.faults.insert(0, f"exit status {server.expected_exit}:\n{server.log()[-12000:]}")
+
+
+def run_alone(client, cases, report):
+    for case in cases:
+        call = Call(case.message, on_end=lambda _: None)
+        client.start(call)
+        client.run_until(lambda call=call: call.ending)
+        case.solo = (call.status, SERVING.sub(b"", call.body()))
+        allowed = (400, 422) if case.kind == "invalid" else (200,)
+        has_failed = call.status == 200 and b'{"error"' in call.body()
+        if call.ending != "whole" or call.status not in allowed or has_failed:
+            report.faults.append(f"alone, {case.message} got {case.solo}")
+
+
+def overload(server, load, capacity, n_answers, report):
+    """Goes on past `n_answers` while a short run lacks something that it is meant to cover."""
+    n_descriptors = count_descriptors(server.process.pid)
+
+    def is_enough():
+        n_answered = load.outcomes["answered"]
+        return n_answered >= n_answers and (
+            not checks.find_uncovered(load) or n_answered >= n_answers + checks.MOST_EXTRA_ANSWERS
+        )
+
+    start = time.monotonic()
+    load.watch(server.process.pid)
+    load.offer(OVERLOAD * capacity, (BATCH + QUEUE) / capacity, is_enough)
+    seconds = time.monotonic() - start
+    load.finish()
+    load.client.close()
+    report.faults += load.faults
+    if not load.faults:
+        checks.check_load(load, load.n_offered / seconds / capacity, seconds, report)
+        checks.check_rest(server, n_descriptors, report)
+        checks.check_metrics(checks.read_metrics(server), load, report)
+
+
+def soak(n_answers, n_cases, seed=0, flags=("--device", "cpu", "--threads", 1), has_draft=False):
+    """`flags` go to every server."""
+    report, random = Report(), Random(seed)
+    cases = Catalogue(random).cases(n_cases)
+    with tempfile.TemporaryDirectory() as folder:
+        model = save_model(Path(folder, "model"), LETTERS, WIDTH)
+        draft = save_model(Path(folder, "draft"), LETTERS[:-1], WIDTH)
+        starved = [model, *flags, *STARVED, *(["--draft-model", draft] if has_draft else [])]
+        with serve(report, model, *flags, *SOLO) as (server, client):
+            run_alone(client, cases, report)
+            solo_metrics = checks.read_metrics(server)
+        if report.faults:
+            return report
+        with serve(report, *starved) as (server, client):
+            load = Load(client, cases, random)
+            capacity = load.saturate(2 * n_cases, (BATCH + QUEUE) // MOST_CHOICES)
+            report.figures["capacity"] = f"{capacity:.0f} requests a second"
+            report.faults += load.faults
+            checks.check_tokens(solo_metrics, checks.read_metrics(server), report)
+        if report.faults:
+            return report
+        # A little over the usual wait in a full queue, so that some requests expire there.
+        patience = ["--max-queue-seconds", f"{2 * (BATCH + QUEUE) / capacity:.3f}"]
+        with serve(report, *starved, *patience) as (server, client):
+            overload(server, Load(client, cases, random), capacity, n_answers, report)
+    return report
