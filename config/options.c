@@ -13,6 +13,10 @@
 
 #define VARIABLE_PREFIX "GANNET_"
 
+enum {
+    DAY_SECONDS = 86400
+};
+
 enum option_type {
     OPTION_TEXT,
     OPTION_CHOICE, /* text that is one of the words of `placeholder` */
@@ -73,6 +77,31 @@ static const struct option OPTIONS[] = {
      1 << 24, "Most tokens generated for a request that states no number of its own."},
     {"max-body-bytes", "N", "4194304", OPTION_INTEGER, offsetof(struct options, max_body_bytes), 1,
      1 << 30, "The largest request body; a larger one gets status 413."},
+    {"max-held-bytes", "N", "1073741824", OPTION_INTEGER, offsetof(struct options, max_held_bytes),
+     1, INT_MAX, "Most bytes of all bodies, prompts and unsent replies; past it, status 429."},
+    {"max-backlog-bytes", "N", "16777216", OPTION_INTEGER,
+     offsetof(struct options, max_backlog_bytes), 1, INT_MAX,
+     "How far a client may stay behind its reply before that is cut short."},
+    {"max-connections", "N", "16384", OPTION_INTEGER, offsetof(struct options, max_connections), 1,
+     1 << 20, "Most open connections; a request on one more gets status 429."},
+    {"max-upload-seconds", "X", "60", OPTION_NUMBER, offsetof(struct options, max_upload_seconds),
+     0.1, DAY_SECONDS, "The time for a body to arrive; a slower one gets status 408."},
+    {"max-queue-seconds", "X", "600", OPTION_NUMBER, offsetof(struct options, max_queue_seconds), 0,
+     DAY_SECONDS, "How long a request may wait to begin before it gets status 429; 0 is no limit."},
+    {"stall-seconds", "X", "0", OPTION_NUMBER, offsetof(struct options, stall_seconds), 0,
+     DAY_SECONDS, "How long one step may take before /health fails; 0 suits the device."},
+    {"drain-seconds", "X", "120", OPTION_NUMBER, offsetof(struct options, drain_seconds), 0,
+     DAY_SECONDS, "How long open requests get to finish once new ones are refused."},
+    {"drain-delay-seconds", "X", "0", OPTION_NUMBER, offsetof(struct options, drain_delay_seconds),
+     0, DAY_SECONDS, "How long new requests are still served after SIGTERM, while /ready fails."},
+    {"api-key", "KEY", NULL, OPTION_TEXT, offsetof(struct options, api_key), 0, 0,
+     "The key that requests must send as \"Authorization: Bearer KEY\"."},
+    {"api-key-file", "FILE", NULL, OPTION_TEXT, offsetof(struct options, api_key_file), 0, 0,
+     "A file of such keys, one a line."},
+    {"cors-origins", "LIST", NULL, OPTION_TEXT, offsetof(struct options, cors_origins), 0, 0,
+     "Origins whose pages may call the server, with commas between them, or *."},
+    {"log-format", "text|json", "text", OPTION_CHOICE, offsetof(struct options, log_format), 0, 0,
+     "The form of the log's lines."},
     {"config", "FILE", NULL, OPTION_TEXT, offsetof(struct options, config), 0, 0,
      "A JSON object of options, with keys such as \"max_batch\"."},
 };
@@ -168,6 +197,14 @@ static bool read_flags(struct options *options, char *const *arguments, struct e
             options->command = COMMAND_VERSION;
             return true;
         }
+        if (strcmp(word, "--probe") == 0) {
+            options->command = COMMAND_PROBE;
+            continue;
+        }
+        if (word[0] != '-' && options->api_key != NULL) {
+            return error_set(error, "unexpected argument after --api-key, which takes one key; "
+                                    "list several in an --api-key-file");
+        }
         if (word[0] != '-') {
             return error_set(error, "unexpected argument \"%s\"; name a model with --model", word);
         }
@@ -198,17 +235,24 @@ static bool is_service_link(const char *pair) {
            strstr(pair, "_SERVICE_") != NULL;
 }
 
+/* An empty key is a secret that failed to arrive, and must not leave the server open. */
+static bool is_key(const struct option *option) {
+    return option != NULL && (option->offset == offsetof(struct options, api_key) ||
+                              option->offset == offsetof(struct options, api_key_file));
+}
+
 static bool read_variables(struct options *options, char *const *environment, struct error *error) {
     size_t n_prefix = strlen(VARIABLE_PREFIX);
     for (char *const *next = environment; *next != NULL; next++) {
         const char *pair = *next;
         const char *equals = strchr(pair, '=');
-        if (strncmp(pair, VARIABLE_PREFIX, n_prefix) != 0 || equals == NULL || equals[1] == '\0') {
+        if (strncmp(pair, VARIABLE_PREFIX, n_prefix) != 0 || equals == NULL) {
             continue;
         }
         int length = (int)(equals - pair);
         const struct option *option = find_option(pair + n_prefix, (size_t)length - n_prefix);
-        if (is_service_link(pair) && (option == NULL || !holds_text(option))) {
+        if ((equals[1] == '\0' && !is_key(option)) ||
+            (is_service_link(pair) && (option == NULL || !holds_text(option)))) {
             continue;
         }
         if (option == NULL) {
@@ -271,8 +315,8 @@ static bool read_file(struct options *options, const char *path, struct error *e
     return ok;
 }
 
-static const char *config_variable(char *const *environment) {
-    const char *start = VARIABLE_PREFIX "CONFIG=";
+/* `start` is the name and its equals sign. */
+static const char *find_variable(char *const *environment, const char *start) {
     size_t length = strlen(start);
     for (char *const *next = environment; *next != NULL; next++) {
         if (strncmp(*next, start, length) == 0 && (*next)[length] != '\0') {
@@ -283,6 +327,10 @@ static const char *config_variable(char *const *environment) {
 }
 
 static bool check_together(const struct options *options, struct error *error) {
+    if (options->max_body_bytes > options->max_held_bytes) {
+        return error_set(error, "--max-held-bytes must be at least --max-body-bytes, which is %d",
+                         options->max_body_bytes);
+    }
     return options->draft_model == NULL || !options->no_speculation ||
            error_set(error, "--draft-model has no use with --no-speculation; drop one of them");
 }
@@ -298,15 +346,29 @@ bool options_read(struct options *options, char *const *arguments, char *const *
     if (!read_flags(options, arguments, error)) {
         return false;
     }
-    if (options->command != COMMAND_SERVE) {
+    if (options->command == COMMAND_HELP || options->command == COMMAND_VERSION) {
         return true;
     }
     /* The file ranks lowest, yet the others name it. So the flags were read once to find it, and
      * are read again on top of the rest. */
-    const char *path = options->config != NULL ? options->config : config_variable(environment);
+    const char *path = options->config != NULL
+                           ? options->config
+                           : find_variable(environment, VARIABLE_PREFIX "CONFIG=");
     return (path == NULL || read_file(options, path, error)) &&
            read_variables(options, environment, error) && read_flags(options, arguments, error) &&
            check_together(options, error);
+}
+
+bool options_ask_for_json(char *const *arguments, char *const *environment) {
+    const char *format = find_variable(environment, VARIABLE_PREFIX "LOG_FORMAT=");
+    for (char *const *next = arguments; *next != NULL; next++) {
+        if (strcmp(*next, "--log-format") == 0) {
+            format = next[1];
+        } else if (strncmp(*next, "--log-format=", strlen("--log-format=")) == 0) {
+            format = strchr(*next, '=') + 1;
+        }
+    }
+    return format != NULL && strcmp(format, "json") == 0;
 }
 
 void options_free(struct options *options) {
@@ -333,7 +395,9 @@ void options_write_help(struct buffer *out) {
         buffer_format(out, "\n      %s\n", option->help);
     }
     buffer_append_text(
-        out, "  --help, --version\n\n"
+        out, "  --probe\n"
+             "      Ask the server that these options describe for /ready, and exit with 0 or 1.\n"
+             "  --help, --version\n\n"
              "Each option is also a variable and a key of the --config file: --max-batch 8,\n"
              "GANNET_MAX_BATCH=8 or {\"max_batch\": 8}. Flags outrank variables, which outrank\n"
              "the file. A switch is true or false there: GANNET_NO_SPECULATION=true.\n"

@@ -10,6 +10,7 @@
 
 enum command {
     COMMAND_SERVE,
+    COMMAND_PROBE,
     COMMAND_HELP,
     COMMAND_VERSION,
 };
@@ -37,12 +38,26 @@ struct options {
     char *draft_model; /* NULL without one */
     int max_new_tokens;
     int max_body_bytes;
+    int max_held_bytes;
+    int max_backlog_bytes;
+    int max_connections;
+    double max_upload_seconds;
+    double max_queue_seconds;
+    double stall_seconds;
+    double drain_seconds;
+    double drain_delay_seconds;
+    char *api_key;      /* NULL without one */
+    char *api_key_file; /* likewise */
+    char *cors_origins; /* likewise */
+    char *log_format;
 };
 
 /* Both lists end in NULL: the words after the program's name, and NAME=value pairs. A message names
  * the option and its source. The caller frees the options even after a failure. */
 bool options_read(struct options *options, char *const *arguments, char *const *environment,
                   struct error *error);
+/* A first look at the flags and variables, for what options_read itself has to log. */
+bool options_ask_for_json(char *const *arguments, char *const *environment);
 void options_free(struct options *options);
 
 void options_write_help(struct buffer *out);

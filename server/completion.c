@@ -325,6 +325,26 @@ bool completion_prepare(struct completion *completion, const struct served_model
            prepare_grammar(completion, model, error);
 }
 
+void completion_drop_trees(struct completion *completion) {
+    cJSON **trees[] = {&completion->chat.tools, &completion->chat.variables,
+                       &completion->constraint.value};
+    for (size_t i = 0; i < COUNT_OF(trees); i++) {
+        cJSON_Delete(*trees[i]);
+        *trees[i] = NULL;
+    }
+}
+
+size_t completion_count_bytes(const struct completion *completion) {
+    size_t n_bytes = 0;
+    for (int i = 0; i < completion->n_prompts; i++) {
+        const struct prompt *prompt = &completion->prompts[i];
+        size_t n_copied_bytes = (size_t)prompt->tokens.count * sizeof(int32_t) +
+                                (size_t)completion->n_biases * sizeof(struct token_bias);
+        n_bytes += prompt->text.length + n_copied_bytes * ((size_t)completion->n + 1);
+    }
+    return n_bytes;
+}
+
 /* ---- Choices ---- */
 
 int completion_count_choices(const struct completion *completion) {

@@ -88,6 +88,10 @@ bool completion_render(struct completion *completion, const struct served_model 
 /* Tokenizes, compiles the grammar, fills in defaults and checks all that request.h asks. */
 bool completion_prepare(struct completion *completion, const struct served_model *model,
                         struct error *error);
+/* Frees the tools and the schema, which a prepared completion no longer needs. */
+void completion_drop_trees(struct completion *completion);
+/* Roughly what a prepared completion and the engine's copies of it take while they wait. */
+size_t completion_count_bytes(const struct completion *completion);
 
 /* Fails, naming `place`, on an id that is not below `vocabulary`. */
 bool completion_check_tokens(struct token_list tokens, const char *place, int vocabulary,

@@ -6,6 +6,7 @@
 #include "base/json.h"
 #include "engine/text/reply_stream.h"
 #include "server/completion.h"
+#include "server/failure.h"
 
 enum delta_kind {
     DELTA_PROMPT, /* under score_prompt, each of the prompt's tokens; the first has no logprob */
@@ -51,19 +52,6 @@ struct delta {
     struct usage usage;         /* so far, with this delta */
 };
 
-enum failure {
-    FAILURE_BAD_JSON,
-    FAILURE_INVALID,
-    FAILURE_CONTEXT,  /* a prompt and its new tokens do not fit */
-    FAILURE_TEMPLATE, /* there is no chat template, or it refused the messages */
-    FAILURE_NOT_FOUND,
-    FAILURE_WRONG_METHOD,
-    FAILURE_TOO_LARGE,
-    FAILURE_OVERLOADED,
-    FAILURE_UNAVAILABLE, /* loading, or shutting down */
-    FAILURE_GENERATION,
-};
-
 struct dialect {
     /* Returns the reply's own state, or NULL for an invalid request. */
     void *(*read)(const cJSON *body, const struct served_model *model,
@@ -73,8 +61,7 @@ struct dialect {
     void (*write)(void *reply, const struct completion *completion, const struct delta *delta,
                   struct buffer *out);
     void (*free_reply)(void *reply);
-    /* Appends the JSON of an error, and returns the HTTP status that goes with it. */
-    int (*write_failure)(enum failure failure, const char *message, struct buffer *out);
+    failure_writer *write_failure;
 };
 
 /* A request that has been read and prepared. It owns the completion and the reply. */

@@ -6,29 +6,34 @@
 #include <netinet/tcp.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/param.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "server/http.h"
+
 enum {
-    MAX_CONNECTIONS = 16384,
-    SPARE_DESCRIPTORS = 128, /* for the checkpoint, the GPU's driver and the loop */
+    MAX_UNACCEPTED = 16384,
+    /* For the checkpoint, the GPU's driver and the loop, and for connections past the limit. */
+    SPARE_DESCRIPTORS = 128 + HTTP_MAX_SURPLUS_CONNECTIONS,
     ADDRESS_TEXT_BYTES = 64,
     PORT_TEXT_BYTES = 8,
 };
 
-static int allow_connections(void) {
+int listener_allow_connections(int n_wanted) {
     struct rlimit limit;
     REQUIRE(getrlimit(RLIMIT_NOFILE, &limit) == 0);
-    rlim_t wanted = MAX_CONNECTIONS + SPARE_DESCRIPTORS;
+    rlim_t wanted = (rlim_t)n_wanted + SPARE_DESCRIPTORS;
     rlim_t allowed = limit.rlim_max < wanted ? limit.rlim_max : wanted;
     if (limit.rlim_cur < allowed) {
         limit.rlim_cur = allowed;
         REQUIRE(setrlimit(RLIMIT_NOFILE, &limit) == 0);
     }
     int n_descriptors = (int)allowed;
-    return n_descriptors > 2 * SPARE_DESCRIPTORS ? n_descriptors - SPARE_DESCRIPTORS
-                                                 : n_descriptors / 2;
+    return allowed == wanted || n_descriptors > 2 * SPARE_DESCRIPTORS
+               ? n_descriptors - SPARE_DESCRIPTORS
+               : MIN(n_descriptors / 2, n_wanted);
 }
 
 /* Returns -1 with the cause in errno. */
@@ -43,7 +48,7 @@ static int listen_at(const struct addrinfo *address) {
     if (setsockopt(descriptor, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on)) == 0 &&
         setsockopt(descriptor, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on)) == 0 &&
         bind(descriptor, address->ai_addr, address->ai_addrlen) == 0 &&
-        listen(descriptor, MAX_CONNECTIONS) == 0) {
+        listen(descriptor, MAX_UNACCEPTED) == 0) {
         return descriptor;
     }
     int cause = errno;
@@ -95,7 +100,6 @@ bool listener_open(struct listener *listener, const char *host, int port, struct
         return error_set(error, "cannot listen on %s port %d: %s; choose with --host and --port",
                          host, port, strerror(cause));
     }
-    listener->max_connections = allow_connections();
     describe(listener);
     return true;
 }

@@ -11,12 +11,13 @@ enum {
 
 struct listener {
     int socket;
-    int max_connections;                /* what the limit on descriptors allows */
     char url[LISTENER_URL_BYTES];       /* as bound, with the real port */
     char local_url[LISTENER_URL_BYTES]; /* the same, with loopback for a wildcard address */
 };
 
-/* Also raises the process's limit on descriptors. The caller owns the socket. */
+/* The caller owns the socket. */
 bool listener_open(struct listener *listener, const char *host, int port, struct error *error);
+/* Raises the process's limit on descriptors, and returns how many connections that allows. */
+int listener_allow_connections(int n_wanted);
 
 #endif

@@ -1,16 +1,11 @@
 #include "server/loader.h"
 
 #include <stdlib.h>
-#include <time.h>
 
 #include "engine/model/config.h"
 #include "engine/model/default_sampling.h"
 #include "engine/model/hub.h"
 #include "engine/text/draft_tokenizer.h"
-
-enum {
-    STOP_WAIT_SECONDS = 2
-};
 
 struct tokenizer_opening {
     const char *folder;
@@ -88,10 +83,7 @@ void loader_start(struct loader *loader) {
     REQUIRE(pthread_create(&loader->thread, NULL, load, loader) == 0);
 }
 
-bool loader_stop(struct loader *loader) {
+void loader_stop(struct loader *loader) {
     atomic_store(&loader->stop, true);
-    struct timespec deadline;
-    clock_gettime(CLOCK_REALTIME, &deadline);
-    deadline.tv_sec += STOP_WAIT_SECONDS;
-    return pthread_timedjoin_np(loader->thread, NULL, &deadline) == 0;
+    pthread_join(loader->thread, NULL);
 }

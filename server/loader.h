@@ -34,8 +34,7 @@ struct loader {
 };
 
 void loader_start(struct loader *loader);
-/* Ends a download, and waits a moment for the thread. Returns false if that is still opening the
- * model, which cannot be interrupted. */
-bool loader_stop(struct loader *loader);
+/* Ends a download, and waits for the thread. The opening of a model cannot be interrupted. */
+void loader_stop(struct loader *loader);
 
 #endif

@@ -333,6 +333,8 @@ static const struct {
     [FAILURE_OVERLOADED] = {429, "rate_limit_error", "overloaded"},
     [FAILURE_UNAVAILABLE] = {503, "server_error", "unavailable"},
     [FAILURE_GENERATION] = {500, "server_error", "generation_failed"},
+    [FAILURE_UNAUTHORIZED] = {401, "invalid_request_error", "invalid_api_key"},
+    [FAILURE_TOO_SLOW] = {408, "invalid_request_error", "too_slow"},
 };
 
 /* A message names the option at fault before any other, and before it quotes the client. */

@@ -48,6 +48,8 @@ static const struct {
     [FAILURE_OVERLOADED] = {429, "overloaded"},
     [FAILURE_UNAVAILABLE] = {503, "unavailable"},
     [FAILURE_GENERATION] = {424, "generation"},
+    [FAILURE_UNAUTHORIZED] = {401, "unauthorized"},
+    [FAILURE_TOO_SLOW] = {408, "too_slow"},
 };
 
 static void free_reply(void *state) {

@@ -10,10 +10,12 @@ struct workers {
     struct loop *loop;
     pthread_t *threads;
     int n_threads;
+    size_t max_waiting_bytes;
     pthread_mutex_t mutex; /* guards all below */
     pthread_cond_t changed;
     struct job *first;
     struct job **tail;
+    size_t n_waiting_bytes;
     bool stopping;
 };
 
@@ -26,6 +28,7 @@ static struct job *take_job(struct workers *workers) {
     struct job *job = workers->first;
     if (job != NULL) {
         workers->first = job->next;
+        workers->n_waiting_bytes -= job->n_bytes;
     }
     if (workers->first == NULL) {
         workers->tail = &workers->first;
@@ -43,11 +46,12 @@ static void *work(void *context) {
     return NULL;
 }
 
-struct workers *workers_start(struct loop *loop, int n_threads) {
+struct workers *workers_start(struct loop *loop, int n_threads, size_t max_waiting_bytes) {
     struct workers *workers = memory_new(1, sizeof(*workers));
     workers->loop = loop;
     workers->threads = memory_new((size_t)n_threads, sizeof(pthread_t));
     workers->n_threads = n_threads;
+    workers->max_waiting_bytes = max_waiting_bytes;
     pthread_mutex_init(&workers->mutex, NULL);
     pthread_cond_init(&workers->changed, NULL);
     workers->tail = &workers->first;
@@ -71,11 +75,17 @@ void workers_stop(struct workers *workers) {
     free(workers);
 }
 
-void workers_run(struct workers *workers, struct job *job) {
+bool workers_run(struct workers *workers, struct job *job) {
     pthread_mutex_lock(&workers->mutex);
-    job->next = NULL;
-    *workers->tail = job;
-    workers->tail = &job->next;
-    pthread_cond_signal(&workers->changed);
+    bool has_room = workers->first == NULL ||
+                    workers->n_waiting_bytes + job->n_bytes <= workers->max_waiting_bytes;
+    if (has_room) {
+        workers->n_waiting_bytes += job->n_bytes;
+        job->next = NULL;
+        *workers->tail = job;
+        workers->tail = &job->next;
+        pthread_cond_signal(&workers->changed);
+    }
     pthread_mutex_unlock(&workers->mutex);
+    return has_room;
 }

@@ -3,22 +3,27 @@
 #ifndef GANNET_SERVER_WORKERS_H
 #define GANNET_SERVER_WORKERS_H
 
+#include <stdbool.h>
+#include <stddef.h>
+
 #include "server/loop.h"
 
 /* `work` runs on a worker, with the context of `done`; then `done` runs on the loop. */
 struct job {
     void (*work)(void *context);
     struct task done;
+    size_t n_bytes;   /* what it holds while it waits */
     struct job *next; /* the workers' */
 };
 
 struct workers;
 
-struct workers *workers_start(struct loop *loop, int n_threads);
+struct workers *workers_start(struct loop *loop, int n_threads, size_t max_waiting_bytes);
 /* Finishes the work of every job. Their `done` may still be posted on return. */
 void workers_stop(struct workers *workers);
 
-/* The caller keeps the job alive until `done` runs. Jobs begin in the order given. */
-void workers_run(struct workers *workers, struct job *job);
+/* The caller keeps the job alive until `done` runs. Jobs begin in the order given. Returns
+ * false if others wait and this one would take them past `max_waiting_bytes`. */
+bool workers_run(struct workers *workers, struct job *job);
 
 #endif

@@ -1,0 +1,292 @@
+#include "server/serve.h"
+
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/signalfd.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "base/log.h"
+#include "base/memory.h"
+#include "base/system.h"
+#include "server/listener.h"
+#include "server/loader.h"
+#include "server/routes.h"
+
+enum {
+    EXIT_SIGNAL_BASE = 128, /* plus the signal's number, as shells report it */
+    MAX_BACKLOG_SECONDS = 5,
+    MAX_IDLE_SECONDS = 120, /* longer than proxies keep a connection, so that they close first */
+    LAST_REPLIES_SECONDS = 2,
+    CLEAN_UP_SECONDS = 3,
+    TURN_MS = 250,   /* the longest that a fault or a deadline goes unnoticed */
+    MIN_WORKERS = 2, /* so that one huge body holds up no other */
+    MAX_WORKERS = 8,
+    WORKERS_SHARE = 4, /* of --max-held-bytes, one part in this many may wait for a worker */
+};
+
+static const char EXAMPLE_BODY[] =
+    "{\"inputs\": \"Once upon a time, a little seabird\", \"max_tokens\": 22}";
+
+struct program {
+    const struct options *options;
+    double started;
+    struct listener listener;
+    struct loop *loop;
+    struct http *http;
+    struct loader loader;
+    struct service service;
+    int signals;
+    struct task on_signal;
+    bool was_signalled;
+    double phase_end_seconds; /* once it has left PHASE_SERVING */
+    int exit_status;
+};
+
+static struct engine_options engine_options_from(const struct options *options) {
+    struct engine_options engine = {
+        .n_threads = options->threads,
+        .max_context = options->max_context,
+        .max_batch = options->max_batch,
+        .max_step_tokens = options->max_step_tokens,
+        .max_queue = options->max_queue,
+        .max_queue_seconds = options->max_queue_seconds,
+        .stall_seconds = options->stall_seconds,
+        .kv_tokens = options->kv_tokens,
+        .gpu_memory_fraction = options->gpu_memory_fraction,
+        .caches_prefixes = !options->no_prefix_cache,
+        .max_guesses = options->no_speculation ? 0 : options->max_guesses,
+    };
+    if (strcmp(options->device, "auto") != 0) {
+        engine.device = strcmp(options->device, "cuda") == 0 ? DEVICE_CUDA : DEVICE_CPU;
+    }
+    const enum dtype types[] = {DTYPE_F32, DTYPE_F16, DTYPE_BF16};
+    for (size_t i = 0; i < COUNT_OF(types); i++) {
+        if (strcmp(options->dtype, dtype_name(types[i])) == 0) {
+            engine.has_dtype = true;
+            engine.dtype = types[i];
+        }
+    }
+    return engine;
+}
+
+static void enter_phase(struct program *program, enum phase phase, double seconds) {
+    program->service.phase = phase;
+    program->phase_end_seconds = system_seconds() + seconds;
+    http_end_keep_alive(program->http);
+}
+
+static void fail(struct program *program, const char *message) {
+    log_error("%s", message);
+    program->exit_status = EXIT_FAILURE;
+    enter_phase(program, PHASE_DRAINING, 0);
+}
+
+static void drain(struct program *program) {
+    enter_phase(program, PHASE_DRAINING, program->options->drain_seconds);
+    log_info("shutting down once open requests have finished, or in %g s; a second signal exits "
+             "at once",
+             program->options->drain_seconds);
+}
+
+static void on_signal(void *context) {
+    struct program *program = context;
+    struct signalfd_siginfo received;
+    REQUIRE(read(program->signals, &received, sizeof(received)) == sizeof(received));
+    if (program->was_signalled) {
+        log_warning("a second signal: exiting at once");
+        _exit(EXIT_SIGNAL_BASE + (int)received.ssi_signo);
+    }
+    program->was_signalled = true;
+    const struct options *options = program->options;
+    double delay = program->service.engine != NULL ? options->drain_delay_seconds : 0;
+    if (program->service.phase != PHASE_SERVING) {
+        return;
+    }
+    if (delay > 0) {
+        enter_phase(program, PHASE_LEAVING, delay);
+        log_info("no longer ready, but taking requests for %g s more", delay);
+    } else {
+        drain(program);
+    }
+}
+
+/* Comes before any thread, so that all inherit the mask. Process 1 too gets a blocked signal. */
+static void watch_signals(struct program *program) {
+    (void)signal(SIGPIPE, SIG_IGN);
+    sigset_t set;
+    sigemptyset(&set);
+    sigaddset(&set, SIGINT);
+    sigaddset(&set, SIGTERM);
+    pthread_sigmask(SIG_BLOCK, &set, NULL);
+    program->signals = signalfd(-1, &set, SFD_CLOEXEC);
+    program->on_signal = (struct task){.run = on_signal, .context = program};
+    loop_watch(program->loop, program->signals, EPOLLIN, &program->on_signal);
+}
+
+static void on_loaded(void *context) {
+    struct program *program = context;
+    const struct loader *loader = &program->loader;
+    if (program->service.phase != PHASE_SERVING) {
+        return;
+    }
+    if (loader->engine == NULL || loader->lexicon == NULL) {
+        fail(program, loader->error.message);
+        return;
+    }
+    program->service.engine = loader->engine;
+    program->service.model = (struct served_model){
+        .name = program->options->model,
+        .created = time(NULL),
+        .tokenizer = loader->tokenizer,
+        .lexicon = loader->lexicon,
+        .chat_template = loader->chat_template,
+        .info = engine_info(loader->engine),
+        .default_max_tokens = program->options->max_new_tokens,
+        .default_sampling = loader->default_sampling,
+    };
+    log_info("%s is ready in %.2f s", program->options->model, system_seconds() - program->started);
+    if (log_get_format() != LOG_TEXT) {
+        return; /* a collector reads both streams, and expects JSON */
+    }
+    const char *key =
+        program->service.keys->count > 0 ? " -H \"Authorization: Bearer $API_KEY\"" : "";
+    printf("\nTry:\n  curl -N %s/generate_stream%s -d '%s'\n\n", program->listener.local_url, key,
+           EXAMPLE_BODY);
+    (void)fflush(stdout);
+}
+
+static bool start_listening(struct program *program, struct error *error) {
+    struct listener *listener = &program->listener;
+    if (!listener_open(listener, program->options->host, program->options->port, error)) {
+        return false;
+    }
+    program->service.max_connections =
+        listener_allow_connections(program->options->max_connections);
+    struct http_options options = {
+        .socket = listener->socket,
+        .max_connections = program->service.max_connections,
+        .max_body_bytes = (size_t)program->options->max_body_bytes,
+        .max_held_bytes = (size_t)program->options->max_held_bytes,
+        .max_backlog_bytes = (size_t)program->options->max_backlog_bytes,
+        .max_backlog_seconds = MAX_BACKLOG_SECONDS,
+        .max_upload_seconds = program->options->max_upload_seconds,
+        .max_idle_seconds = MAX_IDLE_SECONDS,
+        .metrics = &program->service.metrics,
+        .screen = routes_screen,
+        .handle = routes_handle,
+        .context = &program->service,
+    };
+    program->http = http_start(program->loop, &options, error);
+    if (program->http == NULL) {
+        return false;
+    }
+    log_info("gannet %s is listening on %s for up to %d connections", GANNET_VERSION, listener->url,
+             program->service.max_connections);
+    return true;
+}
+
+static void start_service(struct program *program) {
+    int n_workers = MIN_WORKERS + system_cpu_count() / 4;
+    program->service.workers =
+        workers_start(program->loop, n_workers < MAX_WORKERS ? n_workers : MAX_WORKERS,
+                      (size_t)program->options->max_held_bytes / WORKERS_SHARE);
+    program->service.relay = relay_new(program->loop);
+    struct loader *loader = &program->loader;
+    loader->model = program->options->model;
+    loader->draft_model = program->options->draft_model;
+    loader->chat_template_path = program->options->chat_template;
+    loader->options = engine_options_from(program->options);
+    loader->options.on_events = relay_on_events;
+    loader->options.context = program->service.relay;
+    loader->loop = program->loop;
+    loader->done = (struct task){.run = on_loaded, .context = program};
+    loader_start(loader);
+}
+
+static void serve_until_drained(struct program *program) {
+    const struct service *service = &program->service;
+    while (service->phase != PHASE_DRAINING || http_count_open(program->http) > 0) {
+        http_turn(program->http, TURN_MS);
+        if (service->engine != NULL && engine_status(service->engine).failed) {
+            fail(program, "exiting, because the device has failed");
+            http_cut_all(program->http, OUTCOME_FAILED, FAILURE_GENERATION,
+                         "the device has failed");
+            return;
+        }
+        bool is_due = system_seconds() >= program->phase_end_seconds;
+        if (is_due && service->phase == PHASE_LEAVING) {
+            drain(program);
+        } else if (is_due && service->phase == PHASE_DRAINING &&
+                   http_count_open(program->http) > 0) {
+            log_warning("the time to drain is up; ending %d open requests",
+                        http_count_open(program->http));
+            http_cut_all(program->http, OUTCOME_INTERRUPTED, FAILURE_UNAVAILABLE,
+                         "the server shut down before the reply was complete");
+            return;
+        }
+    }
+}
+
+static void *exit_later(void *context) {
+    int status = *(int *)context;
+    free(context);
+    sleep(CLEAN_UP_SECONDS);
+    log_warning("exiting without waiting for the work in hand");
+    _exit(status);
+}
+
+/* Neither a step, a worker's job nor a model that is loading can be interrupted. */
+static void bound_clean_up(int status) {
+    pthread_t thread;
+    REQUIRE(pthread_create(&thread, NULL, exit_later, memory_copy(&status, 1, sizeof(status))) ==
+            0);
+    pthread_detach(thread);
+}
+
+static void stop_service(struct program *program) {
+    http_stop(program->http, LAST_REPLIES_SECONDS);
+    bound_clean_up(program->exit_status);
+    loader_stop(&program->loader);
+    workers_stop(program->service.workers);
+    if (program->loader.engine != NULL) {
+        engine_close(program->loader.engine);
+    }
+    loop_turn(program->loop, 0); /* runs what those threads posted last */
+    relay_free(program->service.relay);
+    if (program->loader.lexicon != NULL) {
+        lexicon_free(program->loader.lexicon);
+    }
+    if (program->loader.tokenizer != NULL) {
+        tokenizer_close(program->loader.tokenizer);
+    }
+    if (program->loader.chat_template != NULL) {
+        chat_template_close(program->loader.chat_template);
+    }
+}
+
+int serve(const struct options *options, const struct keys *keys, const struct cors *cors) {
+    struct program program = {.options = options, .started = system_seconds(), .loop = loop_new()};
+    program.service = (struct service){.version = GANNET_VERSION,
+                                       .keys = keys,
+                                       .cors = cors,
+                                       .max_queue_seconds = options->max_queue_seconds};
+    watch_signals(&program);
+    log_start();
+    struct error error;
+    if (start_listening(&program, &error)) {
+        start_service(&program);
+        serve_until_drained(&program);
+        stop_service(&program);
+    } else {
+        log_error("%s", error.message);
+        program.exit_status = EXIT_FAILURE;
+    }
+    loop_free(program.loop);
+    close(program.signals);
+    log_flush();
+    return program.exit_status;
+}

@@ -1,0 +1,13 @@
+/* The server's life: listen, load, serve, drain. The calling thread runs the loop, and is the only
+ * reader of the options. */
+#ifndef GANNET_SERVER_SERVE_H
+#define GANNET_SERVER_SERVE_H
+
+#include "config/options.h"
+#include "server/cors.h"
+#include "server/keys.h"
+
+/* Comes before any thread. Returns the exit status; the process ends by itself within seconds. */
+int serve(const struct options *options, const struct keys *keys, const struct cors *cors);
+
+#endif
