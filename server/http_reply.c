@@ -15,7 +15,7 @@ enum {
 };
 
 static const char JSON_TYPE[] = "application/json";
-static const char EVENT_END[] = "\n\n";
+static const char BLANK_LINE[] = "\n\n";
 
 /* ---- Waiting ---- */
 
@@ -208,7 +208,7 @@ void http_cut(struct exchange *exchange, enum failure failure, const char *messa
     }
     buffer_append_text(&exchange->out, "data: ");
     exchange->write_failure(failure, message, &exchange->out);
-    buffer_append_text(&exchange->out, EVENT_END);
+    buffer_append_text(&exchange->out, BLANK_LINE);
     http_stream_end(exchange);
 }
 
@@ -240,12 +240,12 @@ void http_interrupt(struct exchange *exchange, enum failure failure, const char 
 /* Keeps only the rest of the event that has begun to leave. False if there is no other. */
 static bool drop_later_events(struct exchange *exchange) {
     const char *unsent = exchange->out.data + exchange->n_sent;
-    const char *end = strstr(unsent, EVENT_END);
-    if (end == NULL || end[strlen(EVENT_END)] == '\0') {
+    const char *end = strstr(unsent, BLANK_LINE);
+    if (end == NULL || end[strlen(BLANK_LINE)] == '\0') {
         return false;
     }
     struct buffer kept = {0};
-    buffer_append(&kept, unsent, (size_t)(end - unsent) + strlen(EVENT_END));
+    buffer_append(&kept, unsent, (size_t)(end - unsent) + strlen(BLANK_LINE));
     buffer_free(&exchange->out);
     exchange->out = kept;
     exchange->n_sent = 0;
