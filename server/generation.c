@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
+#include "server/record.h"
 
 static const float MIN_LOGPROB = -9999;
 static const struct text_view NO_TEXT = {"", 0};
@@ -15,6 +16,7 @@ struct choice {
     int n_scored;
     int n_generated;
     int n_calls;
+    double last_token_seconds;
     /* A marker that is a special token ends one text and begins another, or it would overtake what
      * is held back as the possible start of a stop string. */
     bool is_at_marker;
@@ -24,6 +26,7 @@ struct generation {
     const struct served_model *model;
     struct order order;
     struct exchange *exchange;
+    struct record *record; /* the exchange's */
     struct choice *choices;
     int n_open;
     bool is_streaming; /* the headers have been given */
@@ -199,34 +202,33 @@ static enum progress take_token(struct generation *generation, int index,
     return spell(generation, &delta);
 }
 
-/* One that may be tried again gets its own status, unless its stream has begun. */
+/* In a stream a failure is the last event, but one that never left the queue gets a status. */
 static void fail(struct generation *generation, enum failure failure, const char *message) {
     const struct order *order = &generation->order;
-    bool may_retry = failure == FAILURE_OVERLOADED || failure == FAILURE_UNAVAILABLE;
     struct buffer *out = &generation->out;
-    if (generation->is_streaming || (order->completion.stream && !may_retry)) {
+    if (generation->is_streaming || (order->completion.stream && failure != FAILURE_OVERLOADED)) {
         buffer_append_text(out, "data: ");
         order->dialect->write_failure(failure, message, out);
         buffer_append_text(out, "\n\n");
         deliver(generation, true);
-        return;
+    } else {
+        http_refuse(generation->exchange, failure, message);
     }
-    buffer_clear(out);
-    int status = order->dialect->write_failure(failure, message, out);
-    struct http_header header = {may_retry ? "Retry-After" : NULL, "1"};
-    http_reply(generation->exchange, status, header, out);
 }
 
 static void take_failure(struct generation *generation, enum finish finish) {
     if (finish == FINISH_EXPIRED) {
+        generation->record->outcome = OUTCOME_EXPIRED;
         fail(generation, FAILURE_OVERLOADED,
              "the request waited too long in the queue; try again shortly");
     } else if (finish == FINISH_GRAMMAR_LIMIT) {
+        generation->record->outcome = OUTCOME_INVALID;
         /* Clients retry a failure of the server, and this one would come again. */
         fail(generation, FAILURE_INVALID,
              "following the grammar took more work or memory than a request may use, or needed a "
              "character that no token spells");
     } else {
+        generation->record->outcome = OUTCOME_FAILED;
         fail(generation, FAILURE_GENERATION,
              finish == FINISH_BAD_LOGITS
                  ? "the model's logits were not finite, or left no token to choose"
@@ -234,28 +236,29 @@ static void take_failure(struct generation *generation, enum finish finish) {
     }
 }
 
-void generation_interrupt(struct generation *generation) {
-    fail(generation, FAILURE_UNAVAILABLE,
-         "the server is shutting down, and the request did not finish in time");
-}
-
-enum progress generation_take(struct generation *generation, int choice,
-                              const struct event *event) {
+enum progress generation_take(struct generation *generation, int choice, const struct event *event,
+                              double now_seconds) {
+    const struct completion *completion = &generation->order.completion;
     if (event->kind == EVENT_END) {
         take_failure(generation, event->finish);
         return PROGRESS_REPLY_ENDED;
     }
     if (generation->choices[choice].text == NULL) {
         /* The later choices hit what the first computes, which is no saving on the prompt. */
-        if (choice % generation->order.completion.n == 0) {
-            generation->usage.cached_tokens += event->n_cached;
-        }
+        bool is_first = choice % completion->n == 0;
+        record_prompt(generation->record, completion_prompt(completion, choice)->tokens.count,
+                      event->n_cached, is_first);
+        generation->usage.cached_tokens = generation->record->cached_tokens;
         open_choice(generation, choice);
     }
-    if (event->kind == EVENT_TOKEN && generation->order.completion.max_tokens == 0) {
+    if (event->kind == EVENT_TOKEN && completion->max_tokens == 0) {
         struct delta end = {
             .kind = DELTA_END, .choice = choice, .text = NO_TEXT, .ending = ENDING_LENGTH};
         return spell(generation, &end);
+    }
+    if (event->kind == EVENT_TOKEN) {
+        record_token(generation->record, now_seconds,
+                     &generation->choices[choice].last_token_seconds);
     }
     return take_token(generation, choice, event);
 }
@@ -272,6 +275,9 @@ struct generation *generation_new(const struct served_model *model, const struct
     for (int i = 0; i < completion->n_prompts; i++) {
         generation->usage.prompt_tokens += completion->prompts[i].tokens.count;
     }
+    generation->record = http_record(exchange);
+    generation->record->is_generation = true;
+    generation->record->prompt_tokens = generation->usage.prompt_tokens;
     return generation;
 }
 

@@ -21,8 +21,7 @@ enum progress {
 };
 
 /* Takes an event of a choice that has not ended. */
-enum progress generation_take(struct generation *generation, int choice, const struct event *event);
-/* Ends the reply with an error, because the server is shutting down. */
-void generation_interrupt(struct generation *generation);
+enum progress generation_take(struct generation *generation, int choice, const struct event *event,
+                              double now_seconds);
 
 #endif

@@ -7,12 +7,16 @@
 #include "base/memory.h"
 #include "base/system.h"
 
+enum {
+    ID_DIGITS = 16
+};
+
 static const double MICROSECONDS_PER_SECOND = 1e6;
 
 struct record record_begin(struct metrics *metrics) {
     struct record record = {.metrics = metrics, .arrived_seconds = system_seconds()};
-    REQUIRE(getrandom(record.id, RECORD_ID_DIGITS, 0) == RECORD_ID_DIGITS);
-    for (int i = 0; i < RECORD_ID_DIGITS; i++) {
+    REQUIRE(getrandom(record.id, ID_DIGITS, 0) == ID_DIGITS);
+    for (int i = 0; i < ID_DIGITS; i++) {
         record.id[i] = "0123456789abcdef"[record.id[i] & 0xF];
     }
     return record;

@@ -1,17 +1,17 @@
-/* What is told of one request: its line in the log, and its share of the metrics. It holds no text
- * that a client has sent or that the model has made. Runs on the loop's thread. */
+/* What is told of one request: its line in the log, and its share of the metrics. Beyond the id it
+ * holds no text that a client has sent or that the model has made. Runs on the loop's thread. */
 #ifndef GANNET_SERVER_RECORD_H
 #define GANNET_SERVER_RECORD_H
 
 #include "server/metrics.h"
 
 enum {
-    RECORD_ID_DIGITS = 16
+    RECORD_MAX_ID_BYTES = 64
 };
 
 struct record {
     struct metrics *metrics;
-    char id[RECORD_ID_DIGITS + 1];
+    char id[RECORD_MAX_ID_BYTES + 1]; /* drawn, unless the client names one that is a plain word */
     /* One of the server's own strings, never the client's path. While it is NULL, as it stays for
      * probes and scrapes, the request is neither logged nor counted. */
     const char *route;

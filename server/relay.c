@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "base/system.h"
 #include "server/generation.h"
 
 enum {
@@ -80,6 +81,7 @@ static void hand_out_events(void *context) {
     relay->taken = batch;
     pthread_mutex_unlock(&relay->mutex);
 
+    double now_seconds = system_seconds();
     for (size_t i = 0; i < batch.count; i++) {
         const struct event *event = &batch.events[i];
         struct entry *entry = *find_link(relay, event->request_id);
@@ -88,7 +90,7 @@ static void hand_out_events(void *context) {
         }
         struct flight *flight = entry->flight;
         enum progress progress =
-            generation_take(flight->generation, (int)(entry - flight->entries), event);
+            generation_take(flight->generation, (int)(entry - flight->entries), event, now_seconds);
         if (progress == PROGRESS_REPLY_ENDED) {
             end_flight(flight);
         } else if (progress == PROGRESS_CHOICE_ENDED) {
@@ -139,16 +141,6 @@ enum submit_result relay_submit(struct relay *relay, struct engine *engine,
     }
     free(requests);
     return result;
-}
-
-void relay_interrupt_all(struct relay *relay) {
-    for (size_t i = 0; i < N_BUCKETS; i++) {
-        while (relay->buckets[i] != NULL) {
-            struct flight *flight = relay->buckets[i]->flight;
-            generation_interrupt(flight->generation);
-            end_flight(flight);
-        }
-    }
 }
 
 struct relay *relay_new(struct loop *loop) {

@@ -22,8 +22,4 @@ enum submit_result relay_submit(struct relay *relay, struct engine *engine,
                                 const struct served_model *model, const struct order *order,
                                 struct exchange *exchange);
 
-/* Ends every order that the engine has accepted with an error that says the server is shutting
- * down: status 503, or a last event in a stream that has begun. Called on the loop's thread. */
-void relay_interrupt_all(struct relay *relay);
-
 #endif
