@@ -193,6 +193,22 @@ def test_restarts_under_load_lose_no_request(proxy, model):
     )
 
 
+def test_a_whole_reply_outlives_a_killed_replica(proxy, model):
+    body = {"inputs": "a", "max_tokens": 3}
+    with (
+        Server(model, *FLAGS, "--max-batch", 1, "--port", proxy.replica_ports[0]) as doomed,
+        closing(doomed.send("POST", "/generate", ENDLESS)),
+        proxy.connect() as connection,
+    ):
+        wait_until(lambda: doomed.health()["running"] == 1, "the only replica to fill")
+        connection.request("POST", "/generate", json.dumps(body))
+        wait_until(lambda: doomed.health()["waiting"] == 1, "the request to queue")
+        with Server(model, *FLAGS, "--port", proxy.replica_ports[1]):
+            doomed.process.kill()
+            doomed.expected_exit = doomed.process.wait()
+            assert strict_json(connection.getresponse().read())["generated_text"] == "bcd"
+
+
 def test_a_full_replica_is_passed_over_and_a_client_that_leaves_frees_it(proxy, model):
     flags = [*FLAGS, "--max-batch", 1, "--max-queue", 0, "--port"]
     with (
@@ -236,7 +252,6 @@ def test_an_event_is_passed_on_before_the_next_exists(proxy):
         with proxy.connect() as connection:
             connection.request("POST", "/generate_stream", b"{}")
             with replica.accept()[0] as upstream:
-                upstream.sendall(
-                    b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n9\r\ndata: 1\n\n\r\n"
-                )
+                # Without chunks, which nginx passes on promptly even when it buffers.
+                upstream.sendall(b"HTTP/1.1 200 OK\r\n\r\ndata: 1\n\n")
                 assert connection.getresponse().readline() == b"data: 1\n"
