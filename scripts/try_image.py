@@ -52,7 +52,7 @@ class Image:
         lines.append(["exec", "unshare", *enter, *command])
         script = " && ".join(map(shlex.join, lines))
         return subprocess.Popen(
-            ["unshare", "--mount", "--pid", "--kill-child", "sh", "-c", script],
+            ["unshare", "--mount", "--pid", "--fork", "sh", "-c", script],
             env=self.env | env,
             stdin=subprocess.DEVNULL,
         )
@@ -187,12 +187,13 @@ def serve(image: Image, volume: Path) -> None:
 
     expect(not healthy(), "the health check fails with no server")
     server = image.start(json.loads(image.settings["ENTRYPOINT"]), env, mounts)
+    children = Path(f"/proc/{server.pid}/task/{server.pid}/children")
     try:
         deadline = time.monotonic() + START_TIMEOUT_S
         while not healthy() and server.poll() is None and time.monotonic() < deadline:
             time.sleep(2)
         expect(healthy(), "the health check passes")
-        pid = int(Path(f"/proc/{server.pid}/task/{server.pid}/children").read_text())
+        pid = int(children.read_text())
         status = Path(f"/proc/{pid}/status").read_text()
         expect(f"NSpid:\t{pid}\t1\n" in status, "the server is process 1")
         expect("Uid:\t0\t" not in status, "its user is not root")
@@ -203,7 +204,9 @@ def serve(image: Image, volume: Path) -> None:
         os.kill(pid, signal.SIGTERM)
         expect(server.wait(STOP_TIMEOUT_S) == 0, "SIGTERM ends it with status 0")
     finally:
-        server.kill()
+        if server.poll() is None:
+            for child in children.read_text().split():
+                os.kill(int(child), signal.SIGKILL)
         server.wait()
 
 
