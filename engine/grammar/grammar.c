@@ -122,6 +122,18 @@ void grammar_release(struct grammar *grammar) {
     free(grammar);
 }
 
+size_t grammar_count_bytes(const struct grammar *grammar) {
+    if (!grammar) {
+        return 0;
+    }
+    const struct rules *rules = grammar->rules;
+    const struct automaton *automaton = &grammar->automaton;
+    return rules->node_capacity * sizeof *rules->nodes + rules->n_slots * sizeof *rules->slots +
+           rules->token_capacity * sizeof *rules->tokens +
+           (rules->pending.capacity + rules->found.capacity) * sizeof(struct term_pair) +
+           automaton->row_capacity * (sizeof *automaton->rows + sizeof *automaton->next);
+}
+
 struct matcher matcher_start(struct grammar *grammar) {
     return (struct matcher){grammar, grammar->start};
 }

@@ -26,6 +26,8 @@ struct grammar *grammar_new(struct rules *rules, term start, const struct lexico
 /* One more owner. Harmless for NULL, as is releasing. */
 struct grammar *grammar_share(struct grammar *grammar);
 void grammar_release(struct grammar *grammar);
+/* The memory of its tables, before any other thread has a matcher in it; 0 for NULL. */
+size_t grammar_count_bytes(const struct grammar *grammar);
 
 /* A place in a grammar: a plain value, which lasts as long as the grammar and is copied freely. */
 struct matcher {

@@ -569,6 +569,21 @@ START_TEST(test_tokens_with_the_same_bytes_are_all_allowed) {
 }
 END_TEST
 
+START_TEST(test_memory_is_counted_with_the_terms) {
+    static char text[10000];
+    memset(text, 'a', sizeof text);
+    rules = rules_new();
+    struct grammar *small = start(rules_bytes(rules, text, 1)).grammar;
+    rules = rules_new();
+    struct grammar *large = start(rules_bytes(rules, text, sizeof text)).grammar;
+    ck_assert_uint_eq(grammar_count_bytes(NULL), 0);
+    /* Each byte of the text is a term, which holds at least a set of 256 bits. */
+    ck_assert_uint_gt(grammar_count_bytes(large), grammar_count_bytes(small) + 32 * sizeof text);
+    grammar_release(small);
+    grammar_release(large);
+}
+END_TEST
+
 Suite *test_suite(void) {
     Suite *suite = suite_create("grammar");
     TCase *cases = tcase_create("all");
@@ -585,6 +600,7 @@ Suite *test_suite(void) {
     tcase_add_test(cases, test_a_grammar_that_is_hard_everywhere_runs_out);
     tcase_add_loop_test(cases, test_refusal, 0, COUNT_OF(REFUSALS));
     tcase_add_test(cases, test_tokens_with_the_same_bytes_are_all_allowed);
+    tcase_add_test(cases, test_memory_is_counted_with_the_terms);
     suite_add_tcase(suite, cases);
     return suite;
 }
