@@ -40,7 +40,10 @@ class Handler(BaseHTTPRequestHandler):
                 is_storage, self.command, name, self.headers["Authorization"], self.headers["Range"]
             )
         )
-        if is_storage or self.path.startswith("/cache/"):
+        if is_storage and self.command == "GET" and (mishap := next(hub.mishaps, None)):
+            with suppress(ConnectionError):
+                self.wfile.write(mishap)
+        elif is_storage or self.path.startswith("/cache/"):
             self.send_file(hub, name, is_storage)
         elif not self.path.startswith(f"/{REPOSITORY}/resolve/"):
             self.reply(401, {"X-Error-Code": "RepoNotFound"})
@@ -56,7 +59,7 @@ class Handler(BaseHTTPRequestHandler):
     def redirect(self, hub, name):
         headers = {"X-Repo-Commit": hub.commit, "X-Linked-Etag": f'"{hub.etag(name)}"'}
         if name.endswith(".safetensors"):
-            location = f"http://localhost:{hub.storage.server_port}/{name}"
+            location = f"http://{hub.storage_host}:{hub.storage.server_port}/{name}"
             self.reply(302, headers | {"Location": location, "X-Linked-Size": len(hub.files[name])})
         else:
             self.reply(307, headers | {"Location": f"/cache/{name}"})
@@ -91,6 +94,8 @@ class MockHub:
         self.holds = False  # they go on from there once `release` is set
         self.release = threading.Event()
         self.honours_ranges = True
+        self.mishaps = iter([])  # raw replies that the storage gives to its next downloads
+        self.storage_host = "localhost"  # the Hub itself is 127.0.0.1
         self.seen = []
 
     def __enter__(self):

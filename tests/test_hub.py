@@ -4,7 +4,8 @@ import json
 import os
 import pty
 import subprocess
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -62,6 +63,11 @@ def refusal(env, repository=REPOSITORY):
     result = run_gannet("--model", repository, "--port", 0, "--device", "cpu", env=env)
     assert result.returncode == 1, result.stderr
     return result.stderr.splitlines()[-1]
+
+
+def cut_reply(hub):
+    data = hub.files[WEIGHTS]
+    return b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(data), data[:CUT_AT])
 
 
 def wait_for_partial_file(hub, cache):
@@ -148,12 +154,8 @@ def test_shards(hub, env):
         ({"tokenizer.json": None}, "no tokenizer.json"),
         ({"tokenizer.json": b'{"model": {"type": "Unigram"}}'}, '"Unigram" is not supported'),
         ({WEIGHTS: None}, "other formats"),
-        (
-            {WEIGHTS: None, f"{WEIGHTS}.index.json": b'{"weight_map": {"a": "../a"}}'},
-            "within the folder",
-        ),
     ],
-    ids=["architecture", "config", "tokenizer", "unigram", "weights", "index"],
+    ids=["architecture", "config", "tokenizer", "unigram", "weights"],
 )
 def test_refusal_comes_before_the_weights(hub, env, changes, cause):
     hub.files = {name: data for name, data in (hub.files | changes).items() if data}
@@ -167,6 +169,27 @@ def test_commit_that_is_no_file_name(hub, env):
     assert not env["HF_HOME"].exists()
 
 
+def test_etag_that_is_no_file_name(hub, env):
+    hub.etag = lambda name: "../../../../elsewhere"
+    assert "ETag" in refusal(env)
+    assert not env["HF_HOME"].exists()
+
+
+@pytest.mark.parametrize("name", ["../source/" + WEIGHTS, "{source}/" + WEIGHTS, "..", "a/../.."])
+def test_index_cannot_name_a_file_outside_its_folder(hub, env, tmp_path, name):
+    index = {"weight_map": {"lm_head.weight": name.format(source=tmp_path / "source")}}
+    del hub.files[WEIGHTS]
+    hub.files[f"{WEIGHTS}.index.json"] = json.dumps(index).encode()
+    assert "within the folder" in refusal(env)
+    assert hub.seen[-1].name == f"{WEIGHTS}.index.json"
+
+    folder = tmp_path / "local"
+    folder.mkdir()
+    for file, data in hub.files.items():
+        (folder / file).write_bytes(data)
+    assert "within the folder" in refusal(env, folder)
+
+
 def test_gated_and_unknown_repositories_name_the_remedy(hub, env):
     hub.token = "hf_right"
     line = refusal(env)
@@ -176,9 +199,11 @@ def test_gated_and_unknown_repositories_name_the_remedy(hub, env):
     assert "check the name" in refusal(env, "owner/typo")
 
 
-@pytest.mark.parametrize("source", ["variable", "file"])
-def test_token_reaches_the_hub_alone(hub, env, source):
-    hub.token = "hf_right"
+@pytest.mark.parametrize(("source", "host"), [("variable", "localhost"), ("file", "127.0.0.1")])
+def test_token_reaches_the_hub_alone(hub, env, source, host):
+    """The storage is on another host, or only on another port, and is asked again after a cut."""
+    hub.token, hub.storage_host = "hf_right", host
+    hub.mishaps = iter([cut_reply(hub)])
     if source == "file":
         env["HF_HOME"].mkdir()
         (env["HF_HOME"] / "token").write_text("hf_right\r\n")
@@ -200,6 +225,75 @@ def test_cut_download_is_not_used_and_is_resumed(hub, env, cache, honours_ranges
     serve(env)
     assert hub.weight_downloads()[-1].range == f"bytes={CUT_AT}-"
     assert cached_bytes(cache, WEIGHTS) == hub.files[WEIGHTS]
+
+
+@pytest.mark.parametrize(
+    ("mishap", "cause", "resumes"),
+    [
+        (b"403 Forbidden\r\n\r\n", "refused with HTTP 403", True),
+        (b"404 Not Found\r\n\r\n", "refused with HTTP 404", True),
+        (b"429 Too Many Requests\r\n\r\n", "refused with HTTP 429", True),
+        (b"503 Service Unavailable\r\n\r\n", "refused with HTTP 503", True),
+        (b"200 OK\r\nContent-Length: 7\r\n\r\nSign in", "offered 7 bytes", True),
+        (b"206 Partial Content\r\nContent-Length: 4\r\n\r\ntail", "offered 4 bytes", True),
+        (b"200 OK\r\n\r\nSign in", "ended after 7 of", False),
+    ],
+    ids=["403", "404", "429", "503", "page", "other-range", "page-of-no-length"],
+)
+def test_wrong_reply_after_a_cut_never_enters_the_file(hub, env, cache, mishap, cause, resumes):
+    hub.mishaps = iter([cut_reply(hub), b"HTTP/1.1 " + mishap])
+    line = refusal(env)
+    assert WEIGHTS in line and cause in line
+    serve(env)
+    assert hub.weight_downloads()[-1].range == (f"bytes={CUT_AT}-" if resumes else None)
+    assert cached_bytes(cache, WEIGHTS) == hub.files[WEIGHTS]
+
+
+@contextmanager
+def small_disk(folder, options):
+    """A tmpfs in a mount namespace of its own, reached through the process that holds it."""
+    script = 'mount -t tmpfs -o "$1" tmpfs "$0" && echo mounted && exec cat'
+    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, folder, options]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        if not holder.stdout.readline():
+            pytest.skip("this machine allows no new mount namespace")
+        yield Path(f"/proc/{holder.pid}/root{folder}")
+
+
+@pytest.mark.parametrize("place", ["first file", "weights", "reference"])
+def test_full_disk(hub, env, tmp_path, place):
+    page = os.sysconf("SC_PAGE_SIZE")
+    needed = sum(-(-len(data) // page) for data in hub.files.values()) * page
+    room = {"first file": 0, "weights": needed // 2, "reference": needed}[place]
+    with small_disk(tmp_path, f"size={needed + page}") as disk:
+        env |= {"HF_HUB_CACHE": disk}
+        (disk / "ballast").write_bytes(bytes(needed + page - room))
+        line = refusal(env)
+        assert "No space left on device" in line and "HF_HOME" in line
+        assert "HF_HUB_OFFLINE" in refusal(env | {"HF_HUB_OFFLINE": "1"})
+        (disk / "ballast").unlink()
+        serve(env)
+        assert (hub.weight_downloads()[-1].range is not None) == (place == "weights")
+        blobs = {path.name: path.read_bytes() for path in disk.glob("*/blobs/*")}
+    assert blobs == {hub.etag(name): data for name, data in hub.files.items()}
+
+
+def test_each_new_file_and_folder_fails_in_turn(hub, env, tmp_path):
+    with small_disk(tmp_path, "nr_inodes=64") as disk:
+        ballast = [disk / str(i) for i in range(os.statvfs(disk).f_ffree)]
+        for path in ballast:
+            path.touch()
+        while True:
+            with start(env | {"HF_HUB_CACHE": disk}, wait=False) as server:
+                outcome = server.wait_for_log(r" is ready in | error: .*\n")[0]
+                if "error" not in outcome:
+                    break
+                server.expected_exit = 1
+                server.process.wait(TIMEOUT_S)
+            assert "No space left on device" in outcome
+            ballast.pop().unlink()
+        assert os.statvfs(disk).f_ffree == 0
+        assert next(disk.glob(f"*/snapshots/*/{WEIGHTS}")).read_bytes() == hub.files[WEIGHTS]
 
 
 def test_sigterm_during_a_stalled_download(hub, env, cache):

@@ -24,19 +24,23 @@ static bool report(const char *path, struct error *error) {
     return error_set(error, "cannot write %s: %s; HF_HOME moves the cache", path, strerror(errno));
 }
 
-/* A failure shows when the file itself is made. */
-static void make_parents(const char *path) {
+static bool make_parents(const char *path, struct error *error) {
     char *parent = memory_format("%s", path);
-    for (char *slash = strchr(parent + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
+    bool ok = true;
+    for (char *slash = strchr(parent + 1, '/'); ok && slash; slash = strchr(slash + 1, '/')) {
         *slash = '\0';
-        mkdir(parent, FOLDER_MODE);
+        ok = access(parent, F_OK) == 0 || mkdir(parent, FOLDER_MODE) == 0 || errno == EEXIST ||
+             report(parent, error);
         *slash = '/';
     }
     free(parent);
+    return ok;
 }
 
 static int create(const char *path, struct error *error) {
-    make_parents(path);
+    if (!make_parents(path, error)) {
+        return -1;
+    }
     int descriptor = open(path, O_WRONLY | O_CREAT | O_CLOEXEC, FILE_MODE);
     if (descriptor < 0) {
         report(path, error);
@@ -111,19 +115,28 @@ void hub_cache_select(struct hub_cache *cache, const char *commit) {
     cache->snapshot = memory_format("%s/snapshots/%s", cache->folder, commit);
 }
 
+/* `draft` is a pattern for mkostemp. */
+static bool write_ref(const char *path, char *draft, const char *commit, struct error *error) {
+    int descriptor = mkostemp(draft, O_CLOEXEC);
+    if (descriptor < 0) {
+        return report(path, error);
+    }
+    bool ok = fchmod(descriptor, REF_MODE) == 0 && dprintf(descriptor, "%s", commit) > 0 &&
+              rename(draft, path) == 0;
+    if (!ok) {
+        report(path, error);
+        unlink(draft);
+    }
+    close(descriptor);
+    return ok;
+}
+
 bool hub_cache_publish(const struct hub_cache *cache, struct error *error) {
     char *path = memory_format("%s/refs/main", cache->folder);
     /* Not in refs/, where every file counts as a branch. */
     char *draft = memory_format("%s/blobs/main.XXXXXX", cache->folder);
-    make_parents(path);
-    make_parents(draft);
-    int descriptor = mkostemp(draft, O_CLOEXEC);
-    bool ok = (descriptor >= 0 && fchmod(descriptor, REF_MODE) == 0 &&
-               dprintf(descriptor, "%s", cache->commit) > 0 && rename(draft, path) == 0) ||
-              report(path, error);
-    if (descriptor >= 0) {
-        close(descriptor);
-    }
+    bool ok = make_parents(path, error) && make_parents(draft, error) &&
+              write_ref(path, draft, cache->commit, error);
     free(draft);
     free(path);
     return ok;
@@ -169,9 +182,8 @@ static bool link_blob(const struct hub_cache *cache, const struct hub_file *file
     }
     char *path = memory_format("%s/%s", cache->snapshot, file->name);
     char *target = memory_format("../../blobs/%s", file->etag);
-    make_parents(path);
     unlink(path); /* a link whose target is gone */
-    bool ok = symlink(target, path) == 0 || report(path, error);
+    bool ok = make_parents(path, error) && (symlink(target, path) == 0 || report(path, error));
     free(target);
     free(path);
     return ok;

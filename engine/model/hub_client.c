@@ -244,10 +244,24 @@ static bool start_over(struct download *download) {
     return ftruncate(download->descriptor, 0) == 0 || report_write(download);
 }
 
+/* A server may ignore the range and send everything. A body of any other length, such as a proxy's
+ * own page, is not the file. */
+static bool begin_body(struct download *download) {
+    bool resumes = http_status(download->client) == HTTP_PARTIAL;
+    int64_t n_due = download->file->n_bytes - (resumes ? download->n_bytes : 0);
+    curl_off_t n_offered = -1;
+    curl_easy_getinfo(download->client->curl, CURLINFO_CONTENT_LENGTH_DOWNLOAD_T, &n_offered);
+    if (n_offered >= 0 && n_offered != n_due) {
+        return error_set(download->error,
+                         "the download of %s offered %" PRId64 " bytes where %" PRId64
+                         " were due; check HF_ENDPOINT and any proxy",
+                         download->file->name, (int64_t)n_offered, n_due);
+    }
+    return resumes || start_over(download);
+}
+
 static bool store(struct download *download, const char *bytes, size_t length) {
-    /* A server may ignore the range and send everything. */
-    if (!download->has_begun && http_status(download->client) != HTTP_PARTIAL &&
-        !start_over(download)) {
+    if (!download->has_begun && !begin_body(download)) {
         return false;
     }
     download->has_begun = true;
@@ -294,14 +308,29 @@ static bool attempt(struct download *download) {
     if (download->is_hopeless) {
         return false;
     }
+    if (code == CURLE_HTTP_RETURNED_ERROR) {
+        /* The Hub has just described the file, so neither its name nor the token is at fault. */
+        return error_set(download->error,
+                         "the download of %s was refused with HTTP %ld; try again later, and "
+                         "check any proxy or firewall",
+                         file->name, http_status(client));
+    }
     if (code != CURLE_OK) {
         explain(client, code, file->name, download->error);
         return false;
     }
-    return download->n_bytes == file->n_bytes ||
-           error_set(download->error,
-                     "the download of %s ended after %" PRId64 " of %" PRId64 " bytes", file->name,
-                     download->n_bytes, file->n_bytes);
+    if (download->n_bytes < file->n_bytes) {
+        error_set(download->error,
+                  "the download of %s ended after %" PRId64 " of %" PRId64 " bytes", file->name,
+                  download->n_bytes, file->n_bytes);
+        /* Nothing broke, so this short body may be something other than the file's start. */
+        download->is_hopeless = true;
+        if (download->has_begun) {
+            start_over(download);
+        }
+        return false;
+    }
+    return true;
 }
 
 bool hub_client_download(struct hub_client *client, const struct hub_file *file, int descriptor,

@@ -34,8 +34,9 @@ struct progress progress_start(const char *name, int64_t n_bytes, int64_t total_
     log_info("%s %s (%.1f %s)", n_bytes > 0 ? "resuming" : "downloading", name,
              (double)total_bytes / (is_large ? MEGABYTE : 1e3), is_large ? "MB" : "kB");
     double now = system_seconds();
-    return (struct progress){name, total_bytes, n_bytes,
-                             now,  now,         is_large && isatty(STDERR_FILENO)};
+    return (struct progress){
+        name, total_bytes, n_bytes,
+        now,  now,         is_large && isatty(STDERR_FILENO) && log_get_format() == LOG_TEXT};
 }
 
 void progress_update(struct progress *progress, int64_t n_bytes) {
