@@ -175,6 +175,9 @@ FUZZED_SOURCES := base/*.c config/*.c kernels/dtype.c engine/grammar/*.c engine/
 	tests/support/tiny_tokenizer.c
 $(call executables,tests/fuzz/fuzz_*.c): %: %.c.o $(call objects,$(FUZZED_SOURCES))
 	@$(LINK) -fsanitize=fuzzer
+# Tracing comparisons would take two thirds of a grammar's time.
+$(BUILD)/engine/grammar/%.o: private C_FLAGS += \
+	$(if $(findstring fuzzer,$(SANITIZE)),-fno-sanitize-coverage=trace-cmp)
 
 $(BUILD)/venv/installed: tests/requirements.txt
 	@echo 'Installing $< into $(@D) (5 GB, most of it PyTorch)'
