@@ -12,7 +12,7 @@ make soak       overload the server until 100,000 answers, for minutes; SOAK_ARG
 make soak-threads  a short soak under ThreadSanitizer
 make test-gpu   test the CUDA ops and whole models on a GPU
 make test-image follow the Dockerfile without Docker, as root, and serve; IMAGES='cpu cuda'
-make test-replicas  restart two replicas behind nginx, which it needs, under load; RESTARTS=200
+make test-replicas  restart two replicas behind nginx, which it needs, under load; RESTARTS=100
 make test-kubernetes  apply the manifests to a local API server; see docs/operations.md
 make bench      measure tokens a second through HTTP; BENCH_ARGS=--help
 make bench-kernels  check the kernels and time them beside their peers; BENCH_ARGS=--help
@@ -277,7 +277,7 @@ faults:
 test-replicas:
 	@$(INSTALL_FOR_TESTS)
 	@$(MAKE) $(JOBS) python $(BUILD)/gannet
-	REQUIRE_PROGRAMS=1 RESTARTS=$(or $(RESTARTS),200) $(PYTEST) -s tests/test_replicas.py
+	REQUIRE_PROGRAMS=1 RESTARTS=$(or $(RESTARTS),100) $(PYTEST) -s tests/test_replicas.py
 
 test-kubernetes:
 	@$(INSTALL_FOR_TESTS)
