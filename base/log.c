@@ -14,6 +14,7 @@
 #include "base/memory.h"
 
 enum {
+    USUAL_LINE_BYTES = 320,
     MAX_QUEUE_BYTES = 4 << 20,
     RESERVE_BYTES = 64 << 10, /* beyond that, for the rare lines, which explain the most */
     PAUSE_MS = 2,             /* between writes, so that a busy server's lines share them */
@@ -64,38 +65,51 @@ static void append_number(struct buffer *line, uint64_t number, int n_decimals) 
     buffer_append(line, digits + at, sizeof digits - at);
 }
 
-static void append_text(struct buffer *line, const char *text) {
-    bool is_json = line_format == LOG_JSON;
-    buffer_append_text(line, is_json ? "\"" : "");
-    escape_append(line, text, strlen(text), is_json ? "\"\\" : "");
-    buffer_append_text(line, is_json ? "\"" : "");
+static void append_message(struct buffer *line, const char *message) {
+    escape_append(line, message, strlen(message), line_format == LOG_JSON ? "\"\\" : "");
 }
 
-static void append_line(struct buffer *line, const char *level, const char *message,
-                        const struct log_field *fields, size_t n_fields) {
+static void append_field(struct buffer *line, const struct log_field *field) {
     bool is_json = line_format == LOG_JSON;
-    time_t now = time(NULL);
-    struct tm utc;
-    char stamp[sizeof "2000-01-01T00:00:00Z"];
-    strftime(stamp, sizeof stamp, "%Y-%m-%dT%H:%M:%SZ", gmtime_r(&now, &utc));
-
-    buffer_append_text(line, is_json ? "{\"time\":\"" : "");
-    buffer_append_text(line, stamp);
-    buffer_append_text(line, is_json ? "\",\"level\":\"" : " ");
-    buffer_append_text(line, level);
-    buffer_append_text(line, is_json ? "\",\"message\":" : ": ");
-    append_text(line, message);
-    for (size_t i = 0; i < n_fields; i++) {
-        buffer_append_text(line, is_json ? ",\"" : " ");
-        buffer_append_text(line, fields[i].name);
-        buffer_append_text(line, is_json ? "\":" : "=");
-        if (fields[i].word != NULL) {
-            append_text(line, fields[i].word);
-        } else {
-            append_number(line, fields[i].number, fields[i].n_decimals);
-        }
+    buffer_append_text(line, is_json ? ",\"" : " ");
+    buffer_append_text(line, field->name);
+    buffer_append_text(line, is_json ? "\":" : "=");
+    if (field->word == NULL) {
+        append_number(line, field->number, field->n_decimals);
+    } else if (is_json) {
+        buffer_append_text(line, "\"");
+        buffer_append_text(line, field->word);
+        buffer_append_text(line, "\"");
+    } else {
+        buffer_append_text(line, field->word);
     }
-    buffer_append_text(line, is_json ? "}\n" : "\n");
+}
+
+static struct buffer spell_line(const char *level, const char *message,
+                                const struct log_field *fields, size_t n_fields) {
+    static _Thread_local time_t stamped;
+    static _Thread_local char stamp[sizeof "2000-01-01T00:00:00Z"];
+    time_t now = time(NULL);
+    if (now != stamped) {
+        struct tm utc;
+        strftime(stamp, sizeof stamp, "%Y-%m-%dT%H:%M:%SZ", gmtime_r(&now, &utc));
+        stamped = now;
+    }
+
+    bool is_json = line_format == LOG_JSON;
+    struct buffer line = {.data = memory_new(USUAL_LINE_BYTES, 1), .capacity = USUAL_LINE_BYTES};
+    buffer_append_text(&line, is_json ? "{\"time\":\"" : "");
+    buffer_append_text(&line, stamp);
+    buffer_append_text(&line, is_json ? "\",\"level\":\"" : " ");
+    buffer_append_text(&line, level);
+    buffer_append_text(&line, is_json ? "\",\"message\":\"" : ": ");
+    append_message(&line, message);
+    buffer_append_text(&line, is_json ? "\"" : "");
+    for (size_t i = 0; i < n_fields; i++) {
+        append_field(&line, &fields[i]);
+    }
+    buffer_append_text(&line, is_json ? "}\n" : "\n");
+    return line;
 }
 
 /* ---- Writing ---- */
@@ -123,8 +137,7 @@ static uint64_t write_lines(const struct buffer *lines) {
 static bool report_dropped(uint64_t n_lines) {
     char *text =
         memory_format("dropped %" PRIu64 " lines that standard error did not take", n_lines);
-    struct buffer line = {0};
-    append_line(&line, "warning", text, NULL, 0);
+    struct buffer line = spell_line("warning", text, NULL, 0);
     bool ok = write_lines(&line) == 0;
     buffer_free(&line);
     free(text);
@@ -225,16 +238,14 @@ static void send_line(struct buffer *line, bool is_rare) {
 /* ---- Lines ---- */
 
 void log_fields(const char *message, const struct log_field *fields, size_t n_fields) {
-    struct buffer line = {0};
-    append_line(&line, "info", message, fields, n_fields);
+    struct buffer line = spell_line("info", message, fields, n_fields);
     send_line(&line, false);
 }
 
 __attribute__((format(printf, 2, 0))) static void log_rare(const char *level, const char *format,
                                                            va_list arguments) {
     char *text = memory_vformat(format, arguments);
-    struct buffer line = {0};
-    append_line(&line, level, text, NULL, 0);
+    struct buffer line = spell_line(level, text, NULL, 0);
     free(text);
     send_line(&line, true);
 }

@@ -32,7 +32,7 @@ void log_error(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 struct log_field {
     const char *name;
-    const char *word; /* without spaces; NULL for a number */
+    const char *word; /* ASCII with no space and nothing to escape; NULL for a number */
     uint64_t number;
     int n_decimals; /* how many of the number's digits come after its point */
 };

@@ -43,6 +43,7 @@ struct metrics {
     struct histogram first_token;
     struct histogram between_tokens;
     struct histogram total;
+    uint64_t last_id; /* of the records; never exported */
 };
 
 const char *metrics_outcome_name(enum outcome outcome);

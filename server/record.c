@@ -11,13 +11,18 @@ enum {
     ID_DIGITS = 16
 };
 
+/* Odd, so no id comes twice, and large, so that neighbours look unlike. The start is random. */
+static const uint64_t ID_STRIDE = 0x9E3779B97F4A7C15;
 static const double MICROSECONDS_PER_SECOND = 1e6;
 
 struct record record_begin(struct metrics *metrics) {
     struct record record = {.metrics = metrics, .arrived_seconds = system_seconds()};
-    REQUIRE(getrandom(record.id, ID_DIGITS, 0) == ID_DIGITS);
+    if (metrics->last_id == 0) {
+        REQUIRE(getrandom(&metrics->last_id, sizeof(uint64_t), 0) == sizeof(uint64_t));
+    }
+    metrics->last_id += ID_STRIDE;
     for (int i = 0; i < ID_DIGITS; i++) {
-        record.id[i] = "0123456789abcdef"[record.id[i] & 0xF];
+        record.id[i] = "0123456789abcdef"[(metrics->last_id >> (4 * i)) & 0xF];
     }
     return record;
 }

@@ -11,15 +11,15 @@
 #include "tests/unit/suite.h"
 
 static const struct log_field FIELDS[] = {
-    {.name = "word", .word = "a\"b"},
+    {.name = "word", .word = "a/b"},
     {.name = "zero"},
     {.name = "small", .number = 7, .n_decimals = 3},
     {.name = "large", .number = UINT64_MAX, .n_decimals = 3},
 };
 
 static const char *const SPELLINGS[] = {
-    [LOG_TEXT] = "Z info: x\\n\\ word=a\"b zero=0 small=0.007 large=18446744073709551.615\n",
-    [LOG_JSON] = "Z\",\"level\":\"info\",\"message\":\"x\\n\\\\\",\"word\":\"a\\\"b\",\"zero\":0,"
+    [LOG_TEXT] = "Z info: x\\n\\ word=a/b zero=0 small=0.007 large=18446744073709551.615\n",
+    [LOG_JSON] = "Z\",\"level\":\"info\",\"message\":\"x\\n\\\\\",\"word\":\"a/b\",\"zero\":0,"
                  "\"small\":0.007,\"large\":18446744073709551.615}\n",
 };
 
