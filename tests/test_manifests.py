@@ -27,7 +27,7 @@ TARGETS = {
 }
 ALERTS = ROOT / "deploy/alerts.yml"
 RULES = yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]
-EXIT_SECONDS = 5  # the most that the server takes to exit after the drain
+EXIT_SECONDS = 6  # the most that the server takes to exit after the drain
 
 
 def patience_seconds(probe):
