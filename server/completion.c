@@ -335,7 +335,7 @@ void completion_drop_trees(struct completion *completion) {
 }
 
 size_t completion_count_bytes(const struct completion *completion) {
-    size_t n_bytes = 0;
+    size_t n_bytes = grammar_count_bytes(completion->grammar);
     for (int i = 0; i < completion->n_prompts; i++) {
         const struct prompt *prompt = &completion->prompts[i];
         size_t n_copied_bytes = (size_t)prompt->tokens.count * sizeof(int32_t) +

@@ -104,9 +104,15 @@ static void check_peers(struct http *http) {
 void http_cut_all(struct http *http, enum outcome outcome, enum failure failure,
                   const char *message) {
     for (struct peer *peer = LIST_FIRST(&http->peers); peer != NULL; peer = LIST_NEXT(peer, link)) {
-        if (peer->exchange != NULL && !peer->exchange->is_finished) {
-            peer->exchange->record.outcome = outcome;
-            http_cut(peer->exchange, failure, message);
+        struct exchange *exchange = peer->exchange;
+        if (exchange == NULL || exchange->is_finished) {
+            continue;
+        }
+        exchange->record.outcome = outcome;
+        if (exchange->is_received) {
+            http_cut(exchange, failure, message);
+        } else {
+            http_interrupt(exchange, failure, message);
         }
     }
 }

@@ -15,6 +15,8 @@ from scripted import api_script
 
 CONTEXT = 1 << 18
 ON_CPU = ["--device", "cpu", "--threads", 1, "--kv-tokens", CONTEXT]
+ENDLESS = {"inputs": "L", "max_tokens": CONTEXT - 1}
+PROBES = ["/health", "/ready", "/metrics"]
 
 
 @pytest.fixture
@@ -38,6 +40,12 @@ def silent_hub(tmp_path):
 
 def errors_in(log):
     return [line for line in log.splitlines() if " error: " in line]
+
+
+def probe(port, *flags):
+    """A proxy that the environment names must not be asked."""
+    env = {"GANNET_PORT": port, "http_proxy": "http://127.0.0.1:0", "no_proxy": "", "NO_PROXY": ""}
+    return run_gannet("--probe", *flags, env=env)
 
 
 def test_the_printed_example_works(model):
@@ -74,6 +82,8 @@ def test_answers_and_stops_while_loading(silent_hub):
     with Server("some/model", env=silent_hub, wait=False) as server:
         for status, reply in (server.get("/health"), server.post("/generate", {"inputs": "A"})):
             assert (status, reply["error"]) == (503, "the model is still loading")
+        assert [server.request("GET", path)[0] for path in PROBES] == [503, 503, 200]
+        assert "still loading" in probe(server.port).stderr
         status, reply = server.get("/v1/models")
         assert (status, reply["error"]["message"]) == (503, "the model is still loading")
         assert all(server.request("GET", path)[0] == 200 for path in ("/ui", "/openapi.json"))
@@ -100,8 +110,9 @@ def test_signal_lets_open_requests_finish_and_refuses_new_ones(model):
 
         server.process.terminate()
         server.wait_for_log("shutting down")
-        with pytest.raises(ConnectionRefusedError):
-            server.get("/health")
+        assert [server.request("GET", path)[0] for path in PROBES] == [200, 503, 200]
+        status, headers, _ = server.request("POST", "/v1/completions", {"prompt": "A"})
+        assert (status, headers["Retry-After"]) == (503, "1")
         kept_alive.request("POST", "/generate", b'{"inputs": "A"}')
         refusal = kept_alive.getresponse()
         assert (refusal.status, refusal.headers["Connection"]) == (503, "close")
@@ -109,6 +120,42 @@ def test_signal_lets_open_requests_finish_and_refuses_new_ones(model):
         blocker.close()
         assert strict_json(whole.getresponse().read())["generated_text"] == "abcdef"
         assert list(read_events(stream.getresponse()))[-1]["generated_text"] == "xyz" * 100
+        assert server.process.wait(TIMEOUT_S) == 0
+
+
+def test_probe_and_the_delay_before_the_drain(model):
+    with Server(model, *ON_CPU, "--drain-delay-seconds", 1.5) as server:
+        assert probe(server.port).returncode == 0
+        assert probe(server.port, "--host", "0.0.0.0").returncode == 0
+        server.process.terminate()
+        server.wait_for_log("no longer ready")
+        assert server.get("/ready")[0] == 503
+        assert server.generate("A")["generated_text"] == "abcdef"
+        assert probe(server.port).returncode == 1
+        assert server.process.wait(TIMEOUT_S) == 0
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        assert probe(deaf.getsockname()[1]).returncode == 1
+
+
+def test_the_end_of_the_drain_gives_what_is_left_an_error(model):
+    with Server(model, *ON_CPU, "--max-batch", 2, "--drain-seconds", 0.3) as server:
+        uploading = server.send("POST", "/generate", b"{", {"Content-Length": "9"})
+        unread = server.send("POST", "/tokenize", {"inputs": "a" * 300_000}).getresponse()
+        assert unread.status == 200
+        stream = server.send("POST", "/generate_stream", ENDLESS).getresponse()
+        running = server.send("POST", "/generate", ENDLESS)
+        wait_until(lambda: server.health()["running"] == 2, "both to run")
+        queued = server.send("POST", "/generate_stream", ENDLESS)
+        wait_until(lambda: server.health()["waiting"] == 1, "the third to queue")
+
+        server.process.terminate()
+        last = stream.read().splitlines()[-2].removeprefix(b"data:")
+        assert strict_json(last)["error_type"] == "unavailable"
+        for connection in (uploading, running, queued):
+            response = connection.getresponse()
+            assert response.status == 503
+            assert "shut down before" in strict_json(response.read())["error"]
         assert server.process.wait(TIMEOUT_S) == 0
 
 

@@ -22,6 +22,7 @@ enum {
 struct rig {
     struct loop *loop;
     struct http *http;
+    struct metrics metrics;
     struct sockaddr_in address;
     struct exchange *held; /* the last request, which the test answers when it likes */
 };
@@ -56,6 +57,7 @@ static void start(struct rig *rig, struct http_options options) {
     options.max_held_bytes = MAX_HELD_BYTES;
     options.max_upload_seconds = TIMEOUT_SECONDS;
     options.max_idle_seconds += options.max_idle_seconds == 0 ? TIMEOUT_SECONDS : 0;
+    options.metrics = &rig->metrics;
     options.screen = screen;
     options.handle = hold;
     options.context = rig;
@@ -189,6 +191,19 @@ START_TEST(unread_whole_reply_is_dropped) {
     stop(&rig);
 }
 
+START_TEST(unread_stream_is_taken_from_the_handler) {
+    struct rig rig = {0};
+    start(&rig, (struct http_options){.max_connections = 4, .max_backlog_bytes = REPLY_BYTES / 8});
+    http_end_keep_alive(rig.http);
+    int client = send_held_request(&rig);
+    answer_at_length(&rig, REPLY_BYTES, true);
+    while (rig.held != NULL) {
+        http_turn(rig.http, TURN_MS);
+    }
+    ck_assert_uint_lt(count_received(&rig, client), REPLY_BYTES);
+    stop(&rig);
+}
+
 START_TEST(reader_who_gains_may_be_past_the_limit) {
     struct rig rig = {0};
     start(&rig, (struct http_options){
@@ -240,6 +255,7 @@ Suite *test_suite(void) {
     tcase_add_test(cases, trickled_headers_do_not_keep_a_connection);
     tcase_add_test(cases, hang_up_with_the_last_bytes_is_noticed);
     tcase_add_loop_test(cases, unread_whole_reply_is_dropped, 0, 2);
+    tcase_add_test(cases, unread_stream_is_taken_from_the_handler);
     tcase_add_loop_test(cases, reader_who_gains_may_be_past_the_limit, 0, 2);
     tcase_add_test(cases, connection_past_the_surplus_is_closed_at_once);
     tcase_add_test(cases, idle_limit_spares_a_client_that_waits_for_us);
