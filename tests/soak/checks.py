@@ -17,7 +17,7 @@ OUTCOMES = [
 ]
 NEVER = ["unauthorized", "unavailable", "interrupted", "too_slow", "failed"]
 SOME = ["overloaded", "disconnected", "guesses_kept", "prefix_cache_hit_tokens"]
-MOST_EXTRA_ANSWERS = 5000
+MOST_EXTRA_ANSWERS = 2000
 # A shorter run is all warm-up, and its rate is at the mercy of whatever else the machine does.
 LONG_RUN_ANSWERS = 20_000
 LEAST_OVERLOAD = 4.75

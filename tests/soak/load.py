@@ -15,6 +15,7 @@ LEAVING_SHARE = 0.2
 SLOW_SHARE = 0.03
 MOST_CONNECTIONS = 900  # within the usual limit on a process's open files
 WATCH_INTERVAL_S = 0.1
+PROGRESS_ANSWERS = 10_000
 
 
 @dataclass
@@ -64,7 +65,7 @@ class Load:
         self.finish()
         return self.kinds.total() / (time.monotonic() - start)
 
-    def offer(self, rate, wait_s, is_enough):
+    def offer(self, find_rate, wait_s, is_enough):
         """Poisson arrivals, whatever the server does. `wait_s` is about the time in the queue."""
         due = time.monotonic()
 
@@ -76,7 +77,7 @@ class Load:
             now = time.monotonic()
             due = max(due, now - 0.1)
             while due <= now:
-                due += self.random.expovariate(rate)
+                due += self.random.expovariate(find_rate())
                 if self.n_open < MOST_CONNECTIONS:
                     self.client.start(self.random_call(wait_s))
             self.client.after(due - now, arrive)
@@ -111,11 +112,14 @@ class Load:
         if outcome is None:
             self.faults.append(
                 f"a {call.case.kind} request did not get its solo run's reply\n"
-                f"request: {call.message}\nreply ({call.ending}): {call.head} {call.body()[:3000]}\n"
+                f"request: {call.message}\n"
+                f"reply ({call.ending}): {call.head} {call.body()[:3000]}\n"
                 f"solo: {call.case.solo[0]} {call.case.solo[1][:3000]}"
             )
             return
         self.outcomes[outcome] += 1
+        if outcome == "answered" and self.outcomes[outcome] % PROGRESS_ANSWERS == 0:
+            print(f"{self.outcomes[outcome]} answers of {self.n_offered} requests", flush=True)
         if outcome in ("answered", "invalid"):
             self.kinds[call.case.kind] += 1
             self.n_slow += call.is_slow

@@ -15,9 +15,11 @@ from soak.load import Load, count_descriptors
 from soak.traffic import LETTERS, MOST_CHOICES, SERVING, Catalogue, save_model
 
 OVERLOAD = 5
-WIDTH = 16
+# The model's width. A long run needs the engine to be slower than the client and the server's loop,
+# or they could not pass it five times its load.
+SHORT_WIDTH, LONG_WIDTH = 16, 208
 BATCH, QUEUE = 16, 48
-# Ten pages, where a full batch would like about 35.
+# Ten pages, where a full batch would like about 30.
 STARVED = ["--max-batch", BATCH, "--max-queue", QUEUE, "--kv-tokens", 640, "--max-step-tokens", 96]
 SOLO = ["--no-prefix-cache", "--no-speculation", "--kv-tokens", 2048]
 
@@ -39,8 +41,8 @@ def serve(report, *flags):
         with closing(Client(server.port)) as client:
             try:
                 yield server, client
-            except OSError as error:
-                report.faults.append(f"the server cannot be reached: {error!r}")
+            except (OSError, KeyboardInterrupt) as error:
+                report.faults.append(f"the run was broken off by {error!r}")
         server.process.send_signal(signal.SIGTERM)
         server.expected_exit = server.process.wait(TIMEOUT_S)
     if server.expected_exit != 0:
@@ -69,9 +71,13 @@ def overload(server, load, capacity, n_answers, report):
             not checks.find_uncovered(load) or n_answered >= n_answers + checks.MOST_EXTRA_ANSWERS
         )
 
+    def find_rate():
+        """A server that proves faster than it was measured is offered more."""
+        return OVERLOAD * max(capacity, load.outcomes["answered"] / (time.monotonic() - start))
+
     start = time.monotonic()
     load.watch(server.process.pid)
-    load.offer(OVERLOAD * capacity, (BATCH + QUEUE) / capacity, is_enough)
+    load.offer(find_rate, (BATCH + QUEUE) / capacity, is_enough)
     seconds = time.monotonic() - start
     load.finish()
     load.client.close()
@@ -86,9 +92,10 @@ def soak(n_answers, n_cases, seed=0, flags=("--device", "cpu", "--threads", 1), 
     """`flags` go to every server."""
     report, random = Report(), Random(seed)
     cases = Catalogue(random).cases(n_cases)
+    width = SHORT_WIDTH if n_answers < checks.LONG_RUN_ANSWERS else LONG_WIDTH
     with tempfile.TemporaryDirectory() as folder:
-        model = save_model(Path(folder, "model"), LETTERS, WIDTH)
-        draft = save_model(Path(folder, "draft"), LETTERS[:-1], WIDTH)
+        model = save_model(Path(folder, "model"), LETTERS, width)
+        draft = save_model(Path(folder, "draft"), LETTERS[:-1], width)
         starved = [model, *flags, *STARVED, *(["--draft-model", draft] if has_draft else [])]
         with serve(report, model, *flags, *SOLO) as (server, client):
             run_alone(client, cases, report)

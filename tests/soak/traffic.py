@@ -123,11 +123,14 @@ class Catalogue:
         pieces = self.random.choices([LETTERS, LETTERS, "abc", "fgh", " ", "-", "dg"], k=length)
         return "".join(pieces)[:length]
 
+    def prefix(self):
+        return self.random.choice(self.prefixes) if self.random.random() < 0.25 else ""
+
     def prompt(self):
-        """Half of them end just before a page does, so that their replies need another."""
-        prefix = self.random.choice(["", "", "", "", *self.prefixes])
+        """Many end just before a page does, so that their replies need another."""
+        prefix = self.prefix()
         n_to_edge = PAGE_TOKENS - len(prefix) % PAGE_TOKENS
-        least = self.random.choice([1, n_to_edge - 6])
+        least = self.random.choice([1, n_to_edge - 4, n_to_edge - 4])
         return prefix + self.text(self.random.randint(least, n_to_edge))
 
     def options(self):
@@ -161,7 +164,7 @@ class Catalogue:
 
     def chat(self):
         messages = [
-            {"role": "system", "content": self.random.choice(self.prefixes)},
+            {"role": "system", "content": self.prefix()},
             {"role": "user", "content": self.text(self.random.randint(1, 40))},
         ]
         body = {"messages": messages} | self.maybe(0.8, logprobs=True, top_logprobs=self.top())

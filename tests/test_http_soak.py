@@ -1,0 +1,8 @@
+"""A short form of `make soak`."""
+
+from soak.run import soak
+
+
+def test_an_overloaded_server_gives_solo_answers_and_keeps_nothing():
+    report = soak(n_answers=200, n_cases=63)
+    assert not report.faults, str(report)
