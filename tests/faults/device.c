@@ -1,0 +1,88 @@
+/* Linked with the server's own objects through --wrap, this makes its CPU device fail on demand.
+ *
+ * FAULT_ALLOCATION=n  the device's n-th allocation fails, and no other
+ * FAULT_CARD_BYTES=n  the device passes for a GPU of that size, so steps are launched ahead
+ * FAULT_FOLDER=path   while it holds a file "slow", "stall" or "fail", the end of a step comes
+ *                     late, does not come, or fails */
+#include <errno.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "base/log.h"
+#include "engine/model/folder.h"
+#include "engine/model/model.h"
+#include "kernels/device.h"
+
+enum {
+    PAUSE_US = 10 * 1000
+};
+
+static struct device_calls calls;
+
+static long long read_number(const char *variable) {
+    const char *text = getenv(variable);
+    return text ? strtoll(text, NULL, 0) : 0;
+}
+
+static bool is_asked(const char *fault) {
+    const char *folder = getenv("FAULT_FOLDER");
+    return folder && folder_has(folder, fault);
+}
+
+/* The CPU's queue is always empty, so there is nothing else to wait for. */
+static bool event_wait(struct device *device, int event, struct error *error) {
+    (void)device;
+    (void)event;
+    if (is_asked("slow")) {
+        usleep(PAUSE_US);
+    }
+    if (is_asked("stall")) {
+        log_info("injected: a stall");
+    }
+    while (is_asked("stall")) {
+        usleep(PAUSE_US);
+    }
+    return !is_asked("fail") || error_set(error, "an injected fault");
+}
+
+static void card_memory(struct device *device, size_t *free_bytes, size_t *total_bytes) {
+    (void)device;
+    *total_bytes = read_number("FAULT_CARD_BYTES");
+    *free_bytes = *total_bytes;
+}
+
+// NOLINTBEGIN(*-reserved-identifier,cert-dcl*,readability-identifier-naming): the linker's names
+__typeof__(cpu_open) __real_cpu_open;
+__typeof__(mmap) __real_mmap;
+
+struct device *__wrap_cpu_open(int n_threads, enum dtype kv_type, struct error *error) {
+    struct device *device = __real_cpu_open(n_threads, kv_type, error);
+    REQUIRE(device);
+    calls = *device->calls;
+    calls.event_wait = event_wait;
+    if (read_number("FAULT_CARD_BYTES") > 0) {
+        calls.memory = card_memory;
+        device->is_host = false;
+    }
+    device->calls = &calls;
+    return device;
+}
+
+/* Unlike a GPU, this device has no copy of the weights. */
+void __wrap_model_release_files(struct model *model) {
+    (void)model;
+}
+
+/* Here, below the device's calls, its own scratch memory fails too, and with its own message. */
+void *__wrap_mmap(void *address, size_t n_bytes, int protection, int flags, int descriptor,
+                  off_t offset) {
+    static long long n_allocations;
+    if ((flags & MAP_ANONYMOUS) && ++n_allocations == read_number("FAULT_ALLOCATION")) {
+        log_info("injected: a failed allocation");
+        errno = ENOMEM;
+        return MAP_FAILED;
+    }
+    return __real_mmap(address, n_bytes, protection, flags, descriptor, offset);
+}
+// NOLINTEND(*-reserved-identifier,cert-dcl*,readability-identifier-naming)
