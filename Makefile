@@ -292,7 +292,8 @@ soak:
 	BUILD_DIR=$(BUILD) $(SOAK) $(SOAK_ARGS)
 
 soak-threads: python
-	@$(MAKE) BUILD=$(BUILD)/threads NVCC= SANITIZE=thread CFLAGS='-Og -g1' $(BUILD)/threads/gannet
+	@$(MAKE) $(JOBS) BUILD=$(BUILD)/threads NVCC= SANITIZE=thread CFLAGS='-Og -g1' \
+		$(BUILD)/threads/gannet
 	BUILD_DIR=$(BUILD)/threads $(SOAK) --answers 200 --cases 42 --draft
 
 test-gpu:

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Usage: install-packages.sh GROUP...
-# The groups are build, run, cuda, test, browser, proxy, bench, fuzz and lint.
+# The groups are build, run, cuda, deb, image, test, browser, proxy, bench, fuzz and lint.
 # Installs the Debian or Ubuntu packages that those groups lack. It looks for what a package
 # provides, not for its name, so tools that were installed another way count.
 set -euo pipefail

@@ -120,14 +120,18 @@ def test_every_gpu_stage_runs_and_any_failure_counts(tmp_path, tools, racecheck_
     assert ("racecheck" in result.stderr) == bool(racecheck_status)
 
 
-@pytest.mark.parametrize("failing", [None, "test", "test-clients", "lint"])
+CI_PARTS = ["test", "test-clients", "soak-threads", "fuzz", "lint"]
+
+
+@pytest.mark.parametrize("failing", [None, *CI_PARTS])
 def test_every_part_of_ci_runs_and_any_failure_counts(tmp_path, tools, failing):
     for folder in [".ci", "build"]:
         (tmp_path / folder).mkdir()
     script = shutil.copy(ROOT / ".ci/run", tmp_path / ".ci")
     stand_in(tmp_path / "scripts/install-packages.sh", "")
+    stand_in(tmp_path / "scripts/fetch-promtool.sh", "")
     stand_in(tmp_path / "scripts/find-nvcc.sh", "echo nvcc")
     stand_in(tools / "make", f'echo "$1"; [ "$1" != {failing} ]')
     result = run(script, path=f"{tools}:{os.environ['PATH']}")
-    assert result.stdout.split() == ["python", "test", "test-clients", "lint"]
+    assert result.stdout.split() == ["python", *CI_PARTS]
     assert result.returncode == bool(failing)
