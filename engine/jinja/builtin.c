@@ -48,6 +48,9 @@ struct value jinja_invoke(struct task *task, const struct builtin *row, struct v
 
 static struct value raise_exception(const struct call *call) {
     struct span message = jinja_text(call->task, call->at[0]);
+    if (message.length == 0 || message.data[0] == '\0') {
+        jinja_fail(call->task, "raise_exception was called with no message");
+    }
     call->task->line = 0;
     jinja_fail(call->task, "%.*s", SPAN_ARGUMENTS(message));
 }
