@@ -46,6 +46,7 @@ struct engine {
     pthread_mutex_t lock;
     pthread_cond_t wake;
     struct commands inbox;
+    int n_unseen;   /* requests in the inbox */
     int64_t n_open; /* accepted, and without their last event */
     /* A tsearch tree of the ids of those that hold a place: open, and not cancelled. */
     void *places;
@@ -84,6 +85,8 @@ static bool apply_commands(struct engine *engine, bool is_busy) {
     }
     struct commands taken = engine->inbox;
     engine->inbox = engine->taken;
+    engine->status.n_waiting += engine->n_unseen;
+    engine->n_unseen = 0;
     bool is_closing = engine->is_closing;
     pthread_mutex_unlock(&engine->lock);
 
@@ -112,8 +115,8 @@ static void publish(struct engine *engine) {
             leave_place(engine, events[i].request_id);
         }
     }
-    engine->status.n_waiting = counts.n_waiting;
-    engine->status.n_running = counts.n_running;
+    engine->status.n_waiting = counts.n_waiting - counts.n_resuming;
+    engine->status.n_running = counts.n_running + counts.n_resuming;
     engine->status.n_pages_held = counts.n_pages_held;
     engine->status.n_pages_cached = counts.n_pages_cached;
     engine->status.n_preemptions = counts.n_preemptions;
@@ -247,6 +250,7 @@ const struct engine_info *engine_info(const struct engine *engine) {
 struct engine_status engine_status(struct engine *engine) {
     pthread_mutex_lock(&engine->lock);
     struct engine_status status = engine->status;
+    status.n_waiting += engine->n_unseen;
     status.stuck =
         engine->n_open > 0 && system_seconds() - engine->progress_seconds > engine->stuck_seconds;
     pthread_mutex_unlock(&engine->lock);
@@ -269,6 +273,7 @@ static void accept_sequence(struct engine *engine, struct sequence *sequence) {
     uint64_t *id = memory_copy(&sequence->request.id, 1, sizeof(*id));
     REQUIRE(tsearch(id, &engine->places, compare_ids) != NULL);
     engine->n_places++;
+    engine->n_unseen++;
     post(engine, (struct command){.sequence = sequence});
 }
 

@@ -50,7 +50,7 @@ struct engine_info {
     int n_eos_tokens;
 };
 
-/* As of the last step. */
+/* As of the last step, but for requests that have come since. */
 struct engine_status {
     bool failed; /* the device has faulted, and every request has been ended */
     bool stuck;  /* there is work, but no step has ended for a long time */

@@ -247,6 +247,10 @@ const struct event *scheduler_take_events(struct scheduler *scheduler, size_t *n
 
 struct scheduler_counts scheduler_counts(const struct scheduler *scheduler) {
     struct scheduler_counts counts = scheduler->counts;
+    for (const struct sequence *first = TAILQ_FIRST(&scheduler->waiting);
+         first != NULL && first->request.kinship.resumes != 0; first = TAILQ_NEXT(first, link)) {
+        counts.n_resuming++;
+    }
     counts.n_running = scheduler->limits.max_spans - scheduler->n_free_slots;
     counts.n_pages_held = scheduler->pool.n_held;
     counts.n_pages_cached = scheduler->pool.n_cached;

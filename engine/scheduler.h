@@ -19,7 +19,8 @@
 
 struct scheduler_counts {
     int n_waiting;
-    int n_running; /* those that hold a slot */
+    int n_resuming; /* of those, beams between two rounds */
+    int n_running;  /* those that hold a slot */
     int n_pages_held;
     int n_pages_cached;
     int n_pages_free;

@@ -63,6 +63,8 @@ static void start_full(void) {
     for (int id = 0; id < N_PLACES; id++) {
         ck_assert_int_eq(submit(id, 200), SUBMIT_ACCEPTED);
     }
+    struct engine_status status = engine_status(engine);
+    ck_assert_int_eq(status.n_waiting + status.n_running, N_PLACES);
 }
 
 static void release_and_check(int n_trials) {

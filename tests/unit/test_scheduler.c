@@ -347,6 +347,7 @@ START_TEST(a_first_child_computes_one_row_and_goes_ahead_of_the_queue) {
         make_alike(id, 71, 1)->kinship = (struct kinship){.family = 9, .resumes = 1};
         submit(id);
     }
+    ck_assert_int_eq(scheduler_counts(scheduler).n_resuming, 2);
     expect_step("2:70+1* 3:64+7* 1:0+71*");
 }
 END_TEST
