@@ -276,6 +276,9 @@ static bool read_member(struct options *options, const struct option *option, co
     if (option->type == OPTION_SWITCH) {
         return json_bool(member, field, error);
     }
+    if (is_key(option) && !cJSON_IsString(member)) {
+        return error_set(error, "%s must be a string", member->string); /* and is not repeated */
+    }
     const char *text = NULL;
     if (!json_string(member, &text, error)) {
         return false;

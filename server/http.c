@@ -15,6 +15,7 @@ enum {
     SURPLUS_SECONDS = 2,
     HANG_UP_SECONDS = 1, /* for the library to read what came before it */
     LAST_TURNS_MS = 10,
+    ACCEPTS_PER_TURN = 256,
 };
 
 static const double CHECK_SECONDS = 0.2;
@@ -136,6 +137,7 @@ struct http *http_start(struct loop *loop, const struct http_options *options,
     struct http *http = memory_new(1, sizeof(*http));
     http->loop = loop;
     http->options = *options;
+    http->is_listening = true;
     unsigned unreached = (unsigned)options->max_connections + HTTP_MAX_SURPLUS_CONNECTIONS + 1;
     // clang-format off
     http->daemon = MHD_start_daemon(
@@ -156,12 +158,28 @@ struct http *http_start(struct loop *loop, const struct http_options *options,
     return http;
 }
 
+/* The library accepts about ten connections a turn, which long turns would leave waiting. */
+static void accept_the_rest(struct http *http) {
+    for (int i = 0; i < ACCEPTS_PER_TURN && http->is_listening; i++) {
+        struct sockaddr_storage address;
+        socklen_t n_bytes = sizeof(address);
+        int socket = accept4(http->options.socket, (struct sockaddr *)&address, &n_bytes,
+                             SOCK_NONBLOCK | SOCK_CLOEXEC);
+        if (socket < 0) {
+            return;
+        }
+        /* If this refuses the socket, it closes it. */
+        MHD_add_connection(http->daemon, socket, (struct sockaddr *)&address, n_bytes);
+    }
+}
+
 void http_turn(struct http *http, int timeout_ms) {
     MHD_UNSIGNED_LONG_LONG due_ms = 0;
     if (MHD_get_timeout(http->daemon, &due_ms) == MHD_YES && due_ms < (unsigned)timeout_ms) {
         timeout_ms = (int)due_ms;
     }
     loop_turn(http->loop, timeout_ms);
+    accept_the_rest(http);
     MHD_run(http->daemon);
     check_peers(http);
 }
@@ -172,6 +190,7 @@ void http_stop(struct http *http, double max_seconds) {
     MHD_socket listener = MHD_quiesce_daemon(http->daemon);
     shutdown(listener, SHUT_RDWR);
     close(listener);
+    http->is_listening = false;
     do {
         http_turn(http, LAST_TURNS_MS);
     } while (http->n_exchanges > 0 && system_seconds() < deadline_seconds);

@@ -23,6 +23,7 @@ struct http {
     int n_open;
     size_t n_held_bytes;
     double next_check_seconds;
+    bool is_listening;
     bool ends_keep_alive;
 };
 

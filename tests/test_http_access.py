@@ -135,6 +135,13 @@ def test_a_mistake_stops_the_start(tmp_path, flags, env, file, words):
     assert "Zq8" not in result.stderr
 
 
+def test_a_key_of_the_wrong_type_is_not_repeated(tmp_path):
+    (tmp_path / "options.json").write_text('{"api_key": 918273645}')
+    result = run_gannet("--config", tmp_path / "options.json")
+    assert result.returncode == 2
+    assert result.stderr.endswith("api_key must be a string\n")
+
+
 def test_preflight_needs_no_key(server):
     status, headers, _ = server.request("OPTIONS", "/generate", None, PREFLIGHT | {"Origin": SITE})
     assert (status, headers["Access-Control-Allow-Origin"]) == (204, SITE)
