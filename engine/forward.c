@@ -5,7 +5,7 @@
 
 static size_t layer_page_bytes(const struct forward *forward) {
     const struct heads *heads = &forward->model->heads;
-    return dtype_bytes(forward->device->kv_type) * 2 * heads->n_kv * PAGE_TOKENS * heads->size;
+    return kv_run_bytes(forward->device->kv_type, heads->size) * 2 * heads->n_kv;
 }
 
 void forward_run(const struct forward *forward, const struct batch *batch, int n_logit_rows,

@@ -40,7 +40,7 @@ static const double MOST_DRAFT_COST = 0.3;
 static struct device *open_gpu(const struct model *model, const struct engine_options *options,
                                int n_threads, bool *gpu_present, struct error *error) {
     enum dtype type = options->has_dtype ? options->dtype : model->stored_type;
-    return cuda_open(n_threads, type == DTYPE_F32 ? DTYPE_BF16 : type, gpu_present, error);
+    return cuda_open(n_threads, type == DTYPE_F32 ? DTYPE_BF16 : type, false, gpu_present, error);
 }
 
 struct device *sizing_open_device(const struct model *model, const struct engine_options *options,

@@ -70,13 +70,19 @@ struct device {
      * host's memory and runs its ops during the call that enqueues them, so there is nothing to
      * gain from padding a step or from launching ahead. */
     bool is_host;
+    /* True if an FP8 matrix's input is rounded to FP8 too, from `activation_type`: times
+     * FP8_LARGEST / the largest magnitude, over a row or, under WEIGHT_FP8_BLOCKS, over each
+     * FP8_BLOCK columns. Otherwise the matrix is widened as it is read. */
+    bool has_fp8_products;
 };
 
 /* FP32 activations; `kv_type` is any type. */
 struct device *cpu_open(int n_threads, enum dtype kv_type, struct error *error);
 
-/* Activations, weights and the cache all take `type`, which has 16 bits. A failure's message gives
- * the cause and the remedy; `*gpu_present` then says if the machine has an NVIDIA GPU at all. */
-struct device *cuda_open(int n_threads, enum dtype type, bool *gpu_present, struct error *error);
+/* Activations and plain weights take `type`, which has 16 bits, as does the cache unless it is FP8.
+ * A failure's message gives the cause and the remedy; `*gpu_present` then says if the machine has
+ * an NVIDIA GPU at all. */
+struct device *cuda_open(int n_threads, enum dtype type, bool has_fp8_cache, bool *gpu_present,
+                         struct error *error);
 
 #endif

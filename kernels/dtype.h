@@ -8,12 +8,13 @@ enum dtype {
     DTYPE_F32,
     DTYPE_F16,
     DTYPE_BF16,
+    DTYPE_F8, /* E4M3 with no infinity, as PyTorch's float8_e4m3fn */
 };
 
 size_t dtype_bytes(enum dtype type);
-/* As PyTorch spells it: "float32", "float16" or "bfloat16". */
+/* As PyTorch spells it: "float32", "float16", "bfloat16" or "float8_e4m3fn". */
 const char *dtype_name(enum dtype type);
-/* Rounds to nearest, ties to even. Neither pointer needs any alignment. */
+/* Rounds to nearest, ties to even; FP8 saturates at 448. Neither pointer needs any alignment. */
 void dtype_convert(void *to, enum dtype to_type, const void *from, enum dtype from_type,
                    size_t count);
 

@@ -18,8 +18,11 @@
 enum {
     PAGE_TOKENS = 64,
     MAX_WEIGHT_PARTS = 3,
+    FP8_LARGEST = 448,
+    FP8_BLOCK = 128,
     MAX_TOP_LOGPROBS = 20,
     MAX_GUESSES = 7,
+    KV_STEADY_POSITIONS = 4096,
     /* Rows of logits start this many floats apart, or a multiple of it. */
     LOGITS_ALIGNMENT = 64,
     /* Activations and logits are allocated with their row count rounded up to a multiple of this,
@@ -36,10 +39,28 @@ struct device;
 
 /* ---- Weights ---- */
 
+/* What multiplies an FP8 part's elements: [ceil(n_rows / rows_each), scales in a row]. */
+struct weight_scales {
+    const void *data; /* with any alignment */
+    enum dtype type;
+    int rows_each; /* 1, FP8_BLOCK, or all of the part's */
+};
+
 struct weight_part {
     const void *data; /* [n_rows, n_columns], row-major, with any alignment */
     enum dtype type;
     int n_rows;
+    struct weight_scales scales; /* only for DTYPE_F8 */
+};
+
+/* Only a block's matrices may be FP8, and then all their parts are. */
+enum weight_format {
+    WEIGHT_PLAIN,
+    WEIGHT_FP8_ROWS,   /* one scale in a row */
+    WEIGHT_FP8_BLOCKS, /* one for each FP8_BLOCK columns; rows_each is FP8_BLOCK too */
+    /* Plain until `load` makes it WEIGHT_FP8_ROWS. A row's scale is its largest magnitude divided
+     * by FP8_LARGEST, and its elements are divided by that, or are zeros if it is zero. */
+    WEIGHT_TO_FP8,
 };
 
 /* A matrix [outputs, inputs] made of parts stacked along its rows, so that Q, K and V act as one
@@ -49,6 +70,7 @@ struct weight {
     int n_parts;
     int n_rows;
     int n_columns;
+    enum weight_format format;
 };
 
 struct linear {
@@ -133,8 +155,17 @@ struct history {
     int stride;
 };
 
-/* One layer's cache, [n_pages, K then V, n_kv, PAGE_TOKENS, size] in the device's `kv_type`.
- * Positions past a sequence's end may hold anything, NaN too. */
+/* One layer's cache, [n_pages, K then V, n_kv] runs of kv_run_bytes(). A run is [PAGE_TOKENS, size]
+ * in the device's `kv_type`. Positions past a sequence's end may hold anything, NaN too.
+ *
+ * In FP8 the size is a multiple of 16, and elements i and i + 8 of each 16 lie at bytes 2i and
+ * 2i + 1. After them comes each token's scale in BF16: the least power of two from 2^-22 to 2^7
+ * that brings its head within FP8_LARGEST, or NaN if the head is not finite. Widening is thus
+ * exact.
+ *
+ * FP8 keys are also stored less the key bias of each channel that RoPE turns by under a radian in
+ * KV_STEADY_POSITIONS, or of all channels without RoPE, unless there is a key norm. Softmax ignores
+ * what all keys share, and Qwen2's large biases would take every digit. */
 struct kv_layer {
     void *data;
     int n_pages;
@@ -261,6 +292,11 @@ struct ops {
 
 static inline int logits_stride(int vocabulary) {
     return (vocabulary + LOGITS_ALIGNMENT - 1) / LOGITS_ALIGNMENT * LOGITS_ALIGNMENT;
+}
+
+static inline size_t kv_run_bytes(enum dtype type, int head_size) {
+    size_t scale_bytes = type == DTYPE_F8 ? sizeof(uint16_t) : 0;
+    return PAGE_TOKENS * (head_size * dtype_bytes(type) + scale_bytes);
 }
 
 static inline int mask_words(int vocabulary) {

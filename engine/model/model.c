@@ -87,7 +87,8 @@ static bool add_part(struct loader *loader, const struct tensor *tensor, struct 
         return false;
     }
     int n_rows = (int)tensor->shape[0];
-    weight->parts[weight->n_parts++] = (struct weight_part){tensor->data, tensor->type, n_rows};
+    weight->parts[weight->n_parts++] =
+        (struct weight_part){.data = tensor->data, .type = tensor->type, .n_rows = n_rows};
     weight->n_rows += n_rows;
     weight->n_columns = tensor->n_axes == 1 ? 1 : (int)tensor->shape[1];
     loader->model->weight_bytes += tensor->n_bytes;

@@ -163,7 +163,8 @@ static bool start_queue(cuda_device &d, const cudaDeviceProp &properties, struct
     return true;
 }
 
-device *cuda_open(int n_threads, enum dtype type, bool *gpu_present, struct error *error) {
+device *cuda_open(int n_threads, enum dtype type, bool has_fp8_cache, bool *gpu_present,
+                  struct error *error) {
     cudaDeviceProp properties = {};
     if (!find_card(&properties, gpu_present, error)) {
         return nullptr;
@@ -174,13 +175,14 @@ device *cuda_open(int n_threads, enum dtype type, bool *gpu_present, struct erro
     d->ops = cuda_ops();
     d->kind = "cuda";
     d->activation_type = type;
-    d->kv_type = type;
+    d->kv_type = has_fp8_cache ? DTYPE_F8 : type;
     d->n_threads = n_threads;
     if (!start_queue(*d, properties, error) ||
         (d->products = products_open(type, error)) == nullptr) {
         close_device(d);
         return nullptr;
     }
+    d->has_fp8_products = d->q.card.runs_hopper_code;
     snprintf(d->description, sizeof d->description, "%.80s, %.0f GiB, %s kernels", properties.name,
              properties.totalGlobalMem / BYTES_PER_GIB,
              d->q.card.runs_hopper_code ? "sm_90a" : "sm_80");

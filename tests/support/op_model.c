@@ -47,7 +47,8 @@ static void make_weight(struct op_model *model, struct weight *weight, struct sh
             values[j] = mean + deviation * rig_normal(rig);
         }
         dtype_convert(data, type, values, DTYPE_F32, count);
-        weight->parts[weight->n_parts++] = (struct weight_part){data, type, shape.part_rows[i]};
+        weight->parts[weight->n_parts++] =
+            (struct weight_part){.data = data, .type = type, .n_rows = shape.part_rows[i]};
 
         enum dtype held_type = rig->device->activation_type;
         void *held = memory_resize(NULL, count, dtype_bytes(held_type));

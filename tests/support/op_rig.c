@@ -241,7 +241,7 @@ static uint64_t run_on(struct session *session, const struct op_case *test_case,
     bool gpu_present = false;
     rig.device = target.routines
                      ? cpu_open_with(target.routines, target.n_threads, target.type, &error)
-                     : cuda_open(target.n_threads, target.type, &gpu_present, &error);
+                     : cuda_open(target.n_threads, target.type, false, &gpu_present, &error);
     if (note(&rig, rig.device != NULL, &error)) {
         session->run(&rig, test_case);
         finish(&rig);

@@ -85,7 +85,8 @@ END_TEST
 
 static struct weight pick_weight(const float *numbers, uint64_t *state, int n_rows, int n_columns) {
     const float *data = numbers + trial_random(state, N_NUMBERS - n_rows * n_columns);
-    return (struct weight){{{data, DTYPE_F32, n_rows}}, 1, n_rows, n_columns};
+    return (struct weight){
+        {{.data = data, .type = DTYPE_F32, .n_rows = n_rows}}, 1, n_rows, n_columns, WEIGHT_PLAIN};
 }
 
 static struct norm pick_norm(const float *numbers, uint64_t *state) {
