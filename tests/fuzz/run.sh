@@ -21,7 +21,8 @@ for program in "$@"; do
     mkdir -p "$corpus"
     findings=0
     { time TMPDIR=$scratch "$program" -seed="${FUZZ_SEED:-0}" -max_len=4096 -len_control=20 \
-        -reload=0 -close_fd_mask=2 -print_final_stats=1 -dict="$here/dictionaries/$name.dict" \
+        -mutate_depth=2 -reload=0 -close_fd_mask=2 -print_final_stats=1 \
+        -dict="$here/dictionaries/$name.dict" \
         -artifact_prefix="$program." "$corpus" "$here/seeds/$name"; } >"$program.log" 2>&1 ||
         findings=1
     rm -r "$scratch"
