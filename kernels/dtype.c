@@ -1,4 +1,4 @@
-/* Conversion goes through FP32, which holds both 16-bit types exactly, so it rounds once. It works
+/* Conversion goes through FP32, which holds every other type exactly, so it rounds once. It works
  * on blocks of one size and without branches, which is what lets the compiler use vectors. */
 #include "kernels/dtype.h"
 
@@ -16,6 +16,11 @@ enum {
     /* How many more fraction bits FP32 has than FP16, and the gap between their exponent biases. */
     F16_SHIFT = 13,
     F16_REBIAS = (127 - 15) << 23,
+    F8_LARGEST = 0x7E,
+    F8_NAN = 0x7F,
+    F8_LEAST_NORMAL = 0x08,
+    F8_SHIFT = 20,
+    F8_REBIAS = (127 - 7) << 23,
 };
 
 size_t dtype_bytes(enum dtype type) {
@@ -73,11 +78,37 @@ static inline uint16_t narrow_bf16(uint32_t bits) {
     return (uint16_t)choose(is_nan, bits >> 16 | BF16_QUIET_BIT, shift_rounding(bits, 16));
 }
 
+static inline uint32_t widen_f8(uint32_t byte) {
+    int32_t magnitude = (int32_t)(byte & 0x7F);
+    union word subnormal = {.value = (float)magnitude * 0x1p-9F};
+    uint32_t bits = ((uint32_t)magnitude << F8_SHIFT) + F8_REBIAS;
+    bits = choose(magnitude < F8_LEAST_NORMAL, subnormal.bits, bits);
+    bits = choose(magnitude == F8_NAN, bits | F32_INFINITY, bits);
+    return (byte & 0x80) << 24 | bits;
+}
+
+static inline uint8_t narrow_f8(uint32_t bits) {
+    union word magnitude = {.bits = bits & INT32_MAX};
+    union word anchor = {.value = 0x1p14F};
+    union word anchored = {.value = magnitude.value + anchor.value};
+    uint32_t byte = shift_rounding(magnitude.bits - F8_REBIAS, F8_SHIFT);
+    byte = choose(magnitude.value < 0x1p-6F, anchored.bits - anchor.bits, byte);
+    byte = choose(magnitude.value >= 448, F8_LARGEST, byte);
+    byte = choose(magnitude.bits > F32_INFINITY, F8_NAN, byte);
+    return (uint8_t)((bits >> 24 & 0x80) | byte);
+}
+
 static void convert_block(void *to, enum dtype to_type, const void *from, enum dtype from_type) {
     uint32_t wide[BLOCK_ITEMS];
     uint16_t narrow[BLOCK_ITEMS];
+    uint8_t bytes[BLOCK_ITEMS];
     if (from_type == DTYPE_F32) {
         memcpy(wide, from, sizeof wide);
+    } else if (from_type == DTYPE_F8) {
+        memcpy(bytes, from, sizeof bytes);
+        for (int i = 0; i < BLOCK_ITEMS; i++) {
+            wide[i] = widen_f8(bytes[i]);
+        }
     } else if (from_type == DTYPE_F16) {
         memcpy(narrow, from, sizeof narrow);
         for (int i = 0; i < BLOCK_ITEMS; i++) {
@@ -91,6 +122,11 @@ static void convert_block(void *to, enum dtype to_type, const void *from, enum d
     }
     if (to_type == DTYPE_F32) {
         memcpy(to, wide, sizeof wide);
+    } else if (to_type == DTYPE_F8) {
+        for (int i = 0; i < BLOCK_ITEMS; i++) {
+            bytes[i] = narrow_f8(wide[i]);
+        }
+        memcpy(to, bytes, sizeof bytes);
     } else if (to_type == DTYPE_F16) {
         for (int i = 0; i < BLOCK_ITEMS; i++) {
             narrow[i] = narrow_f16(wide[i]);

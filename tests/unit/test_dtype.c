@@ -75,13 +75,41 @@ START_TEST(infinity_and_nan_survive_narrowing) {
 }
 END_TEST
 
+static unsigned narrowed_to_fp8(float value) {
+    uint8_t code;
+    dtype_convert(&code, DTYPE_F8, &value, DTYPE_F32, 1);
+    return code;
+}
+
+START_TEST(fp8_widens_exactly_rounds_to_even_and_saturates) {
+    const struct format fp8 = {DTYPE_F8, 3, 7, 0};
+    for (unsigned code = 0; code < 0x7F; code++) {
+        const uint8_t codes[] = {code, code | 0x80, 0x7F, 0xFF};
+        float values[4];
+        dtype_convert(values, DTYPE_F32, codes, DTYPE_F8, 4);
+        float exact = (float)magnitude_of(&fp8, code);
+        ck_assert(values[0] == exact && values[1] == -exact && signbit(values[1]));
+        ck_assert(isnan(values[2]) && isnan(values[3]));
+
+        float middle = (float)((exact + magnitude_of(&fp8, code + 1)) / 2);
+        ck_assert_uint_eq(narrowed_to_fp8(-exact), code | 0x80);
+        ck_assert_uint_eq(narrowed_to_fp8(nextafterf(middle, 0)), code);
+        ck_assert_uint_eq(narrowed_to_fp8(middle), code + code % 2);
+        ck_assert_uint_eq(narrowed_to_fp8(nextafterf(middle, INFINITY)), code + (exact < 448));
+    }
+    ck_assert_uint_eq(narrowed_to_fp8(1e30F), 0x7E);
+    ck_assert_uint_eq(narrowed_to_fp8(-INFINITY), 0xFE);
+    ck_assert_uint_eq(narrowed_to_fp8(NAN), 0x7F);
+}
+END_TEST
+
 START_TEST(any_pair_count_and_alignment_writes_just_its_items) {
-    enum dtype from_type = _i / 3;
-    enum dtype to_type = _i % 3;
+    enum dtype from_type = _i / 4;
+    enum dtype to_type = _i % 4;
     float values[200];
     float read_back[200];
     for (int i = 0; i < 200; i++) {
-        values[i] = (float)(i - 100) / 4;
+        values[i] = (float)(i % 31 - 15) / 4;
     }
     for (size_t count = 0; count <= 200; count += 8) {
         char from[sizeof values + 1];
@@ -103,7 +131,8 @@ Suite *test_suite(void) {
     tcase_add_loop_test(cases, every_code_widens_exactly, 0, 2);
     tcase_add_loop_test(cases, every_midpoint_rounds_to_even_and_its_neighbours_to_nearest, 0, 2);
     tcase_add_loop_test(cases, infinity_and_nan_survive_narrowing, 0, 2);
-    tcase_add_loop_test(cases, any_pair_count_and_alignment_writes_just_its_items, 0, 9);
+    tcase_add_test(cases, fp8_widens_exactly_rounds_to_even_and_saturates);
+    tcase_add_loop_test(cases, any_pair_count_and_alignment_writes_just_its_items, 0, 16);
     suite_add_tcase(suite, cases);
     return suite;
 }
