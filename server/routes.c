@@ -9,7 +9,6 @@
 #include "server/tgi.h"
 #include "server/tokenize.h"
 
-static const char LOADING[] = "the model is still loading";
 static const char SHUTTING_DOWN[] = "the server is shutting down";
 
 struct asset {
@@ -46,25 +45,24 @@ struct route {
 
 /* ---- Probes ---- */
 
-/* Returns false, having refused, unless the engine is loaded and makes progress. */
-static bool check_health(const struct service *service, struct exchange *exchange,
-                         struct engine_status *status) {
+/* Whether the engine is loaded and makes progress. */
+static bool check_health(const struct service *service, struct engine_status *status,
+                         struct error *error) {
     if (service->engine == NULL) {
-        http_refuse(exchange, FAILURE_UNAVAILABLE, LOADING);
-        return false;
+        return error_set(error, "the model is still loading");
     }
     *status = engine_status(service->engine);
-    if (status->failed || status->stuck) {
-        http_refuse(exchange, FAILURE_UNAVAILABLE,
-                    status->failed ? "the device has failed" : "the engine is stuck");
-        return false;
+    if (status->failed) {
+        return error_set(error, "the device has failed");
     }
-    return true;
+    return !status->stuck || error_set(error, "the engine is stuck");
 }
 
 static void probe_health(const struct service *service, struct exchange *exchange) {
-    struct engine_status status;
-    if (!check_health(service, exchange, &status)) {
+    struct engine_status status = {0};
+    struct error error;
+    if (!check_health(service, &status, &error)) {
+        http_refuse(exchange, FAILURE_UNAVAILABLE, error.message);
         return;
     }
     struct buffer out = {0};
@@ -80,9 +78,12 @@ static void probe_health(const struct service *service, struct exchange *exchang
 
 static void probe_ready(const struct service *service, struct exchange *exchange) {
     struct engine_status status;
+    struct error error;
     if (service->phase != PHASE_SERVING) {
         http_refuse(exchange, FAILURE_UNAVAILABLE, SHUTTING_DOWN);
-    } else if (check_health(service, exchange, &status)) {
+    } else if (!check_health(service, &status, &error)) {
+        http_refuse(exchange, FAILURE_UNAVAILABLE, error.message);
+    } else {
         http_reply_asset(exchange, "application/json", (struct http_header){0}, "{\"ready\":true}");
     }
 }
@@ -192,8 +193,10 @@ static bool check_service(const struct service *service, const struct route *rou
     if (service->phase == PHASE_DRAINING) {
         return error_set(error, SHUTTING_DOWN);
     }
-    if (service->engine == NULL && route->asset == NULL) {
-        return error_set(error, LOADING);
+    /* A stuck engine expires nothing, so what joined its queue would wait without limit. */
+    struct engine_status status;
+    if (route->asset == NULL && !check_health(service, &status, error)) {
+        return false;
     }
     *failure = FAILURE_OVERLOADED;
     return !request->is_surplus ||

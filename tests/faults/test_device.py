@@ -84,6 +84,8 @@ def test_probes_tell_a_stall_from_a_full_server(model, tmp_path):
         wait_until(lambda: probes() == [503, 503], "the probes to fail")
         assert time.monotonic() - began >= STALL_SECONDS
         assert "stuck" in server.health()["error"]
+        status, reply = server.post("/generate", {"inputs": "A"})
+        assert (status, reply["error"]) == (503, "the engine is stuck")
         (tmp_path / "stall").rename(tmp_path / "slow")
         status, reply = scenes.read_outcome(connection)
         assert (status, reply["generated_text"]) == (200, "abcdef")
