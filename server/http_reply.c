@@ -187,17 +187,21 @@ void http_on_failure(struct exchange *exchange, failure_writer *write_failure) {
     exchange->write_failure = write_failure;
 }
 
-void http_refuse(struct exchange *exchange, enum failure failure, const char *message) {
-    struct http_header header = {0};
+static struct http_header find_header(enum failure failure) {
     if (failure == FAILURE_OVERLOADED || failure == FAILURE_UNAVAILABLE) {
-        header = (struct http_header){MHD_HTTP_HEADER_RETRY_AFTER, "1"};
-    } else if (failure == FAILURE_UNAUTHORIZED) {
-        header = (struct http_header){MHD_HTTP_HEADER_WWW_AUTHENTICATE, "Bearer"};
+        return (struct http_header){MHD_HTTP_HEADER_RETRY_AFTER, "1"};
     }
+    if (failure == FAILURE_UNAUTHORIZED) {
+        return (struct http_header){MHD_HTTP_HEADER_WWW_AUTHENTICATE, "Bearer"};
+    }
+    return (struct http_header){0};
+}
+
+void http_refuse(struct exchange *exchange, enum failure failure, const char *message) {
     struct buffer json = {0};
     int status = exchange->write_failure(failure, message, &json);
     buffer_free(&exchange->body);
-    http_reply(exchange, status, header, &json);
+    http_reply(exchange, status, find_header(failure), &json);
 }
 
 void http_cut(struct exchange *exchange, enum failure failure, const char *message) {
@@ -226,6 +230,10 @@ void http_interrupt(struct exchange *exchange, enum failure failure, const char 
                   MHD_get_reason_phrase_for((unsigned)exchange->record.status));
     for (int i = 0; i < exchange->n_headers; i++) {
         buffer_format(&reply, "%s: %s\r\n", exchange->headers[i].name, exchange->headers[i].value);
+    }
+    struct http_header header = find_header(failure);
+    if (header.name != NULL) {
+        buffer_format(&reply, "%s: %s\r\n", header.name, header.value);
     }
     buffer_format(&reply, "Connection: close\r\nContent-Type: %s\r\nContent-Length: %zu\r\n\r\n%s",
                   JSON_TYPE, json.length, json.data);

@@ -74,6 +74,7 @@ static void describe(struct listener *listener) {
     write_url(listener->url, host, port);
     bool is_wildcard = strcmp(host, "0.0.0.0") == 0 || strcmp(host, "::") == 0;
     write_url(listener->local_url, is_wildcard ? "localhost" : host, port);
+    listener->is_loopback = strncmp(host, "127.", strlen("127.")) == 0 || strcmp(host, "::1") == 0;
 }
 
 bool listener_open(struct listener *listener, const char *host, int port, struct error *error) {

@@ -13,6 +13,7 @@ struct listener {
     int socket;
     char url[LISTENER_URL_BYTES];       /* as bound, with the real port */
     char local_url[LISTENER_URL_BYTES]; /* the same, with loopback for a wildcard address */
+    bool is_loopback;
 };
 
 /* The caller owns the socket. */

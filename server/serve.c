@@ -186,6 +186,10 @@ static bool start_listening(struct program *program, struct error *error) {
     }
     log_info("gannet %s is listening on %s for up to %d connections", GANNET_VERSION, listener->url,
              program->service.max_connections);
+    if (!listener->is_loopback && program->service.keys->count == 0) {
+        log_warning("there is no API key, so whoever can reach this port may use the model; "
+                    "set GANNET_API_KEY or --api-key-file");
+    }
     return true;
 }
 

@@ -56,6 +56,15 @@ def test_the_printed_example_works(model):
         assert (status, events[:6]) == (200, b"data: ")
 
 
+@pytest.mark.parametrize(
+    ("flags", "warns"),
+    [([], False), (["--host", "0.0.0.0"], True), (["--host", "0.0.0.0", "--api-key", "k"], False)],
+)
+def test_an_open_port_without_a_key_gets_a_warning(model, flags, warns):
+    with Server(model, *ON_CPU, *flags) as server:
+        assert ("warning: there is no API key" in server.log()) == warns
+
+
 def test_taken_port(model):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
@@ -154,7 +163,7 @@ def test_the_end_of_the_drain_gives_what_is_left_an_error(model):
         assert strict_json(last)["error_type"] == "unavailable"
         for connection in (uploading, running, queued):
             response = connection.getresponse()
-            assert response.status == 503
+            assert (response.status, response.headers["Retry-After"]) == (503, "1")
             assert "shut down before" in strict_json(response.read())["error"]
         assert server.process.wait(TIMEOUT_S) == 0
 
