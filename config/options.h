@@ -25,6 +25,8 @@ struct options {
     int port;
     char *device;
     char *dtype;
+    char *quantize;
+    char *kv_dtype;
     int threads;
     int max_context;
     int max_batch;

@@ -188,7 +188,9 @@ static struct engine *start_thread(struct loaded loaded, struct loaded draft,
     engine->core = core;
     engine->info = (struct engine_info){
         .device = device->kind,
-        .dtype = device->kv_type,
+        .dtype = device->is_host ? device->kv_type : device->activation_type,
+        .kv_type = device->kv_type,
+        .has_fp8_weights = model->n_fp8_parameters > 0,
         .vocabulary = model->vocabulary,
         .max_context = core->limits.max_context,
         .max_batch = core->limits.max_spans,

@@ -18,6 +18,8 @@ struct engine_options {
     enum device_choice device;
     bool has_dtype;
     enum dtype dtype;
+    bool quantizes; /* the blocks' matrices to FP8; like the next, it leaves a draft model alone */
+    bool has_fp8_cache;
     int n_threads;
     int max_context;
     int max_batch;       /* sequences running at once */
@@ -40,7 +42,9 @@ struct engine_options {
 /* Fixed once the engine is open. */
 struct engine_info {
     const char *device; /* "cpu" or "cuda" */
-    enum dtype dtype;
+    enum dtype dtype;   /* of a GPU's activations and plain weights, or of the CPU's cache */
+    enum dtype kv_type;
+    bool has_fp8_weights;
     int vocabulary;
     int max_context;
     int max_batch;

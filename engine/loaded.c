@@ -11,8 +11,13 @@ static const double MIB = 1 << 20;
 static bool open_parts(struct loaded *loaded, const char *folder,
                        const struct engine_options *options, struct error *error) {
     loaded->model = model_open(folder, error);
-    loaded->device =
-        loaded->model != NULL ? sizing_open_device(loaded->model, options, error) : NULL;
+    if (loaded->model == NULL) {
+        return false;
+    }
+    if (options->quantizes) {
+        model_quantize(loaded->model);
+    }
+    loaded->device = sizing_open_device(loaded->model, options, error);
     return loaded->device != NULL;
 }
 
@@ -26,9 +31,10 @@ static bool open_core(struct loaded *loaded, struct core *draft,
 }
 
 static void log_model(const char *role, const struct model *model, double start_seconds) {
-    log_info("%s: %s, %d blocks, %.0f MiB of %s weights, loaded in %.2f s", role,
+    log_info("%s: %s, %d blocks, %.0f MiB of %s%s weights, loaded in %.2f s", role,
              model->architecture, model->n_blocks, model->weight_bytes / MIB,
-             dtype_name(model->stored_type), system_seconds() - start_seconds);
+             model->n_fp8_parameters > 0 ? "FP8 and " : "", dtype_name(model->stored_type),
+             system_seconds() - start_seconds);
 }
 
 static void log_sizes(const struct core *core) {
@@ -56,7 +62,10 @@ bool loaded_open(struct loaded *loaded, const char *folder, struct core *draft,
 bool loaded_open_draft(struct loaded *loaded, const struct engine_options *options,
                        struct error *error) {
     double start_seconds = system_seconds();
-    if (!open_parts(loaded, options->draft_folder, options, error)) {
+    struct engine_options plain = *options;
+    plain.quantizes = false;
+    plain.has_fp8_cache = false;
+    if (!open_parts(loaded, options->draft_folder, &plain, error)) {
         return error_prefix(error, "--draft-model");
     }
     struct engine_options own = sizing_draft_options(loaded->model, loaded->device, options);

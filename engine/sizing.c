@@ -40,7 +40,8 @@ static const double MOST_DRAFT_COST = 0.3;
 static struct device *open_gpu(const struct model *model, const struct engine_options *options,
                                int n_threads, bool *gpu_present, struct error *error) {
     enum dtype type = options->has_dtype ? options->dtype : model->stored_type;
-    return cuda_open(n_threads, type == DTYPE_F32 ? DTYPE_BF16 : type, false, gpu_present, error);
+    return cuda_open(n_threads, type == DTYPE_F32 ? DTYPE_BF16 : type, options->has_fp8_cache,
+                     gpu_present, error);
 }
 
 struct device *sizing_open_device(const struct model *model, const struct engine_options *options,
@@ -72,8 +73,8 @@ struct device *sizing_open_device(const struct model *model, const struct engine
         }
         reason = gpu_present ? "the GPU cannot be used" : "no NVIDIA GPU was found";
     }
-    struct device *cpu =
-        cpu_open(n_threads, options->has_dtype ? options->dtype : DTYPE_F32, error);
+    enum dtype kv_type = options->has_dtype ? options->dtype : DTYPE_F32;
+    struct device *cpu = cpu_open(n_threads, options->has_fp8_cache ? DTYPE_F8 : kv_type, error);
     if (cpu != NULL) {
         log_info("device cpu: %s, because %s", cpu->description, reason);
     }
@@ -117,16 +118,18 @@ bool sizing_choose_limits(const struct model *model, const struct engine_options
 }
 
 static size_t gpu_weight_bytes(const struct model *model) {
-    return model->weight_bytes / dtype_bytes(model->stored_type) * GPU_ITEM_BYTES;
+    return model->n_fp8_parameters +
+           (model->n_parameters - model->n_fp8_parameters) * GPU_ITEM_BYTES;
 }
 
-static size_t kv_token_bytes(const struct model *model, size_t item_bytes) {
-    return (size_t)model->n_blocks * 2 * model->heads.n_kv * model->heads.size * item_bytes;
+static size_t kv_token_bytes(const struct model *model, enum dtype type) {
+    return (size_t)model->n_blocks * 2 * model->heads.n_kv * kv_run_bytes(type, model->heads.size) /
+           PAGE_TOKENS;
 }
 
 void sizing_bound_context(const struct model *model, const struct engine_options *options,
                           size_t free_bytes, struct step_limits *limits) {
-    size_t token_bytes = kv_token_bytes(model, GPU_ITEM_BYTES);
+    size_t token_bytes = kv_token_bytes(model, options->has_fp8_cache ? DTYPE_F8 : DTYPE_BF16);
     size_t n_tokens = (free_bytes - MIN(gpu_weight_bytes(model), free_bytes)) / token_bytes;
     if (options->max_context == 0) {
         limits->max_context = (int)MIN((size_t)limits->max_context, MAX(n_tokens, PAGE_TOKENS));
@@ -225,7 +228,7 @@ struct engine_options sizing_draft_options(const struct model *draft, struct dev
     device->calls->memory(device, &free_bytes, &total_bytes);
     double n_bytes =
         DRAFT_POOL_SHARE * (double)(device->is_host ? system_memory_bytes() : total_bytes);
-    double n_fitting = n_bytes / (double)kv_token_bytes(draft, dtype_bytes(device->kv_type));
+    double n_fitting = n_bytes / (double)kv_token_bytes(draft, device->kv_type);
     double n_usable = (double)GUESS_MAX_RUNNING * draft->max_context;
     return (struct engine_options){
         .max_batch = GUESS_MAX_RUNNING,
@@ -235,13 +238,17 @@ struct engine_options sizing_draft_options(const struct model *draft, struct dev
     };
 }
 
+static double step_bytes(const struct model *model, bool is_host) {
+    return (double)(is_host ? model->weight_bytes : gpu_weight_bytes(model));
+}
+
 struct guesser sizing_price_guesses(const struct model *model, const struct model *draft,
                                     bool is_host) {
     struct guesser costs = is_host ? HOST_GUESS_COSTS : GPU_GUESS_COSTS;
     if (draft == NULL) {
         costs.draft_cost = 0;
     } else {
-        double share = (double)draft->weight_bytes / (double)MAX(model->weight_bytes, 1);
+        double share = step_bytes(draft, is_host) / MAX(step_bytes(model, is_host), 1);
         costs.draft_cost = (float)MIN(costs.draft_cost + share, MOST_DRAFT_COST);
     }
     return costs;

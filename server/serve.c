@@ -48,6 +48,8 @@ struct program {
 
 static struct engine_options engine_options_from(const struct options *options) {
     struct engine_options engine = {
+        .quantizes = strcmp(options->quantize, "fp8") == 0,
+        .has_fp8_cache = strcmp(options->kv_dtype, "fp8") == 0,
         .n_threads = options->threads,
         .max_context = options->max_context,
         .max_batch = options->max_batch,

@@ -290,7 +290,9 @@ void tgi_write_info(const struct served_model *model, const char *version, struc
     json_write_string(out, model->name, strlen(model->name));
     buffer_format(out,
                   ",\"max_input_tokens\":%d,\"max_total_tokens\":%d,\"max_concurrent_requests\":%d,"
-                  "\"version\":\"%s\",\"device\":\"%s\",\"dtype\":\"%s\"}",
+                  "\"version\":\"%s\",\"device\":\"%s\",\"dtype\":\"%s\","
+                  "\"quantization\":%s,\"kv_dtype\":\"%s\"}",
                   info->max_context - 1, info->max_context, info->max_batch + info->max_queue,
-                  version, info->device, dtype_name(info->dtype));
+                  version, info->device, dtype_name(info->dtype),
+                  info->has_fp8_weights ? "\"fp8\"" : "null", dtype_name(info->kv_type));
 }

@@ -363,6 +363,8 @@ def test_info(server, model):
         "version": run_gannet("--version").stdout.split()[1],
         "device": "cpu",
         "dtype": "float16",
+        "quantization": None,
+        "kv_dtype": "float16",
     }
 
 

@@ -91,6 +91,7 @@ static bool add_part(struct loader *loader, const struct tensor *tensor, struct 
         (struct weight_part){.data = tensor->data, .type = tensor->type, .n_rows = n_rows};
     weight->n_rows += n_rows;
     weight->n_columns = tensor->n_axes == 1 ? 1 : (int)tensor->shape[1];
+    loader->model->n_parameters += (size_t)n_rows * weight->n_columns;
     loader->model->weight_bytes += tensor->n_bytes;
     return true;
 }
@@ -289,6 +290,28 @@ struct model *model_open(const char *folder, struct error *error) {
     }
     model_close(model);
     return NULL;
+}
+
+static void quantize_matrix(struct model *model, struct weight *matrix) {
+    matrix->format = WEIGHT_TO_FP8;
+    for (int i = 0; i < matrix->n_parts; i++) {
+        size_t count = (size_t)matrix->parts[i].n_rows * matrix->n_columns;
+        model->n_fp8_parameters += count;
+        model->weight_bytes -= count * (dtype_bytes(matrix->parts[i].type) - dtype_bytes(DTYPE_F8));
+    }
+}
+
+void model_quantize(struct model *model) {
+    if (model->n_fp8_parameters > 0) {
+        return;
+    }
+    for (int i = 0; i < model->n_blocks; i++) {
+        struct model_block *block = &model->blocks[i];
+        quantize_matrix(model, &block->qkv.linear.matrix);
+        quantize_matrix(model, &block->attention_out.matrix);
+        quantize_matrix(model, &block->mlp_up.linear.matrix);
+        quantize_matrix(model, &block->mlp_down.matrix);
+    }
 }
 
 struct weight_list {

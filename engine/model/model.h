@@ -29,8 +29,11 @@ struct model {
     int vocabulary;
     int max_context;
     struct heads heads;
-    enum dtype stored_type; /* of the block matrices */
-    size_t weight_bytes;    /* as stored, a tied head counted once */
+    enum dtype stored_type; /* of the block matrices or, if they are FP8, of the embedding */
+    /* These count a tied head once, and leave FP8's scales out. */
+    size_t n_parameters;
+    size_t n_fp8_parameters; /* of those, the ones that are FP8 or are to become it */
+    size_t weight_bytes;     /* one for each of those, and the others as stored */
     int32_t eos_tokens[MODEL_MAX_EOS_TOKENS];
     int n_eos_tokens;
 
@@ -47,6 +50,9 @@ struct model {
 
 /* Every tensor's shape, type and extent is checked. A message names the file and the cause. */
 struct model *model_open(const char *folder, struct error *error);
+/* Marks the blocks' matrices for a device's `load` to convert to FP8. A checkpoint that has FP8
+ * matrices stays as it is, since its authors chose which to spare. */
+void model_quantize(struct model *model);
 /* Every weight that is present, for a device's `load`. The caller frees the array. */
 struct weight **model_list_weights(struct model *model, int *n_weights);
 /* Gives up the mappings and host copies, once a device holds its own. */

@@ -42,15 +42,29 @@ START_TEST(the_pool_is_what_the_fraction_leaves) {
 END_TEST
 
 START_TEST(a_default_context_is_no_more_than_the_card_could_hold) {
-    /* 128 KiB a token, and weights that take 16 GiB once they have 16 bits. */
-    const struct model model = {
-        .n_blocks = 32, .heads = {32, 8, 128}, .stored_type = DTYPE_F32, .weight_bytes = 32 * GIB};
+    /* 128 KiB a token, and weights that take 16 GiB. */
+    struct model model = {.n_blocks = 32, .heads = {32, 8, 128}, .n_parameters = 8 * GIB};
     limits.max_context = 1 << 20;
     sizing_bound_context(&model, &(struct engine_options){.max_context = 1 << 20}, 24 * GIB,
                          &limits);
     ck_assert_int_eq(limits.max_context, 1 << 20);
     sizing_bound_context(&model, &(struct engine_options){0}, 24 * GIB, &limits);
     ck_assert_int_eq(limits.max_context, 65536);
+    /* In FP8, 65 KiB a token with the scales, and weights of 9 GiB. */
+    model.n_fp8_parameters = 7 * GIB;
+    limits.max_context = 1 << 20;
+    sizing_bound_context(&model, &(struct engine_options){.has_fp8_cache = true}, 22 * GIB,
+                         &limits);
+    ck_assert_int_eq(limits.max_context, (1 << 20) / 5);
+}
+END_TEST
+
+START_TEST(a_draft_is_priced_by_the_bytes_that_the_device_reads) {
+    const struct model draft = {.n_parameters = 50, .weight_bytes = 200};
+    const struct model model = {.n_parameters = 900, .n_fp8_parameters = 800, .weight_bytes = 1000};
+    ck_assert_float_eq_tol(sizing_price_guesses(&model, &draft, true).draft_cost, 0.2, 1e-6);
+    ck_assert_float_eq_tol(sizing_price_guesses(&model, &draft, false).draft_cost, 0.08 + 0.1,
+                           1e-6);
 }
 END_TEST
 
@@ -107,6 +121,7 @@ Suite *test_suite(void) {
     TCase *cases = tcase_create("sizing");
     tcase_add_test(cases, the_pool_is_what_the_fraction_leaves);
     tcase_add_test(cases, a_default_context_is_no_more_than_the_card_could_hold);
+    tcase_add_test(cases, a_draft_is_priced_by_the_bytes_that_the_device_reads);
     tcase_add_test(cases, the_pool_is_no_more_than_is_free_or_usable);
     tcase_add_test(cases, a_host_pool_is_modest);
     tcase_add_test(cases, defaults_give_way_to_stated_options);
