@@ -72,8 +72,8 @@ def overload(server, load, capacity, n_answers, report):
         )
 
     def find_rate():
-        """A server that proves faster than it was measured is offered more."""
-        return OVERLOAD * max(capacity, load.outcomes["answered"] / (time.monotonic() - start))
+        """If the server proves faster than it was measured, the next second makes up for it."""
+        return OVERLOAD * capacity + max(OVERLOAD * load.outcomes["answered"] - load.n_offered, 0)
 
     start = time.monotonic()
     load.watch(server.process.pid)
@@ -83,7 +83,8 @@ def overload(server, load, capacity, n_answers, report):
     load.client.close()
     report.faults += load.faults
     if not load.faults:
-        checks.check_load(load, load.n_offered / seconds / capacity, seconds, report)
+        n_servable = max(capacity * seconds, load.outcomes["answered"])
+        checks.check_load(load, load.n_offered / n_servable, seconds, report)
         checks.check_rest(server, n_descriptors, report)
         checks.check_metrics(checks.read_metrics(server), load, report)
 
