@@ -21,7 +21,7 @@ MOST_EXTRA_ANSWERS = 2000
 # A shorter run is all warm-up, and its rate is at the mercy of whatever else the machine does.
 LONG_RUN_ANSWERS = 20_000
 LEAST_OVERLOAD = 4.75
-MOST_HEALTH_S = 1
+MOST_HEALTH_S = 3  # the shortest timeout of the Deployment's probes
 # Memory follows the open connections by nearly this much. It is about 25 bytes a request.
 MOST_MEMORY_GROWTH = 8 << 20
 MOST_DESCRIPTOR_GROWTH = 4
