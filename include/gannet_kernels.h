@@ -165,6 +165,23 @@ const char *gannet_attention_plan(const struct gannet_batch *batch, void *stream
 const char *gannet_attention(const struct gannet_batch *batch,
                              const struct gannet_attention_args *args, void *stream);
 
+/* ---- The FP8 cache ----
+ *
+ * One layer's cache is [pages, K then V, n_kv] runs of GANNET_PAGE_TOKENS * (size + 2) bytes, and
+ * the size is a multiple of 16. A run starts with [GANNET_PAGE_TOKENS, size] in E4M3, where
+ * elements i and i + 8 of each 16 lie at bytes 2i and 2i + 1. Each token's scale follows in BF16:
+ * the least power of two from 2^-22 to 2^7 that brings its head within 448, or NaN if the head is
+ * not finite. All other arrays have the arguments' 16-bit type. */
+
+/* As gannet_qkv_bias. `frequencies` is the device array that gave the rotations, or NULL with none.
+ * Unless the norm is on, keys are stored less the bias of each channel whose frequency is under
+ * 1 / 4,096, or of every channel without RoPE. Softmax ignores what all keys share. */
+const char *gannet_qkv_bias_fp8(const struct gannet_qkv_bias_args *args, const float *frequencies,
+                                void *stream);
+/* As gannet_attention over the elements times their scales, and from the same plan. */
+const char *gannet_attention_fp8(const struct gannet_batch *batch,
+                                 const struct gannet_attention_args *args, void *stream);
+
 /* ---- Sampling ---- */
 
 enum {

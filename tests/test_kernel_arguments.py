@@ -75,6 +75,23 @@ def test_bad_attention_is_named(heads, changes, words):
         library.call("gannet_attention", *map(ctypes.byref, structs), None)
 
 
+@pytest.mark.parametrize(
+    ("size", "frequencies", "words"), [(72, ADDRESS, "multiple of 16"), (64, None, "go together")]
+)
+def test_a_bad_fp8_append_is_named(size, frequencies, words):
+    struct = sound(library.QkvBias, heads=library.Heads(8, 2, size))
+    with pytest.raises(library.KernelError, match=words):
+        library.call(
+            "gannet_qkv_bias_fp8", ctypes.byref(struct), ctypes.c_void_p(frequencies), None
+        )
+
+
+def test_fp8_attention_names_a_bad_head_size():
+    structs = sound(library.Batch, heads=library.Heads(8, 2, 72)), sound(library.Attention)
+    with pytest.raises(library.KernelError, match="multiple of 16"):
+        library.call("gannet_attention_fp8", *map(ctypes.byref, structs), None)
+
+
 def test_it_exports_the_headers_functions_and_no_others():
     symbols = subprocess.check_output(["nm", "-Dj", "--defined-only", LIBRARY], text=True).split()
     assert sorted(symbols) == sorted(re.findall(r"^const char \*(\w+)\(", HEADER.read_text(), re.M))

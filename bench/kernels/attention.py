@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from bench.kernels import fp8_cache
 from bench.kernels.library import PAGE_TOKENS, PagedBatch, integers
 from bench.kernels.timing import Case, Timed, check_rows, sets_for
 
@@ -37,6 +38,7 @@ DECODE = [
     ((32, 4, 64), 128, 1024),
 ]
 PROMPTS = [(QWEN_7B, 4, 2048), (QWEN_7B, 1, 8192), ((28, 4, 64), 1, 8192)]
+FP8_DECODE = [(QWEN_7B, 32, 8192), ((32, 8, 128), 500, 1500)]
 
 
 def reference(query: Tensor, keys_and_values: Tensor, positions: Tensor) -> Tensor:
@@ -82,20 +84,26 @@ def flashinfer_peer(batch: PagedBatch, query: Tensor, caches: list[Tensor]) -> T
     return lambda i: wrapper.run(query[:, 0], caches[i])
 
 
-def attention_case(heads: Heads, lengths: list[int], n_rows: int) -> Case:
+def attention_case(heads: Heads, lengths: list[int], n_rows: int, is_fp8: bool = False) -> Case:
     n_query, n_kv, size = heads
     batch = PagedBatch(heads, lengths, n_rows)
-    n_bytes = sum(lengths) * 2 * n_kv * size * DTYPE.itemsize
-    caches = [batch.random_cache(DTYPE) for _ in range(sets_for(n_bytes))]
+    n_bytes = sum(lengths) * 2 * n_kv * (size + 2 if is_fp8 else size * DTYPE.itemsize)
+    caches = plain = [batch.random_cache(DTYPE) for _ in range(sets_for(n_bytes))]
+    if is_fp8:
+        caches = [fp8_cache.narrow(cache) for cache in plain]
+        plain = [fp8_cache.widen(cache, DTYPE) for cache in caches]
     query = torch.randn(len(lengths), n_rows, n_query, size, dtype=DTYPE, device="cuda")
     out = torch.full_like(query, torch.nan)
     batch.attention(query, caches[0], out)
-    check(batch, query, caches[0], out)
+    check(batch, query, plain[0], out)
     case = Case(len(caches), lambda i: batch.attention(query, caches[i], out), {})
     if n_rows == 1:
         case.n_bytes = n_bytes
     else:
         case.n_flops = 2 * len(lengths) * n_rows * n_rows * n_query * size
+    if is_fp8:
+        case.peers["16-bit cache"] = lambda i: batch.attention(query, plain[i], out)
+        return case
     if len(set(lengths)) == 1:
         case.peers = contiguous_peers(batch, query, caches)
     if n_rows == 1 and importlib.util.find_spec("flashinfer") is not None:
@@ -123,4 +131,13 @@ CASES: dict[str, Callable[[], Case]] = {
         f"prompt/{title(heads, n, length)}": partial(attention_case, heads, [length] * n, length)
         for heads, n, length in PROMPTS
     },
+    **{
+        f"FP8 decode/{title(heads, n, length)}": partial(
+            attention_case, heads, [length] * n, 1, is_fp8=True
+        )
+        for heads, n, length in FP8_DECODE
+    },
+    f"FP8 prompt/{title(QWEN_7B, 4, 2048)}": partial(
+        attention_case, QWEN_7B, [2048] * 4, 2048, is_fp8=True
+    ),
 }

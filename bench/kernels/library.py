@@ -88,8 +88,9 @@ def call(name: str, *arguments: Any) -> None:
         raise KernelError(message.decode())
 
 
-def enqueue(name: str, *structs: Any) -> None:
-    call(name, *map(ctypes.byref, structs), c_void_p(torch.cuda.current_stream().cuda_stream))
+def enqueue(name: str, *arguments: Any) -> None:
+    pointers = [ctypes.byref(a) if isinstance(a, ctypes.Structure) else a for a in arguments]
+    call(name, *pointers, c_void_p(torch.cuda.current_stream().cuda_stream))
 
 
 def workspace(name: str, struct: Any) -> Tensor:
@@ -170,15 +171,28 @@ class PagedBatch:
         )
         return table
 
-    def qkv_bias(self, packed: Tensor, query: Tensor, cache: Tensor, **options: Any) -> None:
+    def qkv_bias(
+        self,
+        packed: Tensor,
+        query: Tensor,
+        cache: Tensor,
+        frequencies: Tensor | None = None,
+        **options: Any,
+    ) -> None:
+        """Here and in attention, a cache of bytes is an FP8 one."""
         arrays = {"rows": self.rows, "packed": packed, "query": query, "cache": cache}
         sizes = {"type": TYPES[packed.dtype], "heads": Heads(*self.heads), "n_rows": len(self.rows)}
-        enqueue("gannet_qkv_bias", fill(QkvBias, **arrays, **sizes, **options))
+        struct = fill(QkvBias, **arrays, **sizes, **options)
+        if cache.dtype == torch.uint8:
+            address = None if frequencies is None else frequencies.data_ptr()
+            enqueue("gannet_qkv_bias_fp8", struct, c_void_p(address))
+        else:
+            enqueue("gannet_qkv_bias", struct)
 
     def attention(self, query: Tensor, cache: Tensor, out: Tensor, **options: Any) -> None:
         arrays = {"query": query, "cache": cache, "out": out}
         enqueue(
-            "gannet_attention",
+            "gannet_attention_fp8" if cache.dtype == torch.uint8 else "gannet_attention",
             self.struct,
             fill(Attention, type=TYPES[query.dtype], **arrays, **options),
         )

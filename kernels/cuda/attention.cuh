@@ -12,6 +12,7 @@
 
 constexpr int MAX_HEAD_SIZE = 128;
 constexpr int HEAD_SIZE_UNIT = 8;
+constexpr int FP8_HEAD_SIZE_UNIT = 16;
 
 struct attention_limits {
     struct heads heads; /* the size is a multiple of HEAD_SIZE_UNIT, at most MAX_HEAD_SIZE */
@@ -57,6 +58,7 @@ struct attention_problem {
      * have been written, as ops.h bounds them. The others may then be read while earlier kernels
      * still run. */
     bool has_settled_pages;
+    bool has_fp8_cache; /* the head size is then a multiple of FP8_HEAD_SIZE_UNIT */
 };
 
 /* Lays a plan out in `memory`, which is 256-byte aligned. With NULL it only gives n_bytes. */

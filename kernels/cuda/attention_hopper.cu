@@ -49,6 +49,12 @@ template <int D, int FIRST, int STAGES> struct tile_ring {
         count++;
     }
 
+    DEVICE void publish_stores() {
+        fence_for_wgmma();
+        barrier_arrive(full());
+        count++;
+    }
+
     DEVICE uint32_t await_full() const {
         barrier_wait(full(), count / STAGES % 2);
         fence_for_wgmma();
@@ -92,12 +98,21 @@ static DEVICE void copy_query(const attention_problem &p, const query_block &blo
 }
 
 /* Copies in the order of use: each K one tile ahead of the V. */
-template <class T, int D>
+template <class T, int D, bool IS_FP8>
 static DEVICE void copy_block(const attention_problem &p, const query_block &block,
                               tile_rings<D> &rings) {
+    auto fill = [&](auto &ring, int tile, int2 tile_pages, bool is_value) {
+        if constexpr (IS_FP8) {
+            const fp8_tile_share<D> share = block.load_fp8_tile<D>(p, tile, tile_pages, is_value);
+            share.template store<T>(ring.await_empty());
+            ring.publish_stores();
+        } else {
+            block.copy_tile<T, D>(p, ring.await_empty(), tile, tile_pages, is_value);
+            ring.publish();
+        }
+    };
     int2 pages = block.pages_of(p, block.first_tile);
-    block.copy_tile<T, D>(p, rings.keys.await_empty(), block.first_tile, pages, false);
-    rings.keys.publish();
+    fill(rings.keys, block.first_tile, pages, false);
     copy_query<T, D>(p, block, rings.query.await_empty());
     rings.query.publish();
     int2 next_pages = block.pages_of(p, block.first_tile + 1);
@@ -105,11 +120,9 @@ static DEVICE void copy_block(const attention_problem &p, const query_block &blo
     for (int tile = block.first_tile; tile <= block.last_tile; tile++) {
         int2 later_pages = block.pages_of(p, tile + 2);
         if (tile < block.last_tile) {
-            block.copy_tile<T, D>(p, rings.keys.await_empty(), tile + 1, next_pages, false);
-            rings.keys.publish();
+            fill(rings.keys, tile + 1, next_pages, false);
         }
-        block.copy_tile<T, D>(p, rings.values.await_empty(), tile, pages, true);
-        rings.values.publish();
+        fill(rings.values, tile, pages, true);
         pages = next_pages;
         next_pages = later_pages;
     }
@@ -220,7 +233,7 @@ static DEVICE void compute_block(const attention_problem &p, const query_block &
 
 #endif
 
-template <class T, int D>
+template <class T, int D, bool IS_FP8>
 static __global__ void __launch_bounds__(N_THREADS, 1)
     hopper_kernel([[maybe_unused]] const __grid_constant__ attention_problem p) {
 #if HOPPER_CODE
@@ -238,15 +251,17 @@ static __global__ void __launch_bounds__(N_THREADS, 1)
     /* The shuffle tells the compiler that this is the same in all lanes. */
     const int warpgroup = __shfl_sync(ALL_LANES, (int)threadIdx.x / WARPGROUP_THREADS - 1, 0);
     tile_rings<D> rings = {{memory}, {memory}, {memory}};
+    /* FP8 tiles pass through the copying threads' registers. */
     if (warpgroup < 0) {
-        asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(IS_FP8 ? 72 : 56));
         for (int round = 0; work_index(round) < n_works; round++) {
-            copy_block<T, D>(p, query_block(p, work_index(round), HOPPER_BLOCK_ROWS), rings);
+            copy_block<T, D, IS_FP8>(p, query_block(p, work_index(round), HOPPER_BLOCK_ROWS),
+                                     rings);
         }
         copies_commit();
         copies_wait<0>();
     } else {
-        asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(IS_FP8 ? 216 : 224));
         auto *merged = (float4 *)(shared + (memory - shared_address(shared)) + layout::MERGED);
         if (warpgroup == 1) {
             pass_turn(warpgroup);
@@ -265,8 +280,9 @@ static __global__ void __launch_bounds__(N_THREADS, 1)
 void attention_tiled_hopper(queue &q, const attention_problem &problem) {
     int n_blocks = std::min(max_query_blocks(problem, HOPPER_BLOCK_ROWS), q.card.n_multiprocessors);
     with_attention_shape(problem, [&](auto element, auto padded_size) {
+        using T = decltype(element);
         constexpr int D = padded_size;
-        launch(q, hopper_kernel<decltype(element), D>,
+        launch(q, problem.has_fp8_cache ? hopper_kernel<T, D, true> : hopper_kernel<T, D, false>,
                {dim3(n_blocks), N_THREADS, shared_layout<D>::BYTES + SWIZZLE_ALIGNMENT}, problem);
     });
 }

@@ -6,7 +6,7 @@
 constexpr int N_THREADS = COPY_THREADS;
 template <int D> constexpr int TILE_BYTES = TILE_KEYS *D * 2;
 
-template <class T, int D>
+template <class T, int D, bool IS_FP8>
 static __global__ void __launch_bounds__(N_THREADS)
     tiled_kernel(const __grid_constant__ attention_problem p) {
     extern __shared__ __align__(128) char shared[];
@@ -21,8 +21,15 @@ static __global__ void __launch_bounds__(N_THREADS)
     const float scale = score_scale(p.heads.size);
 
     int2 pages = block.pages_of(p, block.first_tile);
-    block.copy_tile<T, D>(p, key_tile, block.first_tile, pages, false);
-    copies_commit();
+    auto fill = [&](uint32_t to, int tile, bool is_value) {
+        if constexpr (IS_FP8) {
+            block.load_fp8_tile<D>(p, tile, pages, is_value).template store<T>(to);
+        } else {
+            block.copy_tile<T, D>(p, to, tile, pages, is_value);
+            copies_commit();
+        }
+    };
+    fill(key_tile, block.first_tile, false);
     uint32_t query[D / 16][4];
     load_query(query, 0, (const T *)p.query + block.offset_of(p, own_row), p.heads.size);
     load_query(query, 1, (const T *)p.query + block.offset_of(p, own_row + 8), p.heads.size);
@@ -37,8 +44,7 @@ static __global__ void __launch_bounds__(N_THREADS)
         }
         copies_wait<0>();
         __syncthreads();
-        block.copy_tile<T, D>(p, value_tile, tile, pages, true);
-        copies_commit();
+        fill(value_tile, tile, true);
         pages = block.pages_of(p, tile + 1);
         float scores[TILE_FRAGMENTS][4];
         multiply_keys<T, TILE_KEYS>(scores, query, key_tile, 0);
@@ -46,8 +52,7 @@ static __global__ void __launch_bounds__(N_THREADS)
         copies_wait<0>();
         __syncthreads();
         if (tile < block.last_tile) {
-            block.copy_tile<T, D>(p, key_tile, tile + 1, pages, false);
-            copies_commit();
+            fill(key_tile, tile + 1, false);
         }
         block.mask_tile(p, scores, tile, own_row, scale);
 #pragma unroll
@@ -68,9 +73,10 @@ static __global__ void __launch_bounds__(N_THREADS)
 
 void attention_tiled_mma(queue &q, const attention_problem &problem) {
     with_attention_shape(problem, [&](auto element, auto padded_size) {
+        using T = decltype(element);
         constexpr int D = padded_size;
         int shared_bytes = 2 * TILE_BYTES<D> + merged_segments<D, N_THREADS>::SHARED_BYTES;
-        launch(q, tiled_kernel<decltype(element), D>,
+        launch(q, problem.has_fp8_cache ? tiled_kernel<T, D, true> : tiled_kernel<T, D, false>,
                {dim3(max_query_blocks(problem, MMA_BLOCK_ROWS)), N_THREADS, shared_bytes}, problem);
     });
 }

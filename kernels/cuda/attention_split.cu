@@ -9,15 +9,19 @@
 #include <algorithm>
 
 #include "kernels/cuda/attention_math.cuh"
-#include "kernels/cuda/tiles.cuh"
+#include "kernels/cuda/fp8_cache.cuh"
 
 constexpr int N_THREADS = COPY_THREADS;
 constexpr int N_WARPS = N_THREADS / WARP_LANES;
 constexpr int WARP_KEYS = PAGE_TOKENS / N_WARPS;
 constexpr int SCORE_STRIDE = TILE_KEYS + 8; /* keeps a half-warp's rows in different banks */
 
-template <int D> constexpr int N_STAGES = D == 64 ? 6 : 4;
-template <int D> constexpr int STAGE_BYTES = PAGE_TOKENS *D * 2;
+/* FP8 pages stay bytes in the ring, so twice as many are in flight. */
+template <int D, bool IS_FP8> struct ring_layout {
+    static constexpr int N_STAGES = (D == 64 ? 6 : 4) * (IS_FP8 ? 2 : 1);
+    static constexpr int STAGE_BYTES = IS_FP8 ? fp8_page<D>::BYTES : PAGE_TOKENS * D * 2;
+    static constexpr int BYTES = N_STAGES * STAGE_BYTES;
+};
 
 struct split_work {
     int span_index;
@@ -63,7 +67,8 @@ static DEVICE split_work work_at(const attention_problem &p, int index, int n_he
     return w;
 }
 
-template <class T, int D> struct page_ring {
+template <class T, int D, bool IS_FP8> struct page_ring {
+    using layout = ring_layout<D, IS_FP8>;
     static constexpr int TILE_LOADS = 2 * TILE_PAGES;
     const attention_problem &p;
     const split_work &w;
@@ -79,7 +84,7 @@ template <class T, int D> struct page_ring {
         }
         read_pages(0);
 #pragma unroll 1
-        for (int load = 0; load < N_STAGES<D> - 1; load++) {
+        for (int load = 0; load < layout::N_STAGES - 1; load++) {
             if (w.first_key + (page_of(load) + 1) * PAGE_TOKENS > w.position - MAX_GUESSES) {
                 await_previous_kernel();
             }
@@ -93,7 +98,7 @@ template <class T, int D> struct page_ring {
     }
 
     DEVICE uint32_t stage_of(unsigned load) const {
-        return memory + load % N_STAGES<D> * STAGE_BYTES<D>;
+        return memory + load % layout::N_STAGES * layout::STAGE_BYTES;
     }
 
     DEVICE void read_pages(int first) {
@@ -107,9 +112,16 @@ template <class T, int D> struct page_ring {
             int index = page_of(load);
             int page = __shfl_sync(ALL_LANES, lane_page, index);
             bool is_value = load % TILE_LOADS >= TILE_PAGES;
-            copy_page<PAGE_TOKENS, D, true>(
-                stage_of(load), page_run<T>(p.cache, p.heads, page, is_value, w.kv_head),
-                w.n_keys - index * PAGE_TOKENS, p.heads.size);
+            int n_keys = w.n_keys - index * PAGE_TOKENS;
+            if constexpr (IS_FP8) {
+                fp8_page<D>{stage_of(load)}.copy(
+                    fp8_page_run(p.cache, p.heads, page, is_value, w.kv_head), n_keys,
+                    p.heads.size);
+            } else {
+                copy_page<PAGE_TOKENS, D, true>(
+                    stage_of(load), page_run<T>(p.cache, p.heads, page, is_value, w.kv_head),
+                    n_keys, p.heads.size);
+            }
             if (load % LANES_LOADS == LANES_LOADS - 1) {
                 read_pages(index + 1);
             }
@@ -119,9 +131,9 @@ template <class T, int D> struct page_ring {
 
     /* Waits for the next page and refills the stage of the one before. A block-wide barrier. */
     DEVICE uint32_t take() {
-        copies_wait<N_STAGES<D> - 2>();
+        copies_wait<layout::N_STAGES - 2>();
         __syncthreads();
-        fetch(n_taken + N_STAGES<D> - 1);
+        fetch(n_taken + layout::N_STAGES - 1);
         return stage_of(n_taken++);
     }
 };
@@ -155,15 +167,19 @@ static DEVICE float2 *own_scores(float *shared_scores, int half, int key) {
            threadIdx.x % QUAD_LANES;
 }
 
-template <class T, int D, int HALVES>
-static DEVICE void score_tile(page_ring<T, D> &ring, const uint32_t (&query)[D / 16][4],
+template <class T, int D, int HALVES, bool IS_FP8>
+static DEVICE void score_tile(page_ring<T, D, IS_FP8> &ring, const uint32_t (&query)[D / 16][4],
                               const row_view (&views)[HALVES], int tile_key, float scale,
                               float *shared_scores) {
     int warp_key = threadIdx.x / WARP_LANES * WARP_KEYS;
 #pragma unroll
     for (int page = 0; page < TILE_PAGES; page++) {
         float scores[WARP_KEYS / 8][4];
-        multiply_keys<T, PAGE_TOKENS>(scores, query, ring.take(), warp_key);
+        if constexpr (IS_FP8) {
+            fp8_page<D>{ring.take()}.template multiply_keys<T>(scores, query, warp_key);
+        } else {
+            multiply_keys<T, PAGE_TOKENS>(scores, query, ring.take(), warp_key);
+        }
         int key = page * PAGE_TOKENS + warp_key;
 #pragma unroll
         for (int half = 0; half < HALVES; half++) {
@@ -177,8 +193,8 @@ static DEVICE void score_tile(page_ring<T, D> &ring, const uint32_t (&query)[D /
     }
 }
 
-template <class T, int D, int HALVES>
-static DEVICE void sum_tile(page_ring<T, D> &ring, float *shared_scores, float scale,
+template <class T, int D, int HALVES, bool IS_FP8>
+static DEVICE void sum_tile(page_ring<T, D, IS_FP8> &ring, float *shared_scores, float scale,
                             segment_sums<D, HALVES> &sums) {
     uint32_t stage = ring.take(); /* its barrier also publishes the scores */
     float scores[TILE_FRAGMENTS][4] = {};
@@ -195,21 +211,28 @@ static DEVICE void sum_tile(page_ring<T, D> &ring, float *shared_scores, float s
     uint32_t weights[TILE_STEPS][4];
     pack_weights<T>(scores, weights);
     constexpr int PAGE_STEPS = TILE_STEPS / TILE_PAGES;
+    const int first_fragment = threadIdx.x / WARP_LANES * sums.FRAGMENTS;
 #pragma unroll
-    for (int step = 0; step < TILE_STEPS; step++) {
+    for (int step = 0; step < TILE_STEPS; step += IS_FP8 ? 2 : 1) {
         if (step > 0 && step % PAGE_STEPS == 0) {
             stage = ring.take();
         }
-        multiply_values<T, PAGE_TOKENS>(sums.values, weights[step], stage, step % PAGE_STEPS,
-                                        threadIdx.x / WARP_LANES * sums.FRAGMENTS);
+        if constexpr (IS_FP8) {
+            fp8_page<D>{stage}.template multiply_values<T>(
+                sums.values, weights[step], weights[step + 1], step % PAGE_STEPS * 16,
+                first_fragment / 2);
+        } else {
+            multiply_values<T, PAGE_TOKENS>(sums.values, weights[step], stage, step % PAGE_STEPS,
+                                            first_fragment);
+        }
     }
 }
 
-template <class T, int D, int HALVES>
+template <class T, int D, int HALVES, bool IS_FP8>
 static DEVICE segment_sums<D, HALVES> sum_part(const attention_problem &p, const split_work &w,
                                                char *shared) {
-    page_ring<T, D> ring(p, w, shared_address(shared));
-    float *shared_scores = (float *)(shared + N_STAGES<D> * STAGE_BYTES<D>);
+    page_ring<T, D, IS_FP8> ring(p, w, shared_address(shared));
+    float *shared_scores = (float *)(shared + ring_layout<D, IS_FP8>::BYTES);
     uint32_t query[D / 16][4] = {};
     row_view views[HALVES];
 #pragma unroll
@@ -337,7 +360,7 @@ static DEVICE void merge_columns(const attention_problem &p, const split_work &w
     store_floats((T *)p.out + line * size + column, values);
 }
 
-template <class T, int D, int HALVES>
+template <class T, int D, int HALVES, bool IS_FP8>
 static __global__ void __launch_bounds__(N_THREADS, HALVES == 1 ? split_blocks_each(D) : 2)
     split_kernel(const __grid_constant__ attention_problem p, int n_head_blocks) {
     extern __shared__ __align__(128) char shared[];
@@ -353,7 +376,7 @@ static __global__ void __launch_bounds__(N_THREADS, HALVES == 1 ? split_blocks_e
     }
     for (;;) {
         if (w.n_keys > 0) {
-            store_part<T>(p, w, sum_part<T, D, HALVES>(p, w, shared));
+            store_part<T>(p, w, sum_part<T, D, HALVES, IS_FP8>(p, w, shared));
         } else {
             await_previous_kernel(); /* the window hides this part */
         }
@@ -384,8 +407,13 @@ void attention_split(queue &q, const attention_problem &problem) {
     with_attention_shape(problem, [&](auto element, auto padded_size) {
         using T = decltype(element);
         constexpr int D = padded_size;
-        int shared_bytes = N_STAGES<D> * STAGE_BYTES<D> + 8 * halves * SCORE_STRIDE * sizeof(float);
-        launch(q, halves == 1 ? split_kernel<T, D, 1> : split_kernel<T, D, 2>,
-               {dim3(n_blocks), N_THREADS, shared_bytes}, problem, n_head_blocks);
+        auto kernel = halves == 1 ? split_kernel<T, D, 1, false> : split_kernel<T, D, 2, false>;
+        int ring_bytes = ring_layout<D, false>::BYTES;
+        if (problem.has_fp8_cache) {
+            kernel = halves == 1 ? split_kernel<T, D, 1, true> : split_kernel<T, D, 2, true>;
+            ring_bytes = ring_layout<D, true>::BYTES;
+        }
+        int shared_bytes = ring_bytes + 8 * halves * SCORE_STRIDE * sizeof(float);
+        launch(q, kernel, {dim3(n_blocks), N_THREADS, shared_bytes}, problem, n_head_blocks);
     });
 }

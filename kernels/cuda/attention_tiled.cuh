@@ -6,7 +6,7 @@
 #define GANNET_KERNELS_CUDA_ATTENTION_TILED_CUH
 
 #include "kernels/cuda/attention_math.cuh"
-#include "kernels/cuda/tiles.cuh"
+#include "kernels/cuda/fp8_cache.cuh"
 
 struct query_block {
     attention_item item;
@@ -79,6 +79,15 @@ struct query_block {
         copy_page<TILE_KEYS, D>(to + PAGE_TOKENS * PANEL_ROW_BYTES,
                                 page_run<T>(p.cache, p.heads, pages.y, is_value, kv_head),
                                 n_keys - PAGE_TOKENS, p.heads.size);
+    }
+
+    template <int D>
+    DEVICE fp8_tile_share<D> load_fp8_tile(const attention_problem &p, int tile, int2 pages,
+                                           bool is_value) const {
+        static_assert(fp8_tile_share<D>::TILE_ROWS == TILE_KEYS);
+        int page = fp8_tile_share<D>::first_row() < PAGE_TOKENS ? pages.x : pages.y;
+        return {fp8_page_run(p.cache, p.heads, page, is_value, kv_head),
+                last_position + 1 - tile * TILE_KEYS, p.heads.size};
     }
 };
 

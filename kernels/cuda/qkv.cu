@@ -1,8 +1,10 @@
 /* Bias, QK norm, RoPE and the append to the page. A run of 8 or 16 lanes owns one head of one row,
  * and each lane the two groups of four elements that RoPE turns together, so nothing is exchanged
- * but the norm's sum. Bound by launch latency in decoding and by memory in a prompt. */
+ * but the norm's sum and an FP8 head's maximum. Bound by launch latency in decoding and by memory
+ * in a prompt. */
 #include "kernels/cuda/qkv.cuh"
 
+#include "kernels/cuda/fp8_cache.cuh"
 #include "kernels/cuda/row_math.cuh"
 
 constexpr int N_THREADS = 128;
@@ -46,7 +48,48 @@ static DEVICE void rotate(group_floats &low, group_floats &high, const float2 *r
     }
 }
 
-template <class T> static __global__ void qkv_kernel(qkv_problem p, int head_lanes) {
+template <class T>
+static DEVICE void remove_steady_bias(const qkv_problem &p, int head, int column, group_floats &low,
+                                      group_floats &high) {
+    const T *bias = (const T *)p.bias + head * p.heads.size + column;
+    const group_floats low_bias = load_floats<GROUP>(bias);
+    const group_floats high_bias = load_floats<GROUP>(bias + p.heads.size / 2);
+#pragma unroll
+    for (int i = 0; i < GROUP; i++) {
+        if (p.frequencies == nullptr || p.frequencies[column + i] * KV_STEADY_POSITIONS < 1.0F) {
+            low.at[i] = __fsub_rn(low.at[i], low_bias.at[i]);
+            high.at[i] = __fsub_rn(high.at[i], high_bias.at[i]);
+        }
+    }
+}
+
+/* The whole warp calls it. */
+static DEVICE head_scale scale_of(const group_floats &low, const group_floats &high,
+                                  int head_lanes) {
+    constexpr uint32_t MAGNITUDE = 0x7fffffff;
+    uint32_t largest = 0;
+#pragma unroll
+    for (int i = 0; i < GROUP; i++) {
+        largest = max(largest, __float_as_uint(low.at[i]) & MAGNITUDE);
+        largest = max(largest, __float_as_uint(high.at[i]) & MAGNITUDE);
+    }
+    return head_scale(
+        lanes_reduce(largest, head_lanes, [](uint32_t a, uint32_t b) { return max(a, b); }));
+}
+
+static DEVICE void append_fp8(const qkv_problem &p, const row &own, int head, int column,
+                              head_scale scale, const group_floats &low, const group_floats &high) {
+    const int size = p.heads.size;
+    const int token = own.position % PAGE_TOKENS;
+    uint8_t *run = (uint8_t *)p.cache + fp8_run_offset(p.heads, own.page, head - p.heads.n_query);
+    scale.store(run + token * size, column, low);
+    scale.store(run + token * size, column + size / 2, high);
+    if (column == 0) {
+        ((uint16_t *)(run + PAGE_TOKENS * size))[token] = scale.bits;
+    }
+}
+
+template <class T, bool IS_FP8> static __global__ void qkv_kernel(qkv_problem p, int head_lanes) {
     take_turn();
     const int size = p.heads.size;
     const int half = size / 2;
@@ -76,11 +119,24 @@ template <class T> static __global__ void qkv_kernel(qkv_problem p, int head_lan
             rescale(high, inverse, scale + half);
         }
     }
-    if (!is_active || own.slot == NO_SLOT) {
+    if (own.slot == NO_SLOT) {
         return;
     }
-    if (p.rotations != nullptr && !is_value) {
+    if (is_active && p.rotations != nullptr && !is_value) {
         rotate(low, high, p.rotations + (size_t)blockIdx.x * half + column);
+    }
+    if constexpr (IS_FP8) {
+        if (is_active && !is_query && !is_value && p.bias != nullptr && p.key_scale == nullptr) {
+            remove_steady_bias<T>(p, head, column, low, high);
+        }
+        head_scale scale = scale_of(low, high, head_lanes);
+        if (is_active && !is_query) {
+            append_fp8(p, own, head, column, scale, low, high);
+            return;
+        }
+    }
+    if (!is_active) {
+        return;
     }
     T *out = (T *)p.query + ((size_t)blockIdx.x * p.heads.n_query + head) * size;
     if (!is_query) {
@@ -95,6 +151,8 @@ void qkv_bias(queue &q, const qkv_problem &problem) {
     int n_lanes = (problem.heads.n_query + 2 * problem.heads.n_kv) * head_lanes;
     launch_shape shape = {dim3(problem.n_rows, divide_up(n_lanes, N_THREADS)), N_THREADS};
     with_16_bit_type(problem.type, [&](auto element) {
-        launch(q, qkv_kernel<decltype(element)>, shape, problem, head_lanes);
+        using T = decltype(element);
+        launch(q, problem.has_fp8_cache ? qkv_kernel<T, true> : qkv_kernel<T, false>, shape,
+               problem, head_lanes);
     });
 }

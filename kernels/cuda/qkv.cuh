@@ -18,6 +18,8 @@ struct qkv_problem {
     const float2 *rotations; /* [n_rows, size / 2], optional */
     void *query;             /* [n_rows, n_query, size] */
     void *cache;             /* a kv_layer's data */
+    bool has_fp8_cache;
+    const float *frequencies; /* [size / 2], present with rotations for an FP8 cache */
 };
 
 /* Each row's cosines and sines, which all layers of a step share. */

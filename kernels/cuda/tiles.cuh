@@ -37,11 +37,14 @@ DEVICE uint64_t evict_normally() {
     return policy;
 }
 
-/* Writes zeros, and reads nothing, unless `is_real`. */
-DEVICE void copy_chunk(uint32_t to, const void *from, bool is_real) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                 "r"(is_real ? CHUNK_BYTES : 0)
+/* Reads only `n_bytes`, and fills the chunk with zeros. */
+DEVICE void copy_chunk_start(uint32_t to, const void *from, int n_bytes) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(n_bytes)
                  : "memory");
+}
+
+DEVICE void copy_chunk(uint32_t to, const void *from, bool is_real) {
+    copy_chunk_start(to, from, is_real ? CHUNK_BYTES : 0);
 }
 
 DEVICE void copy_chunk_once(uint32_t to, const void *from) {
@@ -117,6 +120,12 @@ DEVICE void load_fragments(uint32_t (&words)[4], uint32_t row) {
                  : "r"(row));
 }
 
+DEVICE void load_fragments_transposed(uint32_t (&words)[4], uint32_t row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(row));
+}
+
 /* Reads one half of the query's A operands from a head in global memory. */
 template <int STEPS, class T>
 DEVICE void load_query(uint32_t (&query)[STEPS][4], int half, const T *head, int size) {
@@ -156,9 +165,7 @@ DEVICE void multiply_values(float (&values)[N][4], const uint32_t (&weights)[4],
     for (int j = 0; j < N; j += 2) {
         uint32_t from = tile + tile_offset<ROWS>(lane % 16, first_chunk + j + lane / 16);
         uint32_t b[4];
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-                     : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])
-                     : "r"(from + 16 * step * PANEL_ROW_BYTES));
+        load_fragments_transposed(b, from + 16 * step * PANEL_ROW_BYTES);
         mma<T>(values[j], weights, b[0], b[1]);
         mma<T>(values[j + 1], weights, b[2], b[3]);
     }

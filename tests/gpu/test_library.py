@@ -7,7 +7,7 @@ import pytest
 import torch
 from target import DEVICE
 
-from bench.kernels import attention, library, sampling
+from bench.kernels import attention, fp8_cache, library, sampling
 from bench.kernels.timing import check_rows
 
 pytestmark = pytest.mark.skipif(DEVICE != "cuda", reason="the library has only CUDA kernels")
@@ -130,6 +130,52 @@ def test_qkv_bias_then_attention(n_rows):
     out = torch.empty_like(query)
     batch.attention(query, cache, out)
     attention.check(batch, query, cache, out)
+
+
+@pytest.mark.parametrize("dtype", TYPES[:2])
+@pytest.mark.parametrize("size", [48, 64, 80, 128])
+def test_qkv_bias_into_an_fp8_cache(dtype, size):
+    torch.manual_seed(1)
+    batch = library.PagedBatch((3, 3, size), [70], 70)
+    cache = fp8_cache.narrow(batch.random_cache(dtype))
+    packed = torch.randn(70, 9, size, dtype=dtype, device="cuda")
+    packed *= 2.0 ** torch.randint(-4, 5, (70, 9, 1), device="cuda")
+    bias = torch.randn_like(packed[0])
+    bias[3:6, -1] = 400
+    frequencies = 1e6 ** -torch.linspace(0, 1, size // 2, device="cuda")
+    query = torch.empty_like(packed[:, :3])
+    batch.qkv_bias(
+        packed, query, cache, frequencies, bias=bias, rotations=batch.rotations(frequencies)
+    )
+
+    wanted = packed.double() + bias
+    angles = (batch.rows[:, 2, None, None] * frequencies).double()
+    turned = torch.complex(*wanted[:, :6].chunk(2, -1)) * torch.exp(1j * angles)
+    wanted[:, :6] = torch.cat([turned.real, turned.imag], -1)
+    wanted[:, 3:6] -= bias[3:6] * (frequencies * 4096 < 1).repeat(2)
+    check_rows(query, wanted[:, :3], 4e-3)
+    stored = batch.gather(fp8_cache.widen(cache, torch.float64), 0).flatten(0, 1).transpose(0, 1)
+    torch.testing.assert_close(stored, wanted[:, 3:], rtol=2**-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", TYPES[:2])
+@pytest.mark.parametrize("heads", [(14, 2, 64), (8, 2, 128), (12, 1, 80), (2, 2, 48)])
+@pytest.mark.parametrize("n_rows", [1, 70])
+def test_an_fp8_cache_gives_the_bits_of_its_widened_copy(dtype, heads, n_rows):
+    torch.manual_seed(1)
+    batch = library.PagedBatch(heads, [70, 301, 1536, 4500], n_rows)
+    plain = batch.random_cache(dtype)
+    plain *= 2.0 ** torch.randint(-4, 2, (*plain.shape[:4], 1), device="cuda")
+    for length, end in zip(batch.lengths, batch.starts[1:], strict=True):
+        plain[int(batch.pages[end - 1]), :, :, (length - 1) % library.PAGE_TOKENS + 1 :] = torch.nan
+    cache = fp8_cache.narrow(plain)
+    widened = fp8_cache.widen(cache, dtype)
+    query = torch.randn(4, n_rows, heads[0], heads[2], dtype=dtype, device="cuda")
+    out, wanted = torch.empty_like(query), torch.empty_like(query)
+    batch.attention(query, cache, out)
+    attention.check(batch, query, widened, out)
+    batch.attention(query, widened, wanted)
+    assert torch.equal(out, wanted)
 
 
 def test_qk_norm():

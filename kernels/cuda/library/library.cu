@@ -121,6 +121,11 @@ static rule head_size_rule(int size) {
             "the head size must be a multiple of 8, at most 128"};
 }
 
+static rule fp8_size_rule(bool has_fp8_cache, int size) {
+    return {!has_fp8_cache || size % FP8_HEAD_SIZE_UNIT == 0,
+            "an FP8 cache needs a head size that is a multiple of 16"};
+}
+
 static rule head_count_rule(gannet_heads h) {
     return {within(h.n_query, MAX_HEADS) && h.n_kv >= 1 && h.n_query % h.n_kv == 0,
             "the query heads must be a multiple of the KV heads, at most 4,096"};
@@ -149,11 +154,15 @@ const char *gannet_rotations(const gannet_rotations_args *a, void *stream) {
     });
 }
 
-const char *gannet_qkv_bias(const gannet_qkv_bias_args *a, void *stream) {
+static const char *run_qkv_bias(const gannet_qkv_bias_args *a, bool has_fp8_cache,
+                                const float *frequencies, void *stream) {
     const char *failure = first_broken({
         type_rule(a->type),
         head_count_rule(a->heads),
         head_size_rule(a->heads.size),
+        fp8_size_rule(has_fp8_cache, a->heads.size),
+        {!has_fp8_cache || (a->rotations == nullptr) == (frequencies == nullptr),
+         "rotations and frequencies go together"},
         {a->n_rows >= 1, "n_rows must be at least 1"},
         {all_given({a->rows, a->packed, a->query, a->cache}),
          "rows, packed, query and cache are required"},
@@ -167,8 +176,17 @@ const char *gannet_qkv_bias(const gannet_qkv_bias_args *a, void *stream) {
     return run(failure, stream, [&](queue &q) {
         qkv_bias(q, {(enum dtype)a->type, heads_of(a->heads), a->n_rows, (const row *)a->rows,
                      a->packed, a->bias, a->query_scale, a->key_scale, a->epsilon,
-                     (const float2 *)a->rotations, a->query, a->cache});
+                     (const float2 *)a->rotations, a->query, a->cache, has_fp8_cache, frequencies});
     });
+}
+
+const char *gannet_qkv_bias(const gannet_qkv_bias_args *a, void *stream) {
+    return run_qkv_bias(a, false, nullptr, stream);
+}
+
+const char *gannet_qkv_bias_fp8(const gannet_qkv_bias_args *a, const float *frequencies,
+                                void *stream) {
+    return run_qkv_bias(a, true, frequencies, stream);
 }
 
 static const char *check_batch(const gannet_batch &b, bool needs_arrays) {
@@ -207,11 +225,13 @@ const char *gannet_attention_plan(const gannet_batch *b, void *stream) {
     });
 }
 
-const char *gannet_attention(const gannet_batch *b, const gannet_attention_args *a, void *stream) {
+static const char *run_attention(const gannet_batch *b, const gannet_attention_args *a,
+                                 bool has_fp8_cache, void *stream) {
     const char *batch_failure = check_batch(*b, true);
     const char *failure = first_broken({
         {batch_failure == nullptr, batch_failure},
         type_rule(a->type),
+        fp8_size_rule(has_fp8_cache, b->heads.size),
         {all_given({a->query, a->cache, a->out}), "query, cache and out are required"},
         {all_aligned(VECTOR_ALIGNMENT, {a->query, a->cache, a->out}),
          "query, cache and out must be aligned to 16 bytes"},
@@ -223,8 +243,17 @@ const char *gannet_attention(const gannet_batch *b, const gannet_attention_args 
     return run(failure, stream, [&](queue &q) {
         attention_mask mask = {a->window, a->additive_mask, a->n_mask_heads, a->mask_stride};
         attention_run(q, {(enum dtype)a->type, heads_of(b->heads), batch_of(*b), plan_of(*b),
-                          a->query, a->cache, mask, a->out, false});
+                          a->query, a->cache, mask, a->out, false, has_fp8_cache});
     });
+}
+
+const char *gannet_attention(const gannet_batch *b, const gannet_attention_args *a, void *stream) {
+    return run_attention(b, a, false, stream);
+}
+
+const char *gannet_attention_fp8(const gannet_batch *b, const gannet_attention_args *a,
+                                 void *stream) {
+    return run_attention(b, a, true, stream);
 }
 
 static const char *check_sample_sizes(const gannet_sample_args &a) {
