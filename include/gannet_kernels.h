@@ -174,8 +174,9 @@ const char *gannet_attention(const struct gannet_batch *batch,
  * not finite. All other arrays have the arguments' 16-bit type. */
 
 /* As gannet_qkv_bias. `frequencies` is the device array that gave the rotations, or NULL with none.
- * Unless the norm is on, keys are stored less the bias of each channel whose frequency is under
- * 1 / 4,096, or of every channel without RoPE. Softmax ignores what all keys share. */
+ * Unless the norm is on, keys are stored less the bias, times RoPE's gain, of each channel whose
+ * frequency is under 1 / 4,096, or of every channel without RoPE. Softmax ignores what all keys
+ * share. */
 const char *gannet_qkv_bias_fp8(const struct gannet_qkv_bias_args *args, const float *frequencies,
                                 void *stream);
 /* As gannet_attention over the elements times their scales, and from the same plan. */

@@ -48,17 +48,23 @@ static DEVICE void rotate(group_floats &low, group_floats &high, const float2 *r
     }
 }
 
+/* RoPE has multiplied the bias by its gain, which is the length of any rotation. */
 template <class T>
 static DEVICE void remove_steady_bias(const qkv_problem &p, int head, int column, group_floats &low,
                                       group_floats &high) {
     const T *bias = (const T *)p.bias + head * p.heads.size + column;
     const group_floats low_bias = load_floats<GROUP>(bias);
     const group_floats high_bias = load_floats<GROUP>(bias + p.heads.size / 2);
+    float gain = 1.0F;
+    if (p.rotations != nullptr) {
+        float2 turn = p.rotations[(size_t)blockIdx.x * (p.heads.size / 2) + column];
+        gain = __fsqrt_rn(__fmaf_rn(turn.x, turn.x, __fmul_rn(turn.y, turn.y)));
+    }
 #pragma unroll
     for (int i = 0; i < GROUP; i++) {
         if (p.frequencies == nullptr || p.frequencies[column + i] * KV_STEADY_POSITIONS < 1.0F) {
-            low.at[i] = __fsub_rn(low.at[i], low_bias.at[i]);
-            high.at[i] = __fsub_rn(high.at[i], high_bias.at[i]);
+            low.at[i] = __fmaf_rn(-gain, low_bias.at[i], low.at[i]);
+            high.at[i] = __fmaf_rn(-gain, high_bias.at[i], high.at[i]);
         }
     }
 }
