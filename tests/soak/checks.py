@@ -22,8 +22,7 @@ MOST_EXTRA_ANSWERS = 2000
 LONG_RUN_ANSWERS = 20_000
 LEAST_OVERLOAD = 4.75
 MOST_HEALTH_S = 3  # the shortest timeout of the Deployment's probes
-# Memory follows the open connections by nearly this much. It is about 25 bytes a request.
-MOST_MEMORY_GROWTH = 8 << 20
+MOST_MEMORY_GROWTH = 4 << 20  # about 20 bytes a request in a full run
 MOST_DESCRIPTOR_GROWTH = 4
 MIB = 1 << 20
 
@@ -56,7 +55,10 @@ def check_load(load, overload, seconds, report):
 
 
 def check_flatness(samples, report):
-    """Takes the medians of each fifth of the run. The first is warm-up, the second the baseline."""
+    """Takes the medians of each fifth of the run. The first is warm-up, the second the baseline.
+
+    A leak raises both of the last two, where a spell of many open connections raises one.
+    """
     fifths = [[] for _ in range(5)]
     for sample in samples:
         fifths[5 * sample.n_answered // (samples[-1].n_answered + 1)].append(sample)
@@ -64,9 +66,9 @@ def check_flatness(samples, report):
     descriptors = [median(sample.n_other_descriptors for sample in fifth) for fifth in fifths]
     report.figures["resident MiB by fifths"] = [round(each / MIB, 2) for each in memory]
     report.figures["descriptors beside the client's, by fifths"] = descriptors
-    if memory[-1] - memory[1] > MOST_MEMORY_GROWTH:
+    if min(memory[-2:]) - memory[1] > MOST_MEMORY_GROWTH:
         report.faults.append("memory grew after the warm-up")
-    if descriptors[-1] - descriptors[1] > MOST_DESCRIPTOR_GROWTH:
+    if min(descriptors[-2:]) - descriptors[1] > MOST_DESCRIPTOR_GROWTH:
         report.faults.append("descriptors grew after the warm-up")
 
 
