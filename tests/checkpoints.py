@@ -5,6 +5,7 @@ log-probabilities far more than rounding does.
 """
 
 import json
+import shutil
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -208,3 +209,137 @@ def build(case, folder):
         save_file(tensors, path, {"format": "pt"})
     write_tokenizer(folder)
     return folder
+
+
+FP8 = torch.float8_e4m3fn
+FP8_BLOCK = 128
+
+
+@dataclass(frozen=True)
+class Fp8Format:
+    config: dict
+    strategy: str
+    scale_name: str = "weight_scale"
+    scale_type: torch.dtype = torch.float32
+    scale_shape: tuple | None = None  # in place of the grid's two axes
+    spared: tuple = ()  # modules that stay as they are
+    has_static_scales: bool = False  # of inputs and of the KV cache
+
+
+def compressed_tensors(strategy, disk_format, ignore=(), **weights):
+    elements = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": False}
+    static = elements | {"strategy": "tensor"}
+    is_static = strategy == "tensor"
+    inputs = static if is_static else elements | {"strategy": "token", "dynamic": True}
+    weights = elements | {"strategy": strategy, "group_size": None} | weights
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": disk_format,
+        "config_groups": {"group_0": group},
+        "ignore": ["lm_head", *ignore],
+        "kv_cache_scheme": static if is_static else None,
+        "quantization_status": "compressed",
+        "sparsity_config": {},
+        "transform_config": {},
+    }
+
+
+SPARED = ("model.layers.0.mlp.down_proj", *(f"model.layers.1.self_attn.{x}_proj" for x in "qkv"))
+FP8_FORMATS = {
+    "compressed-tensor": Fp8Format(
+        compressed_tensors("tensor", "naive-quantized"),
+        "tensor",
+        scale_type=torch.float16,
+        scale_shape=(1,),
+        has_static_scales=True,
+    ),
+    "compressed-channel": Fp8Format(
+        compressed_tensors("channel", "float-quantized", SPARED),
+        "channel",
+        scale_type=torch.bfloat16,
+        spared=SPARED,
+    ),
+    "compressed-block": Fp8Format(
+        compressed_tensors("block", "float-quantized", block_structure=[FP8_BLOCK] * 2),
+        "block",
+        scale_type=torch.bfloat16,
+    ),
+    "fp8-tensor": Fp8Format(
+        {"quant_method": "fp8", "activation_scheme": "static", "ignored_layers": SPARED},
+        "tensor",
+        scale_shape=(),
+        spared=SPARED,
+        has_static_scales=True,
+    ),
+    "fp8-block": Fp8Format(
+        {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [FP8_BLOCK] * 2},
+        "block",
+        scale_name="weight_scale_inv",
+    ),
+    # The arithmetic of --quantize fp8.
+    "as-quantize": Fp8Format(compressed_tensors("channel", "float-quantized"), "channel"),
+}
+
+
+def vary_magnitudes(tensors):
+    """So that a scale of the wrong row or block is far off."""
+    generator = torch.Generator().manual_seed(0)
+    for name, tensor in tensors.items():
+        if name.endswith("_proj.weight"):
+            rows, columns = (torch.arange(n) for n in tensor.shape)
+            by_block = torch.rand(len(rows), len(columns), generator=generator)
+            by_row = torch.rand(len(rows), 1, generator=generator)
+            tensor *= 2 ** (
+                1 - 2 * by_row - 3 * by_block[rows // FP8_BLOCK][:, columns // FP8_BLOCK]
+            )
+            tensor[1] = 0
+
+
+# A source for write_fp8. K and V each fill half a block of rows.
+FP8_CASE = Case(
+    decoder("qwen2", 4, 1, 64, intermediate_size=384),
+    edit_tensors=vary_magnitudes,
+    prompt_lengths=(1, 70),
+)
+
+
+def quantize(matrix, strategy, scale_type):
+    """Returns the FP8 elements, their grid of scales, and what the two stand for."""
+    n_rows, n_columns = matrix.shape
+    tile = {"tensor": matrix.shape, "channel": (1, n_columns), "block": (FP8_BLOCK,) * 2}[strategy]
+    largest = torch.finfo(FP8).max
+    peaks = torch.nn.functional.max_pool2d(matrix.float().abs()[None], tile, ceil_mode=True)[0]
+    scales = (peaks / largest).to(scale_type)
+    spread = scales.float()[torch.arange(n_rows) // tile[0]][:, torch.arange(n_columns) // tile[1]]
+    elements = (matrix.float() / spread).nan_to_num().clamp(-largest, largest).to(FP8)
+    return elements, scales, elements.float() * spread
+
+
+def write_fp8(source, folder, name):
+    """Writes an unsharded checkpoint again in one of FP8_FORMATS.
+
+    Returns its folder, and that of a plain twin which holds the same values in FP32.
+    """
+    form = FP8_FORMATS[name]
+    stored = load_file(source / "model.safetensors")
+    widened = {key: tensor.float() for key, tensor in stored.items()}
+    for key in widened:
+        module = key.removesuffix(".weight")
+        if not module.endswith("_proj") or module in form.spared:
+            continue
+        stored[key], scales, widened[key] = quantize(stored[key], form.strategy, form.scale_type)
+        shape = scales.shape if form.scale_shape is None else form.scale_shape
+        stored[f"{module}.{form.scale_name}"] = scales.reshape(shape)
+        if form.has_static_scales:
+            stored[f"{module}.input_scale"] = torch.tensor(0.37)
+            if module.endswith(("k_proj", "v_proj")):
+                stored[module.replace("_proj", "_scale")] = torch.tensor(0.21)
+
+    config = json.loads((source / "config.json").read_text())
+    fp8, twin = folder / "fp8", folder / "twin"
+    for path, tensors in (fp8, stored), (twin, widened):
+        shutil.copytree(source, path, ignore=shutil.ignore_patterns("*.safetensors"))
+        save_file(tensors, path / "model.safetensors", {"format": "pt"})
+    (fp8 / "config.json").write_text(json.dumps(config | {"quantization_config": form.config}))
+    return fp8, twin

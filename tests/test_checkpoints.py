@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
@@ -11,6 +12,9 @@ from scripted import api_script
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 NORM = "model.norm.weight"
+DOWN = "model.layers.0.mlp.down_proj.weight"
+FP8 = {"quant_method": "fp8"}
+ONE = np.ones(1, np.float32)
 
 
 @pytest.fixture
@@ -46,6 +50,20 @@ def write_index(folder, *shards):
     (folder / INDEX).write_text(json.dumps({"weight_map": dict(enumerate(shards))}))
 
 
+def compressed(weights=(), inputs=None, **changes):
+    group = {"weights": {"type": "float"} | dict(weights), "input_activations": inputs}
+    settings = {"quant_method": "compressed-tensors", "format": "float-quantized"}
+    return settings | {"config_groups": {"group_0": group}} | changes
+
+
+def store_fp8(folder, name, scales):
+    """Makes one tensor FP8 zeros. `scales` maps a suffix of its name to another tensor."""
+    tensors = load_file(folder / WEIGHTS)
+    tensors[name] = np.zeros(tensors[name].shape, np.uint8)
+    save_file(tensors | {name + end: scale for end, scale in scales.items()}, folder / WEIGHTS)
+    edit_header(folder / WEIGHTS, name, dtype="F8_E4M3")
+
+
 def answer(folder):
     with Server(folder, "--device", "cpu") as server:
         return server.generate("a", max_new_tokens=4, details=True)
@@ -78,6 +96,88 @@ def answer(folder):
 def test_unsupported_config(folder, changes, cause):
     edit_json(folder / "config.json", **changes)
     assert_refused(folder, folder / "config.json", cause)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({}, "no quant_method"),
+        ({"quant_method": "fbgemm_fp8"}, "(fbgemm_fp8) is not supported"),
+        (FP8 | {"fmt": "e5m2"}, 'fmt "e5m2"'),
+        (FP8 | {"activation_scheme": "tensor"}, 'activation_scheme "tensor"'),
+        (FP8 | {"weight_block_size": [1, 128]}, "weight_block_size other than [128, 128]"),
+        (FP8 | {"weight_block_size": [128]}, "weight_block_size other"),
+        (compressed({"type": None}), 'group_0: weights: type "int"'),
+        (compressed({"num_bits": 4}), "num_bits 4"),
+        (compressed({"symmetric": False}), "symmetric: false"),
+        (compressed({"dynamic": True}), "dynamic: true"),
+        (compressed({"strategy": "tensor_group"}), 'strategy "tensor_group"'),
+        (compressed({"group_size": 32}), 'strategy "group"'),
+        (compressed({"strategy": "block", "block_structure": [128, 64]}), "block_structure"),
+        (compressed(inputs={"type": "int"}), 'input_activations: type "int"'),
+        (compressed(format="dense"), 'format "dense"'),
+        (compressed(sparsity_config={"format": "sparse-24-bitmask"}), "sparsity_config: format"),
+        (compressed(transform_config={"config_groups": {}}), "transform_config"),
+        (compressed(config_groups={"FP8": ["Linear"]}), "preset"),
+        (compressed(config_groups=None), "config_groups"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_unsupported_quantization(folder, settings, cause):
+    edit_json(folder / "config.json", quantization_config=settings)
+    assert_refused(folder, folder / "config.json", "quantization_config", cause)
+
+
+@pytest.mark.parametrize(
+    ("name", "scales", "cause"),
+    [
+        (DOWN, {}, "has neither"),
+        (DOWN, {"_scale": ONE, "_scale_inv": ONE}, "has both"),
+        (DOWN, {"_scale": np.ones((1, 3), np.float32)}, "[1, 3], which fits no strategy"),
+        (DOWN, {"_scale": ONE.astype(np.uint8)}, "type U8"),
+        (DOWN, {"_scale": ONE * np.inf}, "holds inf"),
+        (DOWN, {"_scale": ONE * np.nan}, "holds nan"),
+        (DOWN, {"_scale": -ONE}, "holds -1"),
+        ("model.layers.0.self_attn.k_proj.weight", {"_scale": ONE}, "must share one format"),
+        ("lm_head.weight", {"_scale": ONE}, "type F8_E4M3"),
+        ("model.embed_tokens.weight", {"_scale": ONE}, "type F8_E4M3"),
+        (NORM, {}, "type F8_E4M3"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_fp8_tensor(folder, name, scales, cause):
+    edit_json(folder / "config.json", quantization_config=FP8)
+    store_fp8(folder, name, scales)
+    assert_refused(folder, folder / WEIGHTS, name, cause)
+
+
+def test_tensors_and_quantization_config_that_disagree(folder):
+    tensors = load_file(folder / WEIGHTS)
+    store_fp8(folder, DOWN, {"_scale": ONE})
+    assert_refused(folder, DOWN, "no quantization_config")
+    edit_json(folder / "config.json", quantization_config=compressed({"strategy": "channel"}))
+    assert_refused(folder, DOWN, "fits no strategy")
+    edit_header(folder / WEIGHTS, DOWN, dtype="F8_E5M2")
+    assert_refused(folder, DOWN, "type F8_E5M2")
+    save_file(tensors | {f"{DOWN}_scale": ONE}, folder / WEIGHTS)
+    assert_refused(folder, DOWN, "not F8_E4M3")
+    edit_json(folder / "config.json", model_type="gpt2")
+    assert_refused(folder, "quantization_config is not supported for gpt2")
+
+
+def test_other_spellings_of_fp8(folder):
+    expected = answer(folder)
+    old_block = compressed({"strategy": "BLOCK", "block_structure": "128x128"})
+    plain = (folder / WEIGHTS).read_bytes()
+    for key, settings, suffix, shape in (
+        ("compression_config", compressed(sparsity_config={"format": "dense"}), "_scale", (1, 1)),
+        ("quantization_config", FP8 | {"weight_block_size": None}, "_scale_inv", ()),
+        ("quantization_config", old_block | {"format": "mixed-precision"}, "_scale", (3, 1)),
+    ):
+        edit_json(folder / "config.json", **{key: settings})
+        (folder / WEIGHTS).write_bytes(plain)
+        store_fp8(folder, DOWN, {suffix: np.ones(shape, np.float32)})
+        assert answer(folder) == expected
 
 
 @pytest.mark.parametrize("name", ["config.json", "generation_config.json"])
@@ -123,7 +223,7 @@ def test_other_file_in_place_of_weights(folder, content, cause):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"dtype": "F8_E4M3"}, "F8_E4M3"),
+        ({"dtype": "I16"}, "I16"),
         ({"shape": [3]}, "do not match its shape"),
         ({"shape": [2**62, 2**62]}, "do not match its shape"),
         ({"shape": [-1]}, "shape"),

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 from contextlib import closing
 
 import pytest
@@ -70,6 +71,27 @@ def solo(model):
 
 def test_a_thousand_copies_give_one_answer(model, tmp_path):
     promise.run(lambda *words: serve(*words, "--threads", 1), model, tmp_path)
+
+
+def test_one_answer_with_fp8_weights_and_cache(model, tmp_path):
+    flags = ["--quantize", "fp8", "--kv-dtype", "fp8"]
+    with serve(model, *flags, "--threads", 1, *promise.SMALL, *promise.PLAIN) as server:
+        info = server.get("/info")[1]
+        assert (info["quantization"], info["kv_dtype"]) == ("fp8", "float8_e4m3fn")
+        trial = promise.Trial(server, checkpoints.VOCABULARY)
+        trial.check_scores(server)
+    with serve(model, *flags, *promise.SMALL) as server:
+        trial.run_guesses(server, "lookup")
+        trial.check_next_turn(server)
+        trial.run_wave(server, 32, 16, 8)
+    flags += ["--draft-model", promise.write_draft(model, tmp_path)]
+    with serve(model, *flags, "--kv-tokens", 1024, "--max-step-tokens", 61) as server:
+        assert re.findall(r"(draft )?model: .* MiB of (.*) weights", server.log()) == [
+            ("draft ", "bfloat16"),
+            ("", "FP8 and bfloat16"),
+        ]
+        trial.run_guesses(server, "draft")
+        trial.run_starved(server)
 
 
 def test_a_neighbours_penalty_stays_its_own(model, solo):

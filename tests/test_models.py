@@ -12,16 +12,16 @@ from harness import Server
 N_TOKENS = 12
 
 
-@pytest.mark.parametrize("name", checkpoints.CASES)
-def test_logprobs_match_transformers(name, tmp_path):
-    case = checkpoints.CASES[name]
-    folder = checkpoints.build(case, tmp_path)
+def ask(case, folder, *flags):
     prompts = [reference.random_prompt(n, checkpoints.VOCABULARY) for n in case.prompt_lengths]
-    with Server(folder, "--device", "cpu", *(case.cpu_flags or ("--dtype", "float32"))) as server:
+    with Server(folder, "--device", "cpu", *flags) as server:
         answers = [
             reference.trace(server, prompt, N_TOKENS, do_sample=True, seed=1) for prompt in prompts
         ]
+        return answers, server.get("/info")[1]
 
+
+def assert_close_to_transformers(case, answers, folder):
     model = reference.load(folder)
     close = {"atol": case.cpu_tolerance, "rtol": 0}
     for answer in answers:
@@ -31,6 +31,39 @@ def test_logprobs_match_transformers(name, tmp_path):
         torch.testing.assert_close(answer.decoded(), decoded, **close)
         best = logprobs[-N_TOKENS:].topk(reference.N_TOP).values
         torch.testing.assert_close(torch.tensor(answer.top_logprobs), best, **close)
+
+
+@pytest.mark.parametrize("name", checkpoints.CASES)
+def test_logprobs_match_transformers(name, tmp_path):
+    case = checkpoints.CASES[name]
+    folder = checkpoints.build(case, tmp_path)
+    answers, _ = ask(case, folder, *(case.cpu_flags or ("--dtype", "float32")))
+    assert_close_to_transformers(case, answers, folder)
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return checkpoints.build(checkpoints.FP8_CASE, tmp_path_factory.mktemp("source"))
+
+
+@pytest.mark.parametrize("name", checkpoints.FP8_FORMATS)
+def test_fp8_checkpoints_match_transformers_on_their_widened_weights(name, source, tmp_path):
+    folder, twin = checkpoints.write_fp8(source, tmp_path, name)
+    answers, info = ask(checkpoints.FP8_CASE, folder)
+    assert (info["quantization"], info["kv_dtype"]) == ("fp8", "float32")
+    assert_close_to_transformers(checkpoints.FP8_CASE, answers, twin)
+
+
+def test_quantizing_gives_the_bits_of_a_checkpoint_with_scales_by_channel(source, tmp_path):
+    folder, _ = checkpoints.write_fp8(source, tmp_path, "as-quantize")
+    case = checkpoints.FP8_CASE
+    assert ask(case, source, "--quantize", "fp8")[0] == ask(case, folder)[0]
+
+
+def test_quantizing_leaves_an_fp8_checkpoint_and_its_spared_matrices_alone(source, tmp_path):
+    folder, _ = checkpoints.write_fp8(source, tmp_path, "fp8-tensor")
+    case = checkpoints.FP8_CASE
+    assert ask(case, folder, "--quantize", "fp8") == ask(case, folder)
 
 
 @pytest.mark.parametrize(

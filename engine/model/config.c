@@ -56,15 +56,15 @@ static bool check_task(const cJSON *json, struct error *error) {
     return true;
 }
 
-static bool check_unquantized(const cJSON *json, struct error *error) {
-    const cJSON *quantization = json_get(json, "quantization_config");
-    if (!quantization) {
-        return true;
+static bool read_quantization(const cJSON *json, struct model_config *config, struct error *error) {
+    if (!quantization_read(json, &config->quantization, error)) {
+        return false;
     }
-    const char *method = cJSON_GetStringValue(json_get(quantization, "quant_method"));
-    return error_set(
-        error, "quantization_config (%s) is not supported; use a BF16, FP16 or FP32 checkpoint",
-        method ? method : "no quant_method");
+    return !config->quantization.is_fp8 || !config->family->layout->is_transposed ||
+           error_set(error,
+                     "quantization_config is not supported for %s; give --quantize fp8 a "
+                     "plain checkpoint",
+                     config->family->model_type);
 }
 
 static bool check_switches(const cJSON *json, struct error *error) {
@@ -264,7 +264,7 @@ static bool read_eos(const cJSON *json, struct model_config *config, struct erro
 
 static bool read_model(const cJSON *json, struct model_config *config, struct error *error) {
     return read_family(json, config, error) && check_task(json, error) &&
-           check_unquantized(json, error) && check_switches(json, error) &&
+           read_quantization(json, config, error) && check_switches(json, error) &&
            check_activation(json, config->family->layout, error) &&
            read_sizes(json, config, error) && read_features(json, config, error) &&
            read_rope(json, config, error) && read_windows(json, config, error) &&

@@ -5,6 +5,7 @@
 
 #include "engine/model/family.h"
 #include "engine/model/model.h"
+#include "engine/model/quantization.h"
 #include "engine/model/rope.h"
 
 enum {
@@ -13,6 +14,7 @@ enum {
 
 struct model_config {
     const struct family *family;
+    struct quantization quantization;
     int n_blocks;
     int hidden;
     int intermediate;

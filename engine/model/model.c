@@ -2,7 +2,6 @@
  * it. Only matrices that are stored transposed are copied. */
 #include "engine/model/model.h"
 
-#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -43,11 +42,8 @@ static bool check_shape(const struct tensor *tensor, int n_rows, int n_columns,
         return true;
     }
     struct buffer shapes = {0};
-    buffer_append_text(&shapes, "[");
-    for (int axis = 0; axis < tensor->n_axes; axis++) {
-        buffer_format(&shapes, "%s%" PRIu64, axis > 0 ? ", " : "", tensor->shape[axis]);
-    }
-    buffer_format(&shapes, "], but config.json implies [%d", n_rows);
+    safetensors_write_shape(tensor, &shapes);
+    buffer_format(&shapes, ", but config.json implies [%d", n_rows);
     if (!is_vector) {
         buffer_format(&shapes, ", %d", n_columns);
     }
@@ -57,26 +53,23 @@ static bool check_shape(const struct tensor *tensor, int n_rows, int n_columns,
 }
 
 static const struct tensor *require_tensor(const struct loader *loader, const char *name,
-                                           int n_rows, int n_columns) {
+                                           int n_rows, int n_columns, bool may_be_fp8) {
     const struct shards *shards = loader->model->files->shards;
     const struct tensor *tensor = shards_find(shards, name);
     if (!tensor) {
         error_set(loader->error, "%s: tensor %s is missing", shards_path(shards), name);
         return NULL;
     }
-    if (!tensor->has_supported_type) {
-        error_set(loader->error,
-                  "%s: tensor %s has the type %s, which is not supported (BF16, F16 and F32 are)",
-                  tensor->path, name, tensor->type_name);
-        return NULL;
-    }
-    return check_shape(tensor, n_rows, n_columns, loader->error) ? tensor : NULL;
+    bool is_fp8 = tensor->has_supported_type && tensor->type == DTYPE_F8;
+    bool has_type = (may_be_fp8 && is_fp8) || safetensors_check_plain(tensor, loader->error);
+    return has_type && check_shape(tensor, n_rows, n_columns, loader->error) ? tensor : NULL;
 }
 
 static const struct tensor *require_in_scope(const struct loader *loader, const char *stem,
-                                             const char *kind, int n_rows, int n_columns) {
+                                             const char *kind, int n_rows, int n_columns,
+                                             bool may_be_fp8) {
     char *name = memory_format("%s%s.%s", loader->scope, stem, kind);
-    const struct tensor *tensor = require_tensor(loader, name, n_rows, n_columns);
+    const struct tensor *tensor = require_tensor(loader, name, n_rows, n_columns, may_be_fp8);
     free(name);
     return tensor;
 }
@@ -93,6 +86,30 @@ static bool add_part(struct loader *loader, const struct tensor *tensor, struct 
     weight->n_columns = tensor->n_axes == 1 ? 1 : (int)tensor->shape[1];
     loader->model->n_parameters += (size_t)n_rows * weight->n_columns;
     loader->model->weight_bytes += tensor->n_bytes;
+    return true;
+}
+
+/* A part of a block's matrix, with its scales if it has any. */
+static bool add_scaled(struct loader *loader, const struct tensor *tensor, struct weight *weight) {
+    static const char *const formats[] = {[WEIGHT_PLAIN] = "not FP8",
+                                          [WEIGHT_FP8_ROWS] =
+                                              "FP8 with scales by tensor or channel",
+                                          [WEIGHT_FP8_BLOCKS] = "FP8 with scales by block"};
+    enum weight_format format;
+    if (!add_part(loader, tensor, weight) ||
+        !quantization_find_scales(&loader->config->quantization, loader->model->files->shards,
+                                  tensor, &format, &weight->parts[weight->n_parts - 1].scales,
+                                  loader->error)) {
+        return false;
+    }
+    if (weight->n_parts > 1 && format != weight->format) {
+        return error_set(loader->error,
+                         "%s: tensor %s is %s, but the one before it is %s; Q, K and V must share "
+                         "one format, as must gate and up",
+                         tensor->path, tensor->name, formats[format], formats[weight->format]);
+    }
+    weight->format = format;
+    loader->model->n_fp8_parameters += format == WEIGHT_PLAIN ? 0 : tensor->n_bytes;
     return true;
 }
 
@@ -135,17 +152,19 @@ static bool add_transposed(struct loader *loader, const struct tensor *tensor,
 
 static bool add_vector(struct loader *loader, const char *stem, const char *kind, int length,
                        struct weight *weight) {
-    return add_part(loader, require_in_scope(loader, stem, kind, length, VECTOR), weight);
+    return add_part(loader, require_in_scope(loader, stem, kind, length, VECTOR, false), weight);
 }
 
 static bool add_linear(struct loader *loader, const char *stem, int n_outputs, int n_inputs,
                        bool has_bias, struct linear *linear) {
     bool ok =
         loader->layout->is_transposed
-            ? add_transposed(loader, require_in_scope(loader, stem, "weight", n_inputs, n_outputs),
+            ? add_transposed(loader,
+                             require_in_scope(loader, stem, "weight", n_inputs, n_outputs, false),
                              &linear->matrix)
-            : add_part(loader, require_in_scope(loader, stem, "weight", n_outputs, n_inputs),
-                       &linear->matrix);
+            : add_scaled(loader,
+                         require_in_scope(loader, stem, "weight", n_outputs, n_inputs, true),
+                         &linear->matrix);
     return ok && (!has_bias || add_vector(loader, stem, "bias", n_outputs, &linear->bias));
 }
 
@@ -209,7 +228,9 @@ static bool add_blocks(struct loader *loader) {
             return false;
         }
     }
-    model->stored_type = model->blocks[0].mlp_down.matrix.parts[0].type;
+    const struct weight *plain =
+        model->n_fp8_parameters > 0 ? &model->token_embedding : &model->blocks[0].mlp_down.matrix;
+    model->stored_type = plain->parts[0].type;
     return true;
 }
 
@@ -220,7 +241,7 @@ static bool add_head(struct loader *loader) {
     bool is_tied = loader->config->is_tied;
     if (!is_tied || shards_find(model->files->shards, HEAD_NAME)) {
         const struct tensor *head =
-            require_tensor(loader, HEAD_NAME, model->vocabulary, model->hidden);
+            require_tensor(loader, HEAD_NAME, model->vocabulary, model->hidden, false);
         const struct weight_part *embedding = &model->token_embedding.parts[0];
         if (!head || !is_tied || head->type != embedding->type ||
             memcmp(head->data, embedding->data, head->n_bytes) != 0) {
@@ -233,8 +254,9 @@ static bool add_head(struct loader *loader) {
 }
 
 static bool add_table(struct loader *loader, const char *stem, int n_rows, struct weight *weight) {
-    return add_part(
-        loader, require_in_scope(loader, stem, "weight", n_rows, loader->config->hidden), weight);
+    return add_part(loader,
+                    require_in_scope(loader, stem, "weight", n_rows, loader->config->hidden, false),
+                    weight);
 }
 
 static bool add_weights(struct model *model, const struct model_config *config,

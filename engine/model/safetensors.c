@@ -24,7 +24,7 @@ static const char LFS_POINTER[] = "version https://git-lfs";
 static const struct {
     const char *name;
     enum dtype type;
-} TYPES[] = {{"F32", DTYPE_F32}, {"F16", DTYPE_F16}, {"BF16", DTYPE_BF16}};
+} TYPES[] = {{"F32", DTYPE_F32}, {"F16", DTYPE_F16}, {"BF16", DTYPE_BF16}, {"F8_E4M3", DTYPE_F8}};
 
 static bool map_file(struct safetensors *file, struct error *error) {
     int descriptor = open(file->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
@@ -206,6 +206,22 @@ void safetensors_close(struct safetensors *file) {
     free(file->tensors);
     free(file->path);
     free(file);
+}
+
+bool safetensors_check_plain(const struct tensor *tensor, struct error *error) {
+    return (tensor->has_supported_type && tensor->type != DTYPE_F8) ||
+           error_set(error,
+                     "%s: tensor %s has the type %s, which is not supported (BF16, F16 and F32 "
+                     "are, and F8_E4M3 for the blocks' matrices alone)",
+                     tensor->path, tensor->name, tensor->type_name);
+}
+
+void safetensors_write_shape(const struct tensor *tensor, struct buffer *out) {
+    buffer_append_text(out, "[");
+    for (int axis = 0; axis < tensor->n_axes; axis++) {
+        buffer_format(out, "%s%" PRIu64, axis > 0 ? ", " : "", tensor->shape[axis]);
+    }
+    buffer_append_text(out, "]");
 }
 
 void safetensors_evict(const struct tensor *tensor) {

@@ -36,6 +36,10 @@ struct safetensors {
 /* Messages start with the path. */
 struct safetensors *safetensors_open(const char *path, struct error *error);
 void safetensors_close(struct safetensors *file);
+/* Refuses all but BF16, F16 and F32. */
+bool safetensors_check_plain(const struct tensor *tensor, struct error *error);
+/* Appends it as "[2, 3]". */
+void safetensors_write_shape(const struct tensor *tensor, struct buffer *out);
 /* Takes a tensor's pages out of this process's resident memory. It stays readable. */
 void safetensors_evict(const struct tensor *tensor);
 
