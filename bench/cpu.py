@@ -80,6 +80,8 @@ class Memory:
 def find_model(model: str) -> Path:
     if model in ALL_SHAPES:
         return checkpoint(model)
+    if Path(model).is_dir():
+        return Path(model)
     from huggingface_hub import snapshot_download  # the other parts run without this package
 
     return Path(snapshot_download(model, allow_patterns=["*.json", "*.txt", "model*.safetensors"]))

@@ -36,9 +36,10 @@ class Row:
     def step_bytes(self) -> int:
         return self.shape.step_bytes(self.batch, self.context)
 
-    def limit(self, read_bytes_per_s: float) -> float | None:
+    def limit(self, read_bytes_per_s: float, **formats: bool) -> float | None:
         """The most tokens a second that the memory allows; it is not what limits a prompt."""
-        return None if self.is_prompt else self.batch * read_bytes_per_s / self.step_bytes
+        n_bytes = self.shape.step_bytes(self.batch, self.context, **formats)
+        return None if self.is_prompt else self.batch * read_bytes_per_s / n_bytes
 
 
 def parse_row(name: str) -> Row:

@@ -15,10 +15,12 @@ import torch
 from bench import (
     acceptance,
     cpu,
+    fp8,
     grammar,
     host,
     neighbours,
     prefix,
+    quality,
     serving,
     speculation,
     steady,
@@ -42,13 +44,15 @@ PARTS: dict[str, Callable[[Settings], Cases]] = {
     "growth": serving.measure_growth,
     "start": steady.measure_start,
     "wrk": serving.measure_wrk,
+    "fp8": fp8.measure_fp8,
+    "quality": quality.measure_quality,
     "schedule": host.measure_schedule,
     "grammar": grammar.measure_grammar,
     "http": host.measure_http,
     "cpu": cpu.measure_cpu,
     "acceptance": acceptance.measure_acceptance,
 }
-HOST_PARTS = ["schedule", "grammar", "http", "cpu", "acceptance"]
+HOST_PARTS = ["quality", "schedule", "grammar", "http", "cpu", "acceptance"]
 
 
 def measure_bandwidth() -> float:
@@ -97,6 +101,21 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="MODEL[+DRAFT]",
         help="Hub ids for the acceptance part (default: %(default)s)",
     )
+    add(
+        "--fp8-cases",
+        nargs="+",
+        default=fp8.CASES,
+        metavar="CASE",
+        help="for the fp8 part: rows, or SHAPE:REQUESTSxIN/OUT for requests that are all queued at "
+        f"once, under {' '.join(fp8.QUEUE_FLAGS)} (default: %(default)s)",
+    )
+    add(
+        "--quality-models",
+        nargs="+",
+        default=quality.MODELS,
+        metavar="MODEL",
+        help="Hub ids or folders for the quality part (default: %(default)s)",
+    )
     return parser
 
 
@@ -108,6 +127,8 @@ def parse_options() -> argparse.Namespace:
         options.parts = ["rows"] if options.rows else gpu_parts if DEVICE == "cuda" else HOST_PARTS
     try:
         options.rows = select_rows(options.rows or list(H100_BASELINES))
+        for name in options.fp8_cases:
+            fp8.parse_case(name)
     except ValueError as error:
         parser.error(str(error))
     for program in BUILD / "gannet", BUILD / "bench/load":
@@ -139,6 +160,8 @@ def main() -> int:
         llama_cpp=options.llama_cpp,
         cpu_models=options.cpu_models,
         trained_models=options.trained_models,
+        fp8_cases=options.fp8_cases,
+        quality_models=options.quality_models,
         read_bytes_per_s=measure_bandwidth(),
     )
     torch.cuda.empty_cache()

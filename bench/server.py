@@ -24,6 +24,7 @@ LEAST_WINDOW_STEPS = 128
 WINDOW_TRIES = 10
 PROMPT_REQUESTS = 8
 WARM_UP_TOKENS = 48
+COUNTERS = ["steps", "guesses", "guesses_kept", "preemptions"]
 
 
 class BenchError(Exception):
@@ -38,10 +39,14 @@ def run_program(*command: object) -> str:
     return done.stdout
 
 
-def find_number(pattern: str, log: str) -> int:
+def find_text(pattern: str, log: str) -> str:
     if not (match := re.search(pattern, log)):
         raise BenchError(f"nothing in the server's log matches {pattern!r}")
-    return int(match[1])
+    return match[1]
+
+
+def find_number(pattern: str, log: str) -> int:
+    return int(find_text(pattern, log))
 
 
 def decode_lengths(
@@ -73,6 +78,8 @@ class Server:
         self.max_batch = find_number(r", batch (\d+)", log)
         self.step_tokens = find_number(r"(\d+) tokens a step", log)
         self.mixed_tokens = find_number(r"(\d+) for prompts", log)
+        self.kv_type = find_text(r"KV cache: .*?(b?float\d+)", log)
+        self.has_fp8_cache = self.kv_type == "float8"
         self.first_token_s = math.nan
         self.seeds = itertools.count(1)  # so that no two runs share a prompt
 
@@ -94,14 +101,14 @@ class Server:
 
     @contextmanager
     def counting(self) -> Iterator[Result]:
-        """Once the block ends, the result holds its seconds, steps and guesses."""
+        """Once the block ends, the result holds its seconds and what COUNTERS gained."""
         before = self.health()
         result: Result = {}
         start = time.perf_counter()
         yield result
         result["seconds"] = time.perf_counter() - start
         after = self.health()
-        result |= {key: after[key] - before[key] for key in ("steps", "guesses", "guesses_kept")}
+        result |= {key: after[key] - before[key] for key in COUNTERS}
 
     def host_bytes(self) -> int:
         """Resident memory, pinned buffers included, without the pages of mapped files."""

@@ -26,6 +26,8 @@ class Settings:
     llama_cpp: Path | None
     cpu_models: list[str]
     trained_models: list[str]
+    fp8_cases: list[str]
+    quality_models: list[str]
     read_bytes_per_s: float
 
     def size(self, full: int, least: int = 1) -> int:

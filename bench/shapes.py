@@ -17,6 +17,8 @@ import torch
 BUILD = Path(__file__).resolve().parent.parent / os.environ.get("BUILD_DIR", "build")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ITEM_BYTES = 2
+ROW_SCALE_BYTES = 4  # beside each row of an FP8 matrix
+HEAD_SCALE_BYTES = 2  # beside each head of a token in an FP8 cache
 WEIGHT_STD = 0.02
 SHARD_BYTES = 1 << 30
 PIECE_ITEMS = 1 << 23
@@ -79,11 +81,19 @@ class Shape:
             tensors["lm_head.weight"] = (self.vocabulary, self.hidden)
         return tensors
 
-    def step_bytes(self, batch: int, context: int) -> int:
+    def step_bytes(
+        self, batch: int, context: int, fp8_weights: bool = False, fp8_cache: bool = False
+    ) -> int:
         """What one decode step must read: block weights, the output head and the cache."""
-        block = sum(map(math.prod, self.block_tensors().values()))
-        cache = batch * context * 2 * self.kv_heads * self.head_size
-        return ITEM_BYTES * (self.layers * (block + cache) + self.vocabulary * self.hidden)
+        block = sum(
+            size[0] * (size[1] + ROW_SCALE_BYTES)
+            if fp8_weights and len(size) == 2
+            else ITEM_BYTES * math.prod(size)
+            for size in self.block_tensors().values()
+        )
+        head = self.head_size + HEAD_SCALE_BYTES if fp8_cache else ITEM_BYTES * self.head_size
+        cache = batch * context * 2 * self.kv_heads * head
+        return self.layers * (block + cache) + ITEM_BYTES * self.vocabulary * self.hidden
 
 
 def qwen2(context: int, eos: int = 151643) -> dict[str, Any]:

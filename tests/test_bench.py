@@ -1,6 +1,7 @@
 """The benchmark's own arithmetic and honesty, on a tiny shape and on canned replies."""
 
 import json
+import math
 import os
 import shutil
 import socket
@@ -11,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import tokenizers
 
-from bench import rows, shapes, tables
+from bench import quality, rows, shapes, tables
 from bench.server import decode_lengths
 from bench.serving import run_wrk
 from harness import BUILD, ROOT, TIMEOUT_S, Server
@@ -114,6 +115,20 @@ def test_limits_at_an_h100s_bandwidth(name, limit):
     assert row.limit(3245e9) == pytest.approx(limit, rel=0.005)
 
 
+def test_fp8_halves_the_blocks_and_the_cache_but_not_the_head():
+    shape = shapes.SHAPES["llama-3.1-8b"]
+    weights = shape.step_bytes(0, 0, fp8_weights=True)
+    assert weights == pytest.approx(6.979e9 + 2 * 128256 * 4096, rel=0.001)
+    assert shape.step_bytes(1, 1, fp8_weights=True, fp8_cache=True) - weights == 32 * 2 * 8 * 130
+
+
+def test_divergence_merges_the_tokens_that_either_side_leaves_out():
+    p, q = {"1": 0.5, "2": 0.25, "3": 0.2}, {"1": 0.25, "2": 0.125, "4": 0.6}
+    p, q = ({key: math.log(value) for key, value in each.items()} for each in (p, q))
+    assert quality.divergence(p, q) == pytest.approx(0.75 * math.log(2) + 0.25 * math.log(0.4))
+    assert quality.divergence(p, p) == 0
+
+
 @pytest.mark.parametrize("mixed_tokens", [1024, 4096])
 @pytest.mark.parametrize("batch", [1, 8, 32, 128, 256])
 def test_lengths_centre_the_window_on_the_context(batch, mixed_tokens):
@@ -176,13 +191,19 @@ def test_run_reports_every_row_and_a_failing_one(tmp_path):
 def test_a_failing_part_loses_no_other_and_saved_runs_are_drawn(tmp_path):
     trial = ["bench.run", "--trial", "--shape", "tiny", "--parts"]
     parts = ["growth", "sampling", "neighbours", "prefix", "speculation"]
-    parts += ["serving", "curve", "start", "wrk"]
+    parts += ["serving", "curve", "start", "wrk", "fp8", "quality"]
+    picks = ["--quality-models", "tiny", "--fp8-cases", "tiny:1x512", "tiny:320x128/64"]
     # The context is too short for the growth part's last case, and for no other request.
-    done = run_module(*trial, *parts, "--server-args=--max-context 1800", "--json", tmp_path / "a")
+    picks += ["--server-args=--max-context 1800"]
+    done = run_module(*trial, *parts, *picks, "--json", tmp_path / "a")
     assert done.returncode == 1, done.stderr
     report = json.loads((tmp_path / "a").read_text())
     assert [part for part in parts if tables.list_errors(report[part])] == ["growth"]
     assert report["serving"]["8 clients, 64 in, 16 out"]["output_tokens"] == 8 * 8 * 16
+    queue = report["fp8"]["tiny:20x8/4"]
+    assert (queue["gannet"]["load"]["output_tokens"], queue["kv_type"]) == (20 * 4, "float8")
+    plain, weights, both = (case["mean_kl"] for case in report["quality"].values())
+    assert plain == 0 < min(weights, both) and weights != both
 
     parts = ["schedule", "grammar", "http", "cpu"]
     done = run_module(*trial, *parts, "--cpu-models", "tiny", "--json", tmp_path / "b")
