@@ -35,8 +35,8 @@ PASSAGES = [
 ]
 
 
-def collect(folder, dtype, prompts):
-    with serve(folder, "--kv-tokens", 4096, "--max-batch", 8, dtype=dtype) as server:
+def collect(folder, dtype, prompts, *flags):
+    with serve(folder, "--kv-tokens", 4096, "--max-batch", 8, *flags, dtype=dtype) as server:
         return at_once(
             lambda prompt: reference.trace(
                 server, prompt, N_TOKENS, do_sample=True, seed=len(prompt)
@@ -45,10 +45,9 @@ def collect(folder, dtype, prompts):
         )
 
 
-def collect_both(folder, prompts):
-    return dict(
-        zip(DTYPES, at_once(lambda dtype: collect(folder, dtype, prompts), DTYPES), strict=True)
-    )
+def collect_both(folder, prompts, *flags):
+    answers = at_once(lambda dtype: collect(folder, dtype, prompts, *flags), DTYPES)
+    return dict(zip(DTYPES, answers, strict=True))
 
 
 def join(pairs):
@@ -64,13 +63,13 @@ def rms(difference):
     return difference.double().square().mean().sqrt().item()
 
 
-def check_errors(folder, answers_by_dtype, report):
+def check_errors(folder, answers_by_dtype, report, load_peer=reference.load):
     exact_model = reference.load(folder, torch.float32, DEVICE)
     errors = {}
     for dtype, answers in answers_by_dtype.items():
         ours = join((torch.tensor(each.prompt_logprobs), each.decoded()) for each in answers)
         exact = predict(exact_model, answers)
-        theirs = predict(reference.load(folder, getattr(torch, dtype), DEVICE), answers)
+        theirs = predict(load_peer(folder, getattr(torch, dtype), DEVICE), answers)
         for i, phase in enumerate(["prompt", "decode"]):
             errors[f"{dtype} {phase}"] = rms(ours[i] - exact[i]), rms(theirs[i] - exact[i])
     figures = [f"{key} {own:.1e} ({own / peer:.2f}x)" for key, (own, peer) in errors.items()]

@@ -110,10 +110,7 @@ def score(server, answers):
     )
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-def test_alone_in_batches_and_as_a_prompt(shape, shape_folder, report):
-    skip_if_too_large(shape)
-    folder = shape_folder(shape)
+def check_alone_in_batches_and_as_a_prompt(serve, folder, report):
     vocabulary = vocabulary_of(folder)
     prompts = [reference.random_prompt(length, vocabulary) for length in PROMPT_LENGTHS]
     flags = ["--kv-tokens", 196608, "--max-batch", max(BATCH_SIZES), "--max-step-tokens", 2048]
@@ -146,6 +143,12 @@ def test_alone_in_batches_and_as_a_prompt(shape, shape_folder, report):
     report(f"{len(differences) - len(failures)} of {len(differences)} runs have the same bits")
     if failures:
         pytest.fail("\n".join(failures), pytrace=False)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_alone_in_batches_and_as_a_prompt(shape, shape_folder, report):
+    skip_if_too_large(shape)
+    check_alone_in_batches_and_as_a_prompt(serve, shape_folder(shape), report)
 
 
 @pytest.mark.parametrize("shape", [SMALL_SHAPE] + ["qwen2.5-7b"] * (DEVICE == "cuda"))
