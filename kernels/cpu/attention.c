@@ -205,12 +205,26 @@ static struct extent page_extent(const struct unit *unit, int base, bool is_valu
                            n_keys * unit->size * (int)dtype_bytes(job->cpu->device.kv_type)};
 }
 
+/* FP8 keys pass through the values' scratch memory. */
+static void read_keys(const struct unit *unit, const char *page, int end, struct extent upcoming) {
+    enum dtype type = unit->job->cpu->device.kv_type;
+    if (type == DTYPE_F8) {
+        struct matrix wide = {unit->values.data, unit->size};
+        unit->routines->widen_cached(wide, page, 0, end, unit->size);
+        page = (const char *)wide.data;
+        type = DTYPE_F32;
+    }
+    unit->routines->widen_transposed(unit->keys, page, type, end, unit->size, upcoming);
+}
+
 /* The values from `first` to `end` of a page, in FP32 and padded for `accumulate`. */
 static struct matrix read_values(const struct unit *unit, const char *page, int first, int end) {
     enum dtype type = unit->job->cpu->device.kv_type;
     size_t row_bytes = unit->size * dtype_bytes(type);
     const char *rows = page + first * row_bytes;
-    if (unit->size % ACCUMULATE_COLUMNS != 0) {
+    if (type == DTYPE_F8) {
+        unit->routines->widen_cached(unit->values, page, first, end, unit->size);
+    } else if (unit->size % ACCUMULATE_COLUMNS != 0) {
         for (int i = 0; i < end - first; i++) {
             unit->routines->widen(matrix_row(unit->values, i), rows + i * row_bytes, type,
                                   unit->size);
@@ -233,8 +247,7 @@ static void attend_page(const struct unit *unit, int base, struct matrix states)
     int first = max_int(0, unit->first_key - base);
     int end = min_int(PAGE_TOKENS, unit->end_key - base);
 
-    routines->widen_transposed(unit->keys, page_extent(unit, base, false).data,
-                               unit->job->cpu->device.kv_type, end, unit->size, values);
+    read_keys(unit, page_extent(unit, base, false).data, end, values);
     memset(unit->scores.data, 0, unit->n_queries * sizeof(float[PAGE_TOKENS]));
     routines->accumulate(unit->scores, unit->queries, unit->keys, unit->n_queries, unit->size, end,
                          (struct extent){next_keys.data, half});

@@ -24,7 +24,7 @@ struct cpu {
     struct recording *recordings;
 
     /* The step's plan. */
-    bool has_rope;
+    struct rope rope;
     float *rotations; /* [max_rows, cosines then sines, size / 2] */
     struct query_block *blocks;
     int n_blocks;
@@ -53,12 +53,12 @@ static inline void *cpu_thread_scratch(const struct cpu *cpu, int thread) {
     return cpu->per_thread + thread * cpu->per_thread_bytes;
 }
 
-/* One head's keys, or values, in one page: [PAGE_TOKENS, size]. */
+/* One head's keys, or values, in one page: a run. */
 static inline char *cpu_page_head(const struct cpu *cpu, const struct kv_layer *kv, int page,
                                   bool is_value, int head) {
     const struct heads *heads = &cpu->workload.heads;
     size_t index = ((size_t)page * 2 + is_value) * heads->n_kv + head;
-    return (char *)kv->data + index * PAGE_TOKENS * heads->size * dtype_bytes(cpu->device.kv_type);
+    return (char *)kv->data + index * kv_run_bytes(cpu->device.kv_type, heads->size);
 }
 
 /* layers.c */
@@ -74,6 +74,11 @@ void cpu_mlp_up(struct device *device, int n_rows, const struct mlp_up_weights *
                 const void *x, void *out);
 void cpu_logits(struct device *device, int n_rows, const int32_t *rows, const struct norm *norm,
                 const struct weight *head, const void *x, float *logits);
+
+/* quantize.c */
+bool cpu_quantize_weight(struct cpu *cpu, struct weight *weight, struct error *error);
+/* Stores a head in a run of the FP8 cache, and overwrites it. */
+void cpu_quantize_head(char *run, int token, float *head, int size);
 
 /* attention.c */
 struct query_block {

@@ -44,6 +44,11 @@ static void *allocate(struct device *device, size_t n_bytes, struct error *error
 
 static bool reserve(struct device *device, const struct workload *workload, struct error *error) {
     struct cpu *cpu = cpu_of(device);
+    if (device->kv_type == DTYPE_F8 && workload->heads.size % (2 * LANES) != 0) {
+        error_set(error, "an FP8 KV cache needs a head size that is a multiple of %d, not %d",
+                  2 * LANES, workload->heads.size);
+        return false;
+    }
     cpu->workload = *workload;
     struct scratch_size needs[] = {cpu_layers_scratch(cpu), cpu_attention_scratch(cpu),
                                    cpu_sample_scratch(cpu)};
@@ -63,13 +68,15 @@ static bool reserve(struct device *device, const struct workload *workload, stru
     return cpu->rotations && cpu->blocks && cpu->shared && cpu->per_thread;
 }
 
-/* The ops read weights where they lie. */
+/* The ops read weights where they lie, but for those that become FP8. */
 static bool load(struct device *device, struct weight *const *weights, int n_weights,
                  struct error *error) {
-    (void)device;
-    (void)weights;
-    (void)n_weights;
-    (void)error;
+    for (int i = 0; i < n_weights; i++) {
+        if (weights[i]->format == WEIGHT_TO_FP8 &&
+            !cpu_quantize_weight(cpu_of(device), weights[i], error)) {
+            return false;
+        }
+    }
     return true;
 }
 

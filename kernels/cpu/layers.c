@@ -14,13 +14,13 @@ struct qkv_job {
     struct matrix packed;
     float *query_scale;
     float *key_scale;
+    const float *steady_bias; /* optional: [n_kv, size], which the stored keys go without */
     float *query;
 };
 
 struct rope_job {
     const struct cpu *cpu;
     const struct row *rows;
-    const struct rope *rope;
 };
 
 static size_t packed_width(const struct heads *heads) {
@@ -30,27 +30,29 @@ static size_t packed_width(const struct heads *heads) {
 struct scratch_size cpu_layers_scratch(const struct cpu *cpu) {
     const struct heads *heads = &cpu->workload.heads;
     struct scratch_size size = product_scratch(&cpu->workload);
-    size.shared_bytes += (PRODUCT_ROWS * packed_width(heads) + 2L * heads->size) * sizeof(float);
+    size_t n_floats = PRODUCT_ROWS * packed_width(heads) + (2L + heads->n_kv) * heads->size;
+    size.shared_bytes += n_floats * sizeof(float);
     return size;
 }
 
 static void plan_rotations(const void *context, int row, int thread) {
     (void)thread;
     const struct rope_job *job = context;
+    const struct rope *rope = &job->cpu->rope;
     int size = job->cpu->workload.heads.size;
     float *cosines = job->cpu->rotations + (size_t)row * size;
     float *sines = cosines + size / 2;
     for (int i = 0; i < size / 2; i++) {
-        float angle = (float)job->rows[row].position * job->rope->frequencies[i];
-        cosines[i] = cosf(angle) * job->rope->gain;
-        sines[i] = sinf(angle) * job->rope->gain;
+        float angle = (float)job->rows[row].position * rope->frequencies[i];
+        cosines[i] = cosf(angle) * rope->gain;
+        sines[i] = sinf(angle) * rope->gain;
     }
 }
 
 void cpu_plan_rope(struct cpu *cpu, const struct batch *batch, const struct rope *rope) {
-    cpu->has_rope = rope->frequencies != NULL;
-    if (cpu->has_rope) {
-        struct rope_job job = {cpu, batch->rows, rope};
+    cpu->rope = *rope;
+    if (rope->frequencies) {
+        struct rope_job job = {cpu, batch->rows};
         pool_run(cpu->pool, batch->n_rows, plan_rotations, &job);
     }
 }
@@ -88,6 +90,27 @@ static void rotate(float *head, const float *cosines, int half) {
     }
 }
 
+/* Overwrites the keys and the values that follow them. */
+static void append_to_cache(const struct qkv_job *job, const struct row *row, float *keys) {
+    const struct cpu *cpu = job->cpu;
+    const struct heads *heads = &cpu->workload.heads;
+    enum dtype type = cpu->device.kv_type;
+    size_t size = heads->size;
+    int token = row->position % PAGE_TOKENS;
+    if (job->steady_bias) {
+        cpu->routines->blend(keys, 1, job->steady_bias, -1, heads->n_kv * heads->size);
+    }
+    for (int i = 0; i < 2 * heads->n_kv; i++) {
+        char *run = cpu_page_head(cpu, job->kv, row->page, i >= heads->n_kv, i % heads->n_kv);
+        float *head = keys + i * size;
+        if (type == DTYPE_F8) {
+            cpu_quantize_head(run, token, head, heads->size);
+        } else {
+            dtype_convert(run + token * size * dtype_bytes(type), type, head, DTYPE_F32, size);
+        }
+    }
+}
+
 static void finish_qkv_row(const void *context, int task, int thread) {
     (void)thread;
     const struct qkv_job *job = context;
@@ -109,19 +132,31 @@ static void finish_qkv_row(const void *context, int task, int thread) {
             cpu->routines->normalize(head, head, is_query ? job->query_scale : job->key_scale, NULL,
                                      norm->epsilon, heads->size);
         }
-        if (cpu->has_rope) {
+        if (cpu->rope.frequencies) {
             rotate(head, cpu->rotations + index * size, heads->size / 2);
         }
     }
 
     size_t query_width = heads->n_query * size;
     memcpy(job->query + index * query_width, packed, query_width * sizeof *packed);
-    enum dtype type = cpu->device.kv_type;
-    size_t offset = row->position % PAGE_TOKENS * size * dtype_bytes(type);
-    for (int i = 0; i < 2 * heads->n_kv; i++) {
-        char *page = cpu_page_head(cpu, job->kv, row->page, i >= heads->n_kv, i % heads->n_kv);
-        dtype_convert(page + offset, type, packed + query_width + i * size, DTYPE_F32, size);
+    append_to_cache(job, row, packed + query_width);
+}
+
+/* NULL if the keys are stored whole. */
+static const float *read_steady_bias(const struct cpu *cpu, const struct qkv_weights *weights,
+                                     float *to) {
+    const struct heads *heads = &cpu->workload.heads;
+    if (cpu->device.kv_type != DTYPE_F8 || weights->linear.bias.n_parts == 0 ||
+        weights->key_norm.scale.n_parts > 0) {
+        return NULL;
     }
+    int width = heads->n_kv * heads->size;
+    weight_read(cpu, &weights->linear.bias, heads->n_query * heads->size, width, to);
+    for (int i = 0; cpu->rope.frequencies && i < width; i++) {
+        float frequency = cpu->rope.frequencies[i % (heads->size / 2)];
+        to[i] = frequency * KV_STEADY_POSITIONS < 1 ? to[i] : 0;
+    }
+    return to;
 }
 
 void cpu_qkv(struct device *device, const struct batch *batch, const struct qkv_weights *weights,
@@ -136,7 +171,8 @@ void cpu_qkv(struct device *device, const struct batch *batch, const struct qkv_
         .kv = kv,
         .query_scale = scratch,
         .key_scale = scratch + heads->size,
-        .packed = {scratch + 2L * heads->size, packed_width(heads)},
+        .steady_bias = read_steady_bias(cpu, weights, scratch + 2L * heads->size),
+        .packed = {scratch + (2L + heads->n_kv) * heads->size, packed_width(heads)},
         .query = query,
     };
     if (weights->query_norm.scale.n_parts > 0) {

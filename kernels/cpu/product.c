@@ -10,6 +10,8 @@ enum {
     ROWS_PER_INPUT_TASK = 8,
     /* Small enough that this panel and the next stay in the L2 cache. */
     CACHED_PANEL_OUTPUTS = 32,
+    /* A thread's scratch memory holds the sums of gate and up, and then a panel's scales. */
+    SUMS_ROWS = 2 * PRODUCT_ROWS,
 };
 
 /* Up to PRODUCT_ROWS rows of a product. */
@@ -35,23 +37,56 @@ struct scratch_size product_scratch(const struct workload *workload) {
                          workload->heads.n_query * workload->heads.size);
     return (struct scratch_size){
         .shared_bytes = (2 + PRODUCT_ROWS) * input_stride(widest) * sizeof(float),
-        .per_thread_bytes = sizeof(float[2][PRODUCT_ROWS][SUMS_STRIDE]),
+        .per_thread_bytes = (SUMS_ROWS + divide_up(widest, FP8_BLOCK)) * sizeof(float[SUMS_STRIDE]),
     };
+}
+
+/* Makes `row` count from the part's start. */
+static const struct weight_part *find_part(const struct weight *weight, int *row) {
+    const struct weight_part *part = weight->parts;
+    for (; *row >= part->n_rows; part++) {
+        *row -= part->n_rows;
+    }
+    return part;
 }
 
 /* The rows from `row` on that lie in one part, `n_rows` at most. */
 static struct panel weight_panel(const struct weight *weight, int row, int n_rows) {
-    const struct weight_part *part = weight->parts;
-    for (; row >= part->n_rows; part++) {
-        row -= part->n_rows;
-    }
+    const struct weight_part *part = find_part(weight, &row);
     return (struct panel){
         .data =
             (const char *)part->data + (size_t)row * weight->n_columns * dtype_bytes(part->type),
         .type = part->type,
         .n_outputs = min_int(n_rows, part->n_rows - row),
         .n_columns = weight->n_columns,
+        .has_block_scales = weight->format == WEIGHT_FP8_BLOCKS,
     };
+}
+
+/* Lays out the scales of the panel that starts at `row`, as `multiply` reads them. */
+static void read_scales(const struct cpu *cpu, const struct weight *weight, int row,
+                        const struct panel *panel, struct matrix to) {
+    const struct weight_scales *scales = &find_part(weight, &row)->scales;
+    const char *data = scales->data;
+    size_t scale_bytes = dtype_bytes(scales->type);
+    int n_blocks = panel->has_block_scales ? divide_up(panel->n_columns, FP8_BLOCK) : 1;
+    if (scales->rows_each == 1 && n_blocks == 1) {
+        cpu->routines->widen(to.data, data + row * scale_bytes, scales->type, panel->n_outputs);
+        return;
+    }
+    for (int first = 0; first < panel->n_outputs;) {
+        int group = (row + first) / scales->rows_each;
+        int end = min_int((group + 1) * scales->rows_each - row, panel->n_outputs);
+        for (int block = 0; block < n_blocks; block++) {
+            float scale;
+            cpu->routines->widen(&scale, data + ((size_t)group * n_blocks + block) * scale_bytes,
+                                 scales->type, 1);
+            for (int i = first; i < end; i++) {
+                matrix_row(to, block)[i] = scale;
+            }
+        }
+        first = end;
+    }
 }
 
 void weight_read(const struct cpu *cpu, const struct weight *weight, int first_row, int n_rows,
@@ -86,11 +121,16 @@ static void prepare_inputs(const void *context, int task, int thread) {
     }
 }
 
-static void sum_outputs(const struct pass *pass, int first, int count, float *sums) {
+static void sum_outputs(const struct pass *pass, int first, int count, float *sums,
+                        struct matrix scales) {
     const struct routines *routines = pass->cpu->routines;
     const struct product *product = pass->product;
     for (int done = 0; done < count;) {
         struct panel panel = weight_panel(product->matrix, first + done, count - done);
+        if (panel.type == DTYPE_F8) {
+            read_scales(pass->cpu, product->matrix, first + done, &panel, scales);
+            panel.scales = scales.data;
+        }
         routines->multiply(sums + done, pass->in, pass->n_rows, &panel);
         done += panel.n_outputs;
     }
@@ -110,10 +150,11 @@ static void run_panel(const void *context, int task, int thread) {
     int first = task * pass->panel_outputs;
     int count = min_int(pass->panel_outputs, pass->n_outputs - first);
     struct matrix sums = {cpu_thread_scratch(pass->cpu, thread), SUMS_STRIDE};
+    struct matrix scales = {matrix_row(sums, SUMS_ROWS), SUMS_STRIDE};
 
-    sum_outputs(pass, first, count, sums.data);
+    sum_outputs(pass, first, count, sums.data, scales);
     if (product->ending == ENDING_SILU_GATE) {
-        sum_outputs(pass, pass->n_outputs + first, count, matrix_row(sums, pass->n_rows));
+        sum_outputs(pass, pass->n_outputs + first, count, matrix_row(sums, pass->n_rows), scales);
     }
     for (int row = 0; row < pass->n_rows; row++) {
         float *out = matrix_row(product->out, pass->first_row + row) + first;

@@ -26,7 +26,7 @@ struct product {
 struct scratch_size product_scratch(const struct workload *workload);
 void product_run(const struct cpu *cpu, const struct product *product);
 
-/* Rows of a weight, in FP32. */
+/* Rows of a plain weight, in FP32. */
 void weight_read(const struct cpu *cpu, const struct weight *weight, int first_row, int n_rows,
                  float *to);
 

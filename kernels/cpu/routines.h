@@ -17,6 +17,8 @@ enum {
     /* `multiply` may overwrite this many sums past the last output of a row. */
     PANEL_SLACK = 8,
     SUMS_STRIDE = PANEL_OUTPUTS + PANEL_SLACK,
+    /* Lanes take FP8 as the top of an FP16, whose exponent bias makes it this much too small. */
+    FP8_SHORTFALL = 256,
 };
 
 /* Consecutive rows of a weight, as they lie on disk. */
@@ -25,6 +27,9 @@ struct panel {
     enum dtype type;
     int n_outputs;
     int n_columns;
+    /* Only in FP8: [1, or one for each FP8_BLOCK columns, SUMS_STRIDE], by output. */
+    const float *scales;
+    bool has_block_scales;
 };
 
 struct matrix {
@@ -40,9 +45,12 @@ struct extent {
 struct routines {
     const char *name;
 
+    /* Neither this nor `widen_transposed` takes FP8. */
     void (*widen)(float *to, const void *from, enum dtype type, int count);
+    /* The tokens from `first` to `end` of a run of the FP8 cache, times their scales. */
+    void (*widen_cached)(struct matrix to, const char *run, int first, int end, int size);
     /* to[column, row] = from[row, column], with zeros up to a multiple of LANES either way.
-     * Meanwhile it prefetches `upcoming`, which has the size of `from`. */
+     * Meanwhile it prefetches `upcoming`, which is no larger than `from`. */
     void (*widen_transposed)(struct matrix to, const void *from, enum dtype type, int n_rows,
                              int n_columns, struct extent upcoming);
 

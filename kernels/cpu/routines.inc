@@ -5,7 +5,7 @@
 #include <string.h>
 
 INLINE size_t element_bytes(enum dtype type) {
-    return type == DTYPE_F32 ? sizeof(float) : sizeof(uint16_t);
+    return type == DTYPE_F32 ? sizeof(float) : type == DTYPE_F8 ? 1 : sizeof(uint16_t);
 }
 
 /* Reads no more than `count` elements; the other lanes are zero. */
@@ -38,6 +38,7 @@ INLINE void store_some(float *to, lanes values, int count) {
 static const struct routines ROUTINES = {
     .name = ROUTINES_NAME,
     .widen = widen,
+    .widen_cached = widen_cached,
     .widen_transposed = widen_transposed,
     .multiply = multiply,
     .accumulate = accumulate,

@@ -16,7 +16,24 @@ INLINE lanes lanes_all(float value) {
     return _mm256_set1_ps(value);
 }
 
+/* Each half holds an FP8 value's sign twice, and then its other bits. The second sign becomes the
+ * exponent's top bit, which only NaN sets: no other value carries into it. */
+INLINE lanes from_shifted_fp8(__m128i halves) {
+    __m128i carried = _mm_add_epi16(halves, _mm_set1_epi16(0x80));
+    return _mm256_cvtph_ps(_mm_xor_si128(halves, _mm_and_si128(carried, _mm_set1_epi16(0x4000))));
+}
+
+/* The even or the odd ones of 16 bytes of FP8. */
+INLINE lanes lanes_load_alternate(const void *from, bool is_odd) {
+    __m128i pairs = _mm_loadu_si128(from);
+    __m128i tops = is_odd ? _mm_and_si128(pairs, _mm_set1_epi16(-0x100)) : _mm_slli_epi16(pairs, 8);
+    return from_shifted_fp8(_mm_srai_epi16(tops, 1));
+}
+
 INLINE lanes lanes_load(const void *from, enum dtype type) {
+    if (type == DTYPE_F8) {
+        return from_shifted_fp8(_mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64(from)), 7));
+    }
     if (type == DTYPE_F32) {
         return _mm256_loadu_ps(from);
     }

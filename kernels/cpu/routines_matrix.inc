@@ -4,7 +4,8 @@
 enum {
     /* `multiply` cuts the columns into equal blocks of at most this many, so that a tile's inputs
      * stay in the L1 cache. Within a block each lane sums its columns in order; then the lanes are
-     * added, and then the blocks. No tile's shape changes that order. */
+     * added, and then the blocks, in FP8 each times its scale. No tile's shape changes that order.
+     */
     BLOCK_COLUMNS = 1024,
     TILE_ROWS = 6,
     TILE_OUTPUTS = 2,
@@ -67,8 +68,9 @@ INLINE void clear_sums(lanes *sums) {
     }
 }
 
-/* The tile's outputs lie `spacing` apart. */
-INLINE void add_sums(float *out, int spacing, const lanes *sums, int n_rows, int n_outputs) {
+/* The tile's outputs lie `spacing` apart, as do their scales. */
+INLINE void add_sums(float *out, const float *scales, int spacing, const lanes *sums,
+                     enum dtype type, int n_rows, int n_outputs) {
     float totals[TILE_SUMS];
 #pragma GCC unroll 3
     for (int i = 0; i < n_rows * n_outputs; i += 4) {
@@ -76,18 +78,27 @@ INLINE void add_sums(float *out, int spacing, const lanes *sums, int n_rows, int
     }
 #pragma GCC unroll 12
     for (int i = 0; i < n_rows * n_outputs; i++) {
-        out[i / n_outputs * SUMS_STRIDE + i % n_outputs * spacing] += totals[i];
+        int output = i % n_outputs * spacing;
+        out[i / n_outputs * SUMS_STRIDE + output] +=
+            type == DTYPE_F8 ? totals[i] * (scales[output] * FP8_SHORTFALL) : totals[i];
     }
 }
 
 INLINE int block_width(const struct panel *panel) {
     int n_blocks = divide_up(panel->n_columns, BLOCK_COLUMNS);
-    return round_up(divide_up(panel->n_columns, n_blocks), LANES);
+    return panel->has_block_scales ? FP8_BLOCK
+                                   : round_up(divide_up(panel->n_columns, n_blocks), LANES);
+}
+
+INLINE const float *scales_at(const struct panel *panel, int output, int column, enum dtype type) {
+    size_t block = panel->has_block_scales ? column / FP8_BLOCK : 0;
+    return type == DTYPE_F8 ? panel->scales + block * SUMS_STRIDE + output : NULL;
 }
 
 /* Adds one block of columns to the sums of `n_rows` rows and TILE_OUTPUTS outputs. */
-INLINE void multiply_tile(float *out, struct matrix in, const char *const *weights, int n_columns,
-                          struct lookahead *ahead, enum dtype type, int n_rows) {
+INLINE void multiply_tile(float *out, struct matrix in, const char *const *weights,
+                          const float *scales, int n_columns, struct lookahead *ahead,
+                          enum dtype type, int n_rows) {
     lanes sums[TILE_SUMS];
     clear_sums(sums);
     int column = 0;
@@ -99,7 +110,7 @@ INLINE void multiply_tile(float *out, struct matrix in, const char *const *weigh
         multiply_step(sums, in, weights, column, n_columns - column, type, n_rows, TILE_OUTPUTS);
     }
 
-    add_sums(out, 1, sums, n_rows, TILE_OUTPUTS);
+    add_sums(out, scales, 1, sums, type, n_rows, TILE_OUTPUTS);
 }
 
 /* One tile's rows against the whole panel. */
@@ -116,7 +127,8 @@ INLINE void multiply_strip(float *sums, struct matrix in, const struct panel *pa
                 size_t row = min_int(output + j, panel->n_outputs - 1);
                 weights[j] = panel->data + (row * panel->n_columns + column) * element_bytes(type);
             }
-            multiply_tile(sums + output, block, weights, n_columns, ahead, type, n_rows);
+            multiply_tile(sums + output, block, weights, scales_at(panel, output, column, type),
+                          n_columns, ahead, type, n_rows);
         }
     }
 }
@@ -166,7 +178,8 @@ INLINE void multiply_streams(float *out, struct matrix in, const struct panel *p
                         min_int(block_columns, panel->n_columns - column),
                         (run - output) * row_bytes - offset, (panel->n_outputs - run) * row_bytes,
                         type, n_rows);
-            add_sums(out + output, run, sums, n_rows, STREAMS);
+            add_sums(out + output, scales_at(panel, output, column, type), run, sums, type, n_rows,
+                     STREAMS);
         }
     }
 }
@@ -223,6 +236,8 @@ ROUTINE void multiply(float *sums, struct matrix in, int n_rows, const struct pa
         multiply_typed(sums, in, n_rows, panel, DTYPE_BF16);
     } else if (panel->type == DTYPE_F16) {
         multiply_typed(sums, in, n_rows, panel, DTYPE_F16);
+    } else if (panel->type == DTYPE_F8) {
+        multiply_typed(sums, in, n_rows, panel, DTYPE_F8);
     } else {
         multiply_typed(sums, in, n_rows, panel, DTYPE_F32);
     }

@@ -10,6 +10,7 @@
 typedef float quad __attribute__((vector_size(16)));
 typedef uint32_t quad_bits __attribute__((vector_size(16)));
 typedef uint16_t quad_halves __attribute__((vector_size(8)));
+typedef uint8_t quad_bytes __attribute__((vector_size(4)));
 
 typedef struct {
     quad low;
@@ -29,7 +30,20 @@ INLINE quad quad_from_float16(quad_bits halves) {
     return (quad)((quad_bits)magnitude | ((halves & 0x8000) << 16));
 }
 
+/* Reads the lowest byte of each. */
+INLINE quad quad_from_fp8(quad_bits bytes) {
+    quad_bits magnitude = bytes & 0x7f;
+    quad_bits nan = (quad_bits)(magnitude == 0x7f) & 0x4000;
+    return quad_from_float16((bytes & 0x80) << 8 | nan | magnitude << 7);
+}
+
 INLINE quad quad_load(const char *from, size_t index, enum dtype type) {
+    if (type == DTYPE_F8) {
+        quad_bytes bytes;
+        memcpy(&bytes, from + index * sizeof bytes, sizeof bytes);
+        quad_halves halves = __builtin_convertvector(bytes, quad_halves);
+        return quad_from_fp8(__builtin_convertvector(halves, quad_bits));
+    }
     if (type == DTYPE_F32) {
         quad values;
         memcpy(&values, from + index * sizeof values, sizeof values);
@@ -48,6 +62,15 @@ INLINE lanes lanes_all(float value) {
 
 INLINE lanes lanes_load(const void *from, enum dtype type) {
     return (lanes){quad_load(from, 0, type), quad_load(from, 1, type)};
+}
+
+/* The even or the odd ones of 16 bytes of FP8. */
+INLINE lanes lanes_load_alternate(const void *from, bool is_odd) {
+    quad_halves pairs[2];
+    memcpy(pairs, from, sizeof pairs);
+    int shift = is_odd ? 8 : 0;
+    return (lanes){quad_from_fp8(__builtin_convertvector(pairs[0], quad_bits) >> shift),
+                   quad_from_fp8(__builtin_convertvector(pairs[1], quad_bits) >> shift)};
 }
 
 INLINE lanes lanes_in_register(lanes values) {

@@ -60,6 +60,22 @@ ROUTINE void widen(float *to, const void *from, enum dtype type, int count) {
     }
 }
 
+ROUTINE void widen_cached(struct matrix to, const char *run, int first, int end, int size) {
+    float scales[PAGE_TOKENS];
+    widen_typed(scales, run + (size_t)PAGE_TOKENS * size, DTYPE_BF16, round_up(end, LANES));
+    for (int token = first; token < end; token++) {
+        lanes scale = lanes_all(scales[token] * FP8_SHORTFALL);
+        const char *from = run + (size_t)token * size;
+        float *row = matrix_row(to, token - first);
+        for (int i = 0; i < size; i += 2 * LANES) {
+            lanes even = lanes_load_alternate(from + i, false);
+            lanes odd = lanes_load_alternate(from + i, true);
+            lanes_store(row + i, lanes_multiply(even, scale));
+            lanes_store(row + i + LANES, lanes_multiply(odd, scale));
+        }
+    }
+}
+
 ROUTINE void normalize(float *to, const float *from, const float *scale, const float *shift,
                        float epsilon, int count) {
     lanes sum = lanes_all(0);
