@@ -1,5 +1,12 @@
 #include "tests/support/op_batch.h"
 
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "tests/support/op_fp8.h"
+
 enum {
     SPARE_PAGES = 2
 };
@@ -33,13 +40,14 @@ struct paging paging_open(struct rig *rig, struct heads heads, const struct piec
         n_used += pages_until(&pieces[i]) - first_owned_page(&pieces[i], flags);
     }
     size_t page_elements = (size_t)2 * heads.n_kv * PAGE_TOKENS * heads.size;
-    size_t page_bytes = page_elements * dtype_bytes(rig->device->kv_type);
+    size_t page_bytes = kv_run_bytes(rig->device->kv_type, heads.size) * 2 * heads.n_kv;
     paging.first_page = flags & PAGING_FAR ? (int)((1UL << 31) / page_elements) + 1 : 0;
     paging.kv.n_pages = paging.first_page + n_used;
     paging.kv.data = rig_untouched(rig, paging.kv.n_pages * page_bytes);
     paging.used = (char *)paging.kv.data + paging.first_page * page_bytes;
     paging.n_used_elements = n_used * page_elements;
-    rig_poison(rig, paging.used, n_used * page_bytes);
+    paging.n_used_bytes = n_used * page_bytes;
+    rig_poison(rig, paging.used, paging.n_used_bytes);
 
     const int *order = shuffled(rig, n_used);
     int n_given = SPARE_PAGES;
@@ -52,6 +60,58 @@ struct paging paging_open(struct rig *rig, struct heads heads, const struct piec
     }
     paging.device_tables = rig_upload(rig, paging.tables, n_entries * sizeof *paging.tables);
     return paging;
+}
+
+static void vary_stale_heads(char *run, const float *values, size_t size) {
+    static const float SCALES[] = {NAN, 1, INFINITY, 0, -3e38F};
+    for (size_t token = 0; token < PAGE_TOKENS; token++) {
+        if (isnan(values[token * size])) {
+            memset(run + token * size, token % 3 == 0 ? 0x7e : POISON, size);
+            dtype_convert(run + PAGE_TOKENS * size + token * sizeof(uint16_t), DTYPE_BF16,
+                          &SCALES[token % COUNT_OF(SCALES)], DTYPE_F32, 1);
+        }
+    }
+}
+
+void paging_write(struct rig *rig, const struct paging *paging, const float *values) {
+    if (rig->device->kv_type != DTYPE_F8) {
+        rig_write(rig, paging->used, rig->device->kv_type, values, paging->n_used_elements);
+        return;
+    }
+    int size = paging->heads.size;
+    char *bytes = memory_new(paging->n_used_bytes, 1);
+    for (size_t at = 0; at < paging->n_used_bytes; at += kv_run_bytes(DTYPE_F8, size)) {
+        fp8_encode_run(bytes + at, values, size);
+        vary_stale_heads(bytes + at, values, size);
+        values += (size_t)PAGE_TOKENS * size;
+    }
+    rig_copy(rig, paging->used, bytes, paging->n_used_bytes);
+    free(bytes);
+}
+
+struct pages paging_read(struct rig *rig, const struct paging *paging) {
+    enum dtype type = rig->device->kv_type;
+    int size = paging->heads.size;
+    struct pages pages = {.values = memory_resize(NULL, paging->n_used_elements, sizeof(float)),
+                          .bytes = memory_new(paging->n_used_bytes, 1)};
+    rig_copy(rig, pages.bytes, paging->used, paging->n_used_bytes);
+    if (type != DTYPE_F8) {
+        dtype_convert(pages.values, DTYPE_F32, pages.bytes, type, paging->n_used_elements);
+        return pages;
+    }
+    size_t n_heads = paging->n_used_elements / size;
+    pages.scales = memory_new(n_heads, sizeof(float));
+    const char *run = (const char *)pages.bytes;
+    for (size_t head = 0; head < n_heads; head += PAGE_TOKENS, run += kv_run_bytes(type, size)) {
+        fp8_decode_run(pages.values + head * size, pages.scales + head, run, size);
+    }
+    return pages;
+}
+
+void pages_free(struct pages *pages) {
+    free(pages->values);
+    free(pages->scales);
+    free(pages->bytes);
 }
 
 static int32_t page_of(const struct paging *paging, int sequence, int position) {

@@ -22,6 +22,14 @@ struct paging {
     int first_page;
     void *used;
     size_t n_used_elements;
+    size_t n_used_bytes;
+};
+
+/* The pages in use, on the host. */
+struct pages {
+    float *values;
+    float *scales; /* only in FP8: one for each head */
+    unsigned char *bytes;
 };
 
 enum paging_flag {
@@ -34,7 +42,11 @@ enum paging_flag {
 /* Piece i is the end of sequence i. The pages come poisoned. */
 struct paging paging_open(struct rig *rig, struct heads heads, const struct piece *pieces,
                           int n_pieces, unsigned flags);
-/* The element of `used` where a head starts; the values' heads follow the keys'. */
+/* In FP8, heads of NaN take turns with the kinds of stale bytes and scales. */
+void paging_write(struct rig *rig, const struct paging *paging, const float *values);
+struct pages paging_read(struct rig *rig, const struct paging *paging);
+void pages_free(struct pages *pages);
+/* The element of the values where a head starts; the values' heads follow the keys'. */
 size_t paging_offset(const struct paging *paging, int sequence, int position, int head);
 
 /* A batch on the device with nothing in it yet. */

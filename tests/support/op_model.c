@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
+#include "tests/support/op_fp8.h"
 
 /* Small embeddings and large epsilons, so that a norm that forgets its epsilon shows. */
 static const float EMBEDDING_DEVIATION = 0.1F;
@@ -15,14 +16,13 @@ struct shape {
     int n_columns;
 };
 
-static void enlist(struct op_model *model, struct weight *weight, const float *values) {
+static void enlist(struct op_model *model, struct weight *weight, float *values) {
     REQUIRE(model->n_weights < MAX_MODEL_WEIGHTS);
     model->weights[model->n_weights] = weight;
     model->values[model->n_weights++] = values;
 }
 
-/* NULL for an absent weight. */
-static const float *values_of(const struct op_model *model, const struct weight *weight) {
+float *op_model_values(const struct op_model *model, const struct weight *weight) {
     for (int i = 0; i < model->n_weights; i++) {
         if (model->weights[i] == weight) {
             return model->values[i];
@@ -31,14 +31,47 @@ static const float *values_of(const struct op_model *model, const struct weight 
     return NULL;
 }
 
+/* Returns room for its values. */
+static float *open_weight(struct op_model *model, struct weight *weight, struct shape shape) {
+    weight->n_columns = shape.n_columns;
+    weight->n_rows = shape.part_rows[0] + shape.part_rows[1] + shape.part_rows[2];
+    float *values =
+        rig_host(model->rig, (size_t)weight->n_rows * weight->n_columns, sizeof *values);
+    enlist(model, weight, values);
+    return values;
+}
+
+/* Writes `values` to the disk's `data`, and replaces them with what the device makes of that. */
+static void store(const struct op_model *model, const struct weight *weight, void *data,
+                  enum dtype type, float *values, size_t count) {
+    dtype_convert(data, type, values, DTYPE_F32, count);
+    bool becomes_fp8 = weight->format == WEIGHT_TO_FP8;
+    enum dtype held_type = becomes_fp8 ? type : model->rig->device->activation_type;
+    void *held = memory_resize(NULL, count, dtype_bytes(held_type));
+    dtype_convert(held, held_type, data, type, count);
+    dtype_convert(values, DTYPE_F32, held, held_type, count);
+    free(held);
+    for (size_t i = 0; becomes_fp8 && i < count; i += weight->n_columns) {
+        fp8_round_weight_row(model->rig, values + i, weight->n_columns);
+    }
+}
+
+void op_model_set(struct op_model *model, const struct weight *weight, int index, float value) {
+    float *held = op_model_values(model, weight) + index;
+    const struct weight_part *part = weight->parts;
+    for (; index >= part->n_rows * weight->n_columns; part++) {
+        index -= part->n_rows * weight->n_columns;
+    }
+    *held = value;
+    store(model, weight, (char *)part->data + index * dtype_bytes(part->type), part->type, held, 1);
+}
+
+/* A matrix that becomes FP8 has rows of differing sizes, and each part's second row is zero. */
 static void make_weight(struct op_model *model, struct weight *weight, struct shape shape,
                         float mean, float deviation) {
     struct rig *rig = model->rig;
     bool is_mixed = model->features & MODEL_MIXED_TYPES;
-    weight->n_columns = shape.n_columns;
-    weight->n_rows = shape.part_rows[0] + shape.part_rows[1] + shape.part_rows[2];
-    float *values = rig_host(rig, (size_t)weight->n_rows * weight->n_columns, sizeof *values);
-    enlist(model, weight, values);
+    float *values = open_weight(model, weight, shape);
     for (int i = 0; i < MAX_WEIGHT_PARTS && shape.part_rows[i] > 0; i++) {
         enum dtype type = is_mixed ? (enum dtype)((model->n_weights + i) % 3) : model->disk_type;
         size_t count = (size_t)shape.part_rows[i] * shape.n_columns;
@@ -46,16 +79,32 @@ static void make_weight(struct op_model *model, struct weight *weight, struct sh
         for (size_t j = 0; j < count; j++) {
             values[j] = mean + deviation * rig_normal(rig);
         }
-        dtype_convert(data, type, values, DTYPE_F32, count);
+        for (size_t j = 0; weight->format == WEIGHT_TO_FP8 && j < count; j++) {
+            size_t row = j / shape.n_columns;
+            values[j] *= row == 1 ? 0 : 1.2F - (float)(row % 7) / 8;
+        }
+        store(model, weight, data, type, values, count);
         weight->parts[weight->n_parts++] =
             (struct weight_part){.data = data, .type = type, .n_rows = shape.part_rows[i]};
-
-        enum dtype held_type = rig->device->activation_type;
-        void *held = memory_resize(NULL, count, dtype_bytes(held_type));
-        dtype_convert(held, held_type, data, type, count);
-        dtype_convert(values, DTYPE_F32, held, held_type, count);
-        free(held);
         values += count;
+    }
+}
+
+static void make_fp8_weight(struct op_model *model, struct weight *weight, struct shape shape) {
+    unsigned features = model->features;
+    float *values = open_weight(model, weight, shape);
+    weight->format = features & MODEL_FP8_BLOCKS ? WEIGHT_FP8_BLOCKS : WEIGHT_FP8_ROWS;
+    for (int i = 0; i < MAX_WEIGHT_PARTS && shape.part_rows[i] > 0; i++) {
+        struct weight_part *part = &weight->parts[weight->n_parts++];
+        bool is_by_row = features & MODEL_FP8_ROWS && !(features & MODEL_FP8_TENSORS && i == 1);
+        part->n_rows = shape.part_rows[i];
+        part->scales.type = (model->n_weights + i) % 2 ? DTYPE_F32 : DTYPE_BF16;
+        part->scales.rows_each = is_by_row ? 1 : part->n_rows;
+        if (features & MODEL_FP8_BLOCKS) {
+            part->scales.rows_each = FP8_BLOCK;
+        }
+        fp8_make_part(model->rig, part, weight, features & MODEL_MIXED_TYPES, values);
+        values += (size_t)part->n_rows * shape.n_columns;
     }
 }
 
@@ -69,7 +118,12 @@ static void make_norm(struct op_model *model, struct norm *norm, int size, float
 
 static void make_linear(struct op_model *model, struct linear *linear, struct shape shape,
                         unsigned bias_features) {
-    make_weight(model, &linear->matrix, shape, 0, 1 / sqrtf((float)shape.n_columns));
+    if (model->features & MODEL_ANY_FP8 & ~MODEL_TO_FP8) {
+        make_fp8_weight(model, &linear->matrix, shape);
+    } else {
+        linear->matrix.format = model->features & MODEL_TO_FP8 ? WEIGHT_TO_FP8 : WEIGHT_PLAIN;
+        make_weight(model, &linear->matrix, shape, 0, 1 / sqrtf((float)shape.n_columns));
+    }
     if (model->features & (bias_features | MODEL_GPT2 | MODEL_ALL_BIASES)) {
         shape.n_columns = 1;
         make_weight(model, &linear->bias, shape, 0, 0.5F);
@@ -88,7 +142,7 @@ static void make_rope(struct op_model *model) {
     model->rope.gain = 1.125F;
 }
 
-bool op_model_load(struct op_model *model) {
+void op_model_make(struct op_model *model) {
     const struct workload *sizes = &model->workload;
     int hidden = sizes->hidden;
     int query_width = sizes->heads.n_query * sizes->heads.size;
@@ -98,6 +152,9 @@ bool op_model_load(struct op_model *model) {
     struct shape up = {{sizes->intermediate, sizes->intermediate}, hidden};
 
     make_weight(model, &model->tokens, vocabulary, EMBEDDING_DEVIATION / 4, EMBEDDING_DEVIATION);
+    for (int i = 0; model->features & MODEL_ANY_FP8 && i < hidden; i++) {
+        op_model_set(model, &model->tokens, i, 0);
+    }
     if (model->features & MODEL_GPT2) {
         make_weight(model, &model->positions, (struct shape){{sizes->max_context}, hidden}, 0,
                     EMBEDDING_DEVIATION);
@@ -121,16 +178,19 @@ bool op_model_load(struct op_model *model) {
     make_norm(model, &model->final_norm, hidden, NORM_EPSILON);
     if (model->features & MODEL_TIED_HEAD) {
         model->head = model->tokens;
-        enlist(model, &model->head, values_of(model, &model->tokens));
+        enlist(model, &model->head, op_model_values(model, &model->tokens));
     } else {
         make_weight(model, &model->head, vocabulary, 0, 1 / sqrtf((float)hidden));
     }
+}
+
+bool op_model_load(struct op_model *model) {
     return rig_load(model->rig, model->weights, model->n_weights);
 }
 
 static void normalize(const struct op_model *model, const struct norm *norm, double *x, int size) {
-    const float *scale = values_of(model, &norm->scale);
-    const float *shift = values_of(model, &norm->shift);
+    const float *scale = op_model_values(model, &norm->scale);
+    const float *shift = op_model_values(model, &norm->shift);
     REQUIRE(scale);
     double mean = 0;
     double variance = 0;
@@ -145,10 +205,26 @@ static void normalize(const struct op_model *model, const struct norm *norm, dou
     }
 }
 
-/* `norm` and `bias` are optional. */
-static void multiply(const struct op_model *model, const struct norm *norm,
-                     const struct weight *matrix, const struct weight *bias, const float *in,
-                     double *out) {
+/* Four sums at once, for speed. */
+static double dot(const double *x, const float *weights, int count) {
+    double sums[4] = {0};
+    int i = 0;
+    for (; i + 4 <= count; i += 4) {
+        sums[0] += x[i] * weights[i];
+        sums[1] += x[i + 1] * weights[i + 1];
+        sums[2] += x[i + 2] * weights[i + 2];
+        sums[3] += x[i + 3] * weights[i + 3];
+    }
+    for (; i < count; i++) {
+        sums[0] += x[i] * weights[i];
+    }
+    return sums[0] + sums[1] + sums[2] + sums[3];
+}
+
+/* `norm` and `bias` are optional. Returns the doubt about the input. */
+static double multiply(const struct op_model *model, const struct norm *norm,
+                       const struct weight *matrix, const struct weight *bias, const float *in,
+                       double *out) {
     int n_columns = matrix->n_columns;
     double *x = memory_new(n_columns, sizeof *x);
     for (int i = 0; i < n_columns; i++) {
@@ -157,33 +233,48 @@ static void multiply(const struct op_model *model, const struct norm *norm,
     if (norm) {
         normalize(model, norm, x, n_columns);
     }
-    const float *weights = values_of(model, matrix);
-    const float *biases = values_of(model, bias);
+    double doubt = 0;
+    if (matrix->format != WEIGHT_PLAIN && model->rig->device->has_fp8_products) {
+        int group = model->features & MODEL_FP8_BLOCKS ? FP8_BLOCK : n_columns;
+        doubt = fp8_round_input(model->rig, x, n_columns, group);
+    }
+    const float *weights = op_model_values(model, matrix);
+    const float *biases = op_model_values(model, bias);
     for (int row = 0; row < matrix->n_rows; row++, weights += n_columns) {
-        double sum = biases ? biases[row] : 0;
-        for (int i = 0; i < n_columns; i++) {
-            sum += x[i] * weights[i];
-        }
-        out[row] = sum;
+        out[row] = dot(x, weights, n_columns) + (biases ? biases[row] : 0);
     }
     free(x);
+    return doubt;
 }
 
 void exact_embed(const struct op_model *model, int token, int position, double *out) {
     size_t hidden = model->workload.hidden;
-    const float *tokens = values_of(model, &model->tokens);
-    const float *positions = values_of(model, &model->positions);
+    const float *tokens = op_model_values(model, &model->tokens);
+    const float *positions = op_model_values(model, &model->positions);
     for (size_t i = 0; i < hidden; i++) {
         out[i] = tokens[token * hidden + i];
         out[i] += positions ? positions[position * hidden + i] : 0;
     }
 }
 
-void exact_qkv(const struct op_model *model, const float *x, int position, double *out) {
+static void remove_steady_bias(const struct op_model *model, double *keys) {
+    struct heads heads = model->workload.heads;
+    const float *biases = op_model_values(model, &model->qkv.linear.bias);
+    if (model->rig->device->kv_type != DTYPE_F8 || !biases || model->features & MODEL_QK_NORM) {
+        return;
+    }
+    for (int i = 0; i < heads.n_kv * heads.size; i++) {
+        float frequency = model->frequencies ? model->frequencies[i % (heads.size / 2)] : 0;
+        keys[i] -= frequency * KV_STEADY_POSITIONS < 1 ? biases[heads.n_query * heads.size + i] : 0;
+    }
+}
+
+double exact_qkv(const struct op_model *model, const float *x, int position, double *out) {
     const struct qkv_weights *qkv = &model->qkv;
     struct heads heads = model->workload.heads;
     int half = heads.size / 2;
-    multiply(model, &qkv->norm, &qkv->linear.matrix, &qkv->linear.bias, x, out);
+    double *keys = out + (size_t)heads.n_query * heads.size;
+    double doubt = multiply(model, &qkv->norm, &qkv->linear.matrix, &qkv->linear.bias, x, out);
     for (int head = 0; head < heads.n_query + heads.n_kv; head++, out += heads.size) {
         if (model->features & MODEL_QK_NORM) {
             normalize(model, head < heads.n_query ? &qkv->query_norm : &qkv->key_norm, out,
@@ -197,21 +288,24 @@ void exact_qkv(const struct op_model *model, const float *x, int position, doubl
             out[half + i] = first * sin(angle) + second * cos(angle);
         }
     }
+    remove_steady_bias(model, keys);
+    return doubt;
 }
 
-void exact_project_add(const struct op_model *model, const struct linear *linear, const float *in,
-                       const float *x, double *out) {
-    multiply(model, NULL, &linear->matrix, &linear->bias, in, out);
+double exact_project_add(const struct op_model *model, const struct linear *linear, const float *in,
+                         const float *x, double *out) {
+    double doubt = multiply(model, NULL, &linear->matrix, &linear->bias, in, out);
     for (int i = 0; i < model->workload.hidden; i++) {
         out[i] += x[i];
     }
+    return doubt;
 }
 
-void exact_mlp_up(const struct op_model *model, const float *x, double *out) {
+double exact_mlp_up(const struct op_model *model, const float *x, double *out) {
     const struct mlp_up_weights *up = &model->mlp_up;
     int width = model->workload.intermediate;
     double *sums = memory_new(2 * width, sizeof *sums);
-    multiply(model, &up->norm, &up->linear.matrix, &up->linear.bias, x, sums);
+    double doubt = multiply(model, &up->norm, &up->linear.matrix, &up->linear.bias, x, sums);
     for (int i = 0; i < width; i++) {
         double y = sums[i];
         out[i] = up->activation == ACTIVATION_SILU_GATE
@@ -219,6 +313,7 @@ void exact_mlp_up(const struct op_model *model, const float *x, double *out) {
                      : y / 2 * (1 + tanh(sqrt(2 / M_PI) * (y + 0.044715 * y * y * y)));
     }
     free(sums);
+    return doubt;
 }
 
 void exact_logits(const struct op_model *model, const float *x, double *out) {

@@ -14,6 +14,14 @@ enum model_feature {
     MODEL_TIED_HEAD = 16,
     /* The parts take turns with the types, and lie at odd addresses. */
     MODEL_MIXED_TYPES = 32,
+    /* The block's matrices, with a scale for each row or each part; with both, the parts take
+     * turns. Scales take turns with F32 and BF16, and lie at odd addresses. */
+    MODEL_FP8_ROWS = 64,
+    MODEL_FP8_TENSORS = 128,
+    MODEL_FP8_BLOCKS = 256,
+    MODEL_TO_FP8 = 512,
+    /* With any of them, token 0's embedding is zero. */
+    MODEL_ANY_FP8 = MODEL_FP8_ROWS | MODEL_FP8_TENSORS | MODEL_FP8_BLOCKS | MODEL_TO_FP8,
 };
 
 enum {
@@ -39,19 +47,25 @@ struct op_model {
     float *frequencies;
     /* Each weight's values as the device holds them. */
     struct weight *weights[MAX_MODEL_WEIGHTS];
-    const float *values[MAX_MODEL_WEIGHTS];
+    float *values[MAX_MODEL_WEIGHTS];
     int n_weights;
 };
 
-/* Makes the weights for the first four members, which the caller sets, and loads them. */
+/* Makes the weights for the first four members, which the caller sets. */
+void op_model_make(struct op_model *model);
+/* Changes one element of a plain weight, before it is loaded. */
+void op_model_set(struct op_model *model, const struct weight *weight, int index, float value);
 bool op_model_load(struct op_model *model);
+/* NULL for an absent weight. */
+float *op_model_values(const struct op_model *model, const struct weight *weight);
 
 void exact_embed(const struct op_model *model, int token, int position, double *out);
-/* Q, then K, then V. */
-void exact_qkv(const struct op_model *model, const float *x, int position, double *out);
-void exact_project_add(const struct op_model *model, const struct linear *linear, const float *in,
-                       const float *x, double *out);
-void exact_mlp_up(const struct op_model *model, const float *x, double *out);
+/* These three return the doubt about their input, as fp8_round_input does, or 0 if the device does
+ * not round it. This one gives Q, then K as the cache stores it, then V. */
+double exact_qkv(const struct op_model *model, const float *x, int position, double *out);
+double exact_project_add(const struct op_model *model, const struct linear *linear, const float *in,
+                         const float *x, double *out);
+double exact_mlp_up(const struct op_model *model, const float *x, double *out);
 void exact_logits(const struct op_model *model, const float *x, double *out);
 
 #endif

@@ -239,9 +239,11 @@ static uint64_t run_on(struct session *session, const struct op_case *test_case,
     }
     struct error error;
     bool gpu_present = false;
-    rig.device = target.routines
-                     ? cpu_open_with(target.routines, target.n_threads, target.type, &error)
-                     : cuda_open(target.n_threads, target.type, false, &gpu_present, &error);
+    bool has_fp8_cache = test_case->flags & CASE_FP8_CACHE;
+    rig.device =
+        target.routines
+            ? cpu_open_with(target.routines, target.n_threads, target.type, &error)
+            : cuda_open(target.n_threads, target.type, has_fp8_cache, &gpu_present, &error);
     if (note(&rig, rig.device != NULL, &error)) {
         session->run(&rig, test_case);
         finish(&rig);
@@ -260,20 +262,32 @@ static uint64_t run_on(struct session *session, const struct op_case *test_case,
 /* The cases take turns with the KV types, except that a quick one has them all. */
 static void run_on_cpu(struct session *session, const struct op_case *test_case,
                        const struct routines *routines, size_t turn) {
-    static const enum dtype TYPES[] = {DTYPE_F32, DTYPE_F16, DTYPE_BF16};
-    struct target target = {routines, TYPES[turn % COUNT_OF(TYPES)], 2};
+    static const enum dtype PLAIN_TYPES[] = {DTYPE_F32, DTYPE_F16, DTYPE_BF16};
+    static const enum dtype FP8_TYPE = DTYPE_F8;
+    const enum dtype *types = test_case->flags & CASE_FP8_CACHE ? &FP8_TYPE : PLAIN_TYPES;
+    size_t n_types = types == PLAIN_TYPES ? COUNT_OF(PLAIN_TYPES) : 1;
+    struct target target = {routines, types[turn % n_types], 2};
     if (!(test_case->flags & CASE_QUICK)) {
         run_on(session, test_case, target, 0);
         return;
     }
     uint64_t digest = 0;
     target.n_threads = 1;
-    for (size_t i = 0; i < COUNT_OF(TYPES); i++) {
-        target.type = TYPES[i];
+    for (size_t i = 0; i < n_types; i++) {
+        target.type = types[i];
         digest = run_on(session, test_case, target, 0);
     }
     target.n_threads = 3;
     run_on(session, test_case, target, digest);
+}
+
+static void run_on_gpu(struct session *session, const struct op_case *test_case, size_t turn) {
+    static const enum dtype TYPES[] = {DTYPE_BF16, DTYPE_F16};
+    for (size_t i = 0; i < COUNT_OF(TYPES); i++) {
+        if (!(test_case->flags & CASE_ONE_TYPE) || i == turn % COUNT_OF(TYPES)) {
+            run_on(session, test_case, (struct target){NULL, TYPES[i], 2}, 0);
+        }
+    }
 }
 
 void rig_run(const void *cases, size_t n_cases, size_t case_bytes,
@@ -292,8 +306,7 @@ void rig_run(const void *cases, size_t n_cases, size_t case_bytes,
             continue;
         }
         if (on_gpu) {
-            run_on(&session, test_case, (struct target){NULL, DTYPE_BF16, 2}, 0);
-            run_on(&session, test_case, (struct target){NULL, DTYPE_F16, 2}, 0);
+            run_on_gpu(&session, test_case, i);
             continue;
         }
         run_on_cpu(&session, test_case, routines_portable(), i);
@@ -306,12 +319,16 @@ void rig_run(const void *cases, size_t n_cases, size_t case_bytes,
                   session.n_failed, session.n_run, session.first_failed);
 }
 
-Suite *rig_suite(const char *name, const TTest *test) {
-    Suite *suite = suite_create(name);
-    TCase *tests = tcase_create(name);
+void rig_add_test(Suite *suite, const TTest *test) {
+    TCase *tests = tcase_create(test->name);
     tcase_set_timeout(tests, TIMEOUT_SECONDS);
     tcase_add_test(tests, test);
     suite_add_tcase(suite, tests);
+}
+
+Suite *rig_suite(const char *name, const TTest *test) {
+    Suite *suite = suite_create(name);
+    rig_add_test(suite, test);
     return suite;
 }
 
@@ -351,6 +368,9 @@ void verdict_close(struct verdict *verdict, int row, int column, const float *go
     count_judged(verdict, got, count);
     for (int i = 0; i < count; i++) {
         double allowed = allowance.tolerance * (fabs(wanted[i]) + scale);
+        if (allowance.fp8_scale > 0) {
+            allowed += 0x1p-4 * fmax(fabs(wanted[i]) + allowed, 0x1p-6 * allowance.fp8_scale);
+        }
         if (!isfinite(got[i]) || !(fabs(got[i] - wanted[i]) <= allowed)) {
             count_bad(verdict, row, column + i, got[i], wanted[i], allowed);
         }

@@ -21,6 +21,10 @@ enum case_flag {
     CASE_QUICK = 1,
     CASE_CPU_ONLY = 2,
     CASE_GPU_ONLY = 4,
+    /* Its only KV type is FP8. */
+    CASE_FP8_CACHE = 8,
+    /* Too large to run twice: on the GPU, such cases take turns with the types. */
+    CASE_ONE_TYPE = 16,
 };
 
 /* The first member of every case. */
@@ -43,14 +47,17 @@ struct rig {
 };
 
 /* How far a row may be from its reference: each element by tolerance * (|wanted| + scale), where
- * the scale is the row's root mean square, or `least_scale` if that is more. */
+ * the scale is the row's root mean square, or `least_scale` if that is more. Elements that
+ * were then rounded to FP8 under `fp8_scale` may be half a step further. */
 struct allowance {
     double tolerance;
     double least_scale;
+    double fp8_scale; /* 0 if they were not */
 };
 
 /* A suite of one test. */
 Suite *rig_suite(const char *name, const TTest *test);
+void rig_add_test(Suite *suite, const TTest *test);
 /* Fails the Check test, at the end, if any case failed. */
 void rig_run(const void *cases, size_t n_cases, size_t case_bytes,
              void (*run)(struct rig *rig, const void *test_case));

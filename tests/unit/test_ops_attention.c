@@ -109,6 +109,45 @@ static const struct attention_case CASES[] = {
      .deviation = 100, .value_mean = 100},
     {{"sharp scores", 0}, {7, 1, 128}, .spans = {{1000, 60}, {2100, 1}}, .deviation = 3},
     {{"pages past element 2^31", 0}, {8, 2, 128}, .spans = {{100, 50}, {300, 1}}, .is_far = true},
+
+    {{"FP8, mixed, 4/1 x 128", CASE_FP8_CACHE | CASE_QUICK}, {4, 1, 128},
+     .spans = {{260, 1}, {55, 21}, {1, 0}, {0, 3}}},
+    {{"FP8, decode at edges, 8/2 x 128", CASE_FP8_CACHE}, {8, 2, 128},
+     .spans = {{0, 1}, {15, 1}, {16, 1}, {63, 1}, {64, 1}, {127, 1}, {128, 1}, {256, 1}, {1024, 1}}},
+    {{"FP8, decode batch, 9/3 x 64", CASE_FP8_CACHE}, {9, 3, 64}, .n_random = 20,
+     .random_below = 150},
+    {{"FP8, prompts, 7/1 x 64", CASE_FP8_CACHE}, {7, 1, 64}, .spans = {{0, 140}, {500, 20}}},
+    {{"FP8, size 16, group 1", CASE_FP8_CACHE}, {2, 2, 16}, .spans = {{900, 130}, {3, 1}}},
+    {{"FP8, size 32, group 2", CASE_FP8_CACHE}, {4, 2, 32}, .spans = {{230, 40}, {70, 1}}},
+    {{"FP8, size 48, group 5", CASE_FP8_CACHE}, {5, 1, 48}, .spans = {{120, 20}, {300, 1}}},
+    {{"FP8, size 80, group 20, masks", CASE_FP8_CACHE}, {20, 1, 80},
+     .spans = {{275, 4}, {2, 1}, {70, 1}}, .bias = BIAS_BY_HEAD},
+    {{"FP8, size 96, group 16", CASE_FP8_CACHE}, {16, 1, 96}, .spans = {{60, 9}, {257, 1}}},
+    {{"FP8, size 112, group 6", CASE_FP8_CACHE}, {6, 1, 112}, .spans = {{60, 9}, {257, 1}}},
+    {{"FP8, window 8", CASE_FP8_CACHE}, {8, 1, 64}, .spans = {{0, 80}, {7, 1}, {8, 1}, {263, 1}},
+     .window = 8},
+    {{"FP8, window 100", CASE_FP8_CACHE}, {2, 1, 128}, .spans = {{80, 70}, {99, 1}, {355, 1}},
+     .window = 100},
+    {{"FP8, keys near 100", CASE_FP8_CACHE}, {4, 1, 64}, .spans = {{230, 30}, {300, 1}},
+     .deviation = 100, .value_mean = 100},
+    {{"FP8, pages past element 2^31", CASE_FP8_CACHE}, {2, 2, 128}, .spans = {{50, 20}, {130, 1}},
+     .is_far = true},
+    {{"FP8, decode batch of 256, 28/4 x 128", CASE_FP8_CACHE | CASE_GPU_ONLY | CASE_ONE_TYPE},
+     {28, 4, 128}, .spans = {{1100, 1}}, .n_random = 255, .random_below = 200},
+    {{"FP8, prompt of 2,100, 8/2 x 128", CASE_FP8_CACHE | CASE_GPU_ONLY}, {8, 2, 128},
+     .spans = {{0, 2100}}},
+    {{"FP8, prompt of 1,100, 3/1 x 64", CASE_FP8_CACHE | CASE_GPU_ONLY}, {3, 1, 64},
+     .spans = {{0, 1100}}},
+    {{"FP8, across 8,192 and 32,768, 7/1 x 128", CASE_FP8_CACHE | CASE_GPU_ONLY}, {7, 1, 128},
+     .spans = {{8180, 30}, {32760, 20}}},
+    {{"FP8, group 1, size 128", CASE_FP8_CACHE | CASE_GPU_ONLY}, {3, 3, 128},
+     .spans = {{200, 70}, {513, 1}}},
+    {{"FP8, group 8, window 1,500", CASE_FP8_CACHE | CASE_GPU_ONLY}, {8, 1, 128},
+     .spans = {{1480, 50}, {5590, 10}}, .window = 1500},
+    {{"FP8, group 16, shared mask", CASE_FP8_CACHE | CASE_GPU_ONLY}, {16, 1, 128},
+     .spans = {{0, 150}, {500, 40}, {900, 1}}, .bias = BIAS_SHARED},
+    {{"FP8, group 20, size 64", CASE_FP8_CACHE | CASE_GPU_ONLY}, {40, 2, 64},
+     .spans = {{245, 19}, {1030, 1}}},
 };
 /* clang-format on */
 
@@ -124,7 +163,7 @@ struct world {
     int width;
     int max_context;
     struct paging paging;
-    float *cache;
+    struct pages pages;
     float *queries;
     int n_bias_heads;
     float *biases; /* [sequences, n_bias_heads, max_context] */
@@ -171,6 +210,14 @@ static int row_of(const struct world *world, const struct piece *piece) {
            world->pieces[piece->sequence].position;
 }
 
+/* In FP8, neighbouring heads differ in their scales, and some keys are zero. */
+static float head_factor(struct rig *rig, bool is_key) {
+    if (rig->device->kv_type != DTYPE_F8) {
+        return 1;
+    }
+    return is_key ? (float)rig_below(rig, 16) / 10 : ldexpf(1, rig_below(rig, 4) - 2);
+}
+
 static void fill_cache(struct world *world, float deviation) {
     struct rig *rig = world->rig;
     struct heads heads = world->test->heads;
@@ -180,16 +227,17 @@ static void fill_cache(struct world *world, float deviation) {
         for (int at = 0; at < world->pieces[i].position + world->pieces[i].n_rows; at++) {
             for (int head = 0; head < 2 * heads.n_kv; head++) {
                 float *to = cache + paging_offset(&world->paging, i, at, head);
+                float factor = head_factor(rig, head < heads.n_kv);
                 for (int j = 0; j < heads.size; j++) {
-                    to[j] = head < heads.n_kv ? deviation * rig_normal(rig)
-                                              : world->test->value_mean + rig_normal(rig);
+                    to[j] = head < heads.n_kv ? factor * deviation * rig_normal(rig)
+                                              : world->test->value_mean + factor * rig_normal(rig);
                 }
             }
         }
     }
-    rig_write(rig, world->paging.used, rig->device->kv_type, cache, count);
+    paging_write(rig, &world->paging, cache);
     free(cache);
-    world->cache = rig_read(rig, world->paging.used, rig->device->kv_type, count);
+    world->pages = paging_read(rig, &world->paging);
 }
 
 /* The masks take turns: scattered holes, a hidden start that is longer than a segment, everything
@@ -283,7 +331,8 @@ static double attend_exactly(const struct world *world, int row, int head, doubl
     const float *query = world->queries + (size_t)row * world->width + head * size;
     double peak = -INFINITY;
     for (int key = first; key <= at.position; key++) {
-        const float *k = world->cache + paging_offset(&world->paging, at.sequence, key, kv_head);
+        const float *k =
+            world->pages.values + paging_offset(&world->paging, at.sequence, key, kv_head);
         double score = 0;
         for (int i = 0; i < size; i++) {
             score += (double)query[i] * k[i];
@@ -302,8 +351,8 @@ static double attend_exactly(const struct world *world, int row, int head, doubl
     double total = 0;
     for (int key = first; key <= at.position; key++) {
         double weight = exp(scores[key] - peak);
-        const float *v = world->cache + paging_offset(&world->paging, at.sequence, key,
-                                                      test->heads.n_kv + kv_head);
+        const float *v = world->pages.values + paging_offset(&world->paging, at.sequence, key,
+                                                             test->heads.n_kv + kv_head);
         for (int i = 0; i < size; i++) {
             out[i] += weight * v[i];
         }
@@ -346,7 +395,7 @@ static void judge_against_reference(const struct world *world) {
             /* A small head's own size says less about the size of its errors. */
             tolerance += (size < 64 ? 8 : 4) * rig_roundoff(rig->device->activation_type);
             verdict_close(&verdict, row, head * size, got + head * size, wanted, size,
-                          (struct allowance){tolerance, 0});
+                          (struct allowance){.tolerance = tolerance});
         }
     }
     verdict_report(&verdict);
@@ -466,6 +515,7 @@ static void run_case(struct rig *rig, const void *test_case) {
     run_in_chunks(&world);
     run_as_singles(&world);
     run_recorded(&world);
+    pages_free(&world.pages);
 }
 
 START_TEST(attention_is_right_and_keeps_its_bits) {

@@ -1,12 +1,14 @@
 /* The ops that read weights, as one chain in which each op takes the output of the one before.
  * Each is judged against FP64 from the input that it really had. Runs of the rows are then computed
  * again in smaller steps and from a recording, and must keep their bits. */
+#include <limits.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/memory.h"
 #include "tests/support/op_batch.h"
+#include "tests/support/op_fp8.h"
 #include "tests/support/op_model.h"
 #include "tests/unit/suite.h"
 
@@ -60,6 +62,39 @@ static const struct layer_case CASES[] = {
     {{"a long prompt's MLP", CASE_GPU_ONLY}, 64, 1160, 8, {1, 1, 64}, 4500, DTYPE_BF16, 0, 0},
     {{"Llama-3.1-8B's MLP width", CASE_GPU_ONLY}, 128, 14336, 64, {2, 1, 128}, 140, DTYPE_BF16, 0, 0},
     {{"Qwen2.5-7B's MLP width", CASE_GPU_ONLY}, 256, 18944, 256, {8, 1, 128}, 300, DTYPE_BF16, 0, 0},
+
+    {{"FP8 rows and cache, tiny", CASE_QUICK | CASE_FP8_CACHE}, 128, 272, 9, {2, 1, 64}, 35,
+     DTYPE_BF16, MODEL_FP8_ROWS | MODEL_QKV_BIAS, 0},
+    {{"FP8 blocks, tiny", CASE_QUICK | CASE_FP8_CACHE}, 256, 128, 9, {1, 1, 128}, 35, DTYPE_BF16,
+     MODEL_FP8_BLOCKS | MODEL_QK_NORM, 0},
+    {{"FP8 tensors, GELU", CASE_FP8_CACHE}, 48, 208, 9, {3, 3, 16}, 35, DTYPE_F32,
+     MODEL_FP8_TENSORS | MODEL_GPT2, 0},
+    {{"FP8 rows and tensors at odd addresses", CASE_FP8_CACHE}, 176, 80, 9, {3, 1, 80}, 35, DTYPE_F32,
+     MODEL_FP8_ROWS | MODEL_FP8_TENSORS | MODEL_MIXED_TYPES | MODEL_ALL_BIASES | MODEL_QK_NORM, 0},
+    {{"FP8 blocks, ragged", 0}, 144, 304, 9, {3, 1, 64}, 35, DTYPE_BF16,
+     MODEL_FP8_BLOCKS | MODEL_MIXED_TYPES | MODEL_ALL_BIASES, 0},
+    {{"to FP8, mixed types", 0}, 48, 1072, 9, {2, 1, 64}, 35, DTYPE_BF16,
+     MODEL_TO_FP8 | MODEL_MIXED_TYPES | MODEL_QKV_BIAS, 0},
+    {{"FP8 cache, pages past element 2^31", CASE_FP8_CACHE}, 64, 64, 9, {2, 2, 128}, 9, DTYPE_BF16,
+     MODEL_QKV_BIAS, PAGING_FAR},
+    {{"FP8 blocks, odd sizes", CASE_CPU_ONLY}, 37, 131, 3, {3, 1, 6}, 140, DTYPE_F32,
+     MODEL_FP8_BLOCKS | MODEL_MIXED_TYPES, 0},
+    {{"to FP8, odd sizes", CASE_CPU_ONLY}, 21, 51, 3, {3, 3, 7}, 140, DTYPE_F32,
+     MODEL_TO_FP8 | MODEL_GPT2, 0},
+    {{"FP8 blocks, GELU", CASE_GPU_ONLY}, 384, 1024, 64, {6, 6, 64}, 310, DTYPE_F32,
+     MODEL_FP8_BLOCKS | MODEL_GPT2, 0},
+    {{"FP8 blocks, SmolLM2-135M", CASE_GPU_ONLY}, 576, 1536, 64, {9, 3, 64}, 310, DTYPE_BF16,
+     MODEL_FP8_BLOCKS, 0},
+    {{"to FP8, Qwen2.5-0.5B", CASE_GPU_ONLY | CASE_FP8_CACHE}, 896, 4864, 64, {14, 2, 64}, 310,
+     DTYPE_BF16, MODEL_TO_FP8 | MODEL_QKV_BIAS, 0},
+    {{"FP8 tensors, Qwen2.5-7B's attention", CASE_GPU_ONLY | CASE_FP8_CACHE | CASE_ONE_TYPE}, 3584,
+     256, 64, {28, 4, 128}, 310, DTYPE_BF16, MODEL_FP8_TENSORS | MODEL_QKV_BIAS, 0},
+    {{"FP8 rows, Qwen2.5-7B's MLP width", CASE_GPU_ONLY | CASE_ONE_TYPE}, 256, 18944, 64, {2, 1, 128},
+     310, DTYPE_BF16, MODEL_FP8_ROWS, 0},
+    {{"FP8 rows, Llama-3.1-8B", CASE_GPU_ONLY | CASE_FP8_CACHE | CASE_ONE_TYPE}, 4096, 14336, 64,
+     {32, 8, 128}, 1100, DTYPE_BF16, MODEL_FP8_ROWS, 0},
+    {{"FP8 blocks, Llama-3.1-8B's MLP", CASE_GPU_ONLY | CASE_ONE_TYPE}, 4096, 14336, 64, {8, 2, 128},
+     1100, DTYPE_BF16, MODEL_FP8_BLOCKS | MODEL_QK_NORM, 0},
 };
 /* clang-format on */
 
@@ -82,6 +117,8 @@ static const char *const TENSOR_NAMES[] = {
 /* In roundings. Each is about twice the largest error that the roundings allowed to a 16-bit
  * device give; the gate multiplies the errors of two sums by each other's values. */
 static const double TOLERANCES[] = {1, 6, 6, 4, 12, 4, 6};
+/* Tensor cores keep about 13 bits of a sum of FP8 products, and cut the rest off, 128 times. */
+static const double FP8_SUM_ROUNDOFF = 0x1p-10;
 
 struct world {
     struct rig *rig;
@@ -137,6 +174,7 @@ static void make_sequences(struct world *world, unsigned paging_flags) {
         }
     }
     world->tokens[0] = workload->vocabulary - 1;
+    world->tokens[1] = 0;
     world->paging = paging_open(rig, workload->heads, pieces, n_pieces, paging_flags);
     world->history.stride = workload->max_context + 1;
     world->n_history = (size_t)n_pieces * world->history.stride;
@@ -224,28 +262,58 @@ static void judge_history(const struct world *world, const int32_t *wanted) {
     free(got);
 }
 
+/* A head's scale is the least that serves, so its largest element is above half of FP8's range. */
+static void judge_scale(const struct world *world, const struct piece *row, int head,
+                        const float *values, float scale) {
+    float least = fp8_head_scale(values, world->paging.heads.size);
+    bool rounded_to_half = false;
+    for (int i = 0; i < world->paging.heads.size; i++) {
+        rounded_to_half |= fabsf(values[i]) == FP8_LARGEST * least;
+    }
+    if (scale != least && !(rounded_to_half && scale == 2 * least)) {
+        rig_fail(world->rig, "position %d, head %d of K and V: scale %a, but its elements want %a",
+                 row->position, head, scale, least);
+    }
+}
+
+static void erase_head(const struct world *world, unsigned char *bytes, size_t offset) {
+    enum dtype type = type_of(world, KEY_VALUE);
+    int size = world->paging.heads.size;
+    size_t head_bytes = size * dtype_bytes(type);
+    size_t token = offset / size % PAGE_TOKENS;
+    unsigned char *run = bytes + offset / size / PAGE_TOKENS * kv_run_bytes(type, size);
+    memset(run + token * head_bytes, POISON, head_bytes);
+    if (type == DTYPE_F8) {
+        memset(run + PAGE_TOKENS * head_bytes + token * sizeof(uint16_t), POISON, sizeof(uint16_t));
+    }
+}
+
 /* Also checks that the rest of the cache is as it was. */
 static float *read_keys_and_values(const struct world *world, int first, int count) {
     const struct paging *paging = &world->paging;
-    size_t head_bytes = paging->heads.size * sizeof(float);
-    float *cache =
-        rig_read(world->rig, paging->used, type_of(world, KEY_VALUE), paging->n_used_elements);
+    int size = paging->heads.size;
+    struct pages pages = paging_read(world->rig, paging);
     float *rows = rig_host(world->rig, (size_t)count * world->widths[KEY_VALUE], sizeof *rows);
     float *to = rows;
     for (const struct piece *row = &world->rows[first]; row < &world->rows[first + count]; row++) {
-        for (int head = 0; head < 2 * paging->heads.n_kv; head++, to += paging->heads.size) {
-            float *from = cache + paging_offset(paging, row->sequence, row->position, head);
-            memcpy(to, from, head_bytes);
-            memset(from, POISON, head_bytes);
+        for (int head = 0; head < 2 * paging->heads.n_kv; head++, to += size) {
+            size_t offset = paging_offset(paging, row->sequence, row->position, head);
+            memcpy(to, pages.values + offset, size * sizeof *to);
+            erase_head(world, pages.bytes, offset);
+            if (pages.scales) {
+                judge_scale(world, row, head, to, pages.scales[offset / size]);
+            }
         }
     }
-    for (size_t i = 0; i < paging->n_used_elements; i++) {
-        if (!isnan(cache[i])) {
-            rig_fail(world->rig, "element %zu of the pages belongs to no row, but became %g", i,
-                     cache[i]);
+    size_t run_bytes = kv_run_bytes(type_of(world, KEY_VALUE), size);
+    for (size_t i = 0; i < paging->n_used_bytes; i++) {
+        if (pages.bytes[i] != POISON) {
+            rig_fail(world->rig, "byte %zu of the pages' run %zu belongs to no row, but became %#x",
+                     i % run_bytes, i / run_bytes, pages.bytes[i]);
             break;
         }
     }
+    pages_free(&pages);
     return rows;
 }
 
@@ -257,10 +325,12 @@ static void launch_run(struct launch *launch, struct recording *recording, int f
     size_t hidden = world->widths[FINAL];
     int32_t *history = write_step(launch, first, count);
     for (int i = 0; i < N_TENSORS; i++) {
-        size_t n_elements = i == KEY_VALUE ? world->paging.n_used_elements
-                                           : launch->batch.n_rows * stride_of(world, i);
-        rig_poison(rig, i == KEY_VALUE ? world->paging.used : launch->buffers[i],
-                   n_elements * dtype_bytes(type_of(world, i)));
+        if (i == KEY_VALUE) {
+            rig_poison(rig, world->paging.used, world->paging.n_used_bytes);
+            continue;
+        }
+        rig_poison(rig, launch->buffers[i],
+                   launch->batch.n_rows * stride_of(world, i) * dtype_bytes(type_of(world, i)));
         if (i == ATTENDED || i == FINAL) {
             rig_write(rig, launch->buffers[i], type_of(world, i), world->residuals + first * hidden,
                       count * hidden);
@@ -290,32 +360,59 @@ static const float *whole_row(const struct world *world, enum tensor tensor, int
     return result_row(world, world->results, tensor, row, world->n_rows);
 }
 
-static const double *compute_exactly(const struct world *world, enum tensor tensor, int row,
-                                     double *out) {
+/* K and V come after the query. Returns the doubt about the input. */
+static double compute_exactly(const struct world *world, enum tensor tensor, int row, double *out) {
     const struct op_model *model = &world->model;
     const float *residual = world->residuals + (size_t)row * world->widths[FINAL];
     switch (tensor) {
     case EMBEDDED:
         exact_embed(model, world->tokens[row], world->rows[row].position, out);
-        return out;
+        return 0;
     case QUERY:
     case KEY_VALUE:
-        exact_qkv(model, whole_row(world, EMBEDDED, row), world->rows[row].position, out);
-        return tensor == QUERY ? out : out + world->widths[QUERY];
+        return exact_qkv(model, whole_row(world, EMBEDDED, row), world->rows[row].position, out);
     case ATTENDED:
-        exact_project_add(model, &model->attention_out, whole_row(world, QUERY, row), residual,
-                          out);
-        return out;
+        return exact_project_add(model, &model->attention_out, whole_row(world, QUERY, row),
+                                 residual, out);
     case ACTIVATED:
-        exact_mlp_up(model, whole_row(world, ATTENDED, row), out);
-        return out;
+        return exact_mlp_up(model, whole_row(world, ATTENDED, row), out);
     case FINAL:
-        exact_project_add(model, &model->mlp_down, whole_row(world, ACTIVATED, row), residual, out);
-        return out;
+        return exact_project_add(model, &model->mlp_down, whole_row(world, ACTIVATED, row),
+                                 residual, out);
     default:
         exact_logits(model, whole_row(world, FINAL, row), out);
-        return out;
+        return 0;
     }
+}
+
+static void judge_row(const struct world *world, struct verdict *verdict, enum tensor tensor,
+                      int row, double *wanted) {
+    const struct device *device = world->rig->device;
+    const float *got = whole_row(world, tensor, row);
+    double doubt = compute_exactly(world, tensor, row, wanted);
+    double rounding = rig_roundoff(device->activation_type);
+    if (device->has_fp8_products && world->model.features & MODEL_ANY_FP8 && tensor != EMBEDDED &&
+        tensor != LOGITS) {
+        rounding += FP8_SUM_ROUNDOFF + doubt;
+    }
+    struct allowance allowance = {.tolerance = TOLERANCES[tensor] * rounding,
+                                  .least_scale = tensor != EMBEDDED};
+    if (tensor == KEY_VALUE) {
+        wanted += world->widths[QUERY];
+    }
+    if (tensor == KEY_VALUE && device->kv_type == DTYPE_F8) {
+        int size = verdict->head_size;
+        for (int i = 0; i < world->widths[tensor]; i += size) {
+            allowance.fp8_scale = 2 * fp8_head_scale(got + i, size);
+            verdict_close(verdict, row, i, got + i, wanted + i, size, allowance);
+        }
+        return;
+    }
+    /* The CPU rounds once more, to its KV type. */
+    if (tensor == KEY_VALUE && device->kv_type != device->activation_type) {
+        allowance.tolerance += rig_roundoff(device->kv_type);
+    }
+    verdict_close(verdict, row, 0, got, wanted, world->widths[tensor], allowance);
 }
 
 static struct verdict verdict_for(const struct world *world, enum tensor tensor) {
@@ -336,19 +433,11 @@ static void judge_against_reference(const struct world *world) {
         (int)(2 * all_widths * world->widths[FINAL] * world->n_rows / REFERENCE_BUDGET) + 1;
     for (int i = 0; i < N_TENSORS; i++) {
         struct verdict verdict = verdict_for(world, i);
-        /* The CPU rounds once more, to its KV type. */
-        struct allowance allowance = {TOLERANCES[i] * rig_roundoff(rig->device->activation_type),
-                                      i == EMBEDDED ? 0 : 1};
-        if (i == KEY_VALUE && rig->device->kv_type != rig->device->activation_type) {
-            allowance.tolerance += rig_roundoff(rig->device->kv_type);
-        }
         for (int row = 0; row < world->n_rows; row++) {
-            const float *got = whole_row(world, i, row);
             if (row == 0 || row == world->n_rows - 1 || rig_below(rig, one_in) == 0) {
-                verdict_close(&verdict, row, 0, got, compute_exactly(world, i, row, scratch),
-                              world->widths[i], allowance);
+                judge_row(world, &verdict, i, row, scratch);
             } else {
-                verdict_finite(&verdict, row, got, world->widths[i]);
+                verdict_finite(&verdict, row, whole_row(world, i, row), world->widths[i]);
             }
         }
         verdict_report(&verdict);
@@ -377,10 +466,12 @@ static void run_again(struct launch *launch, struct recording *recording, int co
 }
 
 static void run_smaller_steps(const struct world *world) {
-    static const int COUNTS[] = {1, 2, 3, 4, 5, 7, 8, 13, 16, 25, 32, 33, 128, 250};
-    for (size_t i = 0; i < COUNT_OF(COUNTS) && COUNTS[i] < world->n_rows; i++) {
-        struct launch launch = launch_open(world, COUNTS[i], COUNTS[i] == 7 || COUNTS[i] == 33);
-        run_again(&launch, NULL, COUNTS[i]);
+    static const int PLAIN_COUNTS[] = {1, 2, 3, 4, 5, 7, 8, 13, 16, 25, 32, 33, 128, 250, INT_MAX};
+    static const int FP8_COUNTS[] = {1, 2, 3, 5, 7, 9, 12, 16, 17, 31, 32, 33, 70, 300, INT_MAX};
+    const int *count = world->model.features & MODEL_ANY_FP8 ? FP8_COUNTS : PLAIN_COUNTS;
+    for (; *count < world->n_rows; count++) {
+        struct launch launch = launch_open(world, *count, *count == 7 || *count == 33);
+        run_again(&launch, NULL, *count);
     }
     struct device *device = world->rig->device;
     for (int n_rows = 1; n_rows <= RECORDED_ROWS; n_rows *= RECORDED_ROWS) {
@@ -419,6 +510,7 @@ static void run_case(struct rig *rig, const void *test_case) {
                    2 * test->heads.n_kv * test->heads.size, test->hidden, test->intermediate,
                    test->hidden, test->vocabulary},
     };
+    op_model_make(&world.model);
     if (!rig_reserve(rig, &workload) || !op_model_load(&world.model)) {
         return;
     }
