@@ -99,7 +99,7 @@ UNIT_TESTS := $(call executables,tests/unit/test_*.c)
 # Each file holds a setting and is rewritten only when that changes, which rebuilds what used it.
 SETTING_c = $(CC) $(C_FLAGS)
 SETTING_cuda = $(NVCC) $(NVCC_FLAGS) $(shell $(NVCC) --version)
-SETTING_link = $(CC) $(LDFLAGS) $(LIBS) $(OBJECTS)
+SETTING_link = $(CC) $(LDFLAGS) $(LIBS) $(OBJECTS) $(wildcard tests/support/*.c)
 $(addprefix $(BUILD)/settings/,c cuda link): $(BUILD)/settings/%: FORCE | libraries
 	@mkdir -p $(@D); setting='$(subst ','\'',$(SETTING_$*))'; \
 	printf '%s\n' "$$setting" | cmp -s - $@ || printf '%s\n' "$$setting" >$@
