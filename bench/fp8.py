@@ -49,7 +49,7 @@ def measure_queue(server: Server, requests: int, prompt: int, answer: int) -> Re
 
 
 def measure_fp8(settings: Settings) -> Cases:
-    """Neighbouring cases share a server if they can. A trial puts --shape in every shape's place."""
+    """Neighbouring cases share a server if they can. A trial runs them all on --shape."""
 
     def choose_server(case: Case) -> tuple[str, list[str]]:
         shape_name = settings.shape_name if settings.is_trial else case.shape_name

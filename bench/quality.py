@@ -1,4 +1,4 @@
-"""What FP8 does to a trained model's predictions of real text, against the same server in 16 bits.
+"""What FP8 does to a trained model's predictions of real text, against the same server without it.
 
 The text is from the Python language reference, as the running Python ships it.
 """
@@ -23,7 +23,7 @@ N_TOP = 20
 # Logprobs come as FP32, so what is left of a sum of probabilities is only known to about this.
 LEAST_REMAINDER = 1e-6
 VARIANTS = {
-    "16 bits": [],
+    "no FP8": [],
     "FP8 weights": ["--quantize", "fp8"],
     "FP8 weights and KV": ["--quantize", "fp8", "--kv-dtype", "fp8"],
 }
