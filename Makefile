@@ -113,7 +113,7 @@ $(BUILD)/%.c.o: %.c $(BUILD)/settings/c
 	@$(CC) $(C_FLAGS) -MMD -MP -c -o $@ $<
 
 # Before version 12, GCC's -O2 leaves loops scalar.
-$(BUILD)/kernels/dtype.c.o: private C_FLAGS += -ftree-vectorize
+$(BUILD)/kernels/dtype.c.o $(BUILD)/kernels/cpu/quantize.c.o: private C_FLAGS += -ftree-vectorize
 
 # Under ThreadSanitizer the arithmetic would leave the threads little time for anything else.
 ifeq ($(SANITIZE),thread)
