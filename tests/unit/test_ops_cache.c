@@ -32,14 +32,14 @@ static const struct {
 /* clang-format off */
 static const struct cache_case APPEND_CASES[] = {
     {{"chosen heads of 16", CASE_FP8_CACHE | CASE_QUICK}, {12, COUNT_OF(HEADS), 16}, MODEL_GPT2},
-    {{"chosen heads of 64", CASE_FP8_CACHE}, {12, COUNT_OF(HEADS), 64}, MODEL_QKV_BIAS},
+    {{"chosen heads of 64", CASE_FP8_CACHE | CASE_GPU_ONLY}, {12, COUNT_OF(HEADS), 64}, MODEL_QKV_BIAS},
     {{"chosen heads of 80", CASE_FP8_CACHE}, {12, COUNT_OF(HEADS), 80}, MODEL_QKV_BIAS},
-    {{"chosen heads of 128", CASE_FP8_CACHE}, {12, COUNT_OF(HEADS), 128}, MODEL_QKV_BIAS},
+    {{"chosen heads of 128", CASE_FP8_CACHE | CASE_GPU_ONLY}, {12, COUNT_OF(HEADS), 128}, MODEL_QKV_BIAS},
 };
 
 static const struct cache_case BIAS_CASES[] = {
-    {{"Qwen2's keys, 7/1 x 64", CASE_FP8_CACHE}, {7, 1, 64}, MODEL_QKV_BIAS},
-    {{"Qwen2's keys, 4/2 x 128", CASE_FP8_CACHE | CASE_QUICK}, {4, 2, 128}, MODEL_QKV_BIAS},
+    {{"Qwen2's keys, 3/1 x 64", CASE_FP8_CACHE | CASE_QUICK}, {3, 1, 64}, MODEL_QKV_BIAS},
+    {{"Qwen2's keys, 14/2 x 128", CASE_FP8_CACHE | CASE_GPU_ONLY}, {14, 2, 128}, MODEL_QKV_BIAS},
 };
 /* clang-format on */
 

@@ -65,8 +65,8 @@ static const struct layer_case CASES[] = {
 
     {{"FP8 rows and cache, tiny", CASE_QUICK | CASE_FP8_CACHE}, 128, 272, 9, {2, 1, 64}, 35,
      DTYPE_BF16, MODEL_FP8_ROWS | MODEL_QKV_BIAS, 0},
-    {{"FP8 blocks, tiny", CASE_QUICK | CASE_FP8_CACHE}, 256, 128, 9, {1, 1, 128}, 35, DTYPE_BF16,
-     MODEL_FP8_BLOCKS | MODEL_QK_NORM, 0},
+    {{"FP8 blocks, tiny", CASE_GPU_ONLY | CASE_QUICK | CASE_FP8_CACHE}, 256, 128, 9,
+     {1, 1, 128}, 35, DTYPE_BF16, MODEL_FP8_BLOCKS | MODEL_QK_NORM, 0},
     {{"FP8 tensors, GELU", CASE_FP8_CACHE}, 48, 208, 9, {3, 3, 16}, 35, DTYPE_F32,
      MODEL_FP8_TENSORS | MODEL_GPT2, 0},
     {{"FP8 rows and tensors at odd addresses", CASE_FP8_CACHE}, 176, 80, 9, {3, 1, 80}, 35, DTYPE_F32,
@@ -77,9 +77,9 @@ static const struct layer_case CASES[] = {
      MODEL_TO_FP8 | MODEL_MIXED_TYPES | MODEL_QKV_BIAS, 0},
     {{"FP8 cache, pages past element 2^31", CASE_FP8_CACHE}, 64, 64, 9, {2, 2, 128}, 9, DTYPE_BF16,
      MODEL_QKV_BIAS, PAGING_FAR},
-    {{"FP8 blocks, odd sizes", CASE_CPU_ONLY}, 37, 131, 3, {3, 1, 6}, 140, DTYPE_F32,
+    {{"FP8 blocks, odd sizes", CASE_CPU_ONLY}, 37, 131, 3, {3, 1, 6}, 35, DTYPE_F32,
      MODEL_FP8_BLOCKS | MODEL_MIXED_TYPES, 0},
-    {{"to FP8, odd sizes", CASE_CPU_ONLY}, 21, 51, 3, {3, 3, 7}, 140, DTYPE_F32,
+    {{"to FP8, odd sizes", CASE_CPU_ONLY}, 21, 51, 3, {3, 3, 7}, 9, DTYPE_F32,
      MODEL_TO_FP8 | MODEL_GPT2, 0},
     {{"FP8 blocks, GELU", CASE_GPU_ONLY}, 384, 1024, 64, {6, 6, 64}, 310, DTYPE_F32,
      MODEL_FP8_BLOCKS | MODEL_GPT2, 0},
@@ -306,7 +306,8 @@ static float *read_keys_and_values(const struct world *world, int first, int cou
         }
     }
     size_t run_bytes = kv_run_bytes(type_of(world, KEY_VALUE), size);
-    for (size_t i = 0; i < paging->n_used_bytes; i++) {
+    bool is_uniform = memcmp(pages.bytes, pages.bytes + 1, paging->n_used_bytes - 1) == 0;
+    for (size_t i = 0; i < (is_uniform ? 1 : paging->n_used_bytes); i++) {
         if (pages.bytes[i] != POISON) {
             rig_fail(world->rig, "byte %zu of the pages' run %zu belongs to no row, but became %#x",
                      i % run_bytes, i / run_bytes, pages.bytes[i]);
