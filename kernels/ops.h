@@ -163,9 +163,9 @@ struct history {
  * that brings its head within FP8_LARGEST, or NaN if the head is not finite. Widening is thus
  * exact.
  *
- * FP8 keys are also stored less the key bias of each channel that RoPE turns by under a radian in
- * KV_STEADY_POSITIONS, or of all channels without RoPE, unless there is a key norm. Softmax ignores
- * what all keys share, and Qwen2's large biases would take every digit. */
+ * FP8 keys are also stored less the key bias, times RoPE's gain, of each channel that RoPE turns by
+ * under a radian in KV_STEADY_POSITIONS, or of all channels without RoPE, unless there is a key
+ * norm. Softmax ignores what all keys share, and Qwen2's large biases would take every digit. */
 struct kv_layer {
     void *data;
     int n_pages;

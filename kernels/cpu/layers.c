@@ -154,7 +154,7 @@ static const float *read_steady_bias(const struct cpu *cpu, const struct qkv_wei
     weight_read(cpu, &weights->linear.bias, heads->n_query * heads->size, width, to);
     for (int i = 0; cpu->rope.frequencies && i < width; i++) {
         float frequency = cpu->rope.frequencies[i % (heads->size / 2)];
-        to[i] = frequency * KV_STEADY_POSITIONS < 1 ? to[i] : 0;
+        to[i] = frequency * KV_STEADY_POSITIONS < 1 ? to[i] * cpu->rope.gain : 0;
     }
     return to;
 }

@@ -1,5 +1,6 @@
 /* Our own product for few rows, on Hopper, with the work before and after it fused in. It sums
- * along K in order, so it gives the bits that cuBLASLt and the separate kernels give. */
+ * along K in order, so it gives the bits that cuBLASLt, or fp8_product, and the separate kernels
+ * give. */
 #ifndef GANNET_KERNELS_CUDA_FEW_ROWS_CUH
 #define GANNET_KERNELS_CUDA_FEW_ROWS_CUH
 
@@ -14,14 +15,18 @@ struct few_rows_input {
     int n_inputs;
     const void *matrix;
     const void *in;
-    norm_weights norm;    /* applied to `in` if it has a scale; see few_rows_fuses_norm */
-    const int32_t *picks; /* as in rows_norm, and only with a norm */
+    fp8_scales matrix_scales;
+    fp8_scales input_scales; /* `in` then has room for 32 rows */
+    /* The product first applies the norm to `in`, and for an FP8 matrix rounds it too. */
+    bool is_fused;
+    norm_weights norm;    /* optional for an FP8 matrix */
+    const int32_t *picks; /* as in rows_norm; not for an FP8 matrix */
 };
 
 /* Whether this product is the faster one, and can take the sizes. */
-bool few_rows_suits(const card &card, int n_rows, int n_outputs, int n_inputs);
-/* Whether every block can afford to work out the norm for itself. */
-bool few_rows_fuses_norm(int n_rows, int n_inputs);
+bool few_rows_suits(const card &card, const few_rows_input &input);
+/* Whether every block can afford to prepare the inputs for itself. */
+bool few_rows_fuses_inputs(const few_rows_input &input);
 
 /* As products_run. */
 void few_rows_store(queue &q, const few_rows_input &input, const product_output &output);

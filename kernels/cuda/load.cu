@@ -2,6 +2,7 @@
  * and send it, so that reading, converting and the bus all stay busy. */
 #include <algorithm>
 #include <atomic>
+#include <deque>
 #include <future>
 #include <map>
 #include <sys/mman.h>
@@ -10,105 +11,205 @@
 
 #include "kernels/cuda/backend.cuh"
 #include "kernels/cuda/product_check.cuh"
+#include "kernels/cuda/quantize.cuh"
 
-constexpr size_t PIECE_ELEMENTS = 2 << 20;
+constexpr size_t PIECE_BYTES = 4 << 20;
 constexpr size_t WEIGHT_ALIGNMENT = 256;
 constexpr int MAX_LOADERS = 12;
 /* For the kernels that the check of the products loads. */
 constexpr size_t SPARE_BYTES = 512 << 20;
 
+/* Whole rows of a part. */
 struct piece {
     const char *from;
-    enum dtype type;
-    size_t n_elements;
+    rows_shape shape;
+    enum dtype staged_type;
     size_t offset; /* in the arena */
+    size_t pitch;  /* there, from one row to the next */
+    /* Where its scales go if the card is to round it to FP8, or else 0. */
+    size_t scales_offset;
+};
+
+struct placement {
+    size_t data;
+    size_t scales;
 };
 
 struct upload {
     enum dtype type;
+    struct card card;
     char *arena = nullptr;
     size_t n_bytes = 0;
+    size_t staging_bytes = 0;
     std::vector<piece> pieces;
-    std::map<const void *, size_t> offsets; /* by a weight's first part */
+    std::deque<std::vector<float>> scales;    /* as fp8.cuh lays them out */
+    std::map<const void *, placement> places; /* by a weight's first part */
     std::atomic<size_t> next_piece = 0;
-    std::atomic<cudaError_t> failure = cudaSuccess;
+    std::atomic<const char *> failure = nullptr;
 };
 
-static void place_weight(upload &u, const weight &w) {
-    if (w.n_parts == 0 || !u.offsets.try_emplace(w.parts[0].data, u.n_bytes).second) {
-        return;
-    }
+static size_t take_room(upload &u, size_t n_bytes) {
     size_t offset = u.n_bytes;
+    u.n_bytes += round_up(n_bytes, WEIGHT_ALIGNMENT);
+    return offset;
+}
+
+static void add_pieces(upload &u, piece whole) {
+    const size_t row_bytes = whole.shape.width * dtype_bytes(whole.staged_type);
+    const int piece_rows = (int)std::max<size_t>(PIECE_BYTES / row_bytes, 1);
+    for (int first = 0; first < whole.shape.n_rows; first += piece_rows) {
+        piece p = whole;
+        p.from += (size_t)first * whole.shape.width * dtype_bytes(whole.shape.type);
+        p.shape.n_rows = std::min(piece_rows, whole.shape.n_rows - first);
+        p.offset += first * whole.pitch;
+        p.scales_offset += whole.scales_offset > 0 ? first * sizeof(float) : 0;
+        u.pieces.push_back(p);
+        u.staging_bytes =
+            std::max(u.staging_bytes, round_up(p.shape.n_rows * row_bytes, WEIGHT_ALIGNMENT));
+    }
+}
+
+static std::vector<float> spread_scales(const weight &w) {
+    const int stride = scales_stride_of(w);
+    const int rows_each = stride > 0 ? SCALE_RUN_ROWS : 1;
+    const int n_across = stride > 0 ? divide_up<int>(w.n_columns, FP8_BLOCK) : 1;
+    std::vector<float> spread((size_t)n_across * divide_up(w.n_rows, rows_each));
+    int place = 0;
     for (int i = 0; i < w.n_parts; i++) {
         const weight_part &part = w.parts[i];
-        size_t n_elements = (size_t)part.n_rows * w.n_columns;
-        for (size_t done = 0; done < n_elements; done += PIECE_ELEMENTS) {
-            size_t count = std::min(PIECE_ELEMENTS, n_elements - done);
-            u.pieces.push_back({(const char *)part.data + done * dtype_bytes(part.type), part.type,
-                                count, offset});
-            offset += count * dtype_bytes(u.type);
+        std::vector<float> own((size_t)divide_up(part.n_rows, part.scales.rows_each) * n_across);
+        dtype_convert(own.data(), DTYPE_F32, part.scales.data, part.scales.type, own.size());
+        for (int row = 0; row < part.n_rows; row += rows_each, place++) {
+            for (int block = 0; block < n_across; block++) {
+                spread[block * stride + place] =
+                    own[row / part.scales.rows_each * n_across + block];
+            }
         }
     }
-    size_t n_rows = round_up<size_t>(w.n_rows, ROW_ALIGNMENT);
-    u.n_bytes += round_up(n_rows * w.n_columns * dtype_bytes(u.type), WEIGHT_ALIGNMENT);
+    return spread;
+}
+
+static size_t place_scales(upload &u, const weight &w) {
+    if (w.format == WEIGHT_TO_FP8) {
+        return take_room(u, (w.n_rows + SCALES_SLACK) * sizeof(float));
+    }
+    const std::vector<float> &scales = u.scales.emplace_back(spread_scales(w));
+    size_t offset = take_room(u, (scales.size() + SCALES_SLACK) * sizeof(float));
+    add_pieces(u, {(const char *)scales.data(),
+                   {DTYPE_F32, (int)scales.size(), 1},
+                   DTYPE_F32,
+                   offset,
+                   sizeof(float),
+                   0});
+    return offset;
+}
+
+static void place_weight(upload &u, const weight &w) {
+    if (w.n_parts == 0 || u.places.count(w.parts[0].data) > 0) {
+        return;
+    }
+    const bool is_plain = w.format == WEIGHT_PLAIN;
+    const size_t pitch = is_plain ? w.n_columns * dtype_bytes(u.type) : fp8_row_bytes(w.n_columns);
+    const placement at = {take_room(u, round_up<size_t>(w.n_rows, ROW_ALIGNMENT) * pitch),
+                          is_plain ? 0 : place_scales(u, w)};
+    u.places[w.parts[0].data] = at;
+    size_t row = 0;
+    for (int i = 0; i < w.n_parts; row += w.parts[i++].n_rows) {
+        const weight_part &part = w.parts[i];
+        add_pieces(u, {(const char *)part.data,
+                       {part.type, part.n_rows, w.n_columns},
+                       is_plain ? u.type : part.type,
+                       at.data + row * pitch,
+                       pitch,
+                       w.format == WEIGHT_TO_FP8 ? at.scales + row * sizeof(float) : 0});
+    }
+}
+
+static size_t count_elements(const piece &p) {
+    return (size_t)p.shape.n_rows * p.shape.width;
 }
 
 /* Maps a piece's pages with one call rather than a fault at a time. It is only advice. */
 static void map_ahead([[maybe_unused]] const piece &p) {
 #ifdef MADV_POPULATE_READ
     size_t lead = (uintptr_t)p.from % sysconf(_SC_PAGESIZE);
-    madvise((void *)(p.from - lead), lead + p.n_elements * dtype_bytes(p.type), MADV_POPULATE_READ);
+    madvise((void *)(p.from - lead), lead + count_elements(p) * dtype_bytes(p.shape.type),
+            MADV_POPULATE_READ);
 #endif
 }
 
-static void send_pieces(upload &u, char *staging) {
+/* `scratch` is device memory, as large as the pinned `staging`. */
+static void send_piece(const upload &u, queue &q, const piece &p, char *staging, char *scratch) {
+    const size_t row_bytes = p.shape.width * dtype_bytes(p.staged_type);
+    const size_t n_bytes = p.shape.n_rows * row_bytes;
+    char *to = u.arena + p.offset;
+    map_ahead(p);
+    dtype_convert(staging, p.staged_type, p.from, p.shape.type, count_elements(p));
+    if (p.scales_offset > 0) {
+        q.check(cudaMemcpyAsync(scratch, staging, n_bytes, cudaMemcpyHostToDevice, q.stream));
+        quantize_weights(q, p.shape, scratch, to, (float *)(u.arena + p.scales_offset));
+    } else if (p.pitch == row_bytes) {
+        q.check(cudaMemcpyAsync(to, staging, n_bytes, cudaMemcpyHostToDevice, q.stream));
+    } else {
+        q.check(cudaMemcpy2DAsync(to, p.pitch, staging, row_bytes, row_bytes, p.shape.n_rows,
+                                  cudaMemcpyHostToDevice, q.stream));
+    }
+    q.check(cudaStreamSynchronize(q.stream));
+}
+
+static void send_pieces(upload &u, char *staging, char *scratch) {
+    queue q = {cudaStreamPerThread, u.card, nullptr};
     for (size_t i = u.next_piece++; i < u.pieces.size(); i = u.next_piece++) {
-        const piece &p = u.pieces[i];
-        map_ahead(p);
-        dtype_convert(staging, u.type, p.from, p.type, p.n_elements);
-        cudaError_t status =
-            cudaMemcpyAsync(u.arena + p.offset, staging, p.n_elements * dtype_bytes(u.type),
-                            cudaMemcpyHostToDevice, cudaStreamPerThread);
-        if (status == cudaSuccess) {
-            status = cudaStreamSynchronize(cudaStreamPerThread);
-        }
-        if (status != cudaSuccess) {
-            u.failure = status;
+        send_piece(u, q, u.pieces[i], staging, scratch);
+        if (q.failure != nullptr) {
+            u.failure = q.failure;
             return;
         }
     }
 }
 
-static cudaError_t send_all(upload &u, int n_threads) {
-    size_t staging_bytes = PIECE_ELEMENTS * dtype_bytes(u.type);
+/* Returns NULL, or why it failed. */
+static const char *send_all(upload &u, int n_threads) {
     size_t n_loaders =
-        std::clamp<size_t>(u.n_bytes / staging_bytes / 4, 1, std::clamp(n_threads, 1, MAX_LOADERS));
+        std::clamp<size_t>(u.n_bytes / PIECE_BYTES / 4, 1, std::clamp(n_threads, 1, MAX_LOADERS));
+    queue q = {cudaStreamPerThread, u.card, nullptr};
     char *staging = nullptr;
-    cudaError_t status = cudaMemsetAsync(u.arena, 0, u.n_bytes, cudaStreamPerThread);
-    if (status == cudaSuccess) {
-        status = cudaStreamSynchronize(cudaStreamPerThread);
-    }
-    if (status == cudaSuccess) {
-        status = cudaMallocHost(&staging, n_loaders * staging_bytes);
-    }
-    if (status != cudaSuccess) {
-        return status;
-    }
+    char *scratch = nullptr;
+    q.check(cudaMemsetAsync(u.arena, 0, u.n_bytes, q.stream));
+    q.check(cudaStreamSynchronize(q.stream));
+    q.check(cudaMallocHost(&staging, n_loaders * u.staging_bytes));
+    q.check(cudaMalloc(&scratch, n_loaders * u.staging_bytes));
     std::vector<std::thread> loaders;
-    for (size_t i = 0; i < n_loaders; i++) {
-        loaders.emplace_back(send_pieces, std::ref(u), staging + i * staging_bytes);
+    for (size_t i = 0; i < n_loaders && q.failure == nullptr; i++) {
+        loaders.emplace_back(send_pieces, std::ref(u), staging + i * u.staging_bytes,
+                             scratch + i * u.staging_bytes);
     }
     for (std::thread &loader : loaders) {
         loader.join();
     }
     cudaFreeHost(staging);
-    return u.failure;
+    cudaFree(scratch);
+    return q.failure != nullptr ? q.failure : u.failure.load();
+}
+
+static weight as_loaded(const upload &u, const weight &w) {
+    const placement at = u.places.at(w.parts[0].data);
+    weight loaded = {
+        {{u.arena + at.data, u.type, w.n_rows, {}}}, 1, w.n_rows, w.n_columns, w.format};
+    if (w.format != WEIGHT_PLAIN) {
+        const bool has_blocks = w.format == WEIGHT_FP8_BLOCKS;
+        loaded.format = has_blocks ? WEIGHT_FP8_BLOCKS : WEIGHT_FP8_ROWS;
+        loaded.parts[0].type = DTYPE_F8;
+        loaded.parts[0].scales = {u.arena + at.scales, DTYPE_F32, has_blocks ? SCALE_RUN_ROWS : 1};
+    }
+    return loaded;
 }
 
 bool cuda_load(device *base, weight *const *weights, int n_weights, struct error *error) {
     cuda_device &d = cuda_of(base);
     upload u;
     u.type = d.activation_type;
+    u.card = d.q.card;
     for (int i = 0; i < n_weights; i++) {
         place_weight(u, *weights[i]);
     }
@@ -126,9 +227,8 @@ bool cuda_load(device *base, weight *const *weights, int n_weights, struct error
     if (u.arena == nullptr) {
         return error_prefix(error, "the weights do not fit");
     }
-    cudaError_t status = send_all(u, d.n_threads);
-    if (status != cudaSuccess) {
-        return error_set(error, "copying the weights to the GPU: %s", cudaGetErrorString(status));
+    if (const char *failure = send_all(u, d.n_threads)) {
+        return error_set(error, "copying the weights to the GPU: %s", failure);
     }
     if (!is_checked.get()) {
         *error = check_error;
@@ -137,10 +237,7 @@ bool cuda_load(device *base, weight *const *weights, int n_weights, struct error
     for (int i = 0; i < n_weights; i++) {
         weight &w = *weights[i];
         if (w.n_parts > 0) {
-            w = {{{u.arena + u.offsets[w.parts[0].data], u.type, w.n_rows}},
-                 1,
-                 w.n_rows,
-                 w.n_columns};
+            w = as_loaded(u, w);
         }
     }
     return true;

@@ -7,7 +7,7 @@
 
 #include <vector>
 
-#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/fp8.cuh"
 
 struct products;
 
@@ -27,6 +27,7 @@ struct product_problem {
     const void *matrix;
     const void *in;
     product_output out;
+    fp8_scales matrix_scales = {}; /* never for cuBLASLt */
 };
 
 /* The problems that share a table of algorithms. */

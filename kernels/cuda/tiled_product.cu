@@ -4,6 +4,8 @@
  * runs of eight tokens. */
 #include "kernels/cuda/tiled_product.cuh"
 
+#include <cuda_fp8.h>
+
 #include "kernels/cuda/few_rows_endings.cuh"
 #include "kernels/cuda/tiles.cuh"
 
@@ -28,6 +30,31 @@ static DEVICE void copy_panel(uint32_t to, const T *array, int n_rows, int n_col
         bool is_real = first_row + row < n_rows && column < n_columns;
         size_t at = is_real ? (size_t)(first_row + row) * n_columns + column : 0;
         copy_chunk(to + tile_offset<SIDE<N>>(row, chunk), array + at, is_real);
+    }
+}
+
+template <int N, class T>
+static DEVICE void widen_panel(char *to, const product_problem &p, int first_row, int panel) {
+    const int chunk = threadIdx.x % PANEL_CHUNKS;
+    const int column = panel * PANEL_COLUMNS + chunk * CHUNK_ELEMENTS;
+    const fp8_scales &scales = p.matrix_scales;
+#pragma unroll
+    for (int pass = 0; pass < N; pass++) {
+        int row = pass * PASS_ROWS + threadIdx.x / PANEL_CHUNKS;
+        size_t output = min(first_row + row, p.n_outputs - 1);
+        float scale = scales.data[scales.stride > 0
+                                      ? column / FP8_BLOCK * scales.stride + output / SCALE_RUN_ROWS
+                                      : output];
+        uint2 bytes =
+            *(const uint2 *)((const char *)p.matrix + output * fp8_row_bytes(p.n_inputs) + column);
+        __nv_fp8_e4m3 narrow[CHUNK_ELEMENTS];
+        memcpy(narrow, &bytes, sizeof bytes);
+        floats<CHUNK_ELEMENTS> values;
+#pragma unroll
+        for (int i = 0; i < CHUNK_ELEMENTS; i++) {
+            values.at[i] = __fmul_rn((float)narrow[i], scale);
+        }
+        store_floats((T *)(to + tile_offset<SIDE<N>>(row, chunk)), values);
     }
 }
 
@@ -94,10 +121,15 @@ static __global__ void __launch_bounds__(N_THREADS, 2) tiled_kernel(const produc
     };
     auto copy_stage = [&](int panel) {
         if (panel < n_panels) {
-            copy_panel<N>(stage_of(panel), (const T *)p.matrix, p.n_outputs, p.n_inputs, first_row,
-                          panel);
             copy_panel<N>(stage_of(panel) + PANEL_BYTES<N>, (const T *)p.in, p.n_rows, p.n_inputs,
                           first_token, panel);
+            if (p.matrix_scales.data != nullptr) {
+                widen_panel<N, T>(shared + (stage_of(panel) - shared_address(shared)), p, first_row,
+                                  panel);
+            } else {
+                copy_panel<N>(stage_of(panel), (const T *)p.matrix, p.n_outputs, p.n_inputs,
+                              first_row, panel);
+            }
         }
         copies_commit();
     };

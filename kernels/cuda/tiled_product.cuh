@@ -5,7 +5,8 @@
 
 #include "kernels/cuda/product.cuh"
 
-/* The matrix and the inputs have the 16-bit `type`, and n_inputs is a multiple of 8. */
+/* The inputs have the 16-bit `type`, and n_inputs is a multiple of 8. An FP8 matrix is scaled and
+ * rounded to that type as it is read. */
 void tiled_product(queue &q, enum dtype type, const product_problem &problem);
 
 #endif

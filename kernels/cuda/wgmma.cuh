@@ -31,27 +31,32 @@ template <int N> DEVICE void pin_registers(uint32_t (&operands)[N][4]) {
     }
 }
 
-/* Describes a tile of tiles.cuh with ROWS rows. Adding n to it moves the start by n chunks. */
-template <int ROWS> DEVICE uint64_t wgmma_tile(uint32_t tile) {
+constexpr uint32_t ADDRESS_MASK = 0x3ffff;
+
+/* Describes a tile of tiles.cuh with ROWS rows, each eight of them EIGHT_ROW_STRIDE chunks after
+ * the last. Adding n to it moves the start by n chunks. */
+template <int ROWS, uint64_t EIGHT_ROW_STRIDE = 8 * PANEL_CHUNKS>
+DEVICE uint64_t wgmma_tile(uint32_t tile) {
     constexpr uint64_t PANEL_STRIDE = ROWS * PANEL_CHUNKS;
-    constexpr uint64_t EIGHT_ROW_STRIDE = 8 * PANEL_CHUNKS;
     constexpr uint64_t SWIZZLE_128_BYTES = 1;
-    constexpr uint32_t ADDRESS_MASK = 0x3ffff;
     return (tile & ADDRESS_MASK) / CHUNK_BYTES | PANEL_STRIDE << 16 | EIGHT_ROW_STRIDE << 32 |
            SWIZZLE_128_BYTES << 62;
 }
 
+/* Describes eight rows without a swizzle: a row's next chunk is `stride` chunks on, and the next
+ * row's is the one after it. */
+DEVICE uint64_t wgmma_plain_tile(uint32_t tile, uint64_t stride) {
+    return (tile & ADDRESS_MASK) / CHUNK_BYTES | stride << 16 | stride << 32;
+}
+
 /* Inline assembly has to list every register, so each width is spelled out. */
-#define SUMS_8(j)                                                                                  \
-    "+f"(sums[j][0]), "+f"(sums[j][1]), "+f"(sums[j][2]), "+f"(sums[j][3]), "+f"(sums[j + 1][0]),  \
-        "+f"(sums[j + 1][1]), "+f"(sums[j + 1][2]), "+f"(sums[j + 1][3])
+#define SUMS_4(j) "+f"(sums[j][0]), "+f"(sums[j][1]), "+f"(sums[j][2]), "+f"(sums[j][3])
+#define SUMS_8(j) SUMS_4(j), SUMS_4(j + 1)
 #define SUMS_32(j) SUMS_8(j), SUMS_8(j + 2), SUMS_8(j + 4), SUMS_8(j + 6)
-#define FIRST_32                                                                                   \
-    "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,"                                       \
-    "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define FIRST_64                                                                                   \
-    FIRST_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,"                   \
-             "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define FIRST_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define FIRST_32 FIRST_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define FIRST_48 FIRST_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define FIRST_64 FIRST_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define FIRST_72 FIRST_64 ",%64,%65,%66,%67,%68,%69,%70,%71"
 #define FIRST_96                                                                                   \
     FIRST_72 ",%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,"                                   \
@@ -103,9 +108,35 @@ DEVICE void wgmma_registers(float (&sums)[N][4], const uint32_t (&a)[4], uint64_
 }
 #undef WGMMA
 
+/* sums[64, 8 * N] = (ADDS ? sums : 0) + a[64, 32] * b[8 * N, 32]^T, in FP8 */
+#define WGMMA(SHAPE, OPERANDS, ...)                                                                \
+    asm volatile("wgmma.mma_async.sync.aligned." SHAPE ".f32.e4m3.e4m3 " OPERANDS ", 1, 1;"        \
+                 : __VA_ARGS__                                                                     \
+                 : "l"(a), "l"(b), "n"((int)ADDS))
+template <bool ADDS, int N> DEVICE void wgmma_fp8(float (&sums)[N][4], uint64_t a, uint64_t b) {
+    if constexpr (N == 1) {
+        WGMMA("m64n8k32", "{%0,%1,%2,%3}, %4, %5, %6", SUMS_4(0));
+    } else if constexpr (N == 2) {
+        WGMMA("m64n16k32", "{%0,%1,%2,%3,%4,%5,%6,%7}, %8, %9, %10", SUMS_8(0));
+    } else if constexpr (N == 4) {
+        WGMMA("m64n32k32", "{" FIRST_16 "}, %16, %17, %18", SUMS_8(0), SUMS_8(2));
+    } else if constexpr (N == 8) {
+        WGMMA("m64n64k32", "{" FIRST_32 "}, %32, %33, %34", SUMS_32(0));
+    } else if constexpr (N == 12) {
+        WGMMA("m64n96k32", "{" FIRST_48 "}, %48, %49, %50", SUMS_32(0), SUMS_8(8), SUMS_8(10));
+    } else {
+        static_assert(N == 16, "no other width is spelled out");
+        WGMMA("m64n128k32", "{" FIRST_64 "}, %64, %65, %66", SUMS_32(0), SUMS_32(8));
+    }
+}
+#undef WGMMA
+
+#undef SUMS_4
 #undef SUMS_8
 #undef SUMS_32
+#undef FIRST_16
 #undef FIRST_32
+#undef FIRST_48
 #undef FIRST_64
 #undef FIRST_72
 #undef FIRST_96

@@ -265,7 +265,8 @@ static void remove_steady_bias(const struct op_model *model, double *keys) {
     }
     for (int i = 0; i < heads.n_kv * heads.size; i++) {
         float frequency = model->frequencies ? model->frequencies[i % (heads.size / 2)] : 0;
-        keys[i] -= frequency * KV_STEADY_POSITIONS < 1 ? biases[heads.n_query * heads.size + i] : 0;
+        double bias = (double)biases[heads.n_query * heads.size + i] * model->rope.gain;
+        keys[i] -= frequency * KV_STEADY_POSITIONS < 1 ? bias : 0;
     }
 }
 

@@ -1,0 +1,141 @@
+/* A stage of tile_stream.cuh is one FP8_BLOCK of K. A warpgroup sums it apart, 128 outputs or fewer
+ * at a time, and adds that part to its sums while the other warpgroup has the tensor cores. */
+#include "kernels/cuda/fp8_product.cuh"
+
+#include "kernels/cuda/fp8_math.cuh"
+#include "kernels/cuda/tile_stream.cuh"
+
+struct fp8_ending {
+    product_output out;
+    int n_rows;
+    int width; /* of the output */
+    bool is_gated;
+    fp8_scales matrix_scales;
+    fp8_scales input_scales;
+};
+
+template <int W, bool HAS_BLOCKS> struct fp8_tile {
+    static constexpr int HALF_FRAGMENTS = W / 8;
+    static constexpr int N_WAVES = 2 * W > 128 ? 2 : 1;
+    static constexpr int WAVE_FRAGMENTS = 2 * HALF_FRAGMENTS / N_WAVES;
+    using ending = fp8_ending;
+
+#if HOPPER_CODE
+    const tile_plan &p;
+    const fp8_ending &e;
+    const tile_place at;
+    float sums[2 * HALF_FRAGMENTS][4] = {};
+
+    /* The matrix row at which a fragment's eight outputs start. */
+    DEVICE int output_of(int j) const {
+        return at.first_output + j / HALF_FRAGMENTS * p.distance + j % HALF_FRAGMENTS * 8;
+    }
+
+    DEVICE float2 input_scales(int block) const {
+        const float *own = e.input_scales.data + block * e.input_scales.stride + at.row;
+        return {own[0], own[8]};
+    }
+
+    DEVICE void add_part(const float (&part)[WAVE_FRAGMENTS][4], int wave, int block) {
+        const float2 inputs = HAS_BLOCKS ? input_scales(block) : float2{};
+        const float *scales = e.matrix_scales.data + block * e.matrix_scales.stride;
+#pragma unroll
+        for (int j = 0; j < WAVE_FRAGMENTS; j++) {
+            const int own = wave * WAVE_FRAGMENTS + j;
+            float scale = HAS_BLOCKS ? __ldg(scales + output_of(own) / SCALE_RUN_ROWS) : 0.0F;
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                float &sum = sums[own][i];
+                sum = HAS_BLOCKS ? add_block(sum, part[j][i], scale, i < 2 ? inputs.x : inputs.y)
+                                 : __fadd_rn(sum, part[j][i]);
+            }
+        }
+    }
+
+    DEVICE void multiply(tile_ring<W> &ring) {
+        float part[WAVE_FRAGMENTS][4] = {};
+#pragma unroll 1
+        for (int block = 0; block < p.n_panels; block++, ring.count++) {
+            barrier_wait(ring.full(), ring.parity());
+            const uint64_t rows = ring.rows(at.warpgroup);
+#pragma unroll
+            for (int wave = 0; wave < N_WAVES; wave++) {
+                const uint64_t matrix = ring.matrix() + wave * W * PANEL_CHUNKS;
+                pin_registers(part);
+                wgmma_begin();
+                wgmma_fp8<false>(part, rows, matrix);
+#pragma unroll
+                for (int chunk = 2; chunk < PANEL_CHUNKS; chunk += 2) {
+                    wgmma_fp8<true>(part, rows + chunk, matrix + chunk);
+                }
+                wgmma_commit();
+                wgmma_wait<0>();
+                pin_registers(part);
+                if (wave == N_WAVES - 1) {
+                    release_stage(ring.empty());
+                }
+                add_part(part, wave, block);
+            }
+        }
+    }
+
+    DEVICE void scale_sums(float2 inputs) {
+#pragma unroll
+        for (int j = 0; j < 2 * HALF_FRAGMENTS; j++) {
+            float2 scales =
+                __ldg((const float2 *)(e.matrix_scales.data + output_of(j)) + threadIdx.x % 4);
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                sums[j][i] = scale_sum(sums[j][i], i % 2 == 0 ? scales.x : scales.y,
+                                       i < 2 ? inputs.x : inputs.y);
+            }
+        }
+    }
+
+    template <class T> DEVICE void store() const {
+        if (e.is_gated) {
+            store_gated<T>(sums, e.out, e.n_rows, e.width, at);
+            return;
+        }
+        store_pairs<T, 2 * HALF_FRAGMENTS>(e.out, e.n_rows, e.width, at, [&](int j, int half) {
+            return pack_pair<T>(sums[j][2 * half], sums[j][2 * half + 1]);
+        });
+    }
+
+    DEVICE void run(tile_ring<W> &ring) {
+        const float2 inputs = input_scales(0);
+        multiply(ring);
+        if constexpr (!HAS_BLOCKS) {
+            scale_sums(inputs);
+        }
+        if (e.out.type == DTYPE_F16) {
+            store<__half>();
+        } else {
+            store<__nv_bfloat16>();
+        }
+    }
+#endif
+};
+
+template <int W>
+static void launch_width(queue &q, const tile_problem &problem, fp8_ending ending) {
+    if (ending.matrix_scales.stride > 0) {
+        launch_tiles<W, fp8_tile<W, true>>(q, problem, ending);
+    } else {
+        launch_tiles<W, fp8_tile<W, false>>(q, problem, ending);
+    }
+}
+
+void fp8_product(queue &q, const product_problem &problem, fp8_scales input_scales, bool is_gated) {
+    const tile_problem tiles = {
+        problem.n_rows, problem.n_outputs, fp8_row_bytes(problem.n_inputs) / PANEL_ROW_BYTES,
+        problem.matrix, problem.in,        is_gated};
+    const fp8_ending ending = {problem.out, problem.n_rows,        problem.n_outputs >> is_gated,
+                               is_gated,    problem.matrix_scales, input_scales};
+    const int best = choose_tile_width(q.card, tiles, {128, 96, 64, 32, 16});
+    (best == 128  ? launch_width<128>
+     : best == 96 ? launch_width<96>
+     : best == 64 ? launch_width<64>
+     : best == 32 ? launch_width<32>
+                  : launch_width<16>)(q, tiles, ending);
+}
