@@ -27,7 +27,7 @@ run_op_suites() {
 run_op_suites "$build"
 for tool in memcheck racecheck; do
     # Not test_ops_draws, which only runs the sampler's kernel again, on many thousands of rows.
-    for suite in attention layers sample; do
+    for suite in attention cache layers sample; do
         stage env TEST_DEVICE=cuda TEST_QUICK=1 CK_FORK=no \
             compute-sanitizer --tool "$tool" --error-exitcode 1 "$build/tests/unit/test_ops_$suite"
     done

@@ -101,7 +101,7 @@ def test_a_changed_flag_rebuilds_and_nothing_else_does(tmp_path):
 
 @pytest.mark.parametrize("racecheck_status", [0, 1])
 def test_every_gpu_stage_runs_and_any_failure_counts(tmp_path, tools, racecheck_status):
-    names = ["attention", "draws", "layers", "sample"]
+    names = ["attention", "cache", "draws", "layers", "sample"]
     for build, name in itertools.product(["full", "sm80"], names):
         suite = tmp_path / build / f"tests/unit/test_ops_{name}"
         stand_in(suite, f'echo "ran {build} {name} $TEST_DEVICE $TEST_QUICK"')
