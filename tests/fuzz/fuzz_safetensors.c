@@ -1,8 +1,10 @@
 /* An input's parts are a shard named "a", one named "b", their index and config.json. Without an
  * index the first is model.safetensors. The sanitizers do not watch mappings, so every extent is
  * checked here. */
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "base/memory.h"
 #include "engine/model/folder.h"
@@ -65,6 +67,26 @@ static void check_index(void) {
     shard_names_free(&list);
 }
 
+/* Reads every scale that a device would. */
+static void check_scales(const struct weight *weight, const struct weight_part *part) {
+    bool has_blocks = weight->format == WEIGHT_FP8_BLOCKS;
+    REQUIRE((part->type == DTYPE_F8) == (has_blocks || weight->format == WEIGHT_FP8_ROWS));
+    if (part->type != DTYPE_F8) {
+        return;
+    }
+    const struct weight_scales *scales = &part->scales;
+    REQUIRE(scales->type != DTYPE_F8 && scales->rows_each >= 1);
+    REQUIRE(!has_blocks || scales->rows_each == FP8_BLOCK);
+    size_t count = (size_t)howmany(part->n_rows, scales->rows_each) *
+                   (has_blocks ? howmany(weight->n_columns, FP8_BLOCK) : 1);
+    for (size_t i = 0; i < count; i++) {
+        const char *item = (const char *)scales->data + i * dtype_bytes(scales->type);
+        float scale;
+        dtype_convert(&scale, DTYPE_F32, item, scales->type, 1);
+        REQUIRE(isfinite(scale) && scale >= 0);
+    }
+}
+
 static void check_model(void) {
     struct error error = {0};
     struct model *model = model_open(fuzz_folder(), &error);
@@ -72,8 +94,16 @@ static void check_model(void) {
         fuzz_check_error(&error);
         return;
     }
+    model_quantize(model);
+    REQUIRE(model->n_fp8_parameters > 0 && model->n_fp8_parameters < model->n_parameters);
     int n_weights = 0;
-    free(model_list_weights(model, &n_weights));
+    struct weight **weights = model_list_weights(model, &n_weights);
+    for (int i = 0; i < n_weights; i++) {
+        for (int part = 0; part < weights[i]->n_parts; part++) {
+            check_scales(weights[i], &weights[i]->parts[part]);
+        }
+    }
+    free(weights);
     REQUIRE(n_weights > model->n_blocks && model->weight_bytes > 0);
     model_close(model);
 }
