@@ -144,10 +144,8 @@ static bool take_continuation(const struct search *search, int *n_taken, struct 
 
 static enum finish finish_after(const struct search *search, int32_t token) {
     const struct request *request = &search->sequence->request;
-    for (int i = 0; i < request->n_stop_tokens; i++) {
-        if (request->stop_tokens[i] == token) {
-            return FINISH_STOP_TOKEN;
-        }
+    if (sequence_stops_at(search->sequence, token)) {
+        return FINISH_STOP_TOKEN;
     }
     return search->round + 1 == request->max_tokens ? FINISH_LENGTH : FINISH_NONE;
 }

@@ -29,23 +29,32 @@ static void mask_stop_tokens(struct matcher matcher, const struct request *reque
     }
 }
 
+static bool is_empty(const uint32_t *mask, int n_words) {
+    for (int i = 0; i < n_words; i++) {
+        if (mask[i] != 0) {
+            return false;
+        }
+    }
+    return true;
+}
+
 bool guide_fill_mask(struct guide *guide, const struct request *request, double deadline_seconds,
                      uint32_t *mask, int n_words) {
     if (guide->mask == NULL) {
         guide->mask = memory_new(n_words, sizeof(*mask));
     }
-    guide->has_failed =
-        !matcher_work_on_mask(guide->matcher, deadline_seconds, &guide->progress, guide->mask);
-    if (guide->has_failed || guide->progress.is_paused) {
+    bool ok = matcher_work_on_mask(guide->matcher, deadline_seconds, &guide->progress, guide->mask);
+    guide->failure = ok ? FINISH_NONE : FINISH_GRAMMAR_LIMIT;
+    if (!ok || guide->progress.is_paused) {
         return false;
     }
     memcpy(mask, guide->mask, n_words * sizeof(*mask));
     mask_stop_tokens(guide->matcher, request, mask);
-    guide->has_failed = true;
-    for (int i = 0; i < n_words && guide->has_failed; i++) {
-        guide->has_failed = mask[i] == 0;
+    if (is_empty(mask, n_words)) {
+        guide->failure =
+            is_empty(guide->mask, n_words) ? FINISH_GRAMMAR_LIMIT : FINISH_GRAMMAR_BLOCKED;
     }
-    return !guide->has_failed;
+    return guide->failure == FINISH_NONE;
 }
 
 void guide_fill_guess_masks(const struct guide *guide, const struct request *request,

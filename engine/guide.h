@@ -8,7 +8,7 @@
 
 struct guide {
     struct matcher matcher; /* past the committed tokens */
-    bool has_failed;        /* the grammar has passed a limit, or leaves no token */
+    enum finish failure;    /* why there is no mask, or FINISH_NONE */
     struct mask_progress progress;
     uint32_t *mask;
 };

@@ -62,9 +62,10 @@ enum finish {
     FINISH_STOP_TOKEN,
     FINISH_GRAMMAR, /* this token completes the grammar's text */
     FINISH_CANCELLED,
-    FINISH_BAD_LOGITS,    /* they were not finite, or the biases left no token */
-    FINISH_GRAMMAR_LIMIT, /* the grammar passed a limit on work or memory, or left no token */
-    FINISH_EXPIRED,       /* it waited too long, and never began */
+    FINISH_BAD_LOGITS,      /* they were not finite, or the biases left no token */
+    FINISH_GRAMMAR_LIMIT,   /* the grammar passed a limit on work or memory, or left no token */
+    FINISH_GRAMMAR_BLOCKED, /* its text cannot end yet, and only stop tokens could go on */
+    FINISH_EXPIRED,         /* it waited too long, and never began */
     FINISH_DEVICE_FAULT,
 };
 

@@ -9,7 +9,8 @@
 #include "base/memory.h"
 #include "base/system.h"
 
-static bool is_stop_token(const struct request *request, int32_t token) {
+bool sequence_stops_at(const struct sequence *sequence, int32_t token) {
+    const struct request *request = &sequence->request;
     for (int i = 0; i < request->n_stop_tokens; i++) {
         if (request->stop_tokens[i] == token) {
             return true;
@@ -27,7 +28,7 @@ static void merge_early_biases(struct sequence *sequence) {
         merged[n_merged++] = (struct token_bias){request->stop_tokens[i], -INFINITY};
     }
     for (int i = 0; i < request->n_biases; i++) {
-        if (!is_stop_token(request, request->biases[i].token)) {
+        if (!sequence_stops_at(sequence, request->biases[i].token)) {
             merged[n_merged++] = request->biases[i];
         }
     }
@@ -130,13 +131,13 @@ void sequence_fill_masks(struct sequence *sequence, int n_guesses, double deadli
 
 bool sequence_has_late_mask(const struct sequence *sequence) {
     const struct guide *guide = sequence->guide;
-    return guide != NULL && guide->progress.is_paused && !guide->has_failed;
+    return guide != NULL && guide->progress.is_paused && guide->failure == FINISH_NONE;
 }
 
 static enum finish append_token(struct sequence *sequence, int32_t token) {
     const struct request *request = &sequence->request;
     sequence->tokens[sequence->n_tokens++] = token;
-    if (is_stop_token(request, token)) {
+    if (sequence_stops_at(sequence, token)) {
         return FINISH_STOP_TOKEN;
     }
     enum finish finish =
@@ -151,8 +152,9 @@ struct event sequence_accept(struct sequence *sequence, int position,
     struct event event = {.request_id = request->id, .result.chosen = result->chosen};
     if (result->chosen.token == NO_TOKEN) {
         event.kind = EVENT_END;
-        bool has_failed_mask = sequence->guide != NULL && sequence->guide->has_failed;
-        event.finish = has_failed_mask ? FINISH_GRAMMAR_LIMIT : FINISH_BAD_LOGITS;
+        const struct guide *guide = sequence->guide;
+        bool has_failed_mask = guide != NULL && guide->failure != FINISH_NONE;
+        event.finish = has_failed_mask ? guide->failure : FINISH_BAD_LOGITS;
         return event;
     }
     memcpy(event.result.top, result->top,

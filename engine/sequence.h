@@ -53,6 +53,8 @@ void sequence_skip(struct sequence *sequence, const int32_t *tokens, int n_token
 /* It holds no pages. */
 void sequence_free(struct sequence *sequence);
 
+/* Whether it is one of the request's stop tokens. */
+bool sequence_stops_at(const struct sequence *sequence, int32_t token);
 /* How many positions a full-length answer computes: the last token is drawn but never read. */
 int sequence_count_positions(const struct sequence *sequence);
 /* How many rows could be planned now, counting a token whose draw is in flight. */

@@ -46,14 +46,18 @@ static struct delta_token describe(const struct generation *generation,
     return described;
 }
 
+static void begin_stream_once(struct generation *generation) {
+    if (!generation->is_streaming) {
+        generation->is_streaming = true;
+        http_stream_begin(generation->exchange);
+    }
+}
+
 /* Passes on what is in `out`; a whole reply waits for its end. */
 static void deliver(struct generation *generation, bool is_last) {
     struct buffer *out = &generation->out;
     if (generation->order.completion.stream) {
-        if (!generation->is_streaming) {
-            generation->is_streaming = true;
-            http_stream_begin(generation->exchange);
-        }
+        begin_stream_once(generation);
         http_stream_write(generation->exchange, out->data, out->length);
         buffer_clear(out);
         if (is_last) {
@@ -204,16 +208,10 @@ static enum progress take_token(struct generation *generation, int index,
 
 /* In a stream a failure is the last event, but one that never left the queue gets a status. */
 static void fail(struct generation *generation, enum failure failure, const char *message) {
-    const struct order *order = &generation->order;
-    struct buffer *out = &generation->out;
-    if (generation->is_streaming || (order->completion.stream && failure != FAILURE_OVERLOADED)) {
-        buffer_append_text(out, "data: ");
-        order->dialect->write_failure(failure, message, out);
-        buffer_append_text(out, "\n\n");
-        deliver(generation, true);
-    } else {
-        http_refuse(generation->exchange, failure, message);
+    if (generation->order.completion.stream && failure != FAILURE_OVERLOADED) {
+        begin_stream_once(generation);
     }
+    http_refuse(generation->exchange, failure, message);
 }
 
 static void take_failure(struct generation *generation, enum finish finish) {
@@ -227,6 +225,11 @@ static void take_failure(struct generation *generation, enum finish finish) {
         fail(generation, FAILURE_INVALID,
              "following the grammar took more work or memory than a request may use, or needed a "
              "character that no token spells");
+    } else if (finish == FINISH_GRAMMAR_BLOCKED) {
+        generation->record->outcome = OUTCOME_INVALID;
+        fail(generation, FAILURE_INVALID,
+             "stop_token_ids holds a token that the grammar needs, and a stop token is allowed "
+             "only where the text may end");
     } else {
         generation->record->outcome = OUTCOME_FAILED;
         fail(generation, FAILURE_GENERATION,

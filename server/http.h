@@ -89,6 +89,7 @@ void http_reply_asset(struct exchange *exchange, const char *type, struct http_h
                       const char *text);
 /* Status 204. */
 void http_reply_empty(struct exchange *exchange);
+/* With the failure's status or, in a stream that has begun, as its last event. */
 void http_refuse(struct exchange *exchange, enum failure failure, const char *message);
 
 /* A reply of server-sent events, with status 200. Writing, of whole events, never waits for the

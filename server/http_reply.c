@@ -198,6 +198,13 @@ static struct http_header find_header(enum failure failure) {
 }
 
 void http_refuse(struct exchange *exchange, enum failure failure, const char *message) {
+    if (exchange->is_stream) {
+        buffer_append_text(&exchange->out, "data: ");
+        exchange->write_failure(failure, message, &exchange->out);
+        buffer_append_text(&exchange->out, BLANK_LINE);
+        http_stream_end(exchange);
+        return;
+    }
     struct buffer json = {0};
     int status = exchange->write_failure(failure, message, &json);
     buffer_free(&exchange->body);
@@ -206,14 +213,7 @@ void http_refuse(struct exchange *exchange, enum failure failure, const char *me
 
 void http_cut(struct exchange *exchange, enum failure failure, const char *message) {
     take_from_handler(exchange);
-    if (!exchange->is_stream) {
-        http_refuse(exchange, failure, message);
-        return;
-    }
-    buffer_append_text(&exchange->out, "data: ");
-    exchange->write_failure(failure, message, &exchange->out);
-    buffer_append_text(&exchange->out, BLANK_LINE);
-    http_stream_end(exchange);
+    http_refuse(exchange, failure, message);
 }
 
 static void hang_up(struct exchange *exchange) {

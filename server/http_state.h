@@ -91,6 +91,7 @@ void http_suspend(struct exchange *exchange);
 /* Tells the handler, if that still has the exchange. */
 void http_notice_gone(struct exchange *exchange);
 void http_recount_held(struct exchange *exchange);
+/* As http_refuse, but behind the back of the handler, which is told that it is gone. */
 void http_cut(struct exchange *exchange, enum failure failure, const char *message);
 /* Answers in the middle of a body, which the library cannot, and closes the connection. */
 void http_interrupt(struct exchange *exchange, enum failure failure, const char *message);

@@ -152,6 +152,13 @@ def test_a_grammar_that_fails_in_mid_reply_is_the_clients_fault(server):
     assert json.loads(last.removeprefix(b"data: ")) == reply
 
 
+def test_a_stop_token_that_the_grammar_needs_is_named(server):
+    body = {"prompt": "L", "guided_regex": "xyz", "stop_token_ids": [ord("y")]}
+    status, reply = server.post("/v1/completions", body)
+    assert (status, reply["error"]["param"]) == (400, "stop_token_ids")
+    assert "the grammar needs" in reply["error"]["message"]
+
+
 def test_sampling_defaults_reach_only_openais_routes(server):
     def letters(**options):
         body = {"prompt": "R", "max_tokens": 100, "seed": 1} | options
