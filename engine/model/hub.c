@@ -25,9 +25,9 @@ enum {
 
 static const char *const OPTIONAL_FILES[] = {
     FILE_GENERATION_CONFIG,
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
+    FILE_TOKENIZER_CONFIG,
+    FILE_SPECIAL_TOKENS,
+    FILE_CHAT_TEMPLATE,
 };
 
 struct walk {
@@ -180,7 +180,7 @@ static bool obtain_weights(struct walk *walk) {
 }
 
 static bool obtain_tokenizer(struct walk *walk) {
-    if (!obtain_required(walk, "tokenizer.json", "tokenizers in other formats are not supported")) {
+    if (!obtain_required(walk, FILE_TOKENIZER, "tokenizers in other formats are not supported")) {
         return false;
     }
     if (!walk->client) {

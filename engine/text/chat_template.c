@@ -10,8 +10,6 @@
 #include "engine/jinja/jinja.h"
 #include "engine/model/folder.h"
 
-#define FILE_TOKENIZER_CONFIG "tokenizer_config.json"
-#define FILE_SPECIAL_TOKENS "special_tokens_map.json"
 /* transformers marks the end of a continued message with this and a space. */
 #define END_MARK "CONTINUE_FINAL_MESSAGE_TAG"
 
@@ -29,7 +27,7 @@ static const struct {
     const char *name;
     const char *file;
 } USES[N_USES] = {
-    {"default", "chat_template.jinja"},
+    {"default", FILE_CHAT_TEMPLATE},
     {"tool_use", "additional_chat_templates/tool_use.jinja"},
 };
 

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
+#include "engine/model/folder.h"
 #include "engine/text/bpe.h"
 #include "engine/text/characters.h"
 #include "engine/text/decoder.h"
@@ -32,7 +33,7 @@ static bool read_sections(struct tokenizer *tokenizer, const cJSON *root, struct
 }
 
 struct tokenizer *tokenizer_open(const char *folder, struct error *error) {
-    char *path = memory_format("%s/tokenizer.json", folder);
+    char *path = memory_format("%s/" FILE_TOKENIZER, folder);
     cJSON *root = json_read_file(path, error);
     struct tokenizer *tokenizer = root ? memory_new(1, sizeof *tokenizer) : NULL;
     if (tokenizer && !read_sections(tokenizer, root, error)) {

@@ -78,7 +78,7 @@ void fuzz_input(struct text_view input) {
     fuzz_write_file(FILE_GENERATION_CONFIG, fuzz_next_part(&input));
     struct text_view options = fuzz_next_part(&input);
     fuzz_write_file("options.json", options);
-    fuzz_write_file("tokenizer_config.json", input);
+    fuzz_write_file(FILE_TOKENIZER_CONFIG, input);
     check_model();
     check_sampling();
     if (!names_a_file(options)) {
