@@ -15,7 +15,10 @@ CASES = [
     "llama-3.1-8b:3000x128/128",
     "llama-3.1-8b:3000x1000/1000",
 ]
-QUEUE_FLAGS = ["--kv-dtype", "fp8", "--max-batch", "1024", "--max-step-tokens", "4096"]
+QUEUE_FLAGS = ["--kv-dtype", "fp8", "--max-step-tokens", "4096", "--gpu-memory-fraction", "0.97"]
+# The batch is as large as an 80 GB card's pool holds without preempting, up to a limit.
+POOL_TOKENS = 1_000_000
+LARGEST_BATCH = 1024
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,10 @@ def measure_fp8(settings: Settings) -> Cases:
 
     def choose_server(case: Case) -> tuple[str, list[str]]:
         shape_name = settings.shape_name if settings.is_trial else case.shape_name
-        return shape_name, QUEUE_FLAGS if case.queue else []
+        if not case.queue:
+            return shape_name, []
+        batch = min(POOL_TOKENS // sum(case.queue[1:]), LARGEST_BATCH)
+        return shape_name, [*QUEUE_FLAGS, "--max-batch", str(batch)]
 
     cases = map(parse_case, settings.fp8_cases)
     for (shape_name, flags), group in itertools.groupby(cases, choose_server):

@@ -18,14 +18,16 @@ struct cuda_device : device {
 
     /* From `reserve` on. */
     struct workload workload;
-    void *normed;    /* [rows, hidden] */
-    void *product;   /* [rows, the widest product's outputs] */
-    void *quantized; /* [rows, the widest product's inputs] */
-    float *input_scales;
-    int scales_stride;
+    void *normed;  /* [rows, hidden] */
+    void *product; /* [rows, the widest product's outputs] */
     float2 *rotations;
     float *sample_scratch;
     attention_plan plan;
+
+    /* From `load` on. */
+    void *quantized; /* [rows, the widest product's inputs] */
+    float *input_scales;
+    int scales_stride;
 
     const float *frequencies; /* of RoPE, as the last `plan` found */
 };
@@ -50,6 +52,8 @@ inline int scales_stride_of(const weight &w) {
 }
 
 bool cuda_reserve(device *base, const workload *workload, struct error *error);
+/* The scratch memory that only FP8 weights need. */
+bool cuda_reserve_fp8(cuda_device &d, weight *const *weights, int n_weights, struct error *error);
 /* Leaves each weight as one part, of the device's type or as fp8.cuh lays it out, with zero rows up
  * to ROW_ALIGNMENT, and checks cuBLASLt's products meanwhile. */
 bool cuda_load(device *base, weight *const *weights, int n_weights, struct error *error);

@@ -8,7 +8,7 @@
  * on a block's edge. */
 constexpr int SCALE_RUN_ROWS = 8;
 /* A kernel may read this many scales past a matrix's last. */
-constexpr int SCALES_SLACK = 256;
+constexpr int SCALES_SLACK = 512;
 
 /* One for each row, or else [columns / FP8_BLOCK, stride]: for each row of inputs, and for each run
  * of a matrix. */

@@ -52,27 +52,44 @@ template <int W, bool HAS_BLOCKS> struct fp8_tile {
         }
     }
 
+    struct stage {
+        uint64_t rows;
+        uint64_t matrix;
+        uint32_t empty;
+    };
+
+    DEVICE stage await_stage(tile_ring<W> &ring) const {
+        barrier_wait(ring.full(), ring.parity());
+        stage found = {ring.rows(at.warpgroup), ring.matrix(), ring.empty()};
+        ring.count++;
+        return found;
+    }
+
+    /* The next stage is found while this one's last products run. */
     DEVICE void multiply(tile_ring<W> &ring) {
         float part[WAVE_FRAGMENTS][4] = {};
+        stage next = await_stage(ring);
 #pragma unroll 1
-        for (int block = 0; block < p.n_panels; block++, ring.count++) {
-            barrier_wait(ring.full(), ring.parity());
-            const uint64_t rows = ring.rows(at.warpgroup);
+        for (int block = 0; block < p.n_panels; block++) {
+            const stage now = next;
 #pragma unroll
             for (int wave = 0; wave < N_WAVES; wave++) {
-                const uint64_t matrix = ring.matrix() + wave * W * PANEL_CHUNKS;
+                const uint64_t matrix = now.matrix + wave * W * PANEL_CHUNKS;
                 pin_registers(part);
                 wgmma_begin();
-                wgmma_fp8<false>(part, rows, matrix);
+                wgmma_fp8<false>(part, now.rows, matrix);
 #pragma unroll
                 for (int chunk = 2; chunk < PANEL_CHUNKS; chunk += 2) {
-                    wgmma_fp8<true>(part, rows + chunk, matrix + chunk);
+                    wgmma_fp8<true>(part, now.rows + chunk, matrix + chunk);
                 }
                 wgmma_commit();
+                if (wave == N_WAVES - 1 && block + 1 < p.n_panels) {
+                    next = await_stage(ring);
+                }
                 wgmma_wait<0>();
                 pin_registers(part);
                 if (wave == N_WAVES - 1) {
-                    release_stage(ring.empty());
+                    release_stage(now.empty);
                 }
                 add_part(part, wave, block);
             }
@@ -118,12 +135,37 @@ template <int W, bool HAS_BLOCKS> struct fp8_tile {
 };
 
 template <int W>
-static void launch_width(queue &q, const tile_problem &problem, fp8_ending ending) {
+static void launch_width(queue &q, const tile_problem &problem, tile_team team, fp8_ending ending) {
     if (ending.matrix_scales.stride > 0) {
-        launch_tiles<W, fp8_tile<W, true>>(q, problem, ending);
+        launch_tiles<W, fp8_tile<W, true>>(q, problem, team, ending);
     } else {
-        launch_tiles<W, fp8_tile<W, false>>(q, problem, ending);
+        launch_tiles<W, fp8_tile<W, false>>(q, problem, team, ending);
     }
+}
+
+struct tile_choice {
+    int width;
+    tile_team team;
+};
+
+/* L2 bounds a stage at every width, so a round costs the rows that a block fetches, and a little.
+ * Clusters of four would fetch less, but leave multiprocessors idle and gain nothing. */
+static tile_choice choose_tiles(const card &card, const tile_problem &problem) {
+    constexpr int ROUND_COST = 32;
+    const int n_pairs = card.n_multiprocessors / 2;
+    tile_choice best = {};
+    int least_cost = INT32_MAX;
+    for (int width : {128, 96, 64, 32, 16}) {
+        for (tile_team team : {tile_team{2, 1, n_pairs}, {1, 2, n_pairs}}) {
+            int n_fetched = TILE_ROWS / team.across + 2 * width / team.down;
+            int cost = count_rounds(problem, width, team) * (n_fetched + ROUND_COST);
+            if (cost < least_cost) {
+                least_cost = cost;
+                best = {width, team};
+            }
+        }
+    }
+    return best;
 }
 
 void fp8_product(queue &q, const product_problem &problem, fp8_scales input_scales, bool is_gated) {
@@ -132,10 +174,10 @@ void fp8_product(queue &q, const product_problem &problem, fp8_scales input_scal
         problem.matrix, problem.in,        is_gated};
     const fp8_ending ending = {problem.out, problem.n_rows,        problem.n_outputs >> is_gated,
                                is_gated,    problem.matrix_scales, input_scales};
-    const int best = choose_tile_width(q.card, tiles, {128, 96, 64, 32, 16});
-    (best == 128  ? launch_width<128>
-     : best == 96 ? launch_width<96>
-     : best == 64 ? launch_width<64>
-     : best == 32 ? launch_width<32>
-                  : launch_width<16>)(q, tiles, ending);
+    const tile_choice best = choose_tiles(q.card, tiles);
+    (best.width == 128  ? launch_width<128>
+     : best.width == 96 ? launch_width<96>
+     : best.width == 64 ? launch_width<64>
+     : best.width == 32 ? launch_width<32>
+                        : launch_width<16>)(q, tiles, best.team, ending);
 }

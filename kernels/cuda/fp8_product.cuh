@@ -5,7 +5,7 @@
 #include "kernels/cuda/product.cuh"
 
 /* As products_run, with both operands in FP8 and a 16-bit output. The inputs have room for a
- * multiple of GATE_ROW_ALIGNMENT rows. If `is_gated`, the matrix is gate over up, and the output,
+ * multiple of TILE_ROW_ALIGNMENT rows. If `is_gated`, the matrix is gate over up, and the output,
  * half as wide, is silu(gate) * up. */
 void fp8_product(queue &q, const product_problem &problem, fp8_scales input_scales, bool is_gated);
 

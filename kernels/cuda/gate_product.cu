@@ -59,11 +59,21 @@ bool gate_product_suits(const card &card, const gate_problem &problem) {
 void gate_product(queue &q, const gate_problem &problem) {
     const tile_problem tiles = {problem.n_rows, 2 * problem.width, problem.n_inputs / PANEL_COLUMNS,
                                 problem.matrix, problem.in,        true};
-    const int best = choose_tile_width(q.card, tiles, {128, 96, 144});
+    /* From this many tiles down, pairs repay the idle block that an odd count leaves. */
+    constexpr int MANY_TILES = 16;
+    const int n_tiles = divide_up(problem.n_rows, TILE_ROWS);
+    const int n_down = n_tiles % 2 == 0 || n_tiles > MANY_TILES ? 2 : 1;
+    const tile_team team = {n_down, 1, q.card.n_multiprocessors / n_down};
+    /* The busiest block's time: a round costs its outputs, and a little for its rows. */
+    auto cost = [&](int w) {
+        constexpr int ROUND_COST = 16;
+        return count_rounds(tiles, w, team) * (w + ROUND_COST);
+    };
+    const int best = std::min({128, 96, 144}, [&](int a, int b) { return cost(a) < cost(b); });
     with_16_bit_type(problem.type, [&](auto element) {
         using T = decltype(element);
         (best == 128  ? launch_tiles<128, gate_tile<T, 128>>
          : best == 96 ? launch_tiles<96, gate_tile<T, 96>>
-                      : launch_tiles<144, gate_tile<T, 144>>)(q, tiles, problem);
+                      : launch_tiles<144, gate_tile<T, 144>>)(q, tiles, team, problem);
     });
 }

@@ -5,10 +5,6 @@
 
 #include "kernels/cuda/launch.cuh"
 
-/* The copy engine is slow past the edge of an array, so `in` has room for a multiple of this many
- * rows, whatever the extra ones hold. */
-constexpr int GATE_ROW_ALIGNMENT = 256;
-
 /* out[n_rows, width] = silu(in * gate^T) * (in * up^T) */
 struct gate_problem {
     enum dtype type;
@@ -16,7 +12,7 @@ struct gate_problem {
     int width;
     int n_inputs;
     const void *matrix; /* [2 * width, n_inputs]: gate over up */
-    const void *in;
+    const void *in;     /* with room for a multiple of TILE_ROW_ALIGNMENT rows */
     void *out;
 };
 

@@ -207,6 +207,9 @@ static weight as_loaded(const upload &u, const weight &w) {
 
 bool cuda_load(device *base, weight *const *weights, int n_weights, struct error *error) {
     cuda_device &d = cuda_of(base);
+    if (!cuda_reserve_fp8(d, weights, n_weights, error)) {
+        return false;
+    }
     upload u;
     u.type = d.activation_type;
     u.card = d.q.card;

@@ -9,6 +9,10 @@
 
 #include "kernels/cuda/fp8.cuh"
 
+/* The copy engine is slow past the edge of an array, so our products for many rows want room for a
+ * multiple of this many rows of inputs, whatever the extra ones hold. */
+constexpr int TILE_ROW_ALIGNMENT = 256;
+
 struct products;
 
 struct product_output {

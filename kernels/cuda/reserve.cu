@@ -13,7 +13,7 @@ static bool check_sizes(const workload &w, enum dtype kv_type, struct error *err
                          "to %d; --device cpu takes any",
                          w.heads.size, HEAD_SIZE_UNIT, MAX_HEAD_SIZE);
     }
-    if (kv_type == DTYPE_F8 && w.heads.size % (FP8_HEAD_SIZE_UNIT) != 0) {
+    if (kv_type == DTYPE_F8 && w.heads.size % FP8_HEAD_SIZE_UNIT != 0) {
         return error_set(
             error, "head size %d is not supported in an FP8 KV cache, which takes multiples of %d",
             w.heads.size, FP8_HEAD_SIZE_UNIT);
@@ -33,12 +33,9 @@ bool cuda_reserve(device *base, const workload *workload, struct error *error) {
     if (!check_sizes(w, d.kv_type, error)) {
         return false;
     }
-    size_t n_rows = round_up<size_t>(std::max(w.max_rows, w.max_logit_rows), GATE_ROW_ALIGNMENT);
+    size_t n_rows = round_up<size_t>(std::max(w.max_rows, w.max_logit_rows), TILE_ROW_ALIGNMENT);
     size_t column_bytes = n_rows * dtype_bytes(d.activation_type);
     int packed_width = (w.heads.n_query + 2 * w.heads.n_kv) * w.heads.size;
-    int fp8_width =
-        fp8_row_bytes(std::max({w.hidden, w.intermediate, w.heads.n_query * w.heads.size}));
-    d.scales_stride = (int)n_rows;
     attention_limits limits = {w.heads, w.max_context, w.max_rows, w.max_spans};
     void *plan_memory = nullptr;
     auto take = [&](auto *&pointer, size_t n_bytes) {
@@ -48,13 +45,25 @@ bool cuda_reserve(device *base, const workload *workload, struct error *error) {
     bool is_reserved =
         take(d.normed, column_bytes * w.hidden) &&
         take(d.product, column_bytes * std::max({packed_width, 2 * w.intermediate, w.hidden})) &&
-        take(d.quantized, n_rows * fp8_width) &&
-        take(d.input_scales, n_rows * fp8_width / FP8_BLOCK * sizeof(float)) &&
         take(d.rotations, n_rows * w.heads.size / 2 * sizeof(float2)) &&
         take(d.sample_scratch, sample_scratch_bytes(d.q.card, w.max_logit_rows, w.vocabulary)) &&
         take(plan_memory, attention_plan_place(limits, nullptr).n_bytes);
     d.plan = attention_plan_place(limits, plan_memory);
     return is_reserved;
+}
+
+bool cuda_reserve_fp8(cuda_device &d, weight *const *weights, int n_weights, struct error *error) {
+    size_t row_bytes = 0;
+    for (int i = 0; i < n_weights && d.has_fp8_products; i++) {
+        if (weights[i]->format != WEIGHT_PLAIN) {
+            row_bytes = std::max<size_t>(row_bytes, fp8_row_bytes(weights[i]->n_columns));
+        }
+    }
+    d.scales_stride = round_up(d.workload.max_rows, TILE_ROW_ALIGNMENT);
+    size_t n_bytes = d.scales_stride * row_bytes;
+    d.quantized = d.calls->allocate(&d, n_bytes, error);
+    d.input_scales = (float *)d.calls->allocate(&d, n_bytes / FP8_BLOCK * sizeof(float), error);
+    return d.quantized != nullptr && d.input_scales != nullptr;
 }
 
 static void list_shape(const card &card, std::vector<product_shape> &shapes, product_shape shape) {

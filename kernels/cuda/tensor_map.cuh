@@ -1,4 +1,4 @@
-/* Hopper's copy engine on row-major matrices of 16-bit elements, seen as panels of 64 columns. */
+/* Hopper's copy engine on row-major matrices, seen as panels of 128 bytes. */
 #ifndef GANNET_KERNELS_CUDA_TENSOR_MAP_CUH
 #define GANNET_KERNELS_CUDA_TENSOR_MAP_CUH
 
@@ -36,14 +36,13 @@ DEVICE void copy_box(uint32_t to, const CUtensorMap &map, int row, int panel, ui
                  : "memory");
 }
 
-/* Likewise, to the same place and barrier in both blocks of a cluster. */
-DEVICE void copy_box_to_pair(uint32_t to, const CUtensorMap &map, int row, int panel,
-                             uint32_t barrier, uint64_t policy) {
-    constexpr uint16_t BOTH_BLOCKS = 3;
+/* Likewise, to the same place and barrier in each block of the cluster whose bit is set. */
+DEVICE void copy_box_to_blocks(uint32_t to, const CUtensorMap &map, int row, int panel,
+                               uint32_t barrier, uint64_t policy, uint16_t blocks) {
     asm volatile(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
         ".multicast::cluster.L2::cache_hint [%0], [%1, {0, %2, %3}], [%4], %5, %6;" ::"r"(to),
-        "l"(&map), "r"(row), "r"(panel), "r"(barrier), "h"(BOTH_BLOCKS), "l"(policy)
+        "l"(&map), "r"(row), "r"(panel), "r"(barrier), "h"(blocks), "l"(policy)
         : "memory");
 }
 

@@ -1,16 +1,16 @@
 /* What the wgmma products for many rows share. One block a multiprocessor takes tiles of 128 rows
- * by two halves of W matrix rows in turn. One thread has the copy engine fill a ring with them, and
- * two warpgroups multiply 64 rows each. Under a gate the halves are gate and up, which thus meet in
- * one thread. Bound by reading the matrix up to about 128 rows, and by the tensor cores beyond.
+ * by two halves of W matrix rows in turn. Three threads have the copy engine fill a ring with them,
+ * and two warpgroups multiply 64 rows each. Under a gate the halves are gate and up, which thus
+ * meet in one thread. Bound by reading the matrix up to about 128 rows, and by the tensor cores
+ * beyond.
  *
- * Two blocks with neighbouring rows form a cluster where they can. Each then fetches one half for
- * both, which spares L2 a third of its traffic. */
+ * L2 limits it too, so blocks with neighbouring tiles form a cluster, and of two that share an
+ * operand each fetches half for both. */
 #ifndef GANNET_KERNELS_CUDA_TILE_STREAM_CUH
 #define GANNET_KERNELS_CUDA_TILE_STREAM_CUH
 
 #include <algorithm>
 
-#include "kernels/cuda/gate_product.cuh"
 #include "kernels/cuda/product.cuh"
 #include "kernels/cuda/row_math.cuh"
 #include "kernels/cuda/team.cuh"
@@ -21,7 +21,7 @@ constexpr int N_WARPGROUPS = 2;
 constexpr int N_THREADS = (1 + N_WARPGROUPS) * WARPGROUP_THREADS;
 constexpr int TILE_ROWS = 64 * N_WARPGROUPS;
 constexpr int ROWS_BYTES = TILE_ROWS * PANEL_ROW_BYTES;
-static_assert(GATE_ROW_ALIGNMENT == 2 * TILE_ROWS, "the rows of a pair of blocks");
+static_assert(TILE_ROW_ALIGNMENT == 2 * TILE_ROWS, "the rows of a pair of blocks");
 constexpr int BAND_ROWS = 4096;
 constexpr int RING_BYTES = 220 * 1024;
 template <int W> constexpr int STAGE_BYTES = ROWS_BYTES + 2 * W *PANEL_ROW_BYTES;
@@ -36,10 +36,18 @@ struct tile_problem {
     bool is_gated;
 };
 
-/* A team's tile has the rows of all its blocks. */
+/* The blocks of a team, down the rows and across the matrix, each 1 or 2. Ranks run down first. */
+struct tile_team {
+    int down;
+    int across;
+    int n_teams; /* that the card holds at once */
+};
+
+/* A team's tile is those of all its blocks. */
 struct tile_plan {
     CUtensorMap matrix_map;
     CUtensorMap input_map;
+    tile_team team;
     int n_panels;
     int n_down;
     int n_across;
@@ -97,43 +105,53 @@ template <class Visit> static DEVICE void each_tile(const tile_plan &p, Visit vi
         int top = tile / (p.band * p.n_across) * p.band;
         int height = min(p.band, p.n_down - top);
         int within = tile - top * p.n_across;
-        int down = (top + within % height) * team::n_blocks() + team::rank();
-        visit(down * TILE_ROWS, min(within / height * p.step, p.last_start));
+        int down = (top + within % height) * p.team.down + team::rank() % p.team.down;
+        int across = within / height * p.team.across + team::rank() / p.team.down;
+        visit(down * TILE_ROWS, min(across * p.step, p.last_start));
     }
 }
 
-template <int W> static DEVICE void copy_tiles(const tile_plan &p, tile_ring<W> ring) {
-    const int n_panels = p.n_panels;
-    const uint64_t policy = p.n_down == 1 ? evict_first() : evict_normally();
-    auto copy_matrix = [&](const tile_ring<W> &at, int first_output, int panel) {
-        barrier_expect(at.full(), STAGE_BYTES<W>);
-        for (int half = team::rank(); half < 2; half += team::n_blocks()) {
-            uint32_t to = at.stage() + ROWS_BYTES + half * W * PANEL_ROW_BYTES;
-            int row = half * p.distance + first_output;
-            if (team::n_blocks() == 1) {
-                copy_box(to, p.matrix_map, row, panel, at.full(), policy);
-            } else {
-                copy_box_to_pair(to, p.matrix_map, row, panel, at.full(), policy);
-            }
-        }
-    };
-    const unsigned n_early = min(N_STAGES<W>, n_panels);
+/* Copies one box into every stage: rows of `map`, from row_of(first row, first output) on. */
+template <int W, class RowOf>
+static DEVICE void copy_boxes(const tile_plan &p, tile_ring<W> ring, const CUtensorMap &map,
+                              int offset, uint16_t sharers, uint64_t policy, bool expects,
+                              RowOf row_of) {
     each_tile(p, [&](int first_row, int first_output) {
-        if (ring.count == 0) {
-            for (tile_ring<W> early = ring; early.count < n_early; early.count++) {
-                copy_matrix(early, first_output, early.count);
+        const int row = row_of(first_row, first_output);
+#pragma unroll 1
+        for (int panel = 0; panel < p.n_panels; panel++, ring.count++) {
+            barrier_wait(ring.empty(), ring.parity() ^ 1);
+            if (expects) {
+                barrier_expect(ring.full(), STAGE_BYTES<W>);
             }
-            prefetch_map(p.input_map);
-            await_previous_kernel();
-        }
-        for (int panel = 0; panel < n_panels; panel++, ring.count++) {
-            if (ring.count >= n_early) {
-                barrier_wait(ring.empty(), ring.parity() ^ 1);
-                copy_matrix(ring, first_output, panel);
+            if (sharers != 0) {
+                copy_box_to_blocks(ring.stage() + offset, map, row, panel, ring.full(), policy,
+                                   sharers);
+            } else {
+                copy_box(ring.stage() + offset, map, row, panel, ring.full(), policy);
             }
-            copy_box(ring.stage(), p.input_map, first_row, panel, ring.full(), evict_normally());
         }
     });
+}
+
+/* Each box has a warp, since one thread cannot start three copies in the time of a narrow stage.
+ * Only the rows wait for the kernel before. */
+template <int W> static DEVICE void copy_tiles(const tile_plan &p, tile_ring<W> ring, int warp) {
+    auto with_block = [](int flipped) { return 1 << team::rank() | 1 << (team::rank() ^ flipped); };
+    if (warp == 0) {
+        const int own_rows = team::rank() / p.team.down * TILE_ROWS / 2;
+        prefetch_map(p.input_map);
+        await_previous_kernel();
+        copy_boxes(p, ring, p.input_map, own_rows * PANEL_ROW_BYTES,
+                   p.team.across > 1 ? with_block(p.team.down) : 0, evict_normally(), true,
+                   [&](int first_row, int) { return first_row + own_rows; });
+    } else if (warp <= 2 / p.team.down) {
+        const int half = p.team.down > 1 ? team::rank() % 2 : warp - 1;
+        copy_boxes(p, ring, p.matrix_map, ROWS_BYTES + half * W * PANEL_ROW_BYTES,
+                   p.team.down > 1 ? with_block(1) : 0,
+                   p.n_down == 1 ? evict_first() : evict_normally(), false,
+                   [&](int, int first_output) { return first_output + half * p.distance; });
+    }
 }
 
 DEVICE void release_stage(uint32_t empty) {
@@ -213,8 +231,10 @@ static __global__ void __launch_bounds__(N_THREADS, 1)
 #if HOPPER_CODE
     __shared__ uint64_t barriers[2 * N_STAGES<W>];
     extern __shared__ __align__(128) char shared[];
-    tile_ring<W> ring = {round_up<uint32_t>(shared_address(shared), SWIZZLE_ALIGNMENT),
-                         shared_address(barriers)};
+    /* The shuffles keep the compiler from working these out anew in every stage. */
+    const uint32_t stages = round_up<uint32_t>(shared_address(shared), SWIZZLE_ALIGNMENT);
+    tile_ring<W> ring = {__shfl_sync(ALL_LANES, stages, 0),
+                         __shfl_sync(ALL_LANES, shared_address(barriers), 0)};
     if (threadIdx.x < N_STAGES<W>) {
         tile_ring<W> own = {ring.stages, ring.barriers, threadIdx.x};
         barrier_init(own.full(), 1);
@@ -224,11 +244,12 @@ static __global__ void __launch_bounds__(N_THREADS, 1)
     team::sync();
     let_next_kernel_start();
     const int warpgroup = __shfl_sync(ALL_LANES, (int)threadIdx.x / WARPGROUP_THREADS - 1, 0);
-    /* A block ends only when the other has no more arrivals to make in it. */
+    /* A block ends only when the others have no more arrivals to make in it. */
     if (warpgroup < 0) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-        if (threadIdx.x == 0) {
-            copy_tiles(p, ring);
+        const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP_LANES, 0);
+        if (threadIdx.x % WARP_LANES == 0) {
+            copy_tiles(p, ring, warp);
         }
         __syncwarp();
         team::take_leave();
@@ -242,43 +263,31 @@ static __global__ void __launch_bounds__(N_THREADS, 1)
 #endif
 }
 
-inline int count_team_blocks(int n_rows) {
-    /* From this many tiles down, pairs repay the idle block that an odd count leaves. */
-    constexpr int MANY_TILES = 16;
-    const int n_tiles = divide_up(n_rows, TILE_ROWS);
-    return n_tiles % 2 == 0 || n_tiles > MANY_TILES ? 2 : 1;
-}
-
-/* The first of the widths that gives the busiest block the least to do. A round costs its outputs,
- * and a little for its rows. */
-inline int choose_tile_width(const card &card, const tile_problem &problem,
-                             std::initializer_list<int> widths) {
-    constexpr int ROUND_COST = 16;
-    const int team_blocks = count_team_blocks(problem.n_rows);
-    const int n_down = divide_up(problem.n_rows, TILE_ROWS * team_blocks);
-    auto cost = [&](int w) {
-        int n_tiles = n_down * divide_up(problem.n_outputs, 2 * w);
-        return divide_up(n_tiles, card.n_multiprocessors / team_blocks) * (w + ROUND_COST);
-    };
-    return std::min(widths, [&](int a, int b) { return cost(a) < cost(b); });
+/* How many tiles of width `w` the busiest block takes. */
+inline int count_rounds(const tile_problem &problem, int w, tile_team team) {
+    int n_tiles = divide_up(problem.n_rows, TILE_ROWS * team.down) *
+                  divide_up(problem.n_outputs, 2 * w * team.across);
+    return divide_up(n_tiles, team.n_teams);
 }
 
 template <int W, class Tile>
-static void launch_tiles(queue &q, const tile_problem &problem, typename Tile::ending ending) {
-    const int team_blocks = count_team_blocks(problem.n_rows);
-    const int n_down = divide_up(problem.n_rows, TILE_ROWS * team_blocks);
+static void launch_tiles(queue &q, const tile_problem &problem, tile_team team,
+                         typename Tile::ending ending) {
+    const int team_blocks = team.down * team.across;
+    const int n_down = divide_up(problem.n_rows, TILE_ROWS * team.down);
     const int width = problem.n_outputs / 2;
-    tile_plan p = {
-        panel_map(q, problem.matrix, problem.n_outputs, problem.n_panels, W, 1),
-        panel_map(q, problem.in, n_down * team_blocks * TILE_ROWS, problem.n_panels, TILE_ROWS, 1),
-        problem.n_panels,
-        n_down,
-        divide_up(width, W),
-        BAND_ROWS / TILE_ROWS / team_blocks,
-        problem.is_gated ? W : 2 * W,
-        problem.is_gated ? width : W,
-        problem.is_gated ? std::max(0, width - W) : problem.n_outputs};
-    int n_teams = std::min(p.n_down * p.n_across, q.card.n_multiprocessors / team_blocks);
+    tile_plan p = {panel_map(q, problem.matrix, problem.n_outputs, problem.n_panels, W, 1),
+                   panel_map(q, problem.in, n_down * team.down * TILE_ROWS, problem.n_panels,
+                             TILE_ROWS / team.across, 1),
+                   team,
+                   problem.n_panels,
+                   n_down,
+                   divide_up(width, W * team.across),
+                   BAND_ROWS / TILE_ROWS / team.down,
+                   problem.is_gated ? W : 2 * W,
+                   problem.is_gated ? width : W,
+                   problem.is_gated ? std::max(0, width - W) : problem.n_outputs};
+    int n_teams = std::min(p.n_down * p.n_across, team.n_teams);
     launch(q, tile_kernel<W, Tile>,
            {dim3(n_teams * team_blocks), N_THREADS,
             N_STAGES<W> * STAGE_BYTES<W> + SWIZZLE_ALIGNMENT, team_blocks},
