@@ -33,6 +33,7 @@ endef
 BUILD ?= build
 CUDA_ARCH ?= 80 90a
 CFLAGS ?= -O2 -g
+NVCC_OPTIMIZE ?= -O3
 PREFIX ?= /usr/local
 SYSCONFDIR ?= $(if $(filter /usr,$(PREFIX)),,$(PREFIX))/etc
 PYTHON ?= $(BUILD)/venv/bin/python
@@ -80,7 +81,7 @@ CUDA_LIBS = -L"$(CUDA_ROOT)/lib64" -L"$(CUDA_ROOT)/lib" -lcudart_static -ldl -lr
 	-Wl,--enable-new-dtags,-rpath,'$(RUNPATH)'
 # Every later card can compile the PTX of sm_80, but none that of sm_90a.
 PTX := -gencode arch=compute_80,code=compute_80
-NVCC_FLAGS := -std=c++17 -O3 -I. -Xcompiler -fPIC,-Wall,-Wextra \
+NVCC_FLAGS := -std=c++17 $(NVCC_OPTIMIZE) -I. -Xcompiler -fPIC,-Wall,-Wextra \
 	$(if $(WERROR),-Werror all-warnings -Xcompiler -Werror) \
 	$(foreach arch,$(CUDA_ARCH),-gencode arch=compute_$(arch),code=sm_$(arch)) \
 	$(if $(filter 80,$(CUDA_ARCH)),$(PTX))
