@@ -56,6 +56,8 @@ def browser():
 @pytest.fixture
 def page(browser, server):
     browser.open(f"{server.url}/ui")
+    # Autofocus comes with the first frame, and is logged as blocked if a test gets ahead of it.
+    wait_until(lambda: browser.evaluate("document.activeElement.id") == "input", "the focus")
     yield browser
     assert browser.reported("Runtime.exceptionThrown") == []
 
@@ -213,6 +215,15 @@ def test_the_header_shows_the_load_and_then_a_lost_server(browser, model):
     wait_until(lambda: browser.text("#queue") == "the server cannot be reached", "the next poll")
 
 
+def test_a_long_model_name_moves_no_control(page):
+    wait_until(lambda: page.text("#model"), "the header")
+    places = []
+    for name in ("", "organisation/model " * 20):
+        page.on("#model", f"replaceChildren({json.dumps(name)})")
+        places.append(page.on("[value=completion]", "getBoundingClientRect().toJSON()"))
+    assert places[0] == places[1]
+
+
 def test_errors_name_their_cause(page):
     page.fill("#max_tokens", "999999")
     assert ask(page, "A") is None
@@ -240,7 +251,6 @@ def test_behind_a_proxy_with_a_prefix_and_a_key(browser, proxy):
 
 
 def test_keyboard_labels_colours_and_narrow_screens(page):
-    wait_until(lambda: page.evaluate("document.activeElement.id") == "input", "the focus")
     page.fill("#input", "w" * 300)
     page.press("Enter", SHIFT)
     assert page.on("#input", "value") == "w" * 300 + "\n"
