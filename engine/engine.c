@@ -150,13 +150,14 @@ static void *run(void *context) {
         if (!is_open) {
             core_end_all(core, FINISH_CANCELLED);
         }
-        if (engine->options.max_queue_seconds > 0) {
-            scheduler_expire(core->scheduler, system_seconds() - engine->options.max_queue_seconds);
-        }
         struct error error;
         if (!core_advance(core, &error)) {
             fail(engine, &error);
             break;
+        }
+        /* After the step, so that no request expires while there is room for it. */
+        if (engine->options.max_queue_seconds > 0) {
+            scheduler_expire(core->scheduler, system_seconds() - engine->options.max_queue_seconds);
         }
         publish(engine);
     }

@@ -47,15 +47,10 @@ def server(shared):
     shared.wait_for_idle()
 
 
-@pytest.fixture(scope="module")
-def hasty(model):
-    with capped(model, "--max-upload-seconds", 0.3, "--max-queue-seconds", 0.2) as server:
-        yield server
-
-
-def begin_post(server, n_bytes, path="/generate"):
+def begin_post(server, n_bytes, path="/generate", start=b""):
     client = socket.create_connection(("127.0.0.1", server.port), TIMEOUT_S)
-    client.sendall(f"POST {path} HTTP/1.1\r\nHost: a\r\nContent-Length: {n_bytes}\r\n\r\n".encode())
+    head = f"POST {path} HTTP/1.1\r\nHost: a\r\nContent-Length: {n_bytes}\r\n\r\n"
+    client.sendall(head.encode() + start)
     return client
 
 
@@ -161,22 +156,24 @@ def test_all_queued_constraints_together(server):
 
 
 def test_line_for_the_workers(server):
-    """Long bodies keep every worker busy while the short ones arrive."""
-    body = b'{"inputs": "A"}'
+    """Long bodies keep every worker busy while short chats arrive."""
+    long = "/generate", json.dumps({"inputs": "a " * 200_000}).encode()
+    chat = "/tokenize", b'{"messages": [{"role": "user", "content": "A"}]}'
+    posts = [long] * 8 + [chat] * 142
+
+    def find_refusal():
+        for connection, post in zip(connections, posts, strict=True):
+            connection.request("POST", *post)
+        responses = [connection.getresponse() for connection in connections]
+        replies = [(each.status, each.headers, each.read()) for each in responses]
+        return next((reply for reply in replies if reply[0] == 429), None)
+
     with ExitStack() as stack:
-        connections = [stack.enter_context(closing(server.connect())) for _ in range(150)]
+        connections = [stack.enter_context(closing(server.connect())) for _ in posts]
         for connection in connections:
             connection.request("GET", "/health")
             connection.getresponse().read()
-        for connection in connections[:8]:
-            connection.request("POST", "/generate", json.dumps({"inputs": "a " * 200_000}))
-        for connection in connections[8:]:
-            connection.request("POST", "/tokenize", body)
-
-        responses = [connection.getresponse() for connection in connections]
-        refused = [each for each in responses if each.status == 429]
-        assert refused
-        assert_overloaded((429, refused[0].headers, refused[0].read()), "wait to be read")
+        assert_overloaded(wait_until(find_refusal, "a full line"), "wait to be read")
 
 
 def test_slow_readers(server):
@@ -194,19 +191,21 @@ def test_slow_readers(server):
             whole.getresponse().read()
 
 
-def test_upload_time(hasty):
-    with begin_post(hasty, 100, "/v1/completions") as client:
-        client.sendall(b"{")
-        status, headers, reply = read_reply(client)
-        assert (status, reply["error"]["code"]) == (408, "too_slow")
-        assert "0.3 seconds" in reply["error"]["message"]
-        assert client.recv(1) == b""
-    hasty.wait_for_log(f"id={headers['X-Request-Id']} .*outcome=too_slow")
+def test_upload_time(model):
+    with capped(model, "--max-upload-seconds", 0.3) as server:
+        with begin_post(server, 100, "/v1/completions", b"{") as client:
+            status, headers, reply = read_reply(client)
+            assert (status, reply["error"]["code"]) == (408, "too_slow")
+            assert "0.3 seconds" in reply["error"]["message"]
+            assert client.recv(1) == b""
+        server.wait_for_log(f"id={headers['X-Request-Id']} .*outcome=too_slow")
 
 
-@pytest.mark.parametrize("path", ["/generate", "/generate_stream"])
-def test_queue_time(hasty, path):
-    with closing(hasty.send("POST", "/generate", ENDLESS)):
-        wait_until(lambda: hasty.health()["running"] == 1, "the request to run")
-        assert_overloaded(hasty.request("POST", path, {"inputs": "A"}), "queue")
-    hasty.wait_for_idle()
+def test_queue_time(model):
+    with capped(model, "--max-queue-seconds", 1e-9) as server:
+        assert server.post("/generate", {"inputs": "A"})[0] == 200, "there was room for it"
+        with closing(server.send("POST", "/generate", ENDLESS)):
+            wait_until(lambda: server.health()["running"] == 1, "the request to run")
+            for path in ("/generate", "/generate_stream"):
+                assert_overloaded(server.request("POST", path, {"inputs": "A"}), "queue")
+        server.wait_for_idle()
