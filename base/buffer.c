@@ -30,6 +30,19 @@ void buffer_format(struct buffer *buffer, const char *format, ...) {
     free(text);
 }
 
+void buffer_append_number(struct buffer *buffer, uint64_t number, int n_decimals) {
+    char digits[sizeof "18446744073709551615."];
+    size_t at = sizeof digits;
+    for (int place = 0; number > 0 || place <= n_decimals; place++) {
+        if (place == n_decimals && place > 0) {
+            digits[--at] = '.';
+        }
+        digits[--at] = (char)('0' + number % 10);
+        number /= 10;
+    }
+    buffer_append(buffer, digits + at, sizeof digits - at);
+}
+
 void buffer_consume(struct buffer *buffer, size_t n_bytes) {
     REQUIRE(n_bytes <= buffer->length);
     if (n_bytes > 0) {

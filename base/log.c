@@ -52,19 +52,6 @@ enum log_format log_get_format(void) {
     return line_format;
 }
 
-static void append_number(struct buffer *line, uint64_t number, int n_decimals) {
-    char digits[sizeof "18446744073709551615."];
-    size_t at = sizeof digits;
-    for (int place = 0; number > 0 || place <= n_decimals; place++) {
-        if (place == n_decimals && place > 0) {
-            digits[--at] = '.';
-        }
-        digits[--at] = (char)('0' + number % 10);
-        number /= 10;
-    }
-    buffer_append(line, digits + at, sizeof digits - at);
-}
-
 static void append_message(struct buffer *line, const char *message) {
     escape_append(line, message, strlen(message), line_format == LOG_JSON ? "\"\\" : "");
 }
@@ -75,7 +62,7 @@ static void append_field(struct buffer *line, const struct log_field *field) {
     buffer_append_text(line, field->name);
     buffer_append_text(line, is_json ? "\":" : "=");
     if (field->word == NULL) {
-        append_number(line, field->number, field->n_decimals);
+        buffer_append_number(line, field->number, field->n_decimals);
     } else if (is_json) {
         buffer_append_text(line, "\"");
         buffer_append_text(line, field->word);

@@ -46,9 +46,13 @@ static bool read_object(struct post *post, const cJSON *body) {
     return order->reply != NULL;
 }
 
-static void read_body(struct post *post) {
+static cJSON *parse_body(struct post *post) {
     const char *text = post->body.length > 0 ? post->body.data : "";
-    cJSON *body = json_parse(text, post->body.length, FIELDS_BODY_LIMITS, &post->error);
+    return json_parse(text, post->body.length, FIELDS_BODY_LIMITS, &post->error);
+}
+
+/* Takes what parse_body returned. */
+static void read_body(struct post *post, cJSON *body) {
     post->failure = body != NULL ? FAILURE_INVALID : FAILURE_BAD_JSON;
     post->ok = body != NULL ? read_object(post, body)
                             : error_prefix(&post->error, "cannot read the body as JSON");
@@ -83,7 +87,7 @@ static void work(void *context) {
         return;
     }
     if (post->order.reply == NULL && !atomic_load(&post->is_abandoned)) {
-        read_body(post);
+        read_body(post, parse_body(post));
     }
     prepare_order(post);
 }
@@ -154,11 +158,17 @@ void post_start(const struct service *service, struct post_action action, struct
     post->arrival_seconds = system_seconds();
     *body = (struct buffer){0};
     post->order = (struct order){.dialect = action.dialect, .completion = completion_new()};
-    if (action.is_slow || post->n_body_bytes > MAX_INLINE_BODY_BYTES) {
+    if (post->n_body_bytes > MAX_INLINE_BODY_BYTES) {
         hand_to_worker(post);
         return;
     }
-    read_body(post);
+    cJSON *tree = parse_body(post);
+    if (action.is_slow != NULL && cJSON_IsObject(tree) && action.is_slow(tree)) {
+        cJSON_Delete(tree);
+        hand_to_worker(post);
+        return;
+    }
+    read_body(post, tree);
     if (post->ok && completion_is_slow(&post->order.completion)) {
         hand_to_worker(post);
         return;

@@ -10,7 +10,7 @@ struct post_action {
     /* Answers from the body alone, on any thread. Without it, the body orders a generation. */
     bool (*answer)(const cJSON *body, const struct served_model *model, struct buffer *out,
                    enum failure *failure, struct error *error);
-    bool is_slow; /* even on a short body */
+    bool (*is_slow)(const cJSON *body); /* optional: whether `answer` is, on a short body */
 };
 
 /* Takes the body's memory, and sees the exchange through. */

@@ -33,14 +33,15 @@ struct route {
     bool is_prefix;
     bool is_unknown;
     bool is_public; /* it needs no key */
-    bool is_slow;   /* this and `post` are those of post_action */
     const struct dialect *dialect;
     const struct asset *asset;
     /* Answers in every state of the server. */
     void (*probe)(const struct service *service, struct exchange *exchange);
     void (*get)(const struct service *service, struct buffer *out);
+    /* These two are those of post_action. */
     bool (*post)(const cJSON *body, const struct served_model *model, struct buffer *out,
                  enum failure *failure, struct error *error);
+    bool (*is_slow)(const cJSON *body);
 };
 
 /* ---- Probes ---- */
@@ -118,7 +119,10 @@ static const struct route ROUTES[] = {
     {.path = "/generate", .dialect = &TGI_GENERATE},
     {.path = "/generate_stream", .dialect = &TGI_GENERATE_STREAM},
     {.path = "/", .dialect = &TGI_ROOT},
-    {.path = "/tokenize", .dialect = &TGI_GENERATE, .post = tokenize_encode, .is_slow = true},
+    {.path = "/tokenize",
+     .dialect = &TGI_GENERATE,
+     .post = tokenize_encode,
+     .is_slow = tokenize_is_chat},
     {.path = "/detokenize", .dialect = &TGI_GENERATE, .post = tokenize_decode},
     {.path = "/tokenizer_info", .dialect = &TGI_GENERATE, .get = get_tokenizer_info},
     {.path = "/info", .dialect = &TGI_GENERATE, .get = get_info},

@@ -14,9 +14,15 @@ static void write_ranges(const struct encoding *encoding, const char *text, stru
     buffer_append_text(out, "[");
     for (size_t i = 0; i < encoding->n_tokens; i++) {
         struct token_range range = encoding->ranges[i];
-        buffer_format(out, "%s{\"id\":%d,\"text\":", i > 0 ? "," : "", encoding->ids[i]);
+        buffer_append_text(out, i > 0 ? ",{\"id\":" : "{\"id\":");
+        buffer_append_number(out, (uint64_t)encoding->ids[i], 0);
+        buffer_append_text(out, ",\"text\":");
         json_write_string(out, text + range.start, range.stop - range.start);
-        buffer_format(out, ",\"start\":%u,\"stop\":%u}", range.start, range.stop);
+        buffer_append_text(out, ",\"start\":");
+        buffer_append_number(out, range.start, 0);
+        buffer_append_text(out, ",\"stop\":");
+        buffer_append_number(out, range.stop, 0);
+        buffer_append_text(out, "}");
     }
     buffer_append_text(out, "]");
 }
@@ -24,7 +30,8 @@ static void write_ranges(const struct encoding *encoding, const char *text, stru
 static void write_ids(const struct encoding *encoding, int max_context, struct buffer *out) {
     buffer_append_text(out, "{\"tokens\":[");
     for (size_t i = 0; i < encoding->n_tokens; i++) {
-        buffer_format(out, "%s%d", i > 0 ? "," : "", encoding->ids[i]);
+        buffer_append_text(out, i > 0 ? "," : "");
+        buffer_append_number(out, (uint64_t)encoding->ids[i], 0);
     }
     buffer_format(out, "],\"count\":%zu,\"max_model_len\":%d}", encoding->n_tokens, max_context);
 }
@@ -54,11 +61,15 @@ static bool render(const cJSON *body, const struct served_model *model, struct b
     return ok;
 }
 
+bool tokenize_is_chat(const cJSON *body) {
+    return json_get(body, "messages") != NULL;
+}
+
 bool tokenize_encode(const cJSON *body, const struct served_model *model, struct buffer *out,
                      enum failure *failure, struct error *error) {
     const cJSON *inputs = json_get(body, "inputs");
     const cJSON *value = inputs != NULL ? inputs : json_get(body, "prompt");
-    bool is_chat = json_get(body, "messages") != NULL;
+    bool is_chat = tokenize_is_chat(body);
     if (value == NULL && !is_chat) {
         return error_set(error, "inputs is missing: give the text as {\"inputs\": \"text\"}, or "
                                 "as prompt or messages for the ids alone");

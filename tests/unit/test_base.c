@@ -40,6 +40,21 @@ START_TEST(buffer_stays_terminated_through_every_change) {
 }
 END_TEST
 
+START_TEST(numbers_keep_every_digit) {
+    struct buffer buffer = {0};
+    static const struct {
+        uint64_t number;
+        int n_decimals;
+    } CASES[] = {{0, 0}, {10, 0}, {7, 3}, {UINT64_MAX, 0}, {UINT64_MAX, 19}};
+    for (size_t i = 0; i < COUNT_OF(CASES); i++) {
+        buffer_append_number(&buffer, CASES[i].number, CASES[i].n_decimals);
+        buffer_append_text(&buffer, " ");
+    }
+    ck_assert_str_eq(buffer.data, "0 10 0.007 18446744073709551615 1.8446744073709551615 ");
+    buffer_free(&buffer);
+}
+END_TEST
+
 START_TEST(consuming_more_than_a_buffer_holds_aborts) {
     capture_stderr();
     buffer_consume(&(struct buffer){0}, 1);
@@ -111,6 +126,7 @@ Suite *test_suite(void) {
     Suite *suite = suite_create("base");
     TCase *cases = tcase_create("base");
     tcase_add_test(cases, buffer_stays_terminated_through_every_change);
+    tcase_add_test(cases, numbers_keep_every_digit);
     tcase_add_test_raise_signal(cases, consuming_more_than_a_buffer_holds_aborts, SIGABRT);
     tcase_add_test(cases, growing_keeps_items_and_doubles);
     tcase_add_test(cases, empty_allocations_are_not_null);
