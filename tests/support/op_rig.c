@@ -48,6 +48,9 @@ void rig_stage(struct rig *rig, const char *format, ...) {
     va_start(arguments, format);
     vsnprintf(rig->stage, sizeof rig->stage, format, arguments);
     va_end(arguments);
+    if (variable_is("TEST_VERBOSE", "1")) {
+        fprintf(stderr, "%s: %s\n", rig->label, rig->stage);
+    }
 }
 
 void rig_fail(struct rig *rig, const char *format, ...) {
@@ -227,13 +230,14 @@ static void finish(struct rig *rig) {
 /* Returns the digest. A `wanted_digest` of 0 accepts any. */
 static uint64_t run_on(struct session *session, const struct op_case *test_case,
                        struct target target, uint64_t wanted_digest) {
-    struct rig rig = {.stage = "setting up"};
+    struct rig rig = {0};
     snprintf(rig.label, sizeof rig.label, "%s [%s %s]", test_case->name,
              target.routines ? target.routines->name : "cuda", dtype_name(target.type));
     const char *chosen = getenv("TEST_CASE");
     if (chosen && !strstr(rig.label, chosen)) {
         return 0;
     }
+    rig_stage(&rig, "setting up");
     for (const char *letter = test_case->name; *letter; letter++) {
         rig.random_state = random_mix64(rig.random_state + (unsigned char)*letter);
     }

@@ -2,8 +2,8 @@
  *
  * The targets are the CPU's two paths, or with TEST_DEVICE=cuda the GPU in both of its types.
  * TEST_QUICK=1 runs only the quick cases, and TEST_CASE=<text> only those whose label holds the
- * text. A failure is printed and counted, and the run goes on. All memory that these functions
- * return lives until the case ends. */
+ * text. TEST_VERBOSE=1 prints each stage as it begins. A failure is printed and counted, and the
+ * run goes on. All memory that these functions return lives until the case ends. */
 #ifndef GANNET_TESTS_SUPPORT_OP_RIG_H
 #define GANNET_TESTS_SUPPORT_OP_RIG_H
 
