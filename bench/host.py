@@ -90,9 +90,10 @@ def measure_http(settings: Settings) -> Cases:
     flags = ["--device", "cpu", "--threads", "1", "--max-batch", str(n_streams)]
     with few_cores(), settings.serve(*flags, shape_name="tiny") as server:
         url = f"http://127.0.0.1:{server.port}/tokenize"
-        wrk_flags = ["-t1", "-c64", f"-d{settings.size(5)}s"]
-        has_wrk = shutil.which("wrk")
-        yield "small /tokenize", run_wrk(url, wrk_flags, SMALL_WORDS) if has_wrk else WRK_MISSING
+        if shutil.which("wrk"):
+            yield "small /tokenize", run_wrk(url, ["-t1", "-c64"], settings.size(5), SMALL_WORDS)
+        else:
+            yield "small /tokenize", WRK_MISSING
         yield "a stream alone", server.load(1, 1, n_tokens)
         yield "a stream beside 1 MB /tokenize", stream_beside_large_texts(server, n_tokens)
         yield "open streams", hold_streams(server, n_streams)

@@ -75,12 +75,16 @@ def measure_growth(settings: Settings) -> Cases:
         yield f"a step, context {rows[0].context} to {rows[1].context}", compare_steps(server, rows)
 
 
-def run_wrk(url: str, flags: list[str], *script_arguments: int) -> Result:
-    flags = [*flags, "--timeout", f"{WRK_TIMEOUT_S}s"]
+def run_wrk(url: str, flags: list[str], seconds: int, *script_arguments: int) -> Result:
+    """A run too short for any reply is repeated for longer; the result's flags tell."""
     script = Path(__file__).with_name("generate.lua")
-    output = run_program("wrk", *flags, "-s", script, url, *script_arguments)
-    result: Result = json.loads(output.splitlines()[-1]) | {"flags": " ".join(flags)}
-    if result["replies"] == 0:
+    for duration in (seconds, seconds + WRK_TIMEOUT_S):
+        all_flags = [*flags, f"-d{duration}s", "--timeout", f"{WRK_TIMEOUT_S}s"]
+        output = run_program("wrk", *all_flags, "-s", script, url, *script_arguments)
+        result: Result = json.loads(output.splitlines()[-1]) | {"flags": " ".join(all_flags)}
+        if result["replies"] > 0:
+            break
+    else:
         raise BenchError("wrk got no reply")
     if result["not_200"] or result["timeouts"] or result["socket_errors"]:
         result["error"] = "not every request got a 200 in time"
@@ -91,6 +95,9 @@ def measure_wrk(settings: Settings) -> Cases:
     if not shutil.which("wrk"):
         yield "/generate", WRK_MISSING
         return
-    flags = ["-t2", f"-c{settings.size(256)}", f"-d{settings.size(30)}s"]
+    flags = ["-t2", f"-c{settings.size(256)}"]
     with settings.serve() as server:
-        yield "/generate", run_wrk(f"http://127.0.0.1:{server.port}/generate", flags)
+        yield (
+            "/generate",
+            run_wrk(f"http://127.0.0.1:{server.port}/generate", flags, settings.size(30)),
+        )

@@ -82,9 +82,11 @@ class Browser:
         return message["result"]
 
     def open(self, url):
-        self.events.clear()
-        self.call("Page.navigate", url=url)
-        self._wait_for_event("Page.loadEventFired")
+        # The blank page ends the last one, whose events would otherwise count as the new one's.
+        for each in ("about:blank", url):
+            self.events.clear()
+            self.call("Page.navigate", url=each)
+            self._wait_for_event("Page.loadEventFired")
 
     def evaluate(self, script):
         reply = self.call("Runtime.evaluate", expression=script, returnByValue=True)

@@ -160,7 +160,7 @@ def test_load_sends_its_sampling_options(server):
 
 @pytest.mark.skipif(not shutil.which("wrk"), reason="wrk is not installed")
 def test_wrk_counts_the_replies_other_than_200(server):
-    result = run_wrk(f"{server.url}/missing", ["-t2", "-c2", "-d1s"])
+    result = run_wrk(f"{server.url}/missing", ["-t2", "-c2"], 1)
     assert result["not_200"] == result["replies"] > 0
     assert "error" in result
 

@@ -123,12 +123,20 @@ def test_cancel_in_prefill_leaves_no_trace(model, solo):
     long_request = make_request(CONTEXT - 4, max_new_tokens=4)
     with serve(model) as server:
         fresh = answer(server, long_request)
-    with serve(model, "--max-step-tokens", 1) as server:
-        with closing(server.send("POST", "/generate_stream", long_request)):
-            wait_until(lambda: server.health()["running"] == 1, "the prompt to start")
+
+    def cancel_in_prefill():
+        """The request, unless its prompt was through before the server saw the client leave."""
+        before = server.health()["steps"]
+        request = make_request(CONTEXT - 4, max_new_tokens=4, cache_salt=str(before))
+        with closing(server.send("POST", "/generate_stream", request)):
+            wait_until(lambda: server.health()["steps"] > before, "the prompt to start")
         server.wait_for_idle()
+        return server.health()["steps"] - before < CONTEXT - 4 and request
+
+    with serve(model, "--max-step-tokens", 1) as server:
+        request = wait_until(cancel_in_prefill, "a cut in the prompt")
         assert answer(server, REQUESTS[0]) == solo[0]
-        assert answer(server, long_request) == fresh
+        assert answer(server, request) == fresh
 
 
 def test_a_pool_of_one_page_refuses_what_never_fits_and_serves_the_rest(model, solo):

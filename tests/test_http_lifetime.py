@@ -5,6 +5,7 @@ import shlex
 import signal
 import socket
 import subprocess
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -133,7 +134,7 @@ def test_signal_lets_open_requests_finish_and_refuses_new_ones(model):
 
 
 def test_probe_and_the_delay_before_the_drain(model):
-    with Server(model, *ON_CPU, "--drain-delay-seconds", 1.5) as server:
+    with Server(model, *ON_CPU, "--drain-delay-seconds", 100) as server:
         assert probe(server.port).returncode == 0
         assert probe(server.port, "--host", "0.0.0.0").returncode == 0
         server.process.terminate()
@@ -141,7 +142,13 @@ def test_probe_and_the_delay_before_the_drain(model):
         assert server.get("/ready")[0] == 503
         assert server.generate("A")["generated_text"] == "abcdef"
         assert probe(server.port).returncode == 1
+        assert server.process.poll() is None
+        server.expected_exit = 128 + signal.SIGTERM
+    with Server(model, *ON_CPU, "--drain-delay-seconds", 0.5) as server:
+        signalled = time.monotonic()
+        server.process.terminate()
         assert server.process.wait(TIMEOUT_S) == 0
+        assert time.monotonic() - signalled >= 0.5
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         assert probe(deaf.getsockname()[1]).returncode == 1

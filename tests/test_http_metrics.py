@@ -98,7 +98,7 @@ def test_tokens_and_times_are_those_of_the_replies(server):
         logged = sum(line[field] for line in lines) / 1000
         assert grown[f"{name}_sum"] == pytest.approx(logged, abs=1e-5)
     decoding = grown["request_seconds_sum"] - grown["first_token_seconds_sum"]
-    assert 0 < grown["between_tokens_seconds_sum"] <= decoding + 1e-5
+    assert 0 <= grown["between_tokens_seconds_sum"] <= decoding + 1e-5
 
 
 def test_a_scored_prompt_generates_nothing(server):
@@ -115,7 +115,10 @@ def test_gauges_and_outcomes_under_overload(server):
     server.wait_for_idle()
     before = scrape(server)
     connections = [server.send("POST", "/generate", ENDLESS) for _ in range(4)]
+    wait_until(lambda: server.health()["running"] == 1, "the first request to run")
     wait_until(lambda: scrape(server)["vllm:num_requests_waiting"] == 3, "a full queue")
+    # Tokens that reach the server's loop together have no gap, so a short reply may have none.
+    wait_until(lambda: growth(server, before)["between_tokens_seconds_sum"] > 0, "a gap")
     busy = scrape(server)
     assert (busy["vllm:num_requests_running"], busy["max_batch"], busy["max_queue"]) == (1, 1, 3)
     share = busy["kv_pages_held"] / busy["kv_pages"]

@@ -201,8 +201,8 @@ def test_the_header_shows_the_load_and_then_a_lost_server(browser, model):
             wait_until(lambda: server.health()["kv_pages_held"] > 0, "a request to run")
             browser.open(f"{server.url}/ui")
             wait_until(lambda: browser.text("#queue") == "1 running · 1 waiting", "the queue")
-        assert re.fullmatch(r"[1-9]\d* of 3125 pages", browser.text("#kv-pages"))
-        assert browser.on("#kv-meter", "value") > 0
+            assert re.fullmatch(r"[1-9]\d* of 3125 pages", browser.text("#kv-pages"))
+            assert browser.on("#kv-meter", "value") > 0
         assert model.name in browser.text("#model")
 
         browser.fill("#max_tokens", "190000")

@@ -121,34 +121,44 @@ def solo_answers(replica):
 
 @contextmanager
 def load(proxy, cases):
-    """Clients that never retry. Yields their futures, each of which counts right answers."""
+    """Clients that never retry. Yields a function that counts each one's right answers."""
     stop = threading.Event()
+    counts = [0] * N_CLIENTS
 
-    def client(first):
+    def client(own):
         with proxy.connect() as connection:
-            for n_right in itertools.count():
-                if stop.is_set():
-                    return n_right
-                path, body, answer = cases[(first + n_right) % len(cases)]
+            while not stop.is_set():
+                path, body, answer = cases[(own + counts[own]) % len(cases)]
                 assert ask(connection, path, body) == answer
+                counts[own] += 1
+
+    def count_right():
+        for each in clients:
+            if each.done():
+                each.result()
+        return list(counts)
 
     with ThreadPoolExecutor(N_CLIENTS) as pool:
-        clients = [pool.submit(client, first) for first in range(N_CLIENTS)]
+        clients = [pool.submit(client, own) for own in range(N_CLIENTS)]
         try:
-            yield clients
+            yield count_right
         finally:
             stop.set()
 
 
-def wait_for_answers(proxy, clients, port):
-    """Until the replica has answered a round of requests, all of which began after this call."""
-    since, n_old = time.time(), len(proxy.read_log())
+def wait_for_answers(proxy, count_right, port):
+    """Until the replica has answered a round of requests, all of which began after this call.
+
+    Each client must have had an answer too. One still on its way from a refusal has a single try
+    left, which the next restart would take.
+    """
+    since, n_old, before = time.time(), len(proxy.read_log()), count_right()
 
     def has_answered():
-        for client in clients:
-            assert not client.done(), client.result()
+        has_moved = all(now > old for now, old in zip(count_right(), before, strict=True))
         new = proxy.read_log()[n_old:]
-        return sum(e["port"] == str(port) and e["start"] > since for e in new) >= N_CLIENTS
+        n_new = sum(e["port"] == str(port) and e["start"] > since for e in new)
+        return has_moved and n_new >= N_CLIENTS
 
     wait_until(has_answered, "the replica to get its share")
 
@@ -165,8 +175,8 @@ def test_restarts_under_load_lose_no_request(proxy, model):
         replicas = [start(port) for port in stacks]
         cases = solo_answers(replicas[0])
         started, drained = time.monotonic(), Counter()
-        with load(proxy, cases) as clients:
-            wait_for_answers(proxy, clients, replicas[0].port)
+        with load(proxy, cases) as count_right:
+            wait_for_answers(proxy, count_right, replicas[0].port)
             # Goes on until signals have met both kinds of request, which chance could delay.
             for n_restarts, port in enumerate(itertools.cycle(stacks)):
                 if n_restarts >= N_RESTARTS and len(drained) == 2:
@@ -175,13 +185,13 @@ def test_restarts_under_load_lose_no_request(proxy, model):
                 n_old, signalled = len(proxy.read_log()), time.time()
                 stacks[port].close()
                 start(port)
-                wait_for_answers(proxy, clients, port)
+                wait_for_answers(proxy, count_right, port)
                 drained.update(
                     e["kind"]
                     for e in proxy.entries[n_old:]
                     if e["port"] == str(port) and e["start"] < signalled < e["end"]
                 )
-        n_right = sum(client.result() for client in clients)
+        n_right = sum(count_right())
 
     wait_until(lambda: len(proxy.read_log()) == n_right, "nginx to log every request")
     retried = Counter(status for entry in proxy.entries for status in entry["refusals"])

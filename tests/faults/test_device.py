@@ -11,7 +11,7 @@ from harness import BUILD, TIMEOUT_S, Server, wait_until
 
 AS_CPU = {}
 AS_GPU = {"FAULT_CARD_BYTES": 80 << 30}
-STALL_SECONDS = 1
+STALL_SECONDS = 3  # which a busy host must not hold the engine's thread up for
 on_both_devices = pytest.mark.parametrize("device", [AS_CPU, AS_GPU], ids=["cpu", "gpu"])
 
 
@@ -100,7 +100,7 @@ def test_probes_tell_a_stall_from_a_full_server(model, tmp_path):
                 lambda: server.health()["waiting"] == server.health()["running"] == 1, "both"
             )
             assert server.post("/generate", body)[0] == 429
-            deadline = time.monotonic() + 1.3 * STALL_SECONDS
+            deadline = time.monotonic() + STALL_SECONDS + 0.3
             while time.monotonic() < deadline:
                 assert probes() == [200, 200]
                 time.sleep(0.05)

@@ -127,7 +127,6 @@ END_TEST
 Suite *test_suite(void) {
     Suite *suite = suite_create("dtype");
     TCase *cases = tcase_create("dtype");
-    tcase_set_timeout(cases, 60);
     tcase_add_loop_test(cases, every_code_widens_exactly, 0, 2);
     tcase_add_loop_test(cases, every_midpoint_rounds_to_even_and_its_neighbours_to_nearest, 0, 2);
     tcase_add_loop_test(cases, infinity_and_nan_survive_narrowing, 0, 2);

@@ -156,7 +156,6 @@ Suite *test_suite(void) {
     Suite *suite = suite_create("engine");
     TCase *cases = tcase_create("engine");
     tcase_add_checked_fixture(cases, open_device, close_device);
-    tcase_set_timeout(cases, 60);
     tcase_add_test(cases, refuses_past_the_queue_and_frees_a_place_before_the_last_event);
     tcase_add_test(cases, cancels_without_waiting_for_a_step);
     tcase_add_test(cases, a_cancel_frees_one_place_at_once);

@@ -587,7 +587,6 @@ END_TEST
 Suite *test_suite(void) {
     Suite *suite = suite_create("grammar");
     TCase *cases = tcase_create("all");
-    tcase_set_timeout(cases, 60);
     tcase_add_unchecked_fixture(cases, open_lexicon, close_lexicon);
     tcase_add_test(cases, test_random_terms_match_as_backtracking_does);
     tcase_add_loop_test(cases, test_masks_in_strings_match_trying_each_token, 0, 9);

@@ -261,7 +261,6 @@ END_TEST
 Suite *test_suite(void) {
     Suite *suite = suite_create("json");
     TCase *cases = tcase_create("json");
-    tcase_set_timeout(cases, 60);
     tcase_add_test(cases, bad_text_is_refused_with_its_cause);
     tcase_add_test(cases, a_raw_nul_does_not_end_the_text);
     tcase_add_test(cases, limits_count_values_but_not_keys_or_brackets_in_strings);

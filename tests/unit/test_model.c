@@ -207,7 +207,6 @@ END_TEST
 
 Suite *test_suite(void) {
     TCase *tests = tcase_create("model");
-    tcase_set_timeout(tests, 60);
     tcase_add_checked_fixture(tests, scratch_setup, scratch_teardown);
     tcase_add_loop_test(tests, gpt2_matrices_are_transposed_in_their_own_type, 0, 2);
     tcase_add_test(tests, packed_and_tied_weights_are_not_copied);

@@ -273,7 +273,6 @@ END_TEST
 Suite *test_suite(void) {
     Suite *suite = suite_create("regex");
     TCase *cases = tcase_create("regex");
-    tcase_set_timeout(cases, 60);
     tcase_add_unchecked_fixture(cases, setup, teardown);
     tcase_add_test(cases, random_patterns_agree_with_pcre2);
     tcase_add_loop_test(cases, examples_hold, 0, COUNT_OF(EXAMPLES));

@@ -170,7 +170,6 @@ END_TEST
 Suite *test_suite(void) {
     Suite *suite = suite_create("runner");
     TCase *cases = tcase_create("runner");
-    tcase_set_timeout(cases, 120);
     tcase_add_test(cases, single_rows_replay_one_recording_for_each_bucket);
     tcase_add_loop_test(cases, short_spans_replay_too_but_not_on_the_host, 0, FAKE_TIMINGS);
     tcase_add_loop_test(cases, a_hit_uploads_its_tokens_only_under_penalties, 0, FAKE_TIMINGS);

@@ -356,7 +356,6 @@ Suite *test_suite(void) {
     Suite *suite = suite_create("scheduler");
     TCase *cases = tcase_create("scheduler");
     tcase_add_checked_fixture(cases, NULL, close_scheduler);
-    tcase_set_timeout(cases, 30);
     tcase_add_test(cases, budget_goes_to_decodes_then_chunks_then_admissions);
     tcase_add_test(cases, prompts_get_fewer_rows_only_while_others_decode);
     tcase_add_test(cases, plans_ahead_but_never_past_max_tokens);

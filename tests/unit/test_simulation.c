@@ -521,7 +521,6 @@ END_TEST
 Suite *test_suite(void) {
     Suite *suite = suite_create("simulation");
     TCase *cases = tcase_create("simulation");
-    tcase_set_timeout(cases, 120);
     tcase_add_loop_test(cases, every_request_gets_its_solo_answer, 0, FAKE_TIMINGS);
     tcase_add_loop_test(cases, a_prompt_preempted_while_it_is_scored_repeats_no_token, 0,
                         FAKE_TIMINGS);

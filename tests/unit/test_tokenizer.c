@@ -140,7 +140,6 @@ END_TEST
 Suite *test_suite(void) {
     Suite *suite = suite_create("tokenizer");
     TCase *cases = tcase_create("all");
-    tcase_set_timeout(cases, 60);
     tcase_add_test(cases, test_ids_and_ranges);
     tcase_add_test(cases, test_bad_texts_are_refused);
     tcase_add_test(cases, test_ids_to_text);
