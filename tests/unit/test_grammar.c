@@ -7,6 +7,7 @@
 #include "base/memory.h"
 #include "engine/grammar/grammar.h"
 #include "engine/text/byte_level.h"
+#include "tests/support/backtracking.h"
 #include "tests/support/tiny_tokenizer.h"
 #include "tests/support/trial.h"
 #include "tests/unit/suite.h"
@@ -149,19 +150,7 @@ static void check_masks(struct matcher matcher, int n_steps) {
     }
 }
 
-/* ---- Random expressions, and a backtracking matcher that shares nothing with derivatives */
-
-enum operation {
-    OP_LETTER,
-    OP_ANY_LETTER,
-    OP_SELF, /* the whole expression, after a letter */
-    OP_JOIN,
-    OP_EITHER,
-    OP_REPEAT,
-    OP_BOTH,
-    OP_EXCEPT,
-    N_OPERATIONS,
-};
+/* ---- Random expressions */
 
 enum {
     MAX_LETTERS = 6,
@@ -171,13 +160,7 @@ enum {
 
 static const int32_t LETTERS[] = {'a', 'b', SPECIAL};
 
-/* The parts of expression i are 2i and 2i + 1; the whole is 1. */
-static struct expression {
-    enum operation operation;
-    int32_t letter;
-    int min_count;
-    int max_count;
-} expressions[2 << EXPRESSION_DEPTH];
+static struct expression expressions[2 << EXPRESSION_DEPTH];
 
 /* `self` is TERM_NOTHING where recursion is not allowed. */
 static term draw_expression(size_t at, term self) {
@@ -211,45 +194,6 @@ static term draw_expression(size_t at, term self) {
     }
 }
 
-static unsigned find_ends(size_t at, const int32_t *word, int from);
-
-static unsigned find_ends_from_all(size_t at, const int32_t *word, unsigned starts) {
-    unsigned ends = 0;
-    for (int from = 0; starts >> from; from++) {
-        ends |= starts >> from & 1 ? find_ends(at, word, from) : 0;
-    }
-    return ends;
-}
-
-/* A bit for each place where a match that starts at `from` can end. The word ends with 0. */
-static unsigned find_ends(size_t at, const int32_t *word, int from) {
-    const struct expression *e = &expressions[at];
-    switch (e->operation) {
-    case OP_LETTER:
-        return word[from] == e->letter ? 2U << from : 0;
-    case OP_ANY_LETTER:
-        return word[from] == 'a' || word[from] == 'b' ? 2U << from : 0;
-    case OP_SELF:
-        return word[from] == e->letter ? find_ends(1, word, from + 1) : 0;
-    case OP_JOIN:
-        return find_ends_from_all(2 * at + 1, word, find_ends(2 * at, word, from));
-    case OP_EITHER:
-        return find_ends(2 * at, word, from) | find_ends(2 * at + 1, word, from);
-    case OP_BOTH:
-        return find_ends(2 * at, word, from) & find_ends(2 * at + 1, word, from);
-    case OP_EXCEPT:
-        return find_ends(2 * at, word, from) & ~find_ends(2 * at + 1, word, from);
-    default:
-        break;
-    }
-    unsigned ends = 0;
-    for (unsigned count = 0, last = 1U << from; last && count <= (unsigned)e->max_count; count++) {
-        ends |= (int)count >= e->min_count ? last : 0;
-        last = find_ends_from_all(2 * at, word, last) & ~ends;
-    }
-    return ends;
-}
-
 /* A breadth-first search, which gives up only if recursion has made too many places. */
 static bool is_dead_end(struct matcher from) {
     static struct matcher places[MAX_PLACES];
@@ -275,7 +219,7 @@ static bool is_dead_end(struct matcher from) {
 /* Tries every way to go on from `length` letters. A matcher without a grammar has refused them. */
 static int check_words(struct matcher matcher, int32_t *word, int length) {
     word[length] = 0;
-    int n_matches = find_ends(1, word, 0) >> length & 1;
+    int n_matches = find_ends(expressions, 1, word, 0) >> length & 1;
     if (matcher.grammar) {
         REQUIRE(matcher_may_end(matcher) == n_matches);
         REQUIRE(length > 3 || !is_dead_end(matcher));
