@@ -215,13 +215,21 @@ def test_the_header_shows_the_load_and_then_a_lost_server(browser, model):
     wait_until(lambda: browser.text("#queue") == "the server cannot be reached", "the next poll")
 
 
-def test_a_long_model_name_moves_no_control(page):
+@pytest.mark.parametrize("width", [320, 600, 1000])
+def test_the_headers_arrival_moves_no_control(page, width):
     wait_until(lambda: page.text("#model"), "the header")
-    places = []
-    for name in ("", "organisation/model " * 20):
-        page.on("#model", f"replaceChildren({json.dumps(name)})")
-        places.append(page.on("[value=completion]", "getBoundingClientRect().toJSON()"))
-    assert places[0] == places[1]
+    page.resize(width, 700)
+    # One script, so that no poll comes between its parts.
+    full, empty = page.evaluate("""(() => {
+        const place = () => document.querySelector("[value=completion]").getBoundingClientRect();
+        element("model").textContent = "organisation/model ".repeat(20);
+        const full = place();
+        element("model").textContent = element("queue").textContent = "";
+        element("kv").hidden = true;
+        return [full.toJSON(), place().toJSON()];
+    })()""")
+    page.resize(1000, 700)
+    assert full == pytest.approx(empty, abs=0.5)
 
 
 def test_errors_name_their_cause(page):
