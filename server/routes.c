@@ -122,7 +122,7 @@ static const struct route ROUTES[] = {
     {.path = "/tokenize",
      .dialect = &TGI_GENERATE,
      .post = tokenize_encode,
-     .is_slow = tokenize_is_chat},
+     .is_slow = tokenize_is_slow},
     {.path = "/detokenize", .dialect = &TGI_GENERATE, .post = tokenize_decode},
     {.path = "/tokenizer_info", .dialect = &TGI_GENERATE, .get = get_tokenizer_info},
     {.path = "/info", .dialect = &TGI_GENERATE, .get = get_info},

@@ -8,6 +8,10 @@
 #include "base/memory.h"
 #include "server/fields.h"
 
+enum {
+    MAX_QUICK_TEXT_BYTES = 256 /* each of which can be a token, and 55 bytes of the reply */
+};
+
 static const char *const SPECIAL_TOKENS[] = {"bos_token", "eos_token", "pad_token", "unk_token"};
 
 static void write_ranges(const struct encoding *encoding, const char *text, struct buffer *out) {
@@ -61,15 +65,21 @@ static bool render(const cJSON *body, const struct served_model *model, struct b
     return ok;
 }
 
-bool tokenize_is_chat(const cJSON *body) {
-    return json_get(body, "messages") != NULL;
+static const cJSON *find_text(const cJSON *body) {
+    const cJSON *inputs = json_get(body, "inputs");
+    return inputs != NULL ? inputs : json_get(body, "prompt");
+}
+
+bool tokenize_is_slow(const cJSON *body) {
+    const char *text = cJSON_GetStringValue(find_text(body));
+    return json_get(body, "messages") != NULL || (text && strlen(text) > MAX_QUICK_TEXT_BYTES);
 }
 
 bool tokenize_encode(const cJSON *body, const struct served_model *model, struct buffer *out,
                      enum failure *failure, struct error *error) {
     const cJSON *inputs = json_get(body, "inputs");
-    const cJSON *value = inputs != NULL ? inputs : json_get(body, "prompt");
-    bool is_chat = tokenize_is_chat(body);
+    const cJSON *value = find_text(body);
+    bool is_chat = json_get(body, "messages") != NULL;
     if (value == NULL && !is_chat) {
         return error_set(error, "inputs is missing: give the text as {\"inputs\": \"text\"}, or "
                                 "as prompt or messages for the ids alone");

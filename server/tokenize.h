@@ -4,8 +4,8 @@
 
 #include "server/dialect.h"
 
-/* Whether encoding the body runs the chat template. */
-bool tokenize_is_chat(const cJSON *body);
+/* Whether encoding the body runs the chat template or writes a long reply. */
+bool tokenize_is_slow(const cJSON *body);
 /* `inputs` is answered as TGI does, and `prompt` or `messages` as vLLM does. Both of these leave
  * `failure` alone where it is FAILURE_INVALID. */
 bool tokenize_encode(const cJSON *body, const struct served_model *model, struct buffer *out,

@@ -204,6 +204,8 @@ def test_upload_time(model):
 def test_queue_time(model):
     with capped(model, "--max-queue-seconds", 1e-9) as server:
         assert server.post("/generate", {"inputs": "A"})[0] == 200, "there was room for it"
+        assert server.post("/tokenize", {"inputs": "a" * 256})[0] == 200, "it needs no worker"
+        assert_overloaded(server.request("POST", "/tokenize", {"inputs": "a" * 257}), "to be read")
         with closing(server.send("POST", "/generate", ENDLESS)):
             wait_until(lambda: server.health()["running"] == 1, "the request to run")
             for path in ("/generate", "/generate_stream"):
