@@ -155,7 +155,7 @@ static void *run(void *context) {
             fail(engine, &error);
             break;
         }
-        /* After the step, so that no request expires while there is room for it. */
+        /* After the step, so that every request has had a chance to begin. */
         if (engine->options.max_queue_seconds > 0) {
             scheduler_expire(core->scheduler, system_seconds() - engine->options.max_queue_seconds);
         }

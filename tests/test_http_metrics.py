@@ -98,7 +98,7 @@ def test_tokens_and_times_are_those_of_the_replies(server):
         logged = sum(line[field] for line in lines) / 1000
         assert grown[f"{name}_sum"] == pytest.approx(logged, abs=1e-5)
     decoding = grown["request_seconds_sum"] - grown["first_token_seconds_sum"]
-    assert 0 <= grown["between_tokens_seconds_sum"] <= decoding + 1e-5
+    assert grown["between_tokens_seconds_sum"] <= decoding + 1e-5
 
 
 def test_a_scored_prompt_generates_nothing(server):

@@ -251,7 +251,6 @@ START_TEST(half_close_counts_as_leaving) {
 
 Suite *test_suite(void) {
     TCase *cases = tcase_create("http");
-    tcase_set_timeout(cases, TIMEOUT_SECONDS);
     tcase_add_test(cases, trickled_headers_do_not_keep_a_connection);
     tcase_add_test(cases, hang_up_with_the_last_bytes_is_noticed);
     tcase_add_loop_test(cases, unread_whole_reply_is_dropped, 0, 2);

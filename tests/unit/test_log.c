@@ -80,7 +80,7 @@ START_TEST(lines_that_a_full_disk_refuses_are_counted) {
     log_start();
     log_fields("one", NULL, 0);
     log_fields("two", NULL, 0);
-    while (log_count_dropped() < 2) {
+    for (int n_tries = 0; n_tries < 20 && log_count_dropped() < 2; n_tries++) {
         log_flush();
     }
     ck_assert_uint_eq(log_count_dropped(), 2);
