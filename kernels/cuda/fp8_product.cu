@@ -3,12 +3,12 @@
 #include "kernels/cuda/fp8_product.cuh"
 
 #include "kernels/cuda/fp8_math.cuh"
+#include "kernels/cuda/staged_rows.cuh"
 #include "kernels/cuda/tile_stream.cuh"
 
 struct fp8_ending {
-    product_output out;
-    int n_rows;
-    int width; /* of the output */
+    staged_output out;
+    bool is_half;
     bool is_gated;
     fp8_scales matrix_scales;
     fp8_scales input_scales;
@@ -18,7 +18,12 @@ template <int W, bool HAS_BLOCKS> struct fp8_tile {
     static constexpr int HALF_FRAGMENTS = W / 8;
     static constexpr int N_WAVES = 2 * W > 128 ? 2 : 1;
     static constexpr int WAVE_FRAGMENTS = 2 * HALF_FRAGMENTS / N_WAVES;
+    /* Each warpgroup keeps room for its results, a wave's at a time, and for the matrix's scales.
+     */
+    static constexpr int STAGED_BYTES = 2 / N_WAVES * staged_rows<W>::BYTES;
+    static constexpr int SCALES_BYTES = 2 * W * sizeof(float);
     using ending = fp8_ending;
+    using ring_type = tile_ring<W, N_WARPGROUPS *(STAGED_BYTES + SCALES_BYTES)>;
 
 #if HOPPER_CODE
     const tile_plan &p;
@@ -32,7 +37,7 @@ template <int W, bool HAS_BLOCKS> struct fp8_tile {
     }
 
     DEVICE float2 input_scales(int block) const {
-        const float *own = e.input_scales.data + block * e.input_scales.stride + at.row;
+        const float *own = e.input_scales.data + block * e.input_scales.stride + at.row();
         return {own[0], own[8]};
     }
 
@@ -58,7 +63,7 @@ template <int W, bool HAS_BLOCKS> struct fp8_tile {
         uint32_t empty;
     };
 
-    DEVICE stage await_stage(tile_ring<W> &ring) const {
+    DEVICE stage await_stage(ring_type &ring) const {
         barrier_wait(ring.full(), ring.parity());
         stage found = {ring.rows(at.warpgroup), ring.matrix(), ring.empty()};
         ring.count++;
@@ -66,7 +71,7 @@ template <int W, bool HAS_BLOCKS> struct fp8_tile {
     }
 
     /* The next stage is found while this one's last products run. */
-    DEVICE void multiply(tile_ring<W> &ring) {
+    DEVICE void multiply(ring_type &ring) {
         float part[WAVE_FRAGMENTS][4] = {};
         stage next = await_stage(ring);
 #pragma unroll 1
@@ -96,11 +101,25 @@ template <int W, bool HAS_BLOCKS> struct fp8_tile {
         }
     }
 
-    DEVICE void scale_sums(float2 inputs) {
+    static DEVICE bool sends() {
+        return threadIdx.x % WARPGROUP_THREADS == 0;
+    }
+
+    DEVICE void sync() const {
+        named_barrier_sync(1 + at.warpgroup, WARPGROUP_THREADS);
+    }
+
+    DEVICE void await_staging() const {
+        if (sends()) {
+            await_boxes_read();
+        }
+        sync();
+    }
+
+    DEVICE void scale_sums(const float2 *matrix_scales, float2 inputs) {
 #pragma unroll
         for (int j = 0; j < 2 * HALF_FRAGMENTS; j++) {
-            float2 scales =
-                __ldg((const float2 *)(e.matrix_scales.data + output_of(j)) + threadIdx.x % 4);
+            const float2 scales = matrix_scales[4 * j + threadIdx.x % 4];
 #pragma unroll
             for (int i = 0; i < 4; i++) {
                 sums[j][i] = scale_sum(sums[j][i], i % 2 == 0 ? scales.x : scales.y,
@@ -109,37 +128,72 @@ template <int W, bool HAS_BLOCKS> struct fp8_tile {
         }
     }
 
-    template <class T> DEVICE void store() const {
-        if (e.is_gated) {
-            store_gated<T>(sums, e.out, e.n_rows, e.width, at);
-            return;
+    template <class PairOf>
+    DEVICE void store_half(uint32_t memory, int half, PairOf pair_of) const {
+        const staged_rows<W> staged = {memory};
+        staged.write(pair_of);
+        sync();
+        if (sends()) {
+            staged.send(e.out, at.first_row, at.first_output + half * W);
         }
-        store_pairs<T, 2 * HALF_FRAGMENTS>(e.out, e.n_rows, e.width, at, [&](int j, int half) {
-            return pack_pair<T>(sums[j][2 * half], sums[j][2 * half + 1]);
-        });
     }
 
-    DEVICE void run(tile_ring<W> &ring) {
+    template <class T> DEVICE void store(uint32_t memory) const {
+        if (e.is_gated) {
+            store_half(memory, 0, [&](int j, int i) { return gated_pair<T>(sums, j, i); });
+            return;
+        }
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            if (half > 0 && N_WAVES > 1) {
+                await_staging();
+            }
+            store_half(memory + half * staged_rows<W>::BYTES % STAGED_BYTES, half,
+                       [&](int j, int i) {
+                           const float *own = sums[half * HALF_FRAGMENTS + j];
+                           return pack_pair<T>(own[2 * i], own[2 * i + 1]);
+                       });
+        }
+    }
+
+    /* The scales are fetched first, since behind the copies they take a microsecond to come. */
+    DEVICE void run(ring_type &ring) {
+        const int thread = threadIdx.x % WARPGROUP_THREADS;
+        const bool fetches = !HAS_BLOCKS && thread < W;
+        const float2 *from = (const float2 *)(e.matrix_scales.data + output_of(thread / 4));
+        const float2 fetched = fetches ? from[thread % 4] : float2{};
         const float2 inputs = input_scales(0);
         multiply(ring);
-        if constexpr (!HAS_BLOCKS) {
-            scale_sums(inputs);
+        float2 *scales = (float2 *)__cvta_shared_to_generic(
+            ring.kept() + N_WARPGROUPS * STAGED_BYTES + at.warpgroup * SCALES_BYTES);
+        if (fetches) {
+            scales[thread] = fetched;
         }
-        if (e.out.type == DTYPE_F16) {
-            store<__half>();
+        await_staging();
+        if constexpr (!HAS_BLOCKS) {
+            scale_sums(scales, inputs);
+        }
+        const uint32_t memory = ring.kept() + at.warpgroup * STAGED_BYTES;
+        if (e.is_half) {
+            store<__half>(memory);
         } else {
-            store<__nv_bfloat16>();
+            store<__nv_bfloat16>(memory);
         }
     }
 #endif
 };
 
 template <int W>
-static void launch_width(queue &q, const tile_problem &problem, tile_team team, fp8_ending ending) {
-    if (ending.matrix_scales.stride > 0) {
-        launch_tiles<W, fp8_tile<W, true>>(q, problem, team, ending);
+static void launch_width(queue &q, const tile_problem &tiles, tile_team team,
+                         const product_problem &problem, fp8_scales input_scales) {
+    const int width = problem.n_outputs >> tiles.is_gated;
+    const fp8_ending ending = {staged_rows<W>::describe(q, problem.out, problem.n_rows, width),
+                               problem.out.type == DTYPE_F16, tiles.is_gated, problem.matrix_scales,
+                               input_scales};
+    if (problem.matrix_scales.stride > 0) {
+        launch_tiles<fp8_tile<W, true>>(q, tiles, team, ending);
     } else {
-        launch_tiles<W, fp8_tile<W, false>>(q, problem, team, ending);
+        launch_tiles<fp8_tile<W, false>>(q, tiles, team, ending);
     }
 }
 
@@ -155,7 +209,7 @@ static tile_choice choose_tiles(const card &card, const tile_problem &problem) {
     const int n_pairs = card.n_multiprocessors / 2;
     tile_choice best = {};
     int least_cost = INT32_MAX;
-    for (int width : {128, 96, 64, 32, 16}) {
+    for (int width : {128, 112, 96, 64, 32, 16}) {
         for (tile_team team : {tile_team{2, 1, n_pairs}, {1, 2, n_pairs}}) {
             int n_fetched = TILE_ROWS / team.across + 2 * width / team.down;
             int cost = count_rounds(problem, width, team) * (n_fetched + ROUND_COST);
@@ -172,12 +226,11 @@ void fp8_product(queue &q, const product_problem &problem, fp8_scales input_scal
     const tile_problem tiles = {
         problem.n_rows, problem.n_outputs, fp8_row_bytes(problem.n_inputs) / PANEL_ROW_BYTES,
         problem.matrix, problem.in,        is_gated};
-    const fp8_ending ending = {problem.out, problem.n_rows,        problem.n_outputs >> is_gated,
-                               is_gated,    problem.matrix_scales, input_scales};
     const tile_choice best = choose_tiles(q.card, tiles);
-    (best.width == 128  ? launch_width<128>
-     : best.width == 96 ? launch_width<96>
-     : best.width == 64 ? launch_width<64>
-     : best.width == 32 ? launch_width<32>
-                        : launch_width<16>)(q, tiles, best.team, ending);
+    (best.width == 128   ? launch_width<128>
+     : best.width == 112 ? launch_width<112>
+     : best.width == 96  ? launch_width<96>
+     : best.width == 64  ? launch_width<64>
+     : best.width == 32  ? launch_width<32>
+                         : launch_width<16>)(q, tiles, best.team, problem, input_scales);
 }

@@ -5,6 +5,7 @@
 
 template <class T, int W> struct gate_tile {
     using ending = gate_problem;
+    using ring_type = tile_ring<W, 0>;
 
 #if HOPPER_CODE
     const tile_plan &p;
@@ -28,7 +29,29 @@ template <class T, int W> struct gate_tile {
         wgmma_commit();
     }
 
-    DEVICE void run(tile_ring<W> &ring) {
+    /* Neighbouring lanes swap pairs, so that a quad writes 32 bytes in a run. The widest ring has
+     * no room for staged_rows. */
+    DEVICE void store() const {
+        const bool is_odd = threadIdx.x % 2 != 0;
+        const int own_output = at.first_output + is_odd * 8 + threadIdx.x % 4 / 2 * 4;
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const int row = at.row() + 8 * half;
+            T *to = (T *)problem.out + (size_t)row * problem.width + own_output;
+            const int n_left = row < problem.n_rows ? problem.width - own_output : 0;
+#pragma unroll
+            for (int j = 0; j < W / 8; j += 2) {
+                uint32_t low = gated_pair<T>(sums, j, half);
+                uint32_t high = gated_pair<T>(sums, j + 1, half);
+                uint32_t other = __shfl_xor_sync(ALL_LANES, is_odd ? low : high, 1);
+                if (8 * j < n_left) {
+                    *(uint2 *)(to + 8 * j) = is_odd ? uint2{other, high} : uint2{low, other};
+                }
+            }
+        }
+    }
+
+    DEVICE void run(ring_type &ring) {
         pin_registers(sums);
         uint32_t previous = 0;
         int panel = 0;
@@ -46,8 +69,7 @@ template <class T, int W> struct gate_tile {
         wgmma_wait<0>();
         pin_registers(sums);
         release_stage(previous);
-        store_gated<T>(sums, {problem.out, problem.type, problem.width, false}, problem.n_rows,
-                       problem.width, at);
+        store();
     }
 #endif
 };
@@ -72,8 +94,8 @@ void gate_product(queue &q, const gate_problem &problem) {
     const int best = std::min({128, 96, 144}, [&](int a, int b) { return cost(a) < cost(b); });
     with_16_bit_type(problem.type, [&](auto element) {
         using T = decltype(element);
-        (best == 128  ? launch_tiles<128, gate_tile<T, 128>>
-         : best == 96 ? launch_tiles<96, gate_tile<T, 96>>
-                      : launch_tiles<144, gate_tile<T, 144>>)(q, tiles, team, problem);
+        (best == 128  ? launch_tiles<gate_tile<T, 128>>
+         : best == 96 ? launch_tiles<gate_tile<T, 96>>
+                      : launch_tiles<gate_tile<T, 144>>)(q, tiles, team, problem);
     });
 }

@@ -6,10 +6,16 @@
 #include "kernels/cuda/tiles.cuh"
 
 constexpr int WARPGROUP_THREADS = 128;
+constexpr int WARPGROUP_ROWS = 64;
 constexpr int SWIZZLE_ALIGNMENT = 1024; /* of a tile that wgmma or the copy engine uses */
 
 DEVICE void barrier_init(uint32_t barrier, int n_arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(n_arrivals) : "memory");
+}
+
+/* Lets the cluster's blocks see new barriers after a team::announce(), with no full fence. */
+DEVICE void publish_barriers() {
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
 DEVICE void barrier_arrive(uint32_t barrier) {
@@ -56,6 +62,13 @@ DEVICE void named_barrier_sync(int name, int n_threads) {
 
 DEVICE void named_barrier_arrive(int name, int n_threads) {
     asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(n_threads) : "memory");
+}
+
+/* The reverse of ldmatrix, for four matrices. */
+DEVICE void store_matrices(uint32_t row, uint4 pairs) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(row),
+                 "r"(pairs.x), "r"(pairs.y), "r"(pairs.z), "r"(pairs.w)
+                 : "memory");
 }
 
 /* Lets wgmma and the copy engine see shared memory that ordinary stores and copies wrote. */

@@ -4,8 +4,8 @@
  * meet in one thread. Bound by reading the matrix up to about 128 rows, and by the tensor cores
  * beyond.
  *
- * L2 limits it too, so blocks with neighbouring tiles form a cluster, and of two that share an
- * operand each fetches half for both. */
+ * L2 limits it too, so two blocks with neighbouring tiles form a cluster, and each fetches half of
+ * the operand that they share for both. */
 #ifndef GANNET_KERNELS_CUDA_TILE_STREAM_CUH
 #define GANNET_KERNELS_CUDA_TILE_STREAM_CUH
 
@@ -19,13 +19,13 @@
 
 constexpr int N_WARPGROUPS = 2;
 constexpr int N_THREADS = (1 + N_WARPGROUPS) * WARPGROUP_THREADS;
-constexpr int TILE_ROWS = 64 * N_WARPGROUPS;
+constexpr int TILE_ROWS = WARPGROUP_ROWS * N_WARPGROUPS;
 constexpr int ROWS_BYTES = TILE_ROWS * PANEL_ROW_BYTES;
 static_assert(TILE_ROW_ALIGNMENT == 2 * TILE_ROWS, "the rows of a pair of blocks");
 constexpr int BAND_ROWS = 4096;
-constexpr int RING_BYTES = 220 * 1024;
-template <int W> constexpr int STAGE_BYTES = ROWS_BYTES + 2 * W *PANEL_ROW_BYTES;
-template <int W> constexpr int N_STAGES = RING_BYTES / STAGE_BYTES<W>;
+/* A block's 227 KB, but for the barriers and the alignment, which take 1 KB together. */
+constexpr int BLOCK_BYTES = 226 * 1024;
+constexpr int BARRIER_BYTES = 256;
 
 struct tile_problem {
     int n_rows;
@@ -36,7 +36,7 @@ struct tile_problem {
     bool is_gated;
 };
 
-/* The blocks of a team, down the rows and across the matrix, each 1 or 2. Ranks run down first. */
+/* The blocks of a team, down the rows and across the matrix: 1 by 1, 2 by 1 or 1 by 2. */
 struct tile_team {
     int down;
     int across;
@@ -59,26 +59,28 @@ struct tile_plan {
     int last_start;
 };
 
-#if HOPPER_CODE
+/* The ring takes the shared memory that the tile does not keep for its ending. */
+template <int W, int KEPT_BYTES> struct tile_ring {
+    static constexpr int HALF_ROWS = W;
+    static constexpr int STAGE_BYTES = ROWS_BYTES + 2 * W * PANEL_ROW_BYTES;
+    static constexpr int N_STAGES = (BLOCK_BYTES - KEPT_BYTES) / STAGE_BYTES;
+    static constexpr int BYTES = N_STAGES * STAGE_BYTES + KEPT_BYTES;
 
-/* A thread has this row and the one 8 below. */
-struct tile_place {
-    int warpgroup;
-    int row;
-    int first_output;
-};
-
-template <int W> struct tile_ring {
     uint32_t stages;
     uint32_t barriers;
     unsigned count = 0;
 
+#if HOPPER_CODE
+    DEVICE uint32_t kept() const {
+        return stages + N_STAGES * STAGE_BYTES;
+    }
+
     DEVICE uint32_t stage() const {
-        return stages + count % N_STAGES<W> * STAGE_BYTES<W>;
+        return stages + count % N_STAGES * STAGE_BYTES;
     }
 
     DEVICE uint32_t full() const {
-        return barriers + count % N_STAGES<W> * 2 * sizeof(uint64_t);
+        return barriers + count % N_STAGES * 2 * sizeof(uint64_t);
     }
 
     DEVICE uint32_t empty() const {
@@ -86,7 +88,7 @@ template <int W> struct tile_ring {
     }
 
     DEVICE uint64_t rows(int warpgroup) const {
-        return wgmma_tile<TILE_ROWS>(stage() + warpgroup * 64 * PANEL_ROW_BYTES);
+        return wgmma_tile<TILE_ROWS>(stage() + warpgroup * WARPGROUP_ROWS * PANEL_ROW_BYTES);
     }
 
     DEVICE uint64_t matrix() const {
@@ -94,7 +96,22 @@ template <int W> struct tile_ring {
     }
 
     DEVICE unsigned parity() const {
-        return count / N_STAGES<W> % 2;
+        return count / N_STAGES % 2;
+    }
+#endif
+};
+
+#if HOPPER_CODE
+
+struct tile_place {
+    int warpgroup;
+    int first_row; /* the warpgroup's */
+    int first_output;
+
+    /* A thread has this row and the one 8 below. */
+    DEVICE int row() const {
+        const int thread = threadIdx.x % WARPGROUP_THREADS;
+        return first_row + thread / WARP_LANES * 16 + thread % WARP_LANES / 4;
     }
 };
 
@@ -112,21 +129,19 @@ template <class Visit> static DEVICE void each_tile(const tile_plan &p, Visit vi
 }
 
 /* Copies one box into every stage: rows of `map`, from row_of(first row, first output) on. */
-template <int W, class RowOf>
-static DEVICE void copy_boxes(const tile_plan &p, tile_ring<W> ring, const CUtensorMap &map,
-                              int offset, uint16_t sharers, uint64_t policy, bool expects,
-                              RowOf row_of) {
+template <class Ring, class RowOf>
+static DEVICE void copy_boxes(const tile_plan &p, Ring &ring, const CUtensorMap &map, int offset,
+                              bool is_shared, uint64_t policy, bool expects, RowOf row_of) {
     each_tile(p, [&](int first_row, int first_output) {
         const int row = row_of(first_row, first_output);
 #pragma unroll 1
         for (int panel = 0; panel < p.n_panels; panel++, ring.count++) {
             barrier_wait(ring.empty(), ring.parity() ^ 1);
             if (expects) {
-                barrier_expect(ring.full(), STAGE_BYTES<W>);
+                barrier_expect(ring.full(), Ring::STAGE_BYTES);
             }
-            if (sharers != 0) {
-                copy_box_to_blocks(ring.stage() + offset, map, row, panel, ring.full(), policy,
-                                   sharers);
+            if (is_shared) {
+                copy_box_to_pair(ring.stage() + offset, map, row, panel, ring.full(), policy);
             } else {
                 copy_box(ring.stage() + offset, map, row, panel, ring.full(), policy);
             }
@@ -136,20 +151,22 @@ static DEVICE void copy_boxes(const tile_plan &p, tile_ring<W> ring, const CUten
 
 /* Each box has a warp, since one thread cannot start three copies in the time of a narrow stage.
  * Only the rows wait for the kernel before. */
-template <int W> static DEVICE void copy_tiles(const tile_plan &p, tile_ring<W> ring, int warp) {
-    auto with_block = [](int flipped) { return 1 << team::rank() | 1 << (team::rank() ^ flipped); };
+template <class Ring> static DEVICE void copy_tiles(const tile_plan &p, Ring ring, int warp) {
     if (warp == 0) {
         const int own_rows = team::rank() / p.team.down * TILE_ROWS / 2;
         prefetch_map(p.input_map);
         await_previous_kernel();
-        copy_boxes(p, ring, p.input_map, own_rows * PANEL_ROW_BYTES,
-                   p.team.across > 1 ? with_block(p.team.down) : 0, evict_normally(), true,
+        copy_boxes(p, ring, p.input_map, own_rows * PANEL_ROW_BYTES, p.team.across > 1,
+                   evict_normally(), true,
                    [&](int first_row, int) { return first_row + own_rows; });
+        /* A block must last until its fellow has made its last arrival in it. */
+        for (int stage = 0; stage < Ring::N_STAGES; stage++, ring.count++) {
+            barrier_wait(ring.empty(), ring.parity() ^ 1);
+        }
     } else if (warp <= 2 / p.team.down) {
-        const int half = p.team.down > 1 ? team::rank() % 2 : warp - 1;
-        copy_boxes(p, ring, p.matrix_map, ROWS_BYTES + half * W * PANEL_ROW_BYTES,
-                   p.team.down > 1 ? with_block(1) : 0,
-                   p.n_down == 1 ? evict_first() : evict_normally(), false,
+        const int half = p.team.down > 1 ? team::rank() : warp - 1;
+        copy_boxes(p, ring, p.matrix_map, ROWS_BYTES + half * Ring::HALF_ROWS * PANEL_ROW_BYTES,
+                   p.team.down > 1, p.n_down == 1 ? evict_first() : evict_normally(), false,
                    [&](int, int first_output) { return first_output + half * p.distance; });
     }
 }
@@ -161,104 +178,60 @@ DEVICE void release_stage(uint32_t empty) {
     }
 }
 
-template <class T> DEVICE uint32_t add_pairs(uint32_t one, uint32_t other) {
-    float2 a = unpack_pair<T>(one);
-    float2 b = unpack_pair<T>(other);
-    return pack_pair<T>(__fadd_rn(a.x, b.x), __fadd_rn(a.y, b.y));
+/* Fragment j of the first half, gated with its fellow in the second. */
+template <class T, int N> DEVICE uint32_t gated_pair(const float (&sums)[N][4], int j, int half) {
+    float2 gate = rounded<T>({sums[j][2 * half], sums[j][2 * half + 1]});
+    float2 up = rounded<T>({sums[j + N / 2][2 * half], sums[j + N / 2][2 * half + 1]});
+    return pack_pair<T>(silu_gate(gate.x, up.x), silu_gate(gate.y, up.y));
 }
 
-/* Stores pair_of(fragment, half) for N fragments. Neighbouring lanes swap pairs, so that a quad
- * writes 32 bytes in a run. */
-template <class T, int N, class PairOf>
-DEVICE void store_pairs(const product_output &out, int n_rows, int width, tile_place at,
-                        PairOf pair_of) {
-    const bool is_odd = threadIdx.x % 2 != 0;
-    const int own_output = at.first_output + is_odd * 8 + threadIdx.x % 4 / 2 * 4;
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-        const int row = at.row + 8 * half;
-        T *to = (T *)out.data + (size_t)row * out.stride + own_output;
-        const int n_left = row < n_rows ? width - own_output : 0;
-        uint2 old[N / 2];
-#pragma unroll
-        for (int j = 0; j < N; j += 2) {
-            old[j / 2] = out.adds && 8 * j < n_left ? *(const uint2 *)(to + 8 * j) : uint2{};
-        }
-#pragma unroll
-        for (int j = 0; j < N; j += 2) {
-            uint32_t low = pair_of(j, half);
-            uint32_t high = pair_of(j + 1, half);
-            uint32_t other = __shfl_xor_sync(ALL_LANES, is_odd ? low : high, 1);
-            uint2 run = is_odd ? uint2{other, high} : uint2{low, other};
-            if (out.adds) {
-                run = {add_pairs<T>(run.x, old[j / 2].x), add_pairs<T>(run.y, old[j / 2].y)};
-            }
-            if (8 * j < n_left) {
-                *(uint2 *)(to + 8 * j) = run;
-            }
-        }
-    }
-}
-
-template <class T, int N>
-DEVICE void store_gated(const float (&sums)[N][4], product_output out, int n_rows, int width,
-                        tile_place at) {
-    out.adds = false;
-    store_pairs<T, N / 2>(out, n_rows, width, at, [&](int j, int half) {
-        float2 gate = rounded<T>({sums[j][2 * half], sums[j][2 * half + 1]});
-        float2 up = rounded<T>({sums[j + N / 2][2 * half], sums[j + N / 2][2 * half + 1]});
-        return pack_pair<T>(silu_gate(gate.x, up.x), silu_gate(gate.y, up.y));
-    });
-}
-
-template <int W, class Tile>
+template <class Tile>
 static DEVICE void multiply_tiles(const tile_plan &p, const typename Tile::ending &ending,
-                                  tile_ring<W> ring, int warpgroup) {
-    const int thread = threadIdx.x % WARPGROUP_THREADS;
-    const int own_row = 64 * warpgroup + thread / WARP_LANES * 16 + thread % WARP_LANES / 4;
+                                  typename Tile::ring_type ring, int warpgroup) {
     await_previous_kernel();
     each_tile(p, [&](int first_row, int first_output) {
-        Tile{p, ending, {warpgroup, first_row + own_row, first_output}}.run(ring);
+        const tile_place at = {warpgroup, first_row + WARPGROUP_ROWS * warpgroup, first_output};
+        Tile{p, ending, at}.run(ring);
     });
 }
 
 #endif
 
-template <int W, class Tile>
+template <class Tile>
 static __global__ void __launch_bounds__(N_THREADS, 1)
     tile_kernel([[maybe_unused]] const __grid_constant__ tile_plan p,
                 [[maybe_unused]] const __grid_constant__ typename Tile::ending ending) {
 #if HOPPER_CODE
-    __shared__ uint64_t barriers[2 * N_STAGES<W>];
-    extern __shared__ __align__(128) char shared[];
+    using Ring = typename Tile::ring_type;
+    __shared__ uint64_t barriers[BARRIER_BYTES / sizeof(uint64_t)];
+    static_assert(2 * Ring::N_STAGES * sizeof(uint64_t) <= BARRIER_BYTES);
+    extern __shared__ __align__(BARRIER_BYTES) char shared[];
     /* The shuffles keep the compiler from working these out anew in every stage. */
     const uint32_t stages = round_up<uint32_t>(shared_address(shared), SWIZZLE_ALIGNMENT);
-    tile_ring<W> ring = {__shfl_sync(ALL_LANES, stages, 0),
-                         __shfl_sync(ALL_LANES, shared_address(barriers), 0)};
-    if (threadIdx.x < N_STAGES<W>) {
-        tile_ring<W> own = {ring.stages, ring.barriers, threadIdx.x};
+    Ring ring = {__shfl_sync(ALL_LANES, stages, 0),
+                 __shfl_sync(ALL_LANES, shared_address(barriers), 0)};
+    if (threadIdx.x < Ring::N_STAGES) {
+        Ring own = {ring.stages, ring.barriers, threadIdx.x};
         barrier_init(own.full(), 1);
         barrier_init(own.empty(), N_WARPGROUPS * team::n_blocks());
         fence_for_wgmma();
+        publish_barriers();
     }
-    team::sync();
+    __syncthreads();
+    team::announce();
+    team::await_all();
     let_next_kernel_start();
     const int warpgroup = __shfl_sync(ALL_LANES, (int)threadIdx.x / WARPGROUP_THREADS - 1, 0);
-    /* A block ends only when the others have no more arrivals to make in it. */
     if (warpgroup < 0) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
         const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP_LANES, 0);
         if (threadIdx.x % WARP_LANES == 0) {
             copy_tiles(p, ring, warp);
         }
-        __syncwarp();
-        team::take_leave();
-        team::await_all();
     } else {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-        multiply_tiles<W, Tile>(p, ending, ring, warpgroup);
-        team::take_leave();
-        team::await_all();
+        multiply_tiles<Tile>(p, ending, ring, warpgroup);
+        await_boxes_read();
     }
 #endif
 }
@@ -270,9 +243,11 @@ inline int count_rounds(const tile_problem &problem, int w, tile_team team) {
     return divide_up(n_tiles, team.n_teams);
 }
 
-template <int W, class Tile>
+template <class Tile>
 static void launch_tiles(queue &q, const tile_problem &problem, tile_team team,
                          typename Tile::ending ending) {
+    using Ring = typename Tile::ring_type;
+    constexpr int W = Ring::HALF_ROWS;
     const int team_blocks = team.down * team.across;
     const int n_down = divide_up(problem.n_rows, TILE_ROWS * team.down);
     const int width = problem.n_outputs / 2;
@@ -288,9 +263,9 @@ static void launch_tiles(queue &q, const tile_problem &problem, tile_team team,
                    problem.is_gated ? width : W,
                    problem.is_gated ? std::max(0, width - W) : problem.n_outputs};
     int n_teams = std::min(p.n_down * p.n_across, team.n_teams);
-    launch(q, tile_kernel<W, Tile>,
-           {dim3(n_teams * team_blocks), N_THREADS,
-            N_STAGES<W> * STAGE_BYTES<W> + SWIZZLE_ALIGNMENT, team_blocks},
+    launch(q, tile_kernel<Tile>,
+           {dim3(n_teams * team_blocks), N_THREADS, Ring::BYTES + SWIZZLE_ALIGNMENT - BARRIER_BYTES,
+            team_blocks},
            p, ending);
 }
 

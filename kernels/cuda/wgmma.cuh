@@ -56,7 +56,8 @@ DEVICE uint64_t wgmma_plain_tile(uint32_t tile, uint64_t stride) {
 #define FIRST_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define FIRST_32 FIRST_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define FIRST_48 FIRST_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
-#define FIRST_64 FIRST_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define FIRST_56 FIRST_48 ",%48,%49,%50,%51,%52,%53,%54,%55"
+#define FIRST_64 FIRST_56 ",%56,%57,%58,%59,%60,%61,%62,%63"
 #define FIRST_72 FIRST_64 ",%64,%65,%66,%67,%68,%69,%70,%71"
 #define FIRST_96                                                                                   \
     FIRST_72 ",%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,"                                   \
@@ -124,6 +125,9 @@ template <bool ADDS, int N> DEVICE void wgmma_fp8(float (&sums)[N][4], uint64_t 
         WGMMA("m64n64k32", "{" FIRST_32 "}, %32, %33, %34", SUMS_32(0));
     } else if constexpr (N == 12) {
         WGMMA("m64n96k32", "{" FIRST_48 "}, %48, %49, %50", SUMS_32(0), SUMS_8(8), SUMS_8(10));
+    } else if constexpr (N == 14) {
+        WGMMA("m64n112k32", "{" FIRST_56 "}, %56, %57, %58", SUMS_32(0), SUMS_8(8), SUMS_8(10),
+              SUMS_8(12));
     } else {
         static_assert(N == 16, "no other width is spelled out");
         WGMMA("m64n128k32", "{" FIRST_64 "}, %64, %65, %66", SUMS_32(0), SUMS_32(8));
@@ -137,6 +141,7 @@ template <bool ADDS, int N> DEVICE void wgmma_fp8(float (&sums)[N][4], uint64_t 
 #undef FIRST_16
 #undef FIRST_32
 #undef FIRST_48
+#undef FIRST_56
 #undef FIRST_64
 #undef FIRST_72
 #undef FIRST_96
