@@ -15,9 +15,10 @@ CASES = [
     "llama-3.1-8b:3000x128/128",
     "llama-3.1-8b:3000x1000/1000",
 ]
-QUEUE_FLAGS = ["--kv-dtype", "fp8", "--max-step-tokens", "4096", "--gpu-memory-fraction", "0.97"]
-# The batch is as large as an 80 GB card's pool holds without preempting, up to a limit.
-POOL_TOKENS = 1_000_000
+QUEUE_FLAGS = ["--kv-dtype", "fp8", "--gpu-memory-fraction", "0.97"]
+# An 80 GB card's pool holds a million tokens, and so a fifth more requests than that many tokens
+# make whole, if they are at different stages.
+BATCH_TOKENS = 1_200_000
 LARGEST_BATCH = 1024
 
 
@@ -34,6 +35,14 @@ def parse_case(name: str) -> Case:
     shape_name = parse_row(queue[1] if queue else name).shape_name
     sizes = tuple(map(int, queue.groups()[1:])) if queue else ()
     return Case(shape_name, name.rpartition(":")[2], sizes)
+
+
+def queue_flags(prompt: int, answer: int) -> list[str]:
+    """Where the pool bounds the batch, short steps spread the prompts among the decodes. That keeps
+    the requests at different stages, and gives each product enough rows."""
+    batch = min(BATCH_TOKENS // (prompt + answer), LARGEST_BATCH)
+    step_tokens = 4096 if batch == LARGEST_BATCH else 1024
+    return [*QUEUE_FLAGS, "--max-batch", str(batch), "--max-step-tokens", str(step_tokens)]
 
 
 def measure_row(server: Server, name: str, settings: Settings) -> Result:
@@ -56,10 +65,7 @@ def measure_fp8(settings: Settings) -> Cases:
 
     def choose_server(case: Case) -> tuple[str, list[str]]:
         shape_name = settings.shape_name if settings.is_trial else case.shape_name
-        if not case.queue:
-            return shape_name, []
-        batch = min(POOL_TOKENS // sum(case.queue[1:]), LARGEST_BATCH)
-        return shape_name, [*QUEUE_FLAGS, "--max-batch", str(batch)]
+        return shape_name, queue_flags(*case.queue[1:]) if case.queue else []
 
     cases = map(parse_case, settings.fp8_cases)
     for (shape_name, flags), group in itertools.groupby(cases, choose_server):

@@ -246,7 +246,9 @@ static __global__ void __launch_bounds__(N_THREADS, 1)
         barrier_init(full + sizeof(uint64_t), N_COMPUTE_THREADS / WARP_LANES);
     }
     __syncthreads();
-    take_turn();
+    /* In this order, since the split kernel comes next and does not wait for this one. */
+    await_previous_kernel();
+    let_next_kernel_start();
     const int n_works = *p.plan.n_tiled_items * p.heads.n_kv;
     /* The shuffle tells the compiler that this is the same in all lanes. */
     const int warpgroup = __shfl_sync(ALL_LANES, (int)threadIdx.x / WARPGROUP_THREADS - 1, 0);

@@ -67,6 +67,18 @@ static DEVICE split_work work_at(const attention_problem &p, int index, int n_he
     return w;
 }
 
+/* The prompt kernel lets this one start only once their inputs are whole, and they write different
+ * rows. So this one does not wait for it, and takes each multiprocessor that it leaves. */
+static DEVICE bool runs_beside_prompts(const attention_problem &p) {
+    return HOPPER_CODE && p.batch.has_long_spans;
+}
+
+static DEVICE void await_inputs(const attention_problem &p) {
+    if (!runs_beside_prompts(p)) {
+        await_previous_kernel();
+    }
+}
+
 template <class T, int D, bool IS_FP8> struct page_ring {
     using layout = ring_layout<D, IS_FP8>;
     static constexpr int TILE_LOADS = 2 * TILE_PAGES;
@@ -76,21 +88,21 @@ template <class T, int D, bool IS_FP8> struct page_ring {
     int lane_page; /* the lanes hold 32 page numbers at a time */
     int n_taken = 0;
 
-    /* Includes await_previous_kernel(), as late as the pages allow. */
+    /* Includes await_inputs(), as late as the pages allow. */
     DEVICE page_ring(const attention_problem &problem, const split_work &work, uint32_t stages)
         : p(problem), w(work), memory(stages) {
         if (!p.has_settled_pages) {
-            await_previous_kernel();
+            await_inputs(p);
         }
         read_pages(0);
 #pragma unroll 1
         for (int load = 0; load < layout::N_STAGES - 1; load++) {
             if (w.first_key + (page_of(load) + 1) * PAGE_TOKENS > w.position - MAX_GUESSES) {
-                await_previous_kernel();
+                await_inputs(p);
             }
             fetch(load);
         }
-        await_previous_kernel();
+        await_inputs(p);
     }
 
     static DEVICE int page_of(unsigned load) {
@@ -365,20 +377,17 @@ static __global__ void __launch_bounds__(N_THREADS, HALVES == 1 ? split_blocks_e
     split_kernel(const __grid_constant__ attention_problem p, int n_head_blocks) {
     extern __shared__ __align__(128) char shared[];
     let_next_kernel_start();
+    if (runs_beside_prompts(p)) {
+        __threadfence(); /* in place of the wait, so that no stale line of L1 is read */
+    }
     /* The grid is no larger than the list's room, so the first item is read beside the count. */
     const int n_works = __ldcg(p.plan.n_split_items) * p.heads.n_kv * n_head_blocks;
     split_work w = work_at<HALVES>(p, blockIdx.x, n_head_blocks);
-    if ((int)blockIdx.x >= n_works) {
-        if (blockIdx.x == 0) {
-            await_previous_kernel();
-        }
-        return;
-    }
-    for (;;) {
+    while ((int)blockIdx.x < n_works) {
         if (w.n_keys > 0) {
             store_part<T>(p, w, sum_part<T, D, HALVES, IS_FP8>(p, w, shared));
         } else {
-            await_previous_kernel(); /* the window hides this part */
+            await_inputs(p); /* the window hides this part */
         }
         handover next = finish_work(p, w, n_works);
         if (next.merges) {
@@ -390,9 +399,12 @@ static __global__ void __launch_bounds__(N_THREADS, HALVES == 1 ? split_blocks_e
             }
         }
         if (next.next_work >= n_works) {
-            return;
+            break;
         }
         w = work_at<HALVES>(p, next.next_work, n_head_blocks);
+    }
+    if (blockIdx.x == 0) {
+        await_previous_kernel();
     }
 }
 

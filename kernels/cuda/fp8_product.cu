@@ -18,8 +18,7 @@ template <int W, bool HAS_BLOCKS> struct fp8_tile {
     static constexpr int HALF_FRAGMENTS = W / 8;
     static constexpr int N_WAVES = 2 * W > 128 ? 2 : 1;
     static constexpr int WAVE_FRAGMENTS = 2 * HALF_FRAGMENTS / N_WAVES;
-    /* Each warpgroup keeps room for its results, a wave's at a time, and for the matrix's scales.
-     */
+    /* Each warpgroup keeps room for a wave's results, and for the matrix's scales. */
     static constexpr int STAGED_BYTES = 2 / N_WAVES * staged_rows<W>::BYTES;
     static constexpr int SCALES_BYTES = 2 * W * sizeof(float);
     using ending = fp8_ending;
@@ -202,17 +201,19 @@ struct tile_choice {
     tile_team team;
 };
 
-/* L2 bounds a stage at every width, so a round costs the rows that a block fetches, and a little.
- * Clusters of four would fetch less, but leave multiprocessors idle and gain nothing. */
+/* A stage takes as long as the busiest block's products or as the whole card's copies from L2,
+ * counted here in the time that each block takes to fetch one row. Clusters of four would fetch
+ * less, but leave multiprocessors idle and gain nothing. */
 static tile_choice choose_tiles(const card &card, const tile_problem &problem) {
-    constexpr int ROUND_COST = 32;
+    constexpr int ROUND_COST = 24;
     const int n_pairs = card.n_multiprocessors / 2;
     tile_choice best = {};
     int least_cost = INT32_MAX;
     for (int width : {128, 112, 96, 64, 32, 16}) {
         for (tile_team team : {tile_team{2, 1, n_pairs}, {1, 2, n_pairs}}) {
             int n_fetched = TILE_ROWS / team.across + 2 * width / team.down;
-            int cost = count_rounds(problem, width, team) * (n_fetched + ROUND_COST);
+            int cost = std::max(count_rounds(problem, width, team) * (2 * width + ROUND_COST),
+                                count_tiles(problem, width, team) * n_fetched / n_pairs);
             if (cost < least_cost) {
                 least_cost = cost;
                 best = {width, team};

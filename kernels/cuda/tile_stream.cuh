@@ -236,11 +236,14 @@ static __global__ void __launch_bounds__(N_THREADS, 1)
 #endif
 }
 
+inline int count_tiles(const tile_problem &problem, int w, tile_team team) {
+    return divide_up(problem.n_rows, TILE_ROWS * team.down) *
+           divide_up(problem.n_outputs, 2 * w * team.across);
+}
+
 /* How many tiles of width `w` the busiest block takes. */
 inline int count_rounds(const tile_problem &problem, int w, tile_team team) {
-    int n_tiles = divide_up(problem.n_rows, TILE_ROWS * team.down) *
-                  divide_up(problem.n_outputs, 2 * w * team.across);
-    return divide_up(n_tiles, team.n_teams);
+    return divide_up(count_tiles(problem, w, team), team.n_teams);
 }
 
 template <class Tile>
