@@ -1,6 +1,7 @@
 """Speed with FP8 weights: steady decoding, and whole queues of requests with an FP8 cache too."""
 
 import itertools
+import math
 import re
 from dataclasses import dataclass
 
@@ -16,9 +17,7 @@ CASES = [
     "llama-3.1-8b:3000x1000/1000",
 ]
 QUEUE_FLAGS = ["--kv-dtype", "fp8", "--gpu-memory-fraction", "0.97"]
-# An 80 GB card's pool holds a million tokens, and so a fifth more requests than that many tokens
-# make whole, if they are at different stages.
-BATCH_TOKENS = 1_200_000
+POOL_TOKENS = 1_000_000  # on an 80 GB card
 LARGEST_BATCH = 1024
 
 
@@ -39,9 +38,9 @@ def parse_case(name: str) -> Case:
 
 def queue_flags(prompt: int, answer: int) -> list[str]:
     """Where the pool bounds the batch, short steps spread the prompts among the decodes. That keeps
-    the requests at different stages, and gives each product enough rows."""
-    batch = min(BATCH_TOKENS // (prompt + answer), LARGEST_BATCH)
-    step_tokens = 4096 if batch == LARGEST_BATCH else 1024
+    the requests at different stages, so that on average they hold under two thirds of an answer."""
+    batch = min(POOL_TOKENS // (prompt + answer * 2 // 3), LARGEST_BATCH)
+    step_tokens = 4096 if batch == LARGEST_BATCH else 1024 * math.ceil(1.5 * batch / 1024)
     return [*QUEUE_FLAGS, "--max-batch", str(batch), "--max-step-tokens", str(step_tokens)]
 
 

@@ -107,7 +107,8 @@ def make_parser() -> argparse.ArgumentParser:
         default=fp8.CASES,
         metavar="CASE",
         help="for the fp8 part: rows, or SHAPE:REQUESTSxIN/OUT for requests that are all queued at "
-        f"once, under {' '.join(fp8.QUEUE_FLAGS)} (default: %(default)s)",
+        f"once, under {' '.join(fp8.QUEUE_FLAGS)} and a batch and step to suit "
+        "(default: %(default)s)",
     )
     add(
         "--quality-models",

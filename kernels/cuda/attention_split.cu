@@ -404,7 +404,7 @@ static __global__ void __launch_bounds__(N_THREADS, HALVES == 1 ? split_blocks_e
         w = work_at<HALVES>(p, next.next_work, n_head_blocks);
     }
     if (blockIdx.x == 0) {
-        await_previous_kernel();
+        await_previous_kernel(); /* which keeps the next kernel behind the prompt kernel too */
     }
 }
 

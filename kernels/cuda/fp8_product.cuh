@@ -4,9 +4,9 @@
 
 #include "kernels/cuda/product.cuh"
 
-/* As products_run, with both operands in FP8 and a 16-bit output. The inputs have room for a
- * multiple of TILE_ROW_ALIGNMENT rows. If `is_gated`, the matrix is gate over up, and the output,
- * half as wide, is silu(gate) * up. */
+/* As products_run, with both operands in FP8 and a 16-bit output whose rows start at multiples of
+ * 16 bytes. The inputs have room for a multiple of TILE_ROW_ALIGNMENT rows. If `is_gated`, the
+ * matrix is gate over up, and the output, half as wide, is silu(gate) * up and must not add. */
 void fp8_product(queue &q, const product_problem &problem, fp8_scales input_scales, bool is_gated);
 
 #endif

@@ -1,7 +1,7 @@
 /* Launching kernels in order on one stream. One thread at a time uses a queue.
  *
  * On Hopper a kernel may start while earlier ones still run. Until await_previous_kernel() it may
- * read only what they do not write, and write nothing. */
+ * read only what they do not write, and write only what they neither read nor write. */
 #ifndef GANNET_KERNELS_CUDA_LAUNCH_CUH
 #define GANNET_KERNELS_CUDA_LAUNCH_CUH
 

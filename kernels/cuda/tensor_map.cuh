@@ -1,4 +1,5 @@
-/* Hopper's copy engine on row-major matrices, which it reads as panels of 128 bytes. */
+/* Hopper's copy engine on row-major matrices, which it reads as panels of 128 bytes, and writes
+ * or adds to as boxes. */
 #ifndef GANNET_KERNELS_CUDA_TENSOR_MAP_CUH
 #define GANNET_KERNELS_CUDA_TENSOR_MAP_CUH
 

@@ -141,6 +141,8 @@ static const struct attention_case CASES[] = {
      {28, 4, 128}, .spans = {{1100, 1}}, .n_random = 255, .random_below = 200},
     {{"FP8, prompt of 2,100, 8/2 x 128", CASE_FP8_CACHE | CASE_GPU_ONLY}, {8, 2, 128},
      .spans = {{0, 2100}}},
+    {{"FP8, a prompt beside 128 decodes", CASE_FP8_CACHE | CASE_GPU_ONLY | CASE_ONE_TYPE},
+     {28, 4, 128}, .spans = {{0, 700}}, .n_random = 128, .random_below = 300},
     {{"FP8, prompt of 1,100, 3/1 x 64", CASE_FP8_CACHE | CASE_GPU_ONLY}, {3, 1, 64},
      .spans = {{0, 1100}}},
     {{"FP8, across 8,192 and 32,768, 7/1 x 128", CASE_FP8_CACHE | CASE_GPU_ONLY}, {7, 1, 128},

@@ -95,6 +95,13 @@ static const struct layer_case CASES[] = {
      {32, 8, 128}, 1100, DTYPE_BF16, MODEL_FP8_ROWS, 0},
     {{"FP8 blocks, Llama-3.1-8B's MLP", CASE_GPU_ONLY | CASE_ONE_TYPE}, 4096, 14336, 64, {8, 2, 128},
      1100, DTYPE_BF16, MODEL_FP8_BLOCKS | MODEL_QK_NORM, 0},
+    /* On 132 multiprocessors these two reach the widest tiles with pairs down the rows. */
+    {{"FP8 rows, wide tiles", CASE_GPU_ONLY | CASE_ONE_TYPE}, 3176, 1360, 64, {11, 1, 32}, 1100,
+     DTYPE_BF16, MODEL_FP8_ROWS, 0},
+    {{"FP8 blocks, wide tiles", CASE_GPU_ONLY | CASE_ONE_TYPE}, 2720, 1584, 64, {2, 1, 64}, 1100,
+     DTYPE_BF16, MODEL_FP8_BLOCKS, 0},
+    {{"FP8 rows, rounds of narrow tiles", CASE_GPU_ONLY}, 1088, 8, 8, {1, 1, 64}, 3361, DTYPE_BF16,
+     MODEL_FP8_ROWS, 0},
 };
 /* clang-format on */
 
