@@ -183,7 +183,7 @@ def wait_until_ready(process: "subprocess.Popen[bytes]", log: Path) -> str:
 
 @contextmanager
 def serve(folder: Path, flags: list[str]) -> Iterator[Server]:
-    """Yields once the server has given a token. Prints its log at the end."""
+    """Yields once the server has given a token. Prints its log at the end, less the requests."""
     command = [str(BUILD / "gannet"), "--model", str(folder), "--host", "127.0.0.1", "--port", "0"]
     with tempfile.NamedTemporaryFile() as file:
         log = Path(file.name)
@@ -196,5 +196,6 @@ def serve(folder: Path, flags: list[str]) -> Iterator[Server]:
                 yield server
             finally:
                 process.kill()
-                for line in list(filter(None, log.read_text().splitlines()))[-12:]:
+                lines = filter(None, log.read_text().splitlines())
+                for line in [line for line in lines if " info: request " not in line][-12:]:
                     print(f"  | {line}", flush=True)
