@@ -32,6 +32,7 @@ THREADS = len(os.sched_getaffinity(0))
 PROMPT_TOKENS = 512
 STEPS = 32
 TRIAL_STEPS = 512  # a tiny model takes too little time over fewer
+PEER_TRIES = 3
 LONE_ROUNDS = 5
 READ_BYTES = 1 << 30
 READS = 3
@@ -100,6 +101,16 @@ def convert(llama_cpp: Path, folder: Path, weight_type: str) -> Path:
     return path
 
 
+def time_peer(program: Path, flags: list[object]) -> Result:
+    """llama.cpp prints from a thread that it does not wait for, so a report can be lost at exit."""
+    for _ in range(PEER_TRIES):
+        for line in run_program(program, *flags).splitlines():
+            if line.startswith("{"):
+                report: Result = json.loads(line)
+                return report
+    raise BenchError(f"llama-batched-bench printed no report in {PEER_TRIES} runs")
+
+
 class Peer:
     """Collects llama-batched-bench's reports for one load, by setting."""
 
@@ -118,11 +129,7 @@ class Peer:
         weights = convert(self.llama_cpp, self.folder, weight_type)
         for flash in "on", "off":
             flags = ["-m", weights, "-fa", flash, "--output-format", "jsonl", *self.flags]
-            output = run_program(program, *flags)
-            lines = [line for line in output.splitlines() if line.startswith("{")]
-            if not lines:
-                raise BenchError(f"llama-batched-bench timed nothing: {output}")
-            self.runs[f"{weight_type}, flash attention {flash}"].append(json.loads(lines[0]))
+            self.runs[f"{weight_type}, flash attention {flash}"].append(time_peer(program, flags))
 
     def result(self, key: str) -> Result:
         if not self.runs:
