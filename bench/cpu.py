@@ -104,11 +104,13 @@ def convert(llama_cpp: Path, folder: Path, weight_type: str) -> Path:
 def time_peer(program: Path, flags: list[object]) -> Result:
     """llama.cpp prints from a thread that it does not wait for, so a report can be lost at exit."""
     for _ in range(PEER_TRIES):
-        for line in run_program(program, *flags).splitlines():
+        output = run_program(program, *flags)
+        for line in output.splitlines():
             if line.startswith("{"):
                 report: Result = json.loads(line)
                 return report
-    raise BenchError(f"llama-batched-bench printed no report in {PEER_TRIES} runs")
+        print(f"{program.name} printed no report, only {output[-300:]!r}", flush=True)
+    raise BenchError(f"{program.name} printed no report in {PEER_TRIES} runs")
 
 
 class Peer:
