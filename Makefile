@@ -68,12 +68,14 @@ JEMALLOC := -Wl,--push-state,--no-as-needed -ljemalloc -Wl,--pop-state
 ALLOCATOR := $(if $(SANITIZE),,$(JEMALLOC))
 LINK = $(CC) $(SANITIZE_FLAGS) $(LDFLAGS) -o $@ $(filter %.o %.a,$^) $(LIBS)
 
-SOURCES := $(filter-out server/main.c,$(wildcard base/*.c config/*.c kvcache/*.c kernels/dtype.c \
-	kernels/cpu/*.c engine/*.c engine/*/*.c server/*.c))
+# files_under FOLDERS PATTERN
+files_under = $(sort $(shell find $1 -name '$2' 2>/dev/null))
+SOURCES := $(filter-out server/main.c,$(call files_under,base config kvcache kernels/cpu text engine \
+	server,*.c)) kernels/dtype.c
 ifeq ($(NVCC),)
 SOURCES += kernels/no_cuda.c
 else
-SOURCES += $(wildcard kernels/cuda/*.cu)
+SOURCES += $(filter-out kernels/cuda/library/%,$(call files_under,kernels/cuda,*.cu))
 CUDA_ROOT := $(shell dirname "$$(dirname "$$(realpath "$$(command -v $(NVCC))")")")
 # The back end opens cuBLASLt by its bare name, and the RUNPATH leads it to this toolkit's.
 RUNPATH = $(CUDA_ROOT)/lib64:$(CUDA_ROOT)/lib
@@ -91,9 +93,10 @@ objects = $(patsubst %,$(BUILD)/%.o,$(wildcard $1))
 executables = $(patsubst %.c,$(BUILD)/%,$(wildcard $1))
 OBJECTS := $(call objects,$(SOURCES))
 LIBRARY := $(BUILD)/libgannet_kernels.so
-LIBRARY_OBJECTS := $(call objects,$(addprefix kernels/cuda/,library/*.cu attention*.cu card.cu \
-	qkv.cu sample.cu))
-UNIT_TESTS := $(call executables,tests/unit/test_*.c)
+LIBRARY_OBJECTS := $(call objects,$(addprefix kernels/cuda/,library/*.cu attention/*.cu \
+	runtime/*.cu rowwise/qkv.cu sample/*.cu))
+OP_SUITES := $(call executables,tests/ops/test_*.c)
+UNIT_TESTS := $(call executables,tests/unit/*/test_*.c tests/sim/test_*.c) $(OP_SUITES)
 
 # ---- Building
 
@@ -121,7 +124,7 @@ ifeq ($(SANITIZE),thread)
 $(call objects,kernels/cpu/routines_*.c): private C_FLAGS += -fno-sanitize=thread -O2
 endif
 
-$(BUILD)/server/assets.c.o: server/page.html docs/openapi.json
+$(BUILD)/server/ui/assets.c.o: server/ui/page.html docs/openapi.json
 
 # Huge pages for its heap make nvcc faster.
 $(BUILD)/%.cu.o: %.cu $(BUILD)/settings/cuda
@@ -162,22 +165,22 @@ $(UNIT_TESTS): %: %.c.o $(BUILD)/tests/unit/main.c.o $(BUILD)/tests/libsupport.a
 		$(BUILD)/libgannet.a
 	@$(LINK) $(shell pkg-config --libs check)
 
-$(BUILD)/tests/unit/test_simulation: private LIBS += -Wl,--wrap=matcher_work_on_mask
+$(BUILD)/tests/sim/test_simulation: private LIBS += -Wl,--wrap=matcher_work_on_mask
 
 FAULTY_SERVER := $(BUILD)/tests/faults/gannet
 $(FAULTY_SERVER): $(call objects,server/main.c tests/faults/device.c) $(BUILD)/libgannet.a
 	@$(LINK) $(ALLOCATOR) -Wl,--wrap=cpu_open,--wrap=mmap,--wrap=model_release_files
 
 # The parsers alone, since the engine and its kernels would take longer to instrument.
-FUZZED_SOURCES := base/*.c config/*.c kernels/dtype.c engine/grammar/*.c engine/jinja/*.c \
-	engine/text/*.c $(filter-out engine/model/hub%,$(wildcard engine/model/*.c)) \
-	$(addprefix server/,completion.c constraint.c dialect.c fields.c messages.c openai*.c tgi*.c \
-	tokenize.c) $(filter-out tests/fuzz/fuzz_%,$(wildcard tests/fuzz/*.c)) \
-	tests/support/tiny_tokenizer.c
+FUZZED_SOURCES := base/*.c config/*.c kernels/dtype.c $(call files_under,text,*.c) \
+	$(filter-out engine/model/hub/%,$(call files_under,engine/model,*.c)) \
+	$(addprefix server/generate/,completion.c constraint.c) \
+	$(addprefix server/api/,dialect.c fields.c messages.c tokenize.c */*.c) \
+	$(filter-out tests/fuzz/fuzz_%,$(wildcard tests/fuzz/*.c)) tests/support/tiny_tokenizer.c
 $(call executables,tests/fuzz/fuzz_*.c): %: %.c.o $(call objects,$(FUZZED_SOURCES))
 	@$(LINK) -fsanitize=fuzzer
 # Tracing comparisons would take two thirds of a grammar's time.
-$(BUILD)/engine/grammar/%.o: private C_FLAGS += \
+$(BUILD)/text/grammar/%.o: private C_FLAGS += \
 	$(if $(findstring fuzzer,$(SANITIZE)),-fno-sanitize-coverage=trace-cmp)
 
 $(BUILD)/venv/installed: tests/requirements.txt
@@ -191,14 +194,14 @@ $(BUILD)/venv/installed: tests/requirements.txt
 unexport PYTHONDONTWRITEBYTECODE
 
 -include $(patsubst %.o,%.d,$(OBJECTS) $(LIBRARY_OBJECTS) \
-	$(call objects,server/main.c bench/*.c tests/*/*.c))
+	$(call objects,server/main.c bench/*.c tests/*/*.c tests/unit/*/*.c))
 
 # ---- Commands. Each installs first, then builds in a sub-make that sees what was installed.
 
 JOBS = $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
 SANITIZED := BUILD=$(BUILD)/sanitized NVCC= SANITIZE=address,undefined CFLAGS='-O1 -g1'
-SANITIZED_PYTEST_ARGS := tests/test_http*.py tests/test_tokenizer.py tests/test_jinja.py \
-	tests/test_grammar_schema.py
+SANITIZED_PYTEST_ARGS := tests/api tests/text --ignore tests/api/test_openapi.py \
+	--ignore tests/api/test_page.py
 PYTEST_ARGS := --ignore tests/gpu --ignore tests/clients --ignore tests/kubernetes
 # Runs share the cores, where PyTorch's threads would spin waiting for each other.
 PYTEST = BUILD_DIR=$(BUILD) OMP_NUM_THREADS=1 $(PYTHON) -m pytest -o cache_dir=$(BUILD)/pytest
@@ -215,7 +218,7 @@ programs: $(BUILD)/gannet $(BENCH_PROGRAMS) $(UNIT_TESTS) $(call executables,tes
 library: $(if $(NVCC),$(LIBRARY))
 	$(if $(NVCC),,$(error the kernel library needs nvcc, and there is no usable one))
 
-op-suites: $(call executables,tests/unit/test_ops*.c) $(BUILD)/tests/gpu/skewed_products.so
+op-suites: $(OP_SUITES) $(BUILD)/tests/gpu/skewed_products.so
 	$(if $(NVCC),,$(error the GPU tests need nvcc, and there is no usable one))
 
 sm80-programs:
@@ -272,18 +275,18 @@ test-clients:
 faults:
 	@$(INSTALL_FOR_TESTS)
 	@$(MAKE) $(JOBS) python $(BUILD)/gannet $(FAULTY_SERVER)
-	$(PYTEST) tests/faults tests/test_hub.py
+	$(PYTEST) tests/faults tests/start/test_hub.py
 
 .PHONY: test-replicas test-kubernetes
 test-replicas:
 	@$(INSTALL_FOR_TESTS)
 	@$(MAKE) $(JOBS) python $(BUILD)/gannet
-	REQUIRE_PROGRAMS=1 RESTARTS=$(or $(RESTARTS),100) $(PYTEST) -s tests/test_replicas.py
+	REQUIRE_PROGRAMS=1 RESTARTS=$(or $(RESTARTS),100) $(PYTEST) -s tests/deploy/test_replicas.py
 
 test-kubernetes:
 	@$(INSTALL_FOR_TESTS)
 	@$(MAKE) $(JOBS) python $(BUILD)/gannet
-	REQUIRE_PROGRAMS=1 $(PYTEST) -s tests/kubernetes tests/test_manifests.py
+	REQUIRE_PROGRAMS=1 $(PYTEST) -s tests/kubernetes tests/deploy/test_manifests.py
 
 .PHONY: soak soak-threads
 SOAK = PYTHONPATH=tests $(PYTHON) -m soak

@@ -9,10 +9,10 @@
 
 #include "base/json.h"
 #include "base/memory.h"
-#include "engine/grammar/grammar.h"
-#include "engine/grammar/regex.h"
-#include "engine/grammar/schema.h"
-#include "engine/text/tokenizer.h"
+#include "text/grammar/grammar.h"
+#include "text/grammar/regex/regex.h"
+#include "text/grammar/schema/schema.h"
+#include "text/tokenizer/tokenizer.h"
 
 struct times {
     double *us;

@@ -7,9 +7,9 @@
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/system.h"
-#include "engine/pack.h"
-#include "engine/scheduler.h"
-#include "engine/sequence.h"
+#include "engine/run/pack.h"
+#include "engine/schedule/scheduler.h"
+#include "engine/schedule/sequence.h"
 
 enum {
     N_SEQUENCES = 512,

@@ -5,8 +5,8 @@
 
 #include "base/memory.h"
 #include "base/system.h"
-#include "engine/sequence.h"
-#include "engine/sizing.h"
+#include "engine/schedule/sequence.h"
+#include "engine/schedule/sizing.h"
 
 static bool load_weights(struct model *model, struct device *device,
                          const struct step_limits *limits, struct error *error) {

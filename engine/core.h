@@ -2,10 +2,10 @@
 #ifndef GANNET_ENGINE_CORE_H
 #define GANNET_ENGINE_CORE_H
 
-#include "engine/beams.h"
-#include "engine/draft.h"
+#include "engine/decode/beams.h"
+#include "engine/decode/draft.h"
 #include "engine/engine.h"
-#include "engine/runner.h"
+#include "engine/run/runner.h"
 
 struct core {
     struct step_limits limits;

@@ -9,7 +9,7 @@
 #include "base/memory.h"
 #include "base/system.h"
 #include "engine/loaded.h"
-#include "engine/sequence.h"
+#include "engine/schedule/sequence.h"
 #include "engine/start.h"
 
 enum {

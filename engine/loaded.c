@@ -4,7 +4,7 @@
 
 #include "base/log.h"
 #include "base/system.h"
-#include "engine/sizing.h"
+#include "engine/schedule/sizing.h"
 
 static const double MIB = 1 << 20;
 

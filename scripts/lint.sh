@@ -5,8 +5,8 @@ set -euo pipefail
 shopt -s globstar nullglob
 
 python=${PYTHON:-python3}
-c_files=({base,bench,config,engine,kernels,kvcache,server,tests}/**/*.c)
-other_files=({base,bench,config,engine,include,kernels,kvcache,server,tests}/**/*.{h,cu,cuh})
+c_files=({base,bench,config,engine,kernels,kvcache,server,tests,text}/**/*.c)
+other_files=({base,bench,config,engine,include,kernels,kvcache,server,tests,text}/**/*.{h,cu,cuh})
 status=0
 
 check() {

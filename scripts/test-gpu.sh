@@ -17,7 +17,7 @@ stage() {
 # run_op_suites BUILD
 run_op_suites() {
     local suite
-    for suite in "$1"/tests/unit/test_ops*; do
+    for suite in "$1"/tests/ops/test_*; do
         if [[ $suite != *.[od] ]]; then
             stage env TEST_DEVICE=cuda "$suite"
         fi
@@ -26,10 +26,10 @@ run_op_suites() {
 
 run_op_suites "$build"
 for tool in memcheck racecheck; do
-    # Not test_ops_draws, which only runs the sampler's kernel again, on many thousands of rows.
+    # Not test_draws, which only runs the sampler's kernel again, on many thousands of rows.
     for suite in attention cache layers sample; do
         stage env TEST_DEVICE=cuda TEST_QUICK=1 CK_FORK=no \
-            compute-sanitizer --tool "$tool" --error-exitcode 1 "$build/tests/unit/test_ops_$suite"
+            compute-sanitizer --tool "$tool" --error-exitcode 1 "$build/tests/ops/test_$suite"
     done
 done
 run_op_suites "$sm80_build"

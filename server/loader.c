@@ -4,8 +4,8 @@
 
 #include "engine/model/config.h"
 #include "engine/model/default_sampling.h"
-#include "engine/model/hub.h"
-#include "engine/text/draft_tokenizer.h"
+#include "engine/model/hub/hub.h"
+#include "text/tokenizer/draft_tokenizer.h"
 
 struct tokenizer_opening {
     const char *folder;

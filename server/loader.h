@@ -7,10 +7,10 @@
 #include <stdatomic.h>
 
 #include "engine/engine.h"
-#include "engine/grammar/grammar.h"
-#include "engine/text/chat_template.h"
-#include "engine/text/tokenizer.h"
-#include "server/loop.h"
+#include "server/http/loop.h"
+#include "text/chat/chat_template.h"
+#include "text/grammar/grammar.h"
+#include "text/tokenizer/tokenizer.h"
 
 struct loader {
     /* Set by the caller. */

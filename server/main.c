@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "base/log.h"
-#include "server/probe.h"
+#include "server/observe/probe.h"
 #include "server/serve.h"
 
 enum {

@@ -12,9 +12,9 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/system.h"
-#include "server/listener.h"
+#include "server/api/routes.h"
+#include "server/http/listener.h"
 #include "server/loader.h"
-#include "server/routes.h"
 
 enum {
     EXIT_SIGNAL_BASE = 128, /* plus the signal's number, as shells report it */

@@ -4,8 +4,8 @@
 #define GANNET_SERVER_SERVE_H
 
 #include "config/options.h"
-#include "server/cors.h"
-#include "server/keys.h"
+#include "server/http/cors.h"
+#include "server/http/keys.h"
 
 /* Comes before any thread. Returns the exit status; the process ends by itself within seconds. */
 int serve(const struct options *options, const struct keys *keys, const struct cors *cors);

@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/folder.h"
 #include "base/memory.h"
-#include "engine/model/folder.h"
 
 enum {
     /* Far above any real model, and low enough that sums and products of sizes fit an int. */

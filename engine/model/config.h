@@ -3,9 +3,9 @@
 #ifndef GANNET_ENGINE_MODEL_CONFIG_H
 #define GANNET_ENGINE_MODEL_CONFIG_H
 
-#include "engine/model/family.h"
+#include "engine/model/families/family.h"
+#include "engine/model/formats/quantization.h"
 #include "engine/model/model.h"
-#include "engine/model/quantization.h"
 #include "engine/model/rope.h"
 
 enum {

@@ -3,10 +3,10 @@
 #include <limits.h>
 #include <stdlib.h>
 
+#include "base/folder.h"
 #include "base/json.h"
 #include "base/log.h"
 #include "base/memory.h"
-#include "engine/model/folder.h"
 
 static const double MAX_FACTOR = 1000;
 

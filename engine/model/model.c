@@ -7,8 +7,8 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "engine/model/checkpoint/shards.h"
 #include "engine/model/config.h"
-#include "engine/model/shards.h"
 
 enum {
     NAME_BYTES = 128,

@@ -2,7 +2,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "kernels/cpu/product.h"
+#include "kernels/cpu/gemm.h"
 
 /* What follows the packed product, for up to PRODUCT_ROWS rows. */
 struct qkv_job {

@@ -4,8 +4,8 @@
 
 #include <vector>
 
-#include "kernels/cuda/attention.cuh"
-#include "kernels/cuda/product.cuh"
+#include "kernels/cuda/attention/attention.cuh"
+#include "kernels/cuda/gemm/cublas.cuh"
 
 struct cuda_device : device {
     queue q;

@@ -10,8 +10,8 @@
 #include <unistd.h>
 
 #include "kernels/cuda/backend.cuh"
-#include "kernels/cuda/product_check.cuh"
-#include "kernels/cuda/quantize.cuh"
+#include "kernels/cuda/gemm/cublas_check.cuh"
+#include "kernels/cuda/rowwise/quantize.cuh"
 
 constexpr size_t PIECE_BYTES = 4 << 20;
 constexpr size_t WEIGHT_ALIGNMENT = 256;

@@ -1,11 +1,11 @@
 /* The table of ops: which kernels each one runs. */
 #include "kernels/cuda/backend.cuh"
-#include "kernels/cuda/few_rows.cuh"
-#include "kernels/cuda/fp8_product.cuh"
-#include "kernels/cuda/gate_product.cuh"
-#include "kernels/cuda/quantize.cuh"
-#include "kernels/cuda/sample.cuh"
-#include "kernels/cuda/tiled_product.cuh"
+#include "kernels/cuda/gemm/large_m.cuh"
+#include "kernels/cuda/gemm/large_m_fp8.cuh"
+#include "kernels/cuda/gemm/portable.cuh"
+#include "kernels/cuda/gemm/small_m.cuh"
+#include "kernels/cuda/rowwise/quantize.cuh"
+#include "kernels/cuda/sample/sample.cuh"
 
 static const void *data_of(const weight &w) {
     return w.parts[0].data;

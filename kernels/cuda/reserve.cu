@@ -2,9 +2,9 @@
 #include <algorithm>
 
 #include "kernels/cuda/backend.cuh"
-#include "kernels/cuda/few_rows.cuh"
-#include "kernels/cuda/gate_product.cuh"
-#include "kernels/cuda/sample.cuh"
+#include "kernels/cuda/gemm/large_m.cuh"
+#include "kernels/cuda/gemm/small_m.cuh"
+#include "kernels/cuda/sample/sample.cuh"
 
 static bool check_sizes(const workload &w, enum dtype kv_type, struct error *error) {
     if (w.heads.size > MAX_HEAD_SIZE || w.heads.size % HEAD_SIZE_UNIT != 0) {

@@ -9,8 +9,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "base/folder.h"
 #include "base/log.h"
-#include "engine/model/folder.h"
 #include "engine/model/model.h"
 #include "kernels/device.h"
 

@@ -4,13 +4,13 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/folder.h"
 #include "base/memory.h"
 #include "config/options.h"
 #include "engine/model/config.h"
 #include "engine/model/default_sampling.h"
-#include "engine/model/folder.h"
-#include "engine/text/chat_template.h"
 #include "tests/fuzz/harness.h"
+#include "text/chat/chat_template.h"
 
 static void check_model(void) {
     struct model_config config;

@@ -1,8 +1,8 @@
 /* An input is a pattern, read both as a request's own and as a schema's. Every whole text must be
  * UTF-8, and in the second case fit between the quotes of a JSON string. */
-#include "engine/grammar/regex.h"
 #include "tests/fuzz/harness.h"
 #include "tests/fuzz/walk.h"
+#include "text/grammar/regex/regex.h"
 
 static void check_plain(const char *text, size_t n_bytes) {
     REQUIRE(fuzz_is_utf8(text, n_bytes));

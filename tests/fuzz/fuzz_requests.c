@@ -1,13 +1,14 @@
 /* An input's parts are a body, which goes to every route that takes one, and what the model says.
- * What is accepted must keep the promises of engine/request.h, and every reply must be JSON. */
+ * What is accepted must keep the promises of engine/schedule/request.h, and every reply must be
+ * JSON. */
 #include <math.h>
 #include <string.h>
 
 #include "base/memory.h"
-#include "server/fields.h"
-#include "server/openai.h"
-#include "server/tgi.h"
-#include "server/tokenize.h"
+#include "server/api/fields.h"
+#include "server/api/openai/openai.h"
+#include "server/api/tgi/tgi.h"
+#include "server/api/tokenize.h"
 #include "tests/fuzz/harness.h"
 #include "tests/fuzz/reply.h"
 #include "tests/fuzz/walk.h"

@@ -6,10 +6,10 @@
 #include <string.h>
 #include <sys/param.h>
 
+#include "base/folder.h"
 #include "base/memory.h"
-#include "engine/model/folder.h"
+#include "engine/model/checkpoint/shards.h"
 #include "engine/model/model.h"
-#include "engine/model/shards.h"
 #include "tests/fuzz/harness.h"
 
 /* If it starts with a brace, its first line is the header and gets its length put before it, which

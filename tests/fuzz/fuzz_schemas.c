@@ -1,7 +1,7 @@
 /* An input is a JSON Schema. Every whole text of its grammar must be JSON. */
-#include "engine/grammar/schema.h"
 #include "tests/fuzz/harness.h"
 #include "tests/fuzz/walk.h"
+#include "text/grammar/schema/schema.h"
 
 void fuzz_input(struct text_view input) {
     cJSON *schema = fuzz_parse(input);

@@ -4,8 +4,8 @@
 #include <string.h>
 
 #include "base/memory.h"
-#include "engine/jinja/jinja.h"
 #include "tests/fuzz/harness.h"
+#include "text/jinja/jinja.h"
 
 static const char USUAL_VARIABLES[] =
     "{\"messages\":[{\"role\":\"system\",\"content\":\" Be brief.\\n\"},"

@@ -2,7 +2,7 @@
 #ifndef GANNET_TESTS_FUZZ_REPLY_H
 #define GANNET_TESTS_FUZZ_REPLY_H
 
-#include "server/dialect.h"
+#include "server/api/dialect.h"
 
 /* Each choice follows its grammar or, without one, spells `script` a byte a token. The reply must
  * be JSON, or events that hold JSON. */

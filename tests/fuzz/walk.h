@@ -3,8 +3,8 @@
 #ifndef GANNET_TESTS_FUZZ_WALK_H
 #define GANNET_TESTS_FUZZ_WALK_H
 
-#include "engine/grammar/grammar.h"
 #include "tests/support/tiny_tokenizer.h"
+#include "text/grammar/grammar.h"
 
 /* Both last as long as the process. */
 const struct tokenizer *walk_tokenizer(void);

@@ -51,7 +51,7 @@ def test_one_wrong_algorithm_is_found(shape_folder):
 
 def test_the_ops_are_right_through_our_kernel_alone():
     result = subprocess.run(
-        [BUILD / "tests/unit/test_ops_layers"],
+        [BUILD / "tests/ops/test_layers"],
         env=os.environ | SKEWED | {"TEST_DEVICE": DEVICE, "TEST_QUICK": "1", "SKEW": "0.01"},
         capture_output=True,
         text=True,

@@ -5,8 +5,8 @@
 #include <string.h>
 
 #include "base/memory.h"
-#include "engine/grammar/grammar.h"
 #include "kernels/random.h"
+#include "text/grammar/grammar.h"
 
 /* An activation keeps its token in the lowest bits, then counts the blocks that have seen poison.
  * The rest is the hash. */

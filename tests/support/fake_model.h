@@ -6,7 +6,7 @@
 #define GANNET_TESTS_SUPPORT_FAKE_MODEL_H
 
 #include "engine/model/model.h"
-#include "engine/request.h"
+#include "engine/schedule/request.h"
 
 enum {
     FAKE_VOCABULARY = 24,

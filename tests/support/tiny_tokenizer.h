@@ -2,7 +2,7 @@
 #ifndef GANNET_TESTS_SUPPORT_TINY_TOKENIZER_H
 #define GANNET_TESTS_SUPPORT_TINY_TOKENIZER_H
 
-#include "engine/text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 /* The tiny tokenizer is SentencePiece-style, with NFC. Ids below 256 are the fallback bytes. */
 enum tiny_id {

@@ -2,7 +2,7 @@
 
 #include <check.h>
 
-#include "engine/sequence.h"
+#include "engine/schedule/sequence.h"
 #include "kernels/random.h"
 
 int trial_random(uint64_t *state, int bound) {

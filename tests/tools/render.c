@@ -4,8 +4,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "engine/jinja/jinja.h"
-#include "engine/text/chat_template.h"
+#include "text/chat/chat_template.h"
+#include "text/jinja/jinja.h"
 
 static const struct json_limits LIMITS = {.max_depth = 64, .max_values = 1 << 20};
 

@@ -7,7 +7,7 @@
 
 #include "base/json.h"
 #include "base/memory.h"
-#include "engine/text/text_stream.h"
+#include "text/tokenizer/text_stream.h"
 
 static const struct json_limits LIMITS = {.max_depth = 2, .max_values = 1 << 20};
 

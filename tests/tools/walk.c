@@ -7,9 +7,9 @@
 #include <string.h>
 #include <time.h>
 
-#include "engine/grammar/grammar.h"
-#include "engine/grammar/schema.h"
-#include "engine/text/tokenizer.h"
+#include "text/grammar/grammar.h"
+#include "text/grammar/schema/schema.h"
+#include "text/tokenizer/tokenizer.h"
 
 enum {
     N_BYTES = 256,

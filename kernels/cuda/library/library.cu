@@ -4,10 +4,10 @@
 #include <initializer_list>
 #include <mutex>
 
-#include "kernels/cuda/attention.cuh"
+#include "kernels/cuda/attention/attention.cuh"
 #include "kernels/cuda/library/softmax.cuh"
-#include "kernels/cuda/qkv.cuh"
-#include "kernels/cuda/sample.cuh"
+#include "kernels/cuda/rowwise/qkv.cuh"
+#include "kernels/cuda/sample/sample.cuh"
 
 /* The public structs that live in device memory are read as the engine's own. */
 static_assert(sizeof(gannet_row) == sizeof(row) && sizeof(gannet_span) == sizeof(span));

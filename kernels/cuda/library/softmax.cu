@@ -4,7 +4,7 @@
  * block or of a Hopper cluster, or in their shared memory. A longer row is read twice, the second
  * time backwards, so that it meets what L2 still holds of the first. */
 #include "kernels/cuda/library/softmax_row.cuh"
-#include "kernels/cuda/tiles.cuh"
+#include "kernels/cuda/ptx/mma.cuh"
 
 constexpr int MAX_THREADS = 512;
 constexpr int MAX_CLUSTER_BLOCKS = 16;

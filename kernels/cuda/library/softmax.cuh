@@ -4,7 +4,7 @@
 #define GANNET_KERNELS_CUDA_LIBRARY_SOFTMAX_CUH
 
 #include "include/gannet_kernels.h"
-#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/runtime/launch.cuh"
 
 void softmax_rows(queue &q, const gannet_softmax_args &args);
 void softmax_middle(queue &q, const gannet_softmax_middle_args &args);

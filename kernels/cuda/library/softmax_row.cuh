@@ -7,7 +7,7 @@
 #define GANNET_KERNELS_CUDA_LIBRARY_SOFTMAX_ROW_CUH
 
 #include "kernels/cuda/library/softmax.cuh"
-#include "kernels/cuda/softmax_math.cuh"
+#include "kernels/cuda/sample/softmax_math.cuh"
 
 constexpr int VECTOR_BYTES = 16;
 template <class T> constexpr int VECTOR = VECTOR_BYTES / sizeof(T);

@@ -1,0 +1,46 @@
+/* One safetensors file, mapped. Its tensors cover its data exactly, and the extent of each tensor
+ * of a supported type agrees with its shape. Read-only once open. */
+#ifndef GANNET_ENGINE_MODEL_CHECKPOINT_SAFETENSORS_H
+#define GANNET_ENGINE_MODEL_CHECKPOINT_SAFETENSORS_H
+
+#include "base/json.h"
+#include "kernels/dtype.h"
+
+enum {
+    TENSOR_MAX_AXES = 8
+};
+
+/* Its strings and data belong to the file. */
+struct tensor {
+    const char *name;
+    const char *path;
+    const char *type_name;
+    bool has_supported_type; /* others, such as a mask's BOOL, are harmless until they are needed */
+    enum dtype type;
+    int n_axes;
+    uint64_t shape[TENSOR_MAX_AXES];
+    uint64_t offset; /* from the end of the header */
+    uint64_t n_bytes;
+    const char *data;
+};
+
+struct safetensors {
+    char *path;
+    char *mapping;
+    size_t n_bytes;
+    cJSON *header;
+    struct tensor *tensors;
+    size_t n_tensors;
+};
+
+/* Messages start with the path. */
+struct safetensors *safetensors_open(const char *path, struct error *error);
+void safetensors_close(struct safetensors *file);
+/* Refuses all but BF16, F16 and F32. */
+bool safetensors_check_plain(const struct tensor *tensor, struct error *error);
+/* Appends it as "[2, 3]". */
+void safetensors_write_shape(const struct tensor *tensor, struct buffer *out);
+/* Takes a tensor's pages out of this process's resident memory. It stays readable. */
+void safetensors_evict(const struct tensor *tensor);
+
+#endif

@@ -1,0 +1,156 @@
+#include "engine/model/checkpoint/shards.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/folder.h"
+#include "base/memory.h"
+
+enum {
+    MAX_SHARDS = 1024
+};
+
+struct shards {
+    char *path;
+    struct safetensors *files[MAX_SHARDS];
+    size_t n_files;
+    struct tensor *tensors; /* of all files, sorted by name */
+    size_t n_tensors;
+};
+
+static bool add_name(struct shard_names *list, const char *name, struct error *error) {
+    if (name[0] == '\0' || name[0] == '.' || strchr(name, '/')) {
+        return error_set(error, "the shard \"%s\" is not a plain file name within the folder",
+                         name);
+    }
+    for (size_t i = 0; i < list->count; i++) {
+        if (strcmp(list->names[i], name) == 0) {
+            return true;
+        }
+    }
+    if (list->count == MAX_SHARDS) {
+        return error_set(error, "there are more than %d shards", MAX_SHARDS);
+    }
+    list->names[list->count++] = memory_format("%s", name);
+    return true;
+}
+
+static bool add_names(struct shard_names *list, const cJSON *map, struct error *error) {
+    if (!cJSON_IsObject(map) || !map->child) {
+        return error_set(error, "weight_map must map tensors to files");
+    }
+    for (const cJSON *entry = map->child; entry; entry = entry->next) {
+        const char *name = "";
+        if (!json_string(entry, &name, error) || !add_name(list, name, error)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+bool shard_names_read(const char *folder, struct shard_names *list, struct error *error) {
+    *list = (struct shard_names){.names = memory_new(MAX_SHARDS, sizeof(char *))};
+    char *path = memory_format("%s/%s", folder, FILE_WEIGHTS_INDEX);
+    cJSON *index = json_read_file(path, error);
+    bool ok = index && (add_names(list, json_get(index, "weight_map"), error) ||
+                        error_prefix(error, "%s", path));
+    cJSON_Delete(index);
+    free(path);
+    return ok;
+}
+
+void shard_names_free(struct shard_names *list) {
+    for (size_t i = 0; i < list->count; i++) {
+        free(list->names[i]);
+    }
+    free(list->names);
+    *list = (struct shard_names){0};
+}
+
+static bool add_file(struct shards *shards, const char *folder, const char *name,
+                     struct error *error) {
+    char *path = memory_format("%s/%s", folder, name);
+    struct safetensors *file = safetensors_open(path, error);
+    free(path);
+    if (!file) {
+        return false;
+    }
+    shards->files[shards->n_files++] = file;
+    shards->tensors =
+        memory_resize(shards->tensors, shards->n_tensors + file->n_tensors, sizeof(struct tensor));
+    memcpy(shards->tensors + shards->n_tensors, file->tensors,
+           file->n_tensors * sizeof(struct tensor));
+    shards->n_tensors += file->n_tensors;
+    return true;
+}
+
+static bool add_files(struct shards *shards, const char *folder, struct error *error) {
+    bool is_whole = folder_has(folder, FILE_WEIGHTS);
+    shards->path = memory_format("%s/%s", folder, is_whole ? FILE_WEIGHTS : FILE_WEIGHTS_INDEX);
+    if (is_whole) {
+        return add_file(shards, folder, FILE_WEIGHTS, error);
+    }
+    if (!folder_has(folder, FILE_WEIGHTS_INDEX)) {
+        error_set(error,
+                  "%s has neither %s nor %s; weights in other formats, such as "
+                  "pytorch_model.bin or GGUF, are not supported",
+                  folder, FILE_WEIGHTS, FILE_WEIGHTS_INDEX);
+        return false;
+    }
+    struct shard_names list;
+    bool ok = shard_names_read(folder, &list, error);
+    for (size_t i = 0; ok && i < list.count; i++) {
+        ok = add_file(shards, folder, list.names[i], error);
+    }
+    shard_names_free(&list);
+    return ok;
+}
+
+static int compare_names(const void *left, const void *right) {
+    return strcmp(((const struct tensor *)left)->name, ((const struct tensor *)right)->name);
+}
+
+static bool sort_tensors(struct shards *shards, struct error *error) {
+    if (shards->n_tensors == 0) {
+        return error_set(error, "%s: there are no tensors", shards->path);
+    }
+    qsort(shards->tensors, shards->n_tensors, sizeof(struct tensor), compare_names);
+    for (size_t i = 1; i < shards->n_tensors; i++) {
+        const struct tensor *tensor = &shards->tensors[i];
+        if (compare_names(tensor - 1, tensor) == 0) {
+            return error_set(error, "%s: tensor %s is stored twice, also in %s", tensor->path,
+                             tensor->name, tensor[-1].path);
+        }
+    }
+    return true;
+}
+
+struct shards *shards_open(const char *folder, struct error *error) {
+    struct shards *shards = memory_new(1, sizeof(*shards));
+    if (add_files(shards, folder, error) && sort_tensors(shards, error)) {
+        return shards;
+    }
+    shards_close(shards);
+    return NULL;
+}
+
+void shards_close(struct shards *shards) {
+    if (!shards) {
+        return;
+    }
+    for (size_t i = 0; i < shards->n_files; i++) {
+        safetensors_close(shards->files[i]);
+    }
+    free(shards->tensors);
+    free(shards->path);
+    free(shards);
+}
+
+const char *shards_path(const struct shards *shards) {
+    return shards->path;
+}
+
+const struct tensor *shards_find(const struct shards *shards, const char *name) {
+    struct tensor key = {.name = name};
+    return bsearch(&key, shards->tensors, shards->n_tensors, sizeof(key), compare_names);
+}

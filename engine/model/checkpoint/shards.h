@@ -1,0 +1,26 @@
+/* A folder's tensors by name: those of model.safetensors or, without it, of the files that its
+ * index lists. No other file is read. Read-only once open. */
+#ifndef GANNET_ENGINE_MODEL_CHECKPOINT_SHARDS_H
+#define GANNET_ENGINE_MODEL_CHECKPOINT_SHARDS_H
+
+#include "engine/model/checkpoint/safetensors.h"
+
+struct shard_names {
+    char **names; /* distinct, and each a plain name within the folder */
+    size_t count;
+};
+
+/* Reads the folder's index. The caller frees the names, after a failure too. */
+bool shard_names_read(const char *folder, struct shard_names *list, struct error *error);
+void shard_names_free(struct shard_names *list);
+
+struct shards;
+
+struct shards *shards_open(const char *folder, struct error *error);
+void shards_close(struct shards *shards);
+/* The one file or the index: what to name when a tensor is missing. */
+const char *shards_path(const struct shards *shards);
+/* NULL if there is none. */
+const struct tensor *shards_find(const struct shards *shards, const char *name);
+
+#endif

@@ -1,0 +1,39 @@
+/* Packs a step into the one block of bytes that goes to the device. Where its arrays start depends
+ * on the shape alone, so the pointers in a recording hold for every step of that shape. Page tables
+ * and biases vary in length, and so come last. Any thread. */
+#ifndef GANNET_ENGINE_RUN_PACK_H
+#define GANNET_ENGINE_RUN_PACK_H
+
+#include <stddef.h>
+
+#include "engine/schedule/step.h"
+
+/* The lengths of the arrays. What a step does not fill is padding. */
+struct pack_shape {
+    int n_rows;
+    int n_spans;
+    int n_logit_rows;
+    bool has_long_spans; /* if not, each row of the step is packed as a span of its own */
+};
+
+/* Pointers into one block, on the host or on the device. */
+struct pack_arrays {
+    struct row *rows;
+    struct span *spans;
+    int32_t *logit_rows;
+    struct sample_row *sample_rows;
+    struct sample_filter *filters;
+    int32_t *pages;
+};
+
+struct pack_extent {
+    size_t biases_offset;
+    size_t n_bytes;
+};
+
+size_t pack_max_bytes(const struct step_limits *limits);
+/* Reads nothing from the block. */
+struct pack_arrays pack_locate(char *block, struct pack_shape shape);
+struct pack_extent pack_step(char *block, struct pack_shape shape, const struct step *step);
+
+#endif

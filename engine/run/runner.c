@@ -1,0 +1,269 @@
+#include "engine/run/runner.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+
+#include "base/memory.h"
+#include "base/system.h"
+#include "engine/run/pack.h"
+#include "engine/schedule/sequence.h"
+
+enum {
+    MAX_DEPTH = 2,
+    FINE_BUCKET_ROWS = 8,
+    FINE_BUCKETS_END = 128,
+    COARSE_BUCKET_ROWS = 16,
+};
+
+/* Of a step's time. The rest is for the masks' overrun and for planning the next step. */
+static const double MASKS_SHARE = 0.7;
+
+_Static_assert((int)MAX_DEPTH <= (int)DEVICE_EVENTS, "each step in flight has an event");
+
+/* A step in flight. Its index is also that of the event that follows it. */
+struct flight {
+    struct step step;
+    char *input;                   /* pinned */
+    int32_t *recalled;             /* pinned */
+    struct sample_result *results; /* pinned */
+    struct sample_batch samples;
+    bool is_sampled; /* its sampling has been enqueued */
+};
+
+/* The forward pass over steps of one shape. */
+struct pass {
+    const struct runner *runner;
+    struct pack_shape shape;
+    struct recording *recording;
+};
+
+struct runner {
+    const struct forward *forward;
+    struct device *device;
+    int max_recorded_rows;
+    char *input;            /* one block serves every step, as the copies keep the queue's order */
+    struct pass *recorded;  /* [max_recorded_rows + 1], by row count */
+    uint32_t *staged_masks; /* pinned, and filled only when no earlier step is in flight */
+    uint32_t *masks;
+    struct flight flights[MAX_DEPTH];
+    int depth;
+    int oldest;
+    int n_in_flight;
+    double oldest_began_seconds;
+    double last_step_seconds[2];
+};
+
+static void enqueue_pass(void *context) {
+    const struct pass *pass = context;
+    struct pack_arrays arrays = pack_locate(pass->runner->input, pass->shape);
+    struct batch batch = {
+        .n_rows = pass->shape.n_rows,
+        .n_spans = pass->shape.n_spans,
+        .has_long_spans = pass->shape.has_long_spans,
+        .rows = arrays.rows,
+        .spans = arrays.spans,
+        .pages = arrays.pages,
+    };
+    forward_run(pass->runner->forward, &batch, pass->shape.n_logit_rows, arrays.logit_rows);
+}
+
+static int bucket_rows(const struct runner *runner, int n_rows) {
+    if (runner->device->is_host || n_rows <= 2) {
+        return n_rows;
+    }
+    int multiple = n_rows > FINE_BUCKETS_END ? COARSE_BUCKET_ROWS : FINE_BUCKET_ROWS;
+    int bucket = n_rows <= 4 ? 4 : roundup(n_rows, multiple);
+    return MIN(bucket, runner->max_recorded_rows);
+}
+
+static const struct pass *recorded_pass(struct runner *runner, int n_step_rows) {
+    int n_rows = bucket_rows(runner, n_step_rows);
+    struct pass *pass = &runner->recorded[n_rows];
+    if (pass->runner == NULL) {
+        *pass = (struct pass){.runner = runner, .shape = {n_rows, n_rows, n_rows, false}};
+        pass->recording = runner->device->calls->record(runner->device, enqueue_pass, pass);
+    }
+    return pass;
+}
+
+/* A recording has a span and logits for every row. Short spans can take that form too, which is
+ * worth the needless logits where launches cost more. */
+static bool suits_recording(const struct runner *runner, const struct step *step) {
+    if (runner->device->is_host) {
+        return step->n_spans == step->n_rows && step->n_logit_rows == step->n_rows;
+    }
+    bool suits = step->n_rows <= runner->max_recorded_rows;
+    for (int i = 0; i < step->n_spans && suits; i++) {
+        suits = step->spans[i].n_rows <= 1 + MAX_GUESSES;
+    }
+    return suits;
+}
+
+static void recall_histories(const struct runner *runner, const struct flight *flight) {
+    const struct history *history = &runner->forward->history;
+    int32_t *staged = flight->recalled;
+    for (int i = 0; i < flight->step.n_spans; i++) {
+        const struct step_span *span = &flight->step.spans[i];
+        if (span->n_recalled > 0) {
+            size_t n_bytes = span->n_recalled * sizeof(int32_t);
+            memcpy(staged, span->sequence->tokens, n_bytes);
+            runner->device->calls->copy(runner->device,
+                                        history->tokens + (size_t)span->slot * history->stride,
+                                        staged, n_bytes);
+            staged += span->n_recalled;
+        }
+    }
+}
+
+static void launch_pass(struct runner *runner, struct flight *flight) {
+    struct device *device = runner->device;
+    const struct step *step = &flight->step;
+    bool has_long_spans = step->n_rows > step->n_spans;
+    bool replays = suits_recording(runner, step);
+    struct pass pass = {
+        .runner = runner,
+        .shape = {step->n_rows, step->n_spans, step->n_logit_rows, has_long_spans},
+    };
+    if (replays) {
+        pass = *recorded_pass(runner, step->n_rows);
+    }
+
+    recall_histories(runner, flight);
+    struct pack_extent extent = pack_step(flight->input, pass.shape, step);
+    device->calls->copy(device, runner->input, flight->input, extent.n_bytes);
+    if (replays) {
+        device->calls->replay(device, pass.recording);
+    } else {
+        enqueue_pass(&pass);
+    }
+    struct pack_arrays arrays = pack_locate(runner->input, pass.shape);
+    flight->samples = (struct sample_batch){
+        .n_rows = step->n_logit_rows,
+        .rows = arrays.sample_rows,
+        .biases = (const struct token_bias *)(runner->input + extent.biases_offset),
+        .history = runner->forward->history,
+        .filters = arrays.filters,
+        .masks = runner->masks,
+    };
+    flight->is_sampled = false;
+}
+
+/* A host device has already run the pass, and a lone sequence holds up nobody. */
+static double mask_deadline(const struct runner *runner, const struct step *step) {
+    if (runner->device->is_host || step->n_spans == 1) {
+        return INFINITY;
+    }
+    return runner->oldest_began_seconds +
+           MASKS_SHARE * fmin(runner->last_step_seconds[0], runner->last_step_seconds[1]);
+}
+
+static void send_masks(struct runner *runner, const struct step *step) {
+    int n_words = mask_words(runner->forward->model->vocabulary);
+    double deadline_seconds = mask_deadline(runner, step);
+    uint32_t *mask = runner->staged_masks;
+    for (int i = 0; i < step->n_spans; i++) {
+        const struct step_span *span = &step->spans[i];
+        if (span->is_masked) {
+            sequence_fill_masks(span->sequence, span->n_guesses, deadline_seconds, mask, n_words);
+            mask += (size_t)(1 + span->n_guesses) * n_words;
+        }
+    }
+    runner->device->calls->copy(runner->device, runner->masks, runner->staged_masks,
+                                (mask - runner->staged_masks) * sizeof(*mask));
+}
+
+static void launch_sampling(struct runner *runner, int index) {
+    struct device *device = runner->device;
+    struct flight *flight = &runner->flights[index];
+    if (flight->step.n_masks > 0) {
+        send_masks(runner, &flight->step);
+    }
+    if (flight->samples.n_rows > 0) {
+        device->ops->sample(device, &flight->samples, runner->forward->logits, flight->results);
+    }
+    device->calls->event_mark(device, index);
+    flight->is_sampled = true;
+}
+
+bool runner_advance(struct runner *runner, struct scheduler *scheduler, struct error *error) {
+    if (runner->n_in_flight > 0 && !runner->flights[runner->oldest].is_sampled) {
+        launch_sampling(runner, runner->oldest);
+    }
+    int next = (runner->oldest + runner->n_in_flight) % runner->depth;
+    if (scheduler_plan(scheduler, &runner->flights[next].step)) {
+        if (runner->n_in_flight == 0) {
+            runner->oldest_began_seconds = system_seconds();
+        }
+        launch_pass(runner, &runner->flights[next]);
+        if (runner->n_in_flight == 0 || runner->flights[next].step.n_masks == 0) {
+            launch_sampling(runner, next);
+        }
+        if (++runner->n_in_flight < runner->depth) {
+            return true;
+        }
+    }
+    if (runner->n_in_flight == 0) {
+        return true;
+    }
+    if (!runner->device->calls->event_wait(runner->device, runner->oldest, error)) {
+        return false;
+    }
+    double now_seconds = system_seconds();
+    runner->last_step_seconds[1] = runner->last_step_seconds[0];
+    runner->last_step_seconds[0] = now_seconds - runner->oldest_began_seconds;
+    runner->oldest_began_seconds = now_seconds;
+    const struct flight *flight = &runner->flights[runner->oldest];
+    scheduler_commit(scheduler, &flight->step, flight->results);
+    runner->oldest = (runner->oldest + 1) % runner->depth;
+    runner->n_in_flight--;
+    return true;
+}
+
+static bool allocate_buffers(struct runner *runner, const struct step_limits *limits,
+                             struct error *error) {
+    struct device *device = runner->device;
+    size_t input_bytes = pack_max_bytes(limits);
+    size_t results_bytes = limits->max_logit_rows * sizeof(struct sample_result);
+    for (int i = 0; i < runner->depth; i++) {
+        struct flight *flight = &runner->flights[i];
+        flight->step.spans = memory_new(limits->max_spans, sizeof(struct step_span));
+        flight->input = device->calls->allocate_pinned(device, input_bytes, error);
+        flight->recalled =
+            device->calls->allocate_pinned(device, limits->max_context * sizeof(int32_t), error);
+        flight->results = device->calls->allocate_pinned(device, results_bytes, error);
+        if (flight->input == NULL || flight->recalled == NULL || flight->results == NULL) {
+            return false;
+        }
+    }
+    size_t masks_bytes =
+        sizeof(uint32_t) * limits->max_logit_rows * mask_words(runner->forward->model->vocabulary);
+    runner->input = device->calls->allocate(device, input_bytes, error);
+    runner->masks = device->calls->allocate(device, masks_bytes, error);
+    runner->staged_masks = device->calls->allocate_pinned(device, masks_bytes, error);
+    return runner->input != NULL && runner->masks != NULL && runner->staged_masks != NULL;
+}
+
+struct runner *runner_new(const struct forward *forward, const struct step_limits *limits,
+                          struct error *error) {
+    struct runner *runner = memory_new(1, sizeof(*runner));
+    runner->forward = forward;
+    runner->device = forward->device;
+    runner->max_recorded_rows = limits->max_logit_rows;
+    runner->recorded = memory_new(limits->max_logit_rows + 1, sizeof(struct pass));
+    runner->depth = forward->device->is_host ? 1 : MAX_DEPTH;
+    if (!allocate_buffers(runner, limits, error)) {
+        runner_free(runner);
+        return NULL;
+    }
+    return runner;
+}
+
+void runner_free(struct runner *runner) {
+    for (int i = 0; i < runner->depth; i++) {
+        free(runner->flights[i].step.spans);
+    }
+    free(runner->recorded);
+    free(runner);
+}

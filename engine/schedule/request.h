@@ -1,0 +1,81 @@
+/* What goes into the engine and what comes out: token ids and numbers, never text. */
+#ifndef GANNET_ENGINE_SCHEDULE_REQUEST_H
+#define GANNET_ENGINE_SCHEDULE_REQUEST_H
+
+#include "kernels/ops.h"
+
+enum {
+    REQUEST_MAX_BIASES = 1024,
+    REQUEST_MAX_STOP_TOKENS = 64,
+    REQUEST_MAX_SALT_BYTES = 256,
+};
+
+struct grammar;
+
+/* Ties together the short requests that the engine makes for beams and for a draft model. Zero is
+ * none, which is what a client's request has. */
+struct kinship {
+    uint64_t family; /* its members share full pages even without the prefix cache */
+    /* The partial page that ends the request stays cached under the name `leaves`. The first
+     * request that `resumes` that name takes it over, as far as their tokens agree. One that
+     * resumes goes ahead of those that do not. */
+    uint64_t leaves;
+    uint64_t resumes;
+};
+
+/* The caller has checked it against these limits and the engine's: every id is in the vocabulary,
+ * n_prompt and max_tokens are at least 1, and their sum is at most max_context. */
+struct request {
+    uint64_t id; /* chosen by the caller, never reused */
+    const int32_t *prompt;
+    int n_prompt;
+    int max_tokens;
+    int min_tokens;    /* stop tokens are banned until this many have been generated */
+    bool score_prompt; /* report the logprob of every prompt token but the first */
+    struct sampling sampling;
+    float typical_p; /* 0 is off; see sample_filter */
+    /* Optional; the engine takes a share. Stop tokens are allowed only where its text may end. */
+    struct grammar *grammar;
+    const struct token_bias *biases; /* each token at most once */
+    int n_biases;
+    const int32_t *stop_tokens; /* each at most once; the model's EOS ids only if listed here */
+    int n_stop_tokens;
+    const char *cache_salt; /* optional; only requests with equal salts share pages */
+    /* Above 1, a beam search, whose best sequence comes out at its end. The request is then greedy,
+     * with no penalty, bias, grammar or top logprobs, and n_beams + n_stop_tokens is at most
+     * MAX_TOP_LOGPROBS. */
+    int n_beams;
+    float length_penalty;
+    struct kinship kinship;
+};
+
+enum event_kind {
+    EVENT_PROMPT_TOKEN, /* a scored prompt token; all come, in order, before the first EVENT_TOKEN
+                         */
+    EVENT_TOKEN,
+    EVENT_END, /* no token: only with FINISH_CANCELLED or a failure */
+};
+
+enum finish {
+    FINISH_NONE,
+    FINISH_LENGTH,
+    FINISH_STOP_TOKEN,
+    FINISH_GRAMMAR, /* this token completes the grammar's text */
+    FINISH_CANCELLED,
+    FINISH_BAD_LOGITS,      /* they were not finite, or the biases left no token */
+    FINISH_GRAMMAR_LIMIT,   /* the grammar passed a limit on work or memory, or left no token */
+    FINISH_GRAMMAR_BLOCKED, /* its text cannot end yet, and only stop tokens could go on */
+    FINISH_EXPIRED,         /* it waited too long, and never began */
+    FINISH_DEVICE_FAULT,
+};
+
+/* An accepted request gets exactly one event whose `finish` is not FINISH_NONE: its last. */
+struct event {
+    uint64_t request_id;
+    enum event_kind kind;
+    enum finish finish;
+    struct sample_result result;
+    int n_cached; /* of the prompt's tokens, those that the prefix cache spared */
+};
+
+#endif

@@ -1,0 +1,170 @@
+#include "engine/schedule/sequence.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+
+#include "base/error.h"
+#include "base/memory.h"
+#include "base/system.h"
+
+bool sequence_stops_at(const struct sequence *sequence, int32_t token) {
+    const struct request *request = &sequence->request;
+    for (int i = 0; i < request->n_stop_tokens; i++) {
+        if (request->stop_tokens[i] == token) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static void merge_early_biases(struct sequence *sequence) {
+    const struct request *request = &sequence->request;
+    struct token_bias *merged =
+        memory_new(request->n_biases + request->n_stop_tokens, sizeof(*merged));
+    int n_merged = 0;
+    for (int i = 0; i < request->n_stop_tokens; i++) {
+        merged[n_merged++] = (struct token_bias){request->stop_tokens[i], -INFINITY};
+    }
+    for (int i = 0; i < request->n_biases; i++) {
+        if (!sequence_stops_at(sequence, request->biases[i].token)) {
+            merged[n_merged++] = request->biases[i];
+        }
+    }
+    sequence->early_biases = merged;
+    sequence->n_early_biases = n_merged;
+}
+
+struct sequence *sequence_new(const struct request *request) {
+    REQUIRE(request->n_prompt >= 1 && request->max_tokens >= 1);
+    REQUIRE(request->n_biases <= REQUEST_MAX_BIASES);
+    REQUIRE(request->n_stop_tokens <= REQUEST_MAX_STOP_TOKENS);
+    struct sequence *sequence = memory_new(1, sizeof(*sequence));
+    sequence->tokens =
+        memory_resize(NULL, (size_t)request->n_prompt + request->max_tokens, sizeof(int32_t));
+    memcpy(sequence->tokens, request->prompt, request->n_prompt * sizeof(int32_t));
+    sequence->n_tokens = request->n_prompt;
+    sequence->request = *request;
+    sequence->request.prompt = sequence->tokens;
+    sequence->request.biases =
+        memory_copy(request->biases, request->n_biases, sizeof(struct token_bias));
+    sequence->request.stop_tokens =
+        memory_copy(request->stop_tokens, request->n_stop_tokens, sizeof(int32_t));
+    if (request->cache_salt != NULL) {
+        sequence->request.cache_salt = memory_format("%s", request->cache_salt);
+    }
+    if (request->min_tokens > 0) {
+        merge_early_biases(sequence);
+    }
+    if (request->grammar != NULL) {
+        sequence->guide = guide_new(request->grammar);
+    }
+    sequence->guess = guess_record_new();
+    sequence->made_seconds = system_seconds();
+    sequence->slot = NO_SLOT;
+    sequence->next_logit = request->score_prompt ? 0 : request->n_prompt - 1;
+    return sequence;
+}
+
+void sequence_skip(struct sequence *sequence, const int32_t *tokens, int n_tokens) {
+    REQUIRE(n_tokens < sequence->request.max_tokens);
+    memcpy(sequence->tokens + sequence->n_tokens, tokens, n_tokens * sizeof(int32_t));
+    sequence->n_tokens += n_tokens;
+    sequence->next_logit = sequence->n_tokens - 1;
+}
+
+void sequence_free(struct sequence *sequence) {
+    REQUIRE(sequence->table.n_pages == 0);
+    guide_free(sequence->guide);
+    free((void *)sequence->request.cache_salt);
+    free(sequence->early_biases);
+    free((void *)sequence->request.stop_tokens);
+    free((void *)sequence->request.biases);
+    free(sequence->tokens);
+    free(sequence);
+}
+
+int sequence_count_positions(const struct sequence *sequence) {
+    return sequence->request.n_prompt + sequence->request.max_tokens - 1;
+}
+
+int sequence_count_pending(const struct sequence *sequence) {
+    int n_prompt = sequence->request.n_prompt;
+    int n_available = sequence->next_logit < n_prompt ? n_prompt : sequence->next_logit + 1;
+    n_available = MIN(n_available, sequence_count_positions(sequence));
+    return sequence->is_unsettled ? 0 : n_available - sequence->n_planned;
+}
+
+int sequence_count_guessable(const struct sequence *sequence) {
+    const struct request *request = &sequence->request;
+    int n_generated = sequence->n_tokens - request->n_prompt;
+    /* A span's draws share their biases, which change at min_tokens. */
+    int end = n_generated < request->min_tokens ? request->min_tokens : request->max_tokens;
+    return n_generated > 0 ? MIN(end, request->max_tokens) - n_generated - 1 : 0;
+}
+
+const struct token_bias *sequence_biases(const struct sequence *sequence, int position,
+                                         int *n_biases) {
+    const struct request *request = &sequence->request;
+    int n_generated = position + 1 - request->n_prompt;
+    if (n_generated < request->min_tokens) {
+        *n_biases = sequence->n_early_biases;
+        return sequence->early_biases;
+    }
+    *n_biases = request->n_biases;
+    return request->biases;
+}
+
+void sequence_fill_masks(struct sequence *sequence, int n_guesses, double deadline_seconds,
+                         uint32_t *masks, int n_words) {
+    struct guide *guide = sequence->guide;
+    const struct request *request = &sequence->request;
+    if (!sequence->has_ended && guide_fill_mask(guide, request, deadline_seconds, masks, n_words)) {
+        guide_fill_guess_masks(guide, request, sequence->tokens + sequence->n_tokens, n_guesses,
+                               deadline_seconds, masks + n_words, n_words);
+    } else {
+        sequence->is_unsettled = true;
+        memset(masks, 0, sizeof(*masks) * (1 + n_guesses) * n_words);
+    }
+}
+
+bool sequence_has_late_mask(const struct sequence *sequence) {
+    const struct guide *guide = sequence->guide;
+    return guide != NULL && guide->progress.is_paused && guide->failure == FINISH_NONE;
+}
+
+static enum finish append_token(struct sequence *sequence, int32_t token) {
+    const struct request *request = &sequence->request;
+    sequence->tokens[sequence->n_tokens++] = token;
+    if (sequence_stops_at(sequence, token)) {
+        return FINISH_STOP_TOKEN;
+    }
+    enum finish finish =
+        sequence->guide != NULL ? guide_accept(sequence->guide, token) : FINISH_NONE;
+    bool is_full = sequence->n_tokens == request->n_prompt + request->max_tokens;
+    return is_full && finish == FINISH_NONE ? FINISH_LENGTH : finish;
+}
+
+struct event sequence_accept(struct sequence *sequence, int position,
+                             const struct sample_result *result) {
+    const struct request *request = &sequence->request;
+    struct event event = {.request_id = request->id, .result.chosen = result->chosen};
+    if (result->chosen.token == NO_TOKEN) {
+        event.kind = EVENT_END;
+        const struct guide *guide = sequence->guide;
+        bool has_failed_mask = guide != NULL && guide->failure != FINISH_NONE;
+        event.finish = has_failed_mask ? guide->failure : FINISH_BAD_LOGITS;
+        return event;
+    }
+    memcpy(event.result.top, result->top,
+           request->sampling.n_top_logprobs * sizeof(result->top[0]));
+    if (position + 1 < request->n_prompt) {
+        event.kind = EVENT_PROMPT_TOKEN;
+        return event;
+    }
+    REQUIRE(position + 1 == sequence->n_tokens);
+    event.finish = append_token(sequence, result->chosen.token);
+    event.kind = event.finish == FINISH_GRAMMAR_LIMIT ? EVENT_END : EVENT_TOKEN;
+    return event;
+}

@@ -1,0 +1,255 @@
+#include "engine/schedule/sizing.h"
+
+#include <inttypes.h>
+#include <limits.h>
+#include <sys/param.h>
+
+#include "base/log.h"
+#include "base/system.h"
+
+enum {
+    GPU_ITEM_BYTES = 2,
+    GPU_BATCH = 256,
+    GPU_STEP_TOKENS = 4096,
+    /* Enough rows to keep the tensor cores busy. More would only make the streams wait longer, and
+     * leave more steps that read all the weights for a few decodes. */
+    GPU_MIXED_TOKENS = 1024,
+    /* A row of logits takes 0.6 MB at a vocabulary of 152k. */
+    HOST_BATCH = 64,
+    HOST_STEP_TOKENS = 256,
+    LEAST_LOGIT_ROWS = 64,
+    LEAST_CONTEXT = 2,
+};
+
+static const double GIB = 1 << 30;
+static const double DEFAULT_GPU_FRACTION = 0.9;
+/* Left free for recordings and for kernels that are loaded at their first use. */
+static const double GPU_SLACK_BYTES = 512 << 20;
+static const double HOST_POOL_BYTES = 4.0 * (1 << 30);
+
+static const double DRAFT_POOL_SHARE = 0.05;
+
+/* Measured on an H100 and on two cores. A GPU's draft pays for its launches as well as its bytes.
+ */
+static const struct guesser GPU_GUESS_COSTS = {
+    .row_cost = 0.01F, .step_cost = 0.15F, .draft_cost = 0.08F};
+static const struct guesser HOST_GUESS_COSTS = {.row_cost = 0.25F};
+/* A draft model that was asked for is used, however large it is. */
+static const double MOST_DRAFT_COST = 0.3;
+
+static struct device *open_gpu(const struct model *model, const struct engine_options *options,
+                               int n_threads, bool *gpu_present, struct error *error) {
+    enum dtype type = options->has_dtype ? options->dtype : model->stored_type;
+    return cuda_open(n_threads, type == DTYPE_F32 ? DTYPE_BF16 : type, options->has_fp8_cache,
+                     gpu_present, error);
+}
+
+struct device *sizing_open_device(const struct model *model, const struct engine_options *options,
+                                  struct error *error) {
+    int n_threads = options->n_threads > 0 ? options->n_threads : system_cpu_count();
+    const char *reason = "--device cpu asks for it";
+    if (options->device != DEVICE_CPU) {
+        bool gpu_present = false;
+        struct device *gpu = open_gpu(model, options, n_threads, &gpu_present, error);
+        if (gpu != NULL && options->has_dtype && options->dtype == DTYPE_F32) {
+            gpu->calls->close(gpu);
+            error_set(error, "--dtype float32 is not supported on the GPU: use bfloat16 or "
+                             "float16, or --device cpu");
+            return NULL;
+        }
+        if (gpu != NULL) {
+            log_info("device cuda: %s, in %s, because %s", gpu->description,
+                     dtype_name(gpu->activation_type),
+                     options->device == DEVICE_CUDA ? "--device cuda asks for it"
+                                                    : "a usable GPU was found");
+            return gpu;
+        }
+        if (options->device == DEVICE_CUDA) {
+            error_prefix(error, "--device cuda");
+            return NULL;
+        }
+        if (gpu_present) {
+            log_warning("this machine has an NVIDIA GPU that cannot be used: %s", error->message);
+        }
+        reason = gpu_present ? "the GPU cannot be used" : "no NVIDIA GPU was found";
+    }
+    enum dtype kv_type = options->has_dtype ? options->dtype : DTYPE_F32;
+    struct device *cpu = cpu_open(n_threads, options->has_fp8_cache ? DTYPE_F8 : kv_type, error);
+    if (cpu != NULL) {
+        log_info("device cpu: %s, because %s", cpu->description, reason);
+    }
+    return cpu;
+}
+
+bool sizing_choose_limits(const struct model *model, const struct engine_options *options,
+                          bool is_host, struct step_limits *limits, struct error *error) {
+    int max_context = options->max_context > 0 ? options->max_context : model->max_context;
+    if (max_context > model->max_context) {
+        return error_set(error, "--max-context %d is beyond the model's context of %d tokens",
+                         max_context, model->max_context);
+    }
+    if (max_context < LEAST_CONTEXT) {
+        return error_set(error, "a context of %d token leaves no room for an answer", max_context);
+    }
+    int max_rows = options->max_step_tokens;
+    if (max_rows == 0) {
+        /* Twice the batch, so that a prompt still gets on beside a full batch of decodes. */
+        max_rows = MAX(is_host ? HOST_STEP_TOKENS : GPU_STEP_TOKENS, 2 * options->max_batch);
+    }
+    int max_spans = options->max_batch;
+    if (max_spans == 0) {
+        max_spans = MIN(is_host ? HOST_BATCH : GPU_BATCH, max_rows);
+    }
+    if (max_rows < max_spans) {
+        return error_set(error,
+                         "--max-step-tokens %d is below --max-batch %d, and every running "
+                         "sequence needs a token in each step",
+                         max_rows, max_spans);
+    }
+    bool spares_decodes = !is_host && options->max_step_tokens == 0;
+    *limits = (struct step_limits){
+        .max_context = max_context,
+        .max_spans = max_spans,
+        .max_rows = max_rows,
+        .max_logit_rows = MIN(MAX(max_spans, LEAST_LOGIT_ROWS), max_rows),
+        .max_mixed_rows = spares_decodes ? GPU_MIXED_TOKENS : max_rows,
+    };
+    return true;
+}
+
+static size_t gpu_weight_bytes(const struct model *model) {
+    return model->n_fp8_parameters +
+           (model->n_parameters - model->n_fp8_parameters) * GPU_ITEM_BYTES;
+}
+
+static size_t kv_token_bytes(const struct model *model, enum dtype type) {
+    return (size_t)model->n_blocks * 2 * model->heads.n_kv * kv_run_bytes(type, model->heads.size) /
+           PAGE_TOKENS;
+}
+
+void sizing_bound_context(const struct model *model, const struct engine_options *options,
+                          size_t free_bytes, struct step_limits *limits) {
+    size_t token_bytes = kv_token_bytes(model, options->has_fp8_cache ? DTYPE_F8 : DTYPE_BF16);
+    size_t n_tokens = (free_bytes - MIN(gpu_weight_bytes(model), free_bytes)) / token_bytes;
+    if (options->max_context == 0) {
+        limits->max_context = (int)MIN((size_t)limits->max_context, MAX(n_tokens, PAGE_TOKENS));
+    }
+}
+
+bool sizing_check_weights(const struct model *model, struct device *device, struct error *error) {
+    if (device->is_host) {
+        return true;
+    }
+    size_t free_bytes;
+    size_t total_bytes;
+    device->calls->memory(device, &free_bytes, &total_bytes);
+    size_t n_bytes = gpu_weight_bytes(model);
+    if (n_bytes > free_bytes) {
+        return error_set(error,
+                         "the model is too large for the GPU: its weights take %.2f GiB, and "
+                         "%.2f of the card's %.2f GiB are free",
+                         n_bytes / GIB, free_bytes / GIB, total_bytes / GIB);
+    }
+    return true;
+}
+
+static double gpu_fraction(const struct engine_options *options) {
+    return options->gpu_memory_fraction > 0 ? options->gpu_memory_fraction : DEFAULT_GPU_FRACTION;
+}
+
+static double largest_pool_bytes(bool is_host, struct memory_account memory) {
+    return is_host ? (double)memory.total : MAX((double)memory.free - GPU_SLACK_BYTES, 0);
+}
+
+static double default_pool_bytes(const struct engine_options *options, bool is_host,
+                                 struct memory_account memory) {
+    double total = (double)memory.total;
+    double used = (double)memory.used;
+    if (is_host) {
+        /* Mapped weights can be paged out, so even a model beyond the memory gets a small pool. */
+        return MIN(MAX((total - used) / 2, total / 16), HOST_POOL_BYTES);
+    }
+    return MIN(gpu_fraction(options) * total - used, largest_pool_bytes(is_host, memory));
+}
+
+static int stated_pages(int64_t kv_tokens, double largest_bytes, size_t page_bytes,
+                        struct error *error) {
+    int64_t n_pages = (kv_tokens - 1) / PAGE_TOKENS + 1;
+    double n_bytes = (double)n_pages * (double)page_bytes;
+    if (n_bytes > largest_bytes || n_pages > INT_MAX) {
+        error_set(error, "--kv-tokens %" PRId64 " takes %.2f GiB, and there is room for %.2f GiB",
+                  kv_tokens, n_bytes / GIB, largest_bytes / GIB);
+        return 0;
+    }
+    return (int)n_pages;
+}
+
+static int default_pages(const struct engine_options *options, bool is_host,
+                         struct memory_account memory, size_t page_bytes,
+                         const struct step_limits *limits, struct error *error) {
+    double n_fitting = default_pool_bytes(options, is_host, memory) / (double)page_bytes;
+    if (n_fitting < 1) {
+        error_set(error,
+                  "no memory is left for the KV cache: weights and buffers take %.2f GiB of "
+                  "%.2f GiB, and %.2f GiB are free",
+                  memory.used / GIB, memory.total / GIB, memory.free / GIB);
+        if (!is_host) {
+            error_prefix(error, "--gpu-memory-fraction %g", gpu_fraction(options));
+        }
+        return 0;
+    }
+    double n_usable = (double)limits->max_spans * step_count_pages(limits->max_context);
+    return (int)MIN(MIN(n_fitting, n_usable), INT_MAX);
+}
+
+int sizing_choose_pool(const struct engine_options *options, bool is_host,
+                       struct memory_account memory, size_t page_bytes, struct step_limits *limits,
+                       struct error *error) {
+    int n_pages = options->kv_tokens > 0
+                      ? stated_pages(options->kv_tokens, largest_pool_bytes(is_host, memory),
+                                     page_bytes, error)
+                      : default_pages(options, is_host, memory, page_bytes, limits, error);
+    int64_t n_tokens = (int64_t)n_pages * PAGE_TOKENS;
+    if (n_pages > 0 && options->max_context > n_tokens) {
+        error_set(error,
+                  "--max-context %d is beyond the KV cache's %" PRId64
+                  " tokens: lower it, or raise --kv-tokens",
+                  options->max_context, n_tokens);
+        return 0;
+    }
+    limits->max_context = (int)MIN(limits->max_context, n_tokens);
+    return n_pages;
+}
+
+struct engine_options sizing_draft_options(const struct model *draft, struct device *device,
+                                           const struct engine_options *options) {
+    size_t free_bytes;
+    size_t total_bytes;
+    device->calls->memory(device, &free_bytes, &total_bytes);
+    double n_bytes =
+        DRAFT_POOL_SHARE * (double)(device->is_host ? system_memory_bytes() : total_bytes);
+    double n_fitting = n_bytes / (double)kv_token_bytes(draft, device->kv_type);
+    double n_usable = (double)GUESS_MAX_RUNNING * draft->max_context;
+    return (struct engine_options){
+        .max_batch = GUESS_MAX_RUNNING,
+        .kv_tokens =
+            options->kv_tokens > 0 ? options->kv_tokens : (int64_t)MAX(MIN(n_fitting, n_usable), 1),
+        .caches_prefixes = options->caches_prefixes,
+    };
+}
+
+static double step_bytes(const struct model *model, bool is_host) {
+    return (double)(is_host ? model->weight_bytes : gpu_weight_bytes(model));
+}
+
+struct guesser sizing_price_guesses(const struct model *model, const struct model *draft,
+                                    bool is_host) {
+    struct guesser costs = is_host ? HOST_GUESS_COSTS : GPU_GUESS_COSTS;
+    if (draft == NULL) {
+        costs.draft_cost = 0;
+    } else {
+        double share = step_bytes(draft, is_host) / MAX(step_bytes(model, is_host), 1);
+        costs.draft_cost = (float)MIN(costs.draft_cost + share, MOST_DRAFT_COST);
+    }
+    return costs;
+}

@@ -1,0 +1,47 @@
+/* Turns the options and their defaults into a device, step limits and a pool size. Called at start
+ * by one thread. A refusal gives the numbers and the option to change. */
+#ifndef GANNET_ENGINE_SCHEDULE_SIZING_H
+#define GANNET_ENGINE_SCHEDULE_SIZING_H
+
+#include "engine/decode/guess.h"
+#include "engine/engine.h"
+#include "engine/model/model.h"
+#include "engine/schedule/step.h"
+#include "kernels/device.h"
+
+/* A device's memory, in bytes, once all but the cache has been allocated. */
+struct memory_account {
+    size_t total;
+    size_t free;
+    size_t used; /* by the weights and buffers */
+};
+
+/* Logs the choice and its reason. */
+struct device *sizing_open_device(const struct model *model, const struct engine_options *options,
+                                  struct error *error);
+
+/* max_context is the option's or the model's; the pool may lower a default afterwards. */
+bool sizing_choose_limits(const struct model *model, const struct engine_options *options,
+                          bool is_host, struct step_limits *limits, struct error *error);
+
+/* Lowers a default max_context to the most that a GPU's pool could hold, since the buffers that
+ * grow with it are set aside before the pool. */
+void sizing_bound_context(const struct model *model, const struct engine_options *options,
+                          size_t free_bytes, struct step_limits *limits);
+
+/* Refuses, before any time goes into loading, weights that cannot fit on the device. */
+bool sizing_check_weights(const struct model *model, struct device *device, struct error *error);
+
+/* Returns the number of pages, or 0 on failure, and lowers a default max_context to the pool. */
+int sizing_choose_pool(const struct engine_options *options, bool is_host,
+                       struct memory_account memory, size_t page_bytes, struct step_limits *limits,
+                       struct error *error);
+
+/* The options for a draft model's core, beside a model that has `options`. */
+struct engine_options sizing_draft_options(const struct model *draft, struct device *device,
+                                           const struct engine_options *options);
+/* A guesser's costs, and nothing else of it. `draft` is optional. */
+struct guesser sizing_price_guesses(const struct model *model, const struct model *draft,
+                                    bool is_host);
+
+#endif

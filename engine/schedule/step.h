@@ -1,0 +1,53 @@
+/* One step of the model, as flat data. There is no prefill mode or decode mode: decoding is a span
+ * of one token, a prompt chunk is a longer span, and so is a token with the guesses that follow it.
+ */
+#ifndef GANNET_ENGINE_SCHEDULE_STEP_H
+#define GANNET_ENGINE_SCHEDULE_STEP_H
+
+#include "engine/schedule/request.h"
+
+/* What no step exceeds. */
+struct step_limits {
+    int max_context;
+    int max_spans; /* also the number of slots */
+    int max_rows;
+    int max_logit_rows; /* this and max_rows are at least max_spans */
+    int max_mixed_rows; /* for prompts, in a step in which other sequences decode */
+};
+
+struct sequence;
+
+/* `tokens` and `pages` last until the next call on the scheduler, the rest until the commit. */
+struct step_span {
+    struct sequence *sequence;
+    const struct request *request;
+    int slot;
+    int position;
+    int n_rows;
+    /* This many rows at the span's end want logits. A row before the prompt's last scores the next
+     * prompt token; any other draws one. */
+    int n_logit_rows;
+    int n_guesses; /* its last rows; the draw before each one checks it */
+    /* This many tokens from position 0 came from the prefix cache, and the device's history needs
+     * them for penalties. A step has at most max_context of them. */
+    int n_recalled;
+    const int32_t *tokens; /* [n_rows], or NULL for one token that only the device has seen */
+    const int32_t *pages;  /* from position 0 to the span's end */
+    const struct token_bias *biases; /* for the rows that draw */
+    int n_biases;
+    bool is_masked; /* the rows that draw */
+};
+
+struct step {
+    struct step_span *spans; /* room for max_spans */
+    int n_spans;
+    int n_rows;
+    int n_logit_rows;
+    int n_masks; /* draws under a grammar, whose masks need every earlier step committed */
+};
+
+static inline int step_count_pages(int n_tokens) {
+    return (n_tokens - 1) / PAGE_TOKENS + 1;
+}
+
+#endif

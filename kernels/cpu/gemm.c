@@ -1,0 +1,211 @@
+/* A task owns a panel of outputs for all rows: it reads those weights from memory once, and from
+ * the L2 cache for every further tile of rows. Memory limits it up to about four rows, and the FMA
+ * units beyond. */
+#include "kernels/cpu/gemm.h"
+
+#include <string.h>
+
+enum {
+    CACHE_LINE_FLOATS = CACHE_LINE_BYTES / sizeof(float),
+    ROWS_PER_INPUT_TASK = 8,
+    /* Small enough that this panel and the next stay in the L2 cache. */
+    CACHED_PANEL_OUTPUTS = 32,
+    /* A thread's scratch memory holds the sums of gate and up, and then a panel's scales. */
+    SUMS_ROWS = 2 * PRODUCT_ROWS,
+};
+
+/* Up to PRODUCT_ROWS rows of a product. */
+struct pass {
+    const struct cpu *cpu;
+    const struct product *product;
+    int first_row;
+    int n_rows;
+    int n_outputs;
+    int panel_outputs;
+    const float *scale;
+    const float *shift;
+    struct matrix in;
+};
+
+/* The extra line keeps the rows of a power-of-two width out of each other's cache sets. */
+static size_t input_stride(int n_columns) {
+    return round_up(n_columns, CACHE_LINE_FLOATS) + CACHE_LINE_FLOATS;
+}
+
+struct scratch_size product_scratch(const struct workload *workload) {
+    int widest = max_int(max_int(workload->hidden, workload->intermediate),
+                         workload->heads.n_query * workload->heads.size);
+    return (struct scratch_size){
+        .shared_bytes = (2 + PRODUCT_ROWS) * input_stride(widest) * sizeof(float),
+        .per_thread_bytes = (SUMS_ROWS + divide_up(widest, FP8_BLOCK)) * sizeof(float[SUMS_STRIDE]),
+    };
+}
+
+/* Makes `row` count from the part's start. */
+static const struct weight_part *find_part(const struct weight *weight, int *row) {
+    const struct weight_part *part = weight->parts;
+    for (; *row >= part->n_rows; part++) {
+        *row -= part->n_rows;
+    }
+    return part;
+}
+
+/* The rows from `row` on that lie in one part, `n_rows` at most. */
+static struct panel weight_panel(const struct weight *weight, int row, int n_rows) {
+    const struct weight_part *part = find_part(weight, &row);
+    return (struct panel){
+        .data =
+            (const char *)part->data + (size_t)row * weight->n_columns * dtype_bytes(part->type),
+        .type = part->type,
+        .n_outputs = min_int(n_rows, part->n_rows - row),
+        .n_columns = weight->n_columns,
+        .has_block_scales = weight->format == WEIGHT_FP8_BLOCKS,
+    };
+}
+
+/* Lays out the scales of the panel that starts at `row`, as `multiply` reads them. */
+static void read_scales(const struct cpu *cpu, const struct weight *weight, int row,
+                        const struct panel *panel, struct matrix to) {
+    const struct weight_scales *scales = &find_part(weight, &row)->scales;
+    const char *data = scales->data;
+    size_t scale_bytes = dtype_bytes(scales->type);
+    int n_blocks = panel->has_block_scales ? divide_up(panel->n_columns, FP8_BLOCK) : 1;
+    if (scales->rows_each == 1 && n_blocks == 1) {
+        cpu->routines->widen(to.data, data + row * scale_bytes, scales->type, panel->n_outputs);
+        return;
+    }
+    for (int first = 0; first < panel->n_outputs;) {
+        int group = (row + first) / scales->rows_each;
+        int end = min_int((group + 1) * scales->rows_each - row, panel->n_outputs);
+        for (int block = 0; block < n_blocks; block++) {
+            float scale;
+            cpu->routines->widen(&scale, data + ((size_t)group * n_blocks + block) * scale_bytes,
+                                 scales->type, 1);
+            for (int i = first; i < end; i++) {
+                matrix_row(to, block)[i] = scale;
+            }
+        }
+        first = end;
+    }
+}
+
+void weight_read(const struct cpu *cpu, const struct weight *weight, int first_row, int n_rows,
+                 float *to) {
+    REQUIRE(first_row >= 0 && first_row + n_rows <= weight->n_rows);
+    for (int done = 0; done < n_rows;) {
+        struct panel panel = weight_panel(weight, first_row + done, n_rows - done);
+        cpu->routines->widen(to + (size_t)done * panel.n_columns, panel.data, panel.type,
+                             panel.n_outputs * panel.n_columns);
+        done += panel.n_outputs;
+    }
+}
+
+static void prepare_inputs(const void *context, int task, int thread) {
+    (void)thread;
+    const struct pass *pass = context;
+    const struct product *product = pass->product;
+    int n_columns = product->matrix->n_columns;
+    int end = min_int((task + 1) * ROWS_PER_INPUT_TASK, pass->n_rows);
+    for (int i = task * ROWS_PER_INPUT_TASK; i < end; i++) {
+        int row = pass->first_row + i;
+        size_t source = product->in_rows ? product->in_rows[row] : row;
+        const float *from = product->in + source * n_columns;
+        float *to = matrix_row(pass->in, i);
+        if (product->norm) {
+            pass->cpu->routines->normalize(to, from, pass->scale, pass->shift,
+                                           product->norm->epsilon, n_columns);
+        } else {
+            memcpy(to, from, n_columns * sizeof *to);
+        }
+        memset(to + n_columns, 0, LANES * sizeof *to);
+    }
+}
+
+static void sum_outputs(const struct pass *pass, int first, int count, float *sums,
+                        struct matrix scales) {
+    const struct routines *routines = pass->cpu->routines;
+    const struct product *product = pass->product;
+    for (int done = 0; done < count;) {
+        struct panel panel = weight_panel(product->matrix, first + done, count - done);
+        if (panel.type == DTYPE_F8) {
+            read_scales(pass->cpu, product->matrix, first + done, &panel, scales);
+            panel.scales = scales.data;
+        }
+        routines->multiply(sums + done, pass->in, pass->n_rows, &panel);
+        done += panel.n_outputs;
+    }
+    if (product->bias && product->bias->n_parts > 0) {
+        float bias[PANEL_OUTPUTS];
+        weight_read(pass->cpu, product->bias, first, count, bias);
+        for (size_t row = 0; row < (size_t)pass->n_rows; row++) {
+            routines->blend(sums + row * SUMS_STRIDE, 1, bias, 1, count);
+        }
+    }
+}
+
+static void run_panel(const void *context, int task, int thread) {
+    const struct pass *pass = context;
+    const struct routines *routines = pass->cpu->routines;
+    const struct product *product = pass->product;
+    int first = task * pass->panel_outputs;
+    int count = min_int(pass->panel_outputs, pass->n_outputs - first);
+    struct matrix sums = {cpu_thread_scratch(pass->cpu, thread), SUMS_STRIDE};
+    struct matrix scales = {matrix_row(sums, SUMS_ROWS), SUMS_STRIDE};
+
+    sum_outputs(pass, first, count, sums.data, scales);
+    if (product->ending == ENDING_SILU_GATE) {
+        sum_outputs(pass, pass->n_outputs + first, count, matrix_row(sums, pass->n_rows), scales);
+    }
+    for (int row = 0; row < pass->n_rows; row++) {
+        float *out = matrix_row(product->out, pass->first_row + row) + first;
+        const float *from = matrix_row(sums, row);
+        switch (product->ending) {
+        case ENDING_STORE:
+            memcpy(out, from, count * sizeof *out);
+            break;
+        case ENDING_ADD:
+            routines->blend(out, 1, from, 1, count);
+            break;
+        case ENDING_SILU_GATE:
+            routines->silu_gate(out, from, matrix_row(sums, pass->n_rows + row), count);
+            break;
+        case ENDING_GELU_TANH:
+            routines->gelu_tanh(out, from, count);
+            break;
+        }
+    }
+}
+
+/* Streamed panels are as large as still gives every thread the same number of them. */
+static int choose_panel_outputs(const struct pass *pass) {
+    if (pass->n_rows > STREAMED_ROWS) {
+        return CACHED_PANEL_OUTPUTS;
+    }
+    int n_panels = round_up(divide_up(pass->n_outputs, PANEL_OUTPUTS), pass->cpu->n_threads);
+    return round_up(divide_up(pass->n_outputs, n_panels), LANES);
+}
+
+void product_run(const struct cpu *cpu, const struct product *product) {
+    int n_columns = product->matrix->n_columns;
+    struct matrix scratch = {cpu->shared, input_stride(n_columns)};
+    struct pass pass = {
+        .cpu = cpu,
+        .product = product,
+        .n_outputs = product->matrix->n_rows / (product->ending == ENDING_SILU_GATE ? 2 : 1),
+        .in = {matrix_row(scratch, 2), scratch.stride},
+    };
+    if (product->norm) {
+        weight_read(cpu, &product->norm->scale, 0, n_columns, matrix_row(scratch, 0));
+        pass.scale = matrix_row(scratch, 0);
+    }
+    if (product->norm && product->norm->shift.n_parts > 0) {
+        weight_read(cpu, &product->norm->shift, 0, n_columns, matrix_row(scratch, 1));
+        pass.shift = matrix_row(scratch, 1);
+    }
+    for (; pass.first_row < product->n_rows; pass.first_row += PRODUCT_ROWS) {
+        pass.n_rows = min_int(PRODUCT_ROWS, product->n_rows - pass.first_row);
+        pass.panel_outputs = choose_panel_outputs(&pass);
+        pool_run(cpu->pool, divide_up(pass.n_rows, ROWS_PER_INPUT_TASK), prepare_inputs, &pass);
+        pool_run(cpu->pool, divide_up(pass.n_outputs, pass.panel_outputs), run_panel, &pass);
+    }
+}

@@ -1,0 +1,431 @@
+/* Decode attention. A block takes one item of the plan for one KV head at a time, with the
+ * group's query heads as the rows of a tensor-core tile, so K and V are read once for the group.
+ * Bound by memory bandwidth, or with few sequences by latency.
+ *
+ * Pages stream through a ring: a tile's two of K, then its two of V. The four warps share the keys
+ * of Q K^T and the columns of the product with V, and each repeats the small softmax between; no
+ * sum is cut, so the bits are those of one warp working alone. Where a head has several
+ * items, the last block to finish merges them. */
+#include <algorithm>
+
+#include "kernels/cuda/attention/fp8_cache.cuh"
+#include "kernels/cuda/attention/online_softmax.cuh"
+
+constexpr int N_THREADS = COPY_THREADS;
+constexpr int N_WARPS = N_THREADS / WARP_LANES;
+constexpr int WARP_KEYS = PAGE_TOKENS / N_WARPS;
+constexpr int SCORE_STRIDE = TILE_KEYS + 8; /* keeps a half-warp's rows in different banks */
+
+/* FP8 pages stay bytes in the ring, so twice as many are in flight. */
+template <int D, bool IS_FP8> struct ring_layout {
+    static constexpr int N_STAGES = (D == 64 ? 6 : 4) * (IS_FP8 ? 2 : 1);
+    static constexpr int STAGE_BYTES = IS_FP8 ? fp8_page<D>::BYTES : PAGE_TOKENS * D * 2;
+    static constexpr int BYTES = N_STAGES * STAGE_BYTES;
+};
+
+struct split_work {
+    int span_index;
+    int row;
+    int position;
+    int kv_head;
+    int first_head;
+    int n_heads;
+    int part; /* parts are numbered by their last segments */
+    int first_part;
+    int last_part;
+    int first_key; /* at the start of a tile */
+    int n_keys;
+    const int32_t *pages; /* from first_key's on */
+};
+
+/* A work is an item for one KV head, and for 8 * HALVES of its query heads. The plan's lists are
+ * read past L1, which may still hold an earlier step's. */
+template <int HALVES>
+static DEVICE split_work work_at(const attention_problem &p, int index, int n_head_blocks) {
+    const int item_works = p.heads.n_kv * n_head_blocks;
+    const int4 *from = (const int4 *)(p.plan.split_items + index / item_works);
+    const int4 words[2] = {__ldcg(from), __ldcg(from + 1)};
+    attention_item item;
+    memcpy(&item, words, sizeof item);
+    const int group = p.heads.n_query / p.heads.n_kv;
+    const int head_in_group = index % n_head_blocks * 8 * HALVES;
+    const int visible = first_visible_key(item.span.position, p.mask.window);
+    split_work w;
+    w.span_index = item.span_index;
+    w.row = item.span.first_row;
+    w.position = item.span.position;
+    w.kv_head = index % item_works / n_head_blocks;
+    w.first_head = w.kv_head * group + head_in_group;
+    w.n_heads = min(8 * HALVES, group - head_in_group);
+    w.part = item.part;
+    w.first_part = max(item.joined, segment_of(visible));
+    w.last_part = segment_of(w.position);
+    w.first_key =
+        max(w.part == item.joined ? 0 : segment_start(w.part), visible / TILE_KEYS * TILE_KEYS);
+    w.n_keys = min(segment_start(w.part + 1), w.position + 1) - w.first_key;
+    w.pages = p.batch.pages + item.span.first_page + w.first_key / PAGE_TOKENS;
+    return w;
+}
+
+/* The prompt kernel lets this one start only once their inputs are whole, and they write different
+ * rows. So this one does not wait for it, and takes each multiprocessor that it leaves. */
+static DEVICE bool runs_beside_prompts(const attention_problem &p) {
+    return HOPPER_CODE && p.batch.has_long_spans;
+}
+
+static DEVICE void await_inputs(const attention_problem &p) {
+    if (!runs_beside_prompts(p)) {
+        await_previous_kernel();
+    }
+}
+
+template <class T, int D, bool IS_FP8> struct page_ring {
+    using layout = ring_layout<D, IS_FP8>;
+    static constexpr int TILE_LOADS = 2 * TILE_PAGES;
+    const attention_problem &p;
+    const split_work &w;
+    uint32_t memory;
+    int lane_page; /* the lanes hold 32 page numbers at a time */
+    int n_taken = 0;
+
+    /* Includes await_inputs(), as late as the pages allow. */
+    DEVICE page_ring(const attention_problem &problem, const split_work &work, uint32_t stages)
+        : p(problem), w(work), memory(stages) {
+        if (!p.has_settled_pages) {
+            await_inputs(p);
+        }
+        read_pages(0);
+#pragma unroll 1
+        for (int load = 0; load < layout::N_STAGES - 1; load++) {
+            if (w.first_key + (page_of(load) + 1) * PAGE_TOKENS > w.position - MAX_GUESSES) {
+                await_inputs(p);
+            }
+            fetch(load);
+        }
+        await_inputs(p);
+    }
+
+    static DEVICE int page_of(unsigned load) {
+        return load / TILE_LOADS * TILE_PAGES + load % TILE_PAGES;
+    }
+
+    DEVICE uint32_t stage_of(unsigned load) const {
+        return memory + load % layout::N_STAGES * layout::STAGE_BYTES;
+    }
+
+    DEVICE void read_pages(int first) {
+        int index = first + threadIdx.x % WARP_LANES;
+        lane_page = index * PAGE_TOKENS < w.n_keys ? __ldcg(w.pages + index) : 0;
+    }
+
+    DEVICE void fetch(unsigned load) {
+        constexpr int LANES_LOADS = 2 * WARP_LANES;
+        if ((int)(load / TILE_LOADS) * TILE_KEYS < w.n_keys) {
+            int index = page_of(load);
+            int page = __shfl_sync(ALL_LANES, lane_page, index);
+            bool is_value = load % TILE_LOADS >= TILE_PAGES;
+            int n_keys = w.n_keys - index * PAGE_TOKENS;
+            if constexpr (IS_FP8) {
+                fp8_page<D>{stage_of(load)}.copy(
+                    fp8_page_run(p.cache, p.heads, page, is_value, w.kv_head), n_keys,
+                    p.heads.size);
+            } else {
+                copy_page<PAGE_TOKENS, D, true>(
+                    stage_of(load), page_run<T>(p.cache, p.heads, page, is_value, w.kv_head),
+                    n_keys, p.heads.size);
+            }
+            if (load % LANES_LOADS == LANES_LOADS - 1) {
+                read_pages(index + 1);
+            }
+        }
+        copies_commit();
+    }
+
+    /* Waits for the next page and refills the stage of the one before. A block-wide barrier. */
+    DEVICE uint32_t take() {
+        copies_wait<layout::N_STAGES - 2>();
+        __syncthreads();
+        fetch(n_taken + layout::N_STAGES - 1);
+        return stage_of(n_taken++);
+    }
+};
+
+/* Sums over keys, as one warp holds them. HALVES of the tile's rows hold 8 heads each. */
+template <int D, int HALVES> struct segment_sums {
+    static constexpr int FRAGMENTS = D / 8 / N_WARPS;
+    row_state states[HALVES];
+    float values[FRAGMENTS][4] = {};
+
+    DEVICE void merge(const segment_sums &segment) {
+#pragma unroll
+        for (int half = 0; half < HALVES; half++) {
+            merge_factors factors =
+                merge_segment(states[half], close_segment(segment.states[half]));
+#pragma unroll
+            for (int j = 0; j < 2 * FRAGMENTS; j++) {
+                int i = 2 * half + j % 2;
+                values[j / 2][i] = factors.apply(values[j / 2][i], segment.values[j / 2][i]);
+            }
+        }
+    }
+};
+
+static DEVICE int own_head(int half) {
+    return threadIdx.x % WARP_LANES / QUAD_LANES + 8 * half;
+}
+
+static DEVICE float2 *own_scores(float *shared_scores, int half, int key) {
+    return (float2 *)(shared_scores + own_head(half) * SCORE_STRIDE + key) +
+           threadIdx.x % QUAD_LANES;
+}
+
+template <class T, int D, int HALVES, bool IS_FP8>
+static DEVICE void score_tile(page_ring<T, D, IS_FP8> &ring, const uint32_t (&query)[D / 16][4],
+                              const row_view (&views)[HALVES], int tile_key, float scale,
+                              float *shared_scores) {
+    int warp_key = threadIdx.x / WARP_LANES * WARP_KEYS;
+#pragma unroll
+    for (int page = 0; page < TILE_PAGES; page++) {
+        float scores[WARP_KEYS / 8][4];
+        if constexpr (IS_FP8) {
+            fp8_page<D>{ring.take()}.template multiply_keys<T>(scores, query, warp_key);
+        } else {
+            multiply_keys<T, PAGE_TOKENS>(scores, query, ring.take(), warp_key);
+        }
+        int key = page * PAGE_TOKENS + warp_key;
+#pragma unroll
+        for (int half = 0; half < HALVES; half++) {
+            mask_scores(scores, half, tile_key + key, views[half], scale);
+#pragma unroll
+            for (int j = 0; j < WARP_KEYS / 8; j++) {
+                *own_scores(shared_scores, half, key + 8 * j) = {scores[j][2 * half],
+                                                                 scores[j][2 * half + 1]};
+            }
+        }
+    }
+}
+
+template <class T, int D, int HALVES, bool IS_FP8>
+static DEVICE void sum_tile(page_ring<T, D, IS_FP8> &ring, float *shared_scores, float scale,
+                            segment_sums<D, HALVES> &sums) {
+    uint32_t stage = ring.take(); /* its barrier also publishes the scores */
+    float scores[TILE_FRAGMENTS][4] = {};
+#pragma unroll
+    for (int half = 0; half < HALVES; half++) {
+#pragma unroll
+        for (int j = 0; j < TILE_FRAGMENTS; j++) {
+            float2 pair = *own_scores(shared_scores, half, 8 * j);
+            scores[j][2 * half] = pair.x;
+            scores[j][2 * half + 1] = pair.y;
+        }
+        scale_values(sums.values, half, softmax_tile(scores, half, scale, sums.states[half]));
+    }
+    uint32_t weights[TILE_STEPS][4];
+    pack_weights<T>(scores, weights);
+    constexpr int PAGE_STEPS = TILE_STEPS / TILE_PAGES;
+    const int first_fragment = threadIdx.x / WARP_LANES * sums.FRAGMENTS;
+#pragma unroll
+    for (int step = 0; step < TILE_STEPS; step += IS_FP8 ? 2 : 1) {
+        if (step > 0 && step % PAGE_STEPS == 0) {
+            stage = ring.take();
+        }
+        if constexpr (IS_FP8) {
+            fp8_page<D>{stage}.template multiply_values<T>(
+                sums.values, weights[step], weights[step + 1], step % PAGE_STEPS * 16,
+                first_fragment / 2);
+        } else {
+            multiply_values<T, PAGE_TOKENS>(sums.values, weights[step], stage, step % PAGE_STEPS,
+                                            first_fragment);
+        }
+    }
+}
+
+template <class T, int D, int HALVES, bool IS_FP8>
+static DEVICE segment_sums<D, HALVES> sum_part(const attention_problem &p, const split_work &w,
+                                               char *shared) {
+    page_ring<T, D, IS_FP8> ring(p, w, shared_address(shared));
+    float *shared_scores = (float *)(shared + ring_layout<D, IS_FP8>::BYTES);
+    uint32_t query[D / 16][4] = {};
+    row_view views[HALVES];
+#pragma unroll
+    for (int half = 0; half < HALVES; half++) {
+        int head = w.first_head + min(own_head(half), w.n_heads - 1);
+        size_t line = (size_t)w.row * p.heads.n_query + head;
+        load_query(query, half, (const T *)p.query + line * p.heads.size, p.heads.size);
+        views[half] = view_of(p.mask, w.span_index, head, w.position);
+    }
+    float scale = score_scale(p.heads.size);
+    segment_sums<D, HALVES> total;
+    segment_sums<D, HALVES> segment;
+    const int end = w.first_key + w.n_keys;
+    for (int key = w.first_key; key < end; key += TILE_KEYS) {
+        score_tile(ring, query, views, key, scale, shared_scores);
+        sum_tile(ring, shared_scores, scale_after_mask(p.mask, scale), segment);
+        if (key + TILE_KEYS >= end || starts_segment(key / TILE_KEYS + 1)) {
+            total.merge(segment);
+            segment = {};
+        }
+    }
+    return total;
+}
+
+static DEVICE size_t first_partial(const attention_problem &p, const split_work &w, int head) {
+    return ((size_t)w.span_index * p.heads.n_query + w.first_head + head) * p.plan.max_segments;
+}
+
+/* Writes the part's sums for the merge or, where it is the only one, the output itself. */
+template <class T, int D, int HALVES>
+static DEVICE void store_part(const attention_problem &p, const split_work &w,
+                              const segment_sums<D, HALVES> &sums) {
+    const int size = p.heads.size;
+    int first_column = threadIdx.x / WARP_LANES * 8 * sums.FRAGMENTS + threadIdx.x % QUAD_LANES * 2;
+#pragma unroll
+    for (int half = 0; half < HALVES; half++) {
+        row_state state = sums.states[half];
+        int head = own_head(half);
+        size_t partial = first_partial(p, w, head) + w.part;
+        T *out = (T *)p.out + ((size_t)w.row * p.heads.n_query + w.first_head + head) * size;
+        if (head < w.n_heads && first_column == 0) {
+            p.plan.partial_norms[partial] = {state.max, state.sum};
+        }
+#pragma unroll
+        for (int j = 0; j < sums.FRAGMENTS; j++) {
+            int column = first_column + 8 * j;
+            float2 pair = {sums.values[j][2 * half], sums.values[j][2 * half + 1]};
+            if (head >= w.n_heads || column >= size) {
+                continue;
+            }
+            if (w.first_part == w.last_part) {
+                float factor = output_factor(state);
+                *(uint32_t *)(out + column) = pack_pair<T>(pair.x * factor, pair.y * factor);
+            } else {
+                *(float2 *)(p.plan.partial_values + partial * size + column) = pair;
+            }
+        }
+    }
+}
+
+struct handover {
+    bool merges; /* this block stored the last of its heads' parts, and may read them all */
+    int next_work;
+};
+
+/* Every work claims one more, so the count wraps to zero with the last claim. */
+static DEVICE handover finish_work(const attention_problem &p, const split_work &w, int n_works) {
+    __shared__ handover found;
+    __syncthreads();
+    if (threadIdx.x == WARP_LANES) {
+        bool has_more = n_works > (int)gridDim.x;
+        found.next_work = gridDim.x + (has_more ? atomicInc(p.plan.n_claimed, n_works - 1) : 0);
+    } else if (threadIdx.x == 0) {
+        int n_before = -1;
+        if (w.n_keys > 0 && w.first_part != w.last_part) {
+            int32_t *arrivals = p.plan.arrivals + w.span_index * p.heads.n_query + w.first_head;
+            asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                         : "=r"(n_before)
+                         : "l"(arrivals), "r"(w.last_part - w.first_part)
+                         : "memory");
+        }
+        found.merges = n_before == w.last_part - w.first_part;
+    }
+    __syncthreads();
+    return found;
+}
+
+/* One thread merges eight columns of one head, with several segments' loads in flight. */
+template <class T>
+static DEVICE void merge_columns(const attention_problem &p, const split_work &w, int head,
+                                 int column) {
+    constexpr int IN_FLIGHT = 6;
+    const int size = p.heads.size;
+    const size_t first = first_partial(p, w, head);
+    row_state total;
+    floats<8> values = {};
+    for (int segment = w.first_part; segment <= w.last_part; segment += IN_FLIGHT) {
+        float2 norms[IN_FLIGHT];
+        float4 parts[IN_FLIGHT][2];
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; i++) {
+            size_t partial = first + min(segment + i, w.last_part);
+            const float4 *from = (const float4 *)(p.plan.partial_values + partial * size + column);
+            norms[i] = __ldcg(p.plan.partial_norms + partial);
+            parts[i][0] = __ldcg(from);
+            parts[i][1] = __ldcg(from + 1);
+        }
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; i++) {
+            /* Past the end, the last segment comes again as one that is wholly masked. */
+            float maximum = segment + i <= w.last_part ? norms[i].x : -INFINITY;
+            merge_factors factors = merge_segment(total, {maximum, norms[i].y});
+#pragma unroll
+            for (int j = 0; j < 8; j++) {
+                values.at[j] = factors.apply(values.at[j], (&parts[i][j / 4].x)[j % 4]);
+            }
+        }
+    }
+    float factor = output_factor(total);
+#pragma unroll
+    for (int j = 0; j < 8; j++) {
+        values.at[j] *= factor;
+    }
+    size_t line = (size_t)w.row * p.heads.n_query + w.first_head + head;
+    store_floats((T *)p.out + line * size + column, values);
+}
+
+template <class T, int D, int HALVES, bool IS_FP8>
+static __global__ void __launch_bounds__(N_THREADS, HALVES == 1 ? split_blocks_each(D) : 2)
+    split_kernel(const __grid_constant__ attention_problem p, int n_head_blocks) {
+    extern __shared__ __align__(128) char shared[];
+    let_next_kernel_start();
+    if (runs_beside_prompts(p)) {
+        __threadfence(); /* in place of the wait, so that no stale line of L1 is read */
+    }
+    /* The grid is no larger than the list's room, so the first item is read beside the count. */
+    const int n_works = __ldcg(p.plan.n_split_items) * p.heads.n_kv * n_head_blocks;
+    split_work w = work_at<HALVES>(p, blockIdx.x, n_head_blocks);
+    while ((int)blockIdx.x < n_works) {
+        if (w.n_keys > 0) {
+            store_part<T>(p, w, sum_part<T, D, HALVES, IS_FP8>(p, w, shared));
+        } else {
+            await_inputs(p); /* the window hides this part */
+        }
+        handover next = finish_work(p, w, n_works);
+        if (next.merges) {
+            constexpr int HEAD_THREADS = D / 8;
+            int column = threadIdx.x % HEAD_THREADS * 8;
+            for (int head = threadIdx.x / HEAD_THREADS; head < w.n_heads && column < p.heads.size;
+                 head += N_THREADS / HEAD_THREADS) {
+                merge_columns<T>(p, w, head, column);
+            }
+        }
+        if (next.next_work >= n_works) {
+            break;
+        }
+        w = work_at<HALVES>(p, next.next_work, n_head_blocks);
+    }
+    if (blockIdx.x == 0) {
+        await_previous_kernel(); /* which keeps the next kernel behind the prompt kernel too */
+    }
+}
+
+void attention_split(queue &q, const attention_problem &problem) {
+    int group = problem.heads.n_query / problem.heads.n_kv;
+    int halves = group <= 8 ? 1 : 2;
+    int n_head_blocks = divide_up(group, 8 * halves);
+    int64_t max_works = (int64_t)problem.batch.n_spans * problem.plan.max_segments *
+                        problem.heads.n_kv * n_head_blocks;
+    int n_blocks = std::min<int64_t>(max_works, q.card.n_multiprocessors *
+                                                    split_blocks_each(problem.heads.size));
+    with_attention_shape(problem, [&](auto element, auto padded_size) {
+        using T = decltype(element);
+        constexpr int D = padded_size;
+        auto kernel = halves == 1 ? split_kernel<T, D, 1, false> : split_kernel<T, D, 2, false>;
+        int ring_bytes = ring_layout<D, false>::BYTES;
+        if (problem.has_fp8_cache) {
+            kernel = halves == 1 ? split_kernel<T, D, 1, true> : split_kernel<T, D, 2, true>;
+            ring_bytes = ring_layout<D, true>::BYTES;
+        }
+        int shared_bytes = ring_bytes + 8 * halves * SCORE_STRIDE * sizeof(float);
+        launch(q, kernel, {dim3(n_blocks), N_THREADS, shared_bytes}, problem, n_head_blocks);
+    });
+}

@@ -1,0 +1,245 @@
+/* The FP8 cache of ops.h: rounding a head into it, and the one widening through which every
+ * attention kernel reads it.
+ *
+ * A chunk of 16 bytes holds 16 columns: the first eight in its even bytes and the rest in its odd
+ * ones. So a word widens into two pairs, each of which is an operand of mma as it stands. Any byte
+ * widens to a finite number, so a scale of zero is enough to clear a stale key. */
+#ifndef GANNET_KERNELS_CUDA_ATTENTION_FP8_CACHE_CUH
+#define GANNET_KERNELS_CUDA_ATTENTION_FP8_CACHE_CUH
+
+#include <cuda_fp8.h>
+
+#include "kernels/cuda/ptx/mma.cuh"
+
+constexpr int KEY_SCALE_BYTES = 2;
+constexpr int RUN_SCALE_BYTES = PAGE_TOKENS * KEY_SCALE_BYTES;
+
+/* Where a run starts. A page's runs are its K heads and then its V heads. */
+DEVICE size_t fp8_run_offset(struct heads heads, int page, int run_in_page) {
+    size_t run = (size_t)page * 2 * heads.n_kv + run_in_page;
+    return run * (PAGE_TOKENS * heads.size + RUN_SCALE_BYTES);
+}
+
+DEVICE const uint8_t *fp8_page_run(const void *cache, struct heads heads, int page, bool is_value,
+                                   int kv_head) {
+    return (const uint8_t *)cache + fp8_run_offset(heads, page, is_value * heads.n_kv + kv_head);
+}
+
+/* ---- Writing ---- */
+
+struct head_scale {
+    uint16_t bits; /* BF16 */
+    float inverse;
+
+    /* `largest` is the bits of the head's largest magnitude, by which NaN ranks above infinity. */
+    DEVICE explicit head_scale(uint32_t largest) {
+        constexpr int BIAS = 127;
+        constexpr uint32_t CARRY_ABOVE_1_75 = 0x1fffff; /* FP8_LARGEST is 1.75 * 2^8 */
+        int exponent = min(max((int)((largest + CARRY_ABOVE_1_75) >> 23) - 8, BIAS - 22), BIAS + 7);
+        bits = largest < __float_as_uint(INFINITY) ? exponent << 7 : 0x7fc0;
+        inverse = __int_as_float((2 * BIAS - exponent) << 23);
+    }
+
+    /* `column` is a multiple of 4. */
+    DEVICE void store(uint8_t *head, unsigned column, const floats<4> &values) const {
+        uint8_t *to = head + column / 16 * 16 + column % 8 * 2 + column / 8 % 2;
+#pragma unroll
+        for (int i = 0; i < 4; i += 2) {
+            float2 pair = {values.at[i] * inverse, values.at[i + 1] * inverse};
+            uint16_t bytes = __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3);
+            to[2 * i] = (uint8_t)bytes;
+            to[2 * i + 2] = (uint8_t)(bytes >> 8);
+        }
+    }
+};
+
+/* ---- Widening ---- */
+
+template <class T> DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+    using pair = std::conditional_t<is_half<T>, __half2, __nv_bfloat162>;
+    pair product = __hmul2_rn(*reinterpret_cast<pair *>(&a), *reinterpret_cast<pair *>(&b));
+    return *reinterpret_cast<uint32_t *>(&product);
+}
+
+/* Two scales, times the gap between T's exponent bias and FP8's. */
+template <class T> DEVICE uint32_t widening_factors(uint32_t scales) {
+    if constexpr (is_half<T>) {
+        float2 pair = unpack_pair<__nv_bfloat16>(scales);
+        return pack_pair<T>(pair.x * 0x1p8F, pair.y * 0x1p8F);
+    } else {
+        constexpr uint32_t TWO_TO_120 = (127 + 120) << 7;
+        return multiply_pairs<T>(scales, TWO_TO_120 << 16 | TWO_TO_120);
+    }
+}
+
+/* Selectors of prmt that extend two of a word's bytes, by their signs, to 16 bits each. */
+constexpr uint32_t EVEN_BYTES = 0xa280;
+constexpr uint32_t ODD_BYTES = 0xb391;
+
+/* Puts each byte's seven low bits where T has its lowest exponent and highest fraction bits. The
+ * product then mends the exponent, of subnormals too. */
+template <class T> DEVICE uint32_t widen_pair(uint32_t word, uint32_t which, uint32_t factors) {
+    constexpr int SHIFT = is_half<T> ? 7 : 4;
+    constexpr uint32_t KEPT = 0x80008000U | 0x007f007fU << SHIFT;
+    uint32_t extended;
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(word), "r"(which));
+    return multiply_pairs<T>(extended << SHIFT & KEPT, factors);
+}
+
+/* ---- A tile widened on its way to shared memory ---- */
+
+/* One thread's share of two pages, which COPY_THREADS threads turn into a tile of tiles.cuh: one
+ * chunk of each of N_ROWS consecutive keys. */
+template <int D> struct fp8_tile_share {
+    static constexpr int ROW_CHUNKS = D / CHUNK_BYTES;
+    static constexpr int TILE_ROWS = 2 * PAGE_TOKENS;
+    static constexpr int N_ROWS = TILE_ROWS * ROW_CHUNKS / COPY_THREADS;
+    using row_scales = packed<uint16_t, N_ROWS>;
+    uint4 chunks[N_ROWS];
+    row_scales scales;
+    int n_real_rows;
+
+    static DEVICE int first_row() {
+        return threadIdx.x % COPY_THREADS / ROW_CHUNKS * N_ROWS;
+    }
+
+    /* `run` is that of the page with first_row(). Rows from `n_keys` on and columns from `size` to
+     * D become zeros. */
+    DEVICE fp8_tile_share(const uint8_t *run, int n_keys, int size) {
+        const int column = threadIdx.x % ROW_CHUNKS * CHUNK_BYTES;
+        const int row = first_row() % PAGE_TOKENS;
+        const uint8_t *from = run + row * size + (column < size ? column : 0);
+        n_real_rows = column < size ? n_keys - first_row() : 0;
+        scales = *(const row_scales *)(run + PAGE_TOKENS * size + row * KEY_SCALE_BYTES);
+#pragma unroll
+        for (int i = 0; i < N_ROWS; i++) {
+            chunks[i] = __ldcg((const uint4 *)(from + i * size));
+        }
+    }
+
+    /* Half of each eight lanes write their odd bytes first, so that they meet in no bank. */
+    template <class T> DEVICE void store(uint32_t tile) const {
+        const unsigned odd_first = threadIdx.x / 4 % 2;
+        const uint32_t own =
+            tile + tile_offset<TILE_ROWS>(first_row(), threadIdx.x % ROW_CHUNKS * 2 + odd_first);
+#pragma unroll
+        for (int i = 0; i < N_ROWS; i++) {
+            uint32_t scale = __byte_perm(scales.words[i / 2], 0, i % 2 == 0 ? 0x1010 : 0x3232);
+            uint32_t factors = widening_factors<T>(i < n_real_rows ? scale : 0);
+#pragma unroll
+            for (unsigned turn = 0; turn < 2; turn++) {
+                uint32_t which = turn == odd_first ? EVEN_BYTES : ODD_BYTES;
+                uint32_t to = (own ^ (i ^ turn) * CHUNK_BYTES) + i * PANEL_ROW_BYTES;
+                asm volatile("st.shared.v4.b32 [%0], {%1,%2,%3,%4};" ::"r"(to),
+                             "r"(widen_pair<T>(chunks[i].x, which, factors)),
+                             "r"(widen_pair<T>(chunks[i].y, which, factors)),
+                             "r"(widen_pair<T>(chunks[i].z, which, factors)),
+                             "r"(widen_pair<T>(chunks[i].w, which, factors))
+                             : "memory");
+            }
+        }
+    }
+};
+
+/* ---- A page kept as bytes in shared memory, and widened in registers ---- */
+
+/* PAGE_TOKENS rows of D bytes, and then their scales. */
+template <int D> struct fp8_page {
+    static constexpr int ROW_CHUNKS = D / CHUNK_BYTES;
+    static constexpr int SCALES = PAGE_TOKENS * D;
+    static constexpr int BYTES = SCALES + RUN_SCALE_BYTES;
+    uint32_t memory;
+
+    /* The same chunk of eight consecutive rows covers every bank once. */
+    DEVICE uint32_t chunk_at(unsigned row, unsigned chunk) const {
+        return memory + row * D +
+               (chunk ^ row * ROW_CHUNKS / PANEL_CHUNKS) % ROW_CHUNKS * CHUNK_BYTES;
+    }
+
+    /* As copy_page, for what is read once. */
+    DEVICE void copy(const uint8_t *run, int n_keys, int size) const {
+        constexpr int PASS_ROWS = COPY_THREADS / ROW_CHUNKS;
+        constexpr int CHUNK_SCALES = CHUNK_BYTES / KEY_SCALE_BYTES;
+        const int thread = threadIdx.x;
+        const int chunk = threadIdx.x % ROW_CHUNKS;
+        const int row = threadIdx.x / ROW_CHUNKS;
+        const uint32_t to = chunk_at(row, chunk);
+        if (thread < PAGE_TOKENS / CHUNK_SCALES) {
+            int n_scales = min(max(n_keys - thread * CHUNK_SCALES, 0), CHUNK_SCALES);
+            copy_chunk_start(memory + SCALES + thread * CHUNK_BYTES,
+                             run + PAGE_TOKENS * size + thread * CHUNK_BYTES,
+                             n_scales * KEY_SCALE_BYTES);
+        }
+        if (size == D && n_keys >= PAGE_TOKENS) {
+#pragma unroll
+            for (int ahead = 0; ahead < PAGE_TOKENS; ahead += PASS_ROWS) {
+                copy_chunk_once(to + ahead * D, run + thread * CHUNK_BYTES + ahead * D);
+            }
+            return;
+        }
+        const uint8_t *from = run + row * size + chunk * CHUNK_BYTES;
+#pragma unroll 1
+        for (int ahead = 0; ahead < PAGE_TOKENS; ahead += PASS_ROWS) {
+            bool is_real = row + ahead < n_keys && chunk * CHUNK_BYTES < size;
+            copy_chunk(to + ahead * D, is_real ? from + ahead * size : run, is_real);
+        }
+    }
+
+    /* scores = Q K^T for the 16 keys from `first_key`. A word is one key's share of one step. */
+    template <class T>
+    DEVICE void multiply_keys(float (&scores)[2][4], const uint32_t (&query)[D / 16][4],
+                              int first_key) const {
+        const unsigned lane = threadIdx.x % WARP_LANES;
+        uint32_t factors[2];
+#pragma unroll
+        for (int j = 0; j < 2; j++) {
+            uint32_t scale;
+            asm volatile("ld.shared.u16 %0, [%1];"
+                         : "=r"(scale)
+                         : "r"(memory + SCALES + (first_key + 8 * j + lane / 4) * KEY_SCALE_BYTES));
+            factors[j] = widening_factors<T>(scale * 0x10001U);
+        }
+        memset(scores, 0, sizeof scores);
+#pragma unroll
+        for (int step = 0; step < D / 16; step += 2) {
+            uint32_t words[4];
+            load_fragments(words, chunk_at(first_key + lane % 16, step + lane / 16));
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                mma<T>(scores[i % 2], query[step + i / 2],
+                       widen_pair<T>(words[i], EVEN_BYTES, factors[i % 2]),
+                       widen_pair<T>(words[i], ODD_BYTES, factors[i % 2]));
+            }
+        }
+    }
+
+    /* values += weights V for the 32 keys from `first_key`, and 8 * N columns from `first_chunk`.
+     * A word is two keys' share of two fragments. */
+    template <class T, int N>
+    DEVICE void multiply_values(float (&values)[N][4], const uint32_t (&first_weights)[4],
+                                const uint32_t (&second_weights)[4], int first_key,
+                                int first_chunk) const {
+        const unsigned lane = threadIdx.x % WARP_LANES;
+        uint32_t factors[4];
+        load_fragments(factors, memory + SCALES + (first_key + lane / 8 * 8) * KEY_SCALE_BYTES);
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            factors[i] = widening_factors<T>(factors[i]);
+        }
+#pragma unroll
+        for (int j = 0; j < N; j += 2) {
+            uint32_t words[4];
+            load_fragments_transposed(words, chunk_at(lane, first_chunk + j / 2) + first_key * D);
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                const int first = i / 2 * 2;
+                const uint32_t which = i % 2 == 0 ? EVEN_BYTES : ODD_BYTES;
+                mma<T>(values[j + i % 2], first == 0 ? first_weights : second_weights,
+                       widen_pair<T>(words[first], which, factors[first]),
+                       widen_pair<T>(words[first + 1], which, factors[first + 1]));
+            }
+        }
+    }
+};
+
+#endif

@@ -1,0 +1,159 @@
+/* The product for few rows in FP8. The block's four warps issue wgmma together, with its runs of
+ * the matrix as the A operand; a warp without a unit multiplies whatever follows, and stores
+ * nothing. The tokens are B's columns, and the columns past the last token are as harmless. */
+#include "kernels/cuda/gemm/small_m_pipeline.cuh"
+#include "kernels/cuda/ptx/wgmma.cuh"
+#include "kernels/cuda/rowwise/fp8_math.cuh"
+
+constexpr int STAGE_COLUMNS = STAGE_PANELS * FP8_BLOCK;
+
+/* Inputs that the block rounds for itself lie without a swizzle, as [chunk, token, 16 bytes], and
+ * the normed row that they come from lies after them. */
+static __host__ DEVICE int rounded_bytes(const few_rows_input &input) {
+    return input.n_rows * round_up(input.n_inputs, STAGE_COLUMNS) + PANEL_ROW_BYTES;
+}
+
+template <class T, int N> struct fp8_math {
+    static constexpr bool NEEDS_ALL_WARPS = true;
+
+#if HOPPER_CODE
+    static DEVICE float *fused_scales() {
+        __shared__ float scales[MAX_ROWS_FUSED];
+        return scales;
+    }
+
+    static DEVICE void prepare_inputs(const few_rows_input &input, char *inputs) {
+        T *normed = (T *)(inputs + rounded_bytes(input));
+        const bool has_norm = input.norm.scale != nullptr;
+        const row_norm<T> norm(input.norm, has_norm ? input.n_inputs : 0);
+        await_previous_kernel();
+        for (int token = 0; token < input.n_rows; token++) {
+            const T *x = (const T *)input.in + token * input.n_inputs;
+            if (has_norm) {
+                norm.run(x, [&](int column) { return normed + column; });
+            }
+            const row_quantizer<T> quantizer = {has_norm ? normed : x, input.n_inputs,
+                                                round_up(input.n_inputs, STAGE_COLUMNS)};
+            float scale = quantizer.by_row([&](unsigned column) {
+                unsigned chunk = column / CHUNK_BYTES * input.n_rows + token;
+                return (uint2 *)(inputs + chunk * CHUNK_BYTES + column % CHUNK_BYTES);
+            });
+            if (threadIdx.x == 0) {
+                fused_scales()[token] = scale;
+            }
+            fence_for_wgmma();
+            norm.sync();
+        }
+    }
+
+    /* Each of the stage's panels has a sum of its own, so their chains overlap. */
+    static DEVICE void multiply_stage(float (&parts)[STAGE_PANELS][N][4], const stream_plan &p,
+                                      const stream_memory &memory, const stream_cursor &at) {
+        constexpr int RUN_CHUNKS = RUN_BYTES / CHUNK_BYTES;
+        const uint64_t matrix = wgmma_tile<RUN_ROWS, RUN_CHUNKS>(
+            memory.matrix + at.stage * 2 * p.block_units * RUN_BYTES);
+        const int n_rows = p.input.n_rows;
+        const bool is_fused = N == 1 && p.input.is_fused;
+        const uint64_t tokens =
+            is_fused
+                ? wgmma_plain_tile(memory.inputs + at.panel * n_rows * PANEL_ROW_BYTES, n_rows)
+                : wgmma_tile<8 * N>(memory.inputs + at.stage * p.stage_lines * PANEL_ROW_BYTES);
+        const int panel_chunks = (is_fused ? n_rows : 8 * N) * PANEL_CHUNKS;
+        const int step_chunks = is_fused ? 2 * n_rows : 2;
+        wgmma_begin();
+#pragma unroll
+        for (int panel = 0; panel < STAGE_PANELS; panel++) {
+            wgmma_fp8<false>(parts[panel], matrix + panel * RUN_ROWS * PANEL_CHUNKS,
+                             tokens + panel * panel_chunks);
+        }
+#pragma unroll
+        for (int i = STAGE_PANELS; i < STAGE_PANELS * PANEL_CHUNKS / 2; i++) {
+            const int panel = i % STAGE_PANELS;
+            const int step = i / STAGE_PANELS;
+            wgmma_fp8<true>(parts[panel], matrix + panel * RUN_ROWS * PANEL_CHUNKS + 2 * step,
+                            tokens + panel * panel_chunks + step * step_chunks);
+        }
+        wgmma_commit();
+        wgmma_wait<0>();
+#pragma unroll
+        for (auto &part : parts) {
+            pin_registers(part);
+        }
+    }
+
+    /* The scales of a thread's two rows and its tokens, for a block or for all of K. */
+    struct own_scales {
+        float matrix[2];
+        float inputs[N][2];
+
+        DEVICE own_scales(const few_rows_input &input, int2 rows, int block) {
+            const fp8_scales &all = input.matrix_scales;
+            const int rows_each = all.stride > 0 ? SCALE_RUN_ROWS : 1;
+            matrix[0] = __ldg(all.data + block * all.stride + rows.x / rows_each);
+            matrix[1] = __ldg(all.data + block * all.stride + rows.y / rows_each);
+            const float *tokens = input.is_fused
+                                      ? fused_scales()
+                                      : input.input_scales.data + block * input.input_scales.stride;
+#pragma unroll
+            for (int i = 0; i < 2 * N; i++) {
+                inputs[i / 2][i % 2] = tokens[min(own_token(i), input.n_rows - 1)];
+            }
+        }
+    };
+
+    static DEVICE void multiply_unit(float (&sums)[N][4], const stream_plan &p,
+                                     const stream_memory &memory, stream_cursor &at, int2 rows) {
+        const bool has_blocks = p.input.matrix_scales.stride > 0;
+        const own_scales whole(p.input, rows, 0);
+        do {
+            float parts[STAGE_PANELS][N][4] = {};
+            barrier_wait(memory.full(at.stage), at.parity);
+            multiply_stage(parts, p, memory, at);
+            if (threadIdx.x % WARP_LANES == 0) {
+                barrier_arrive(memory.empty(at.stage));
+            }
+            if (has_blocks) {
+#pragma unroll
+                for (int panel = 0; panel < STAGE_PANELS; panel++) {
+                    const own_scales block(p.input, rows, min(at.panel + panel, p.n_panels - 1));
+#pragma unroll
+                    for (int j = 0; j < 4 * N; j++) {
+                        float &sum = sums[j / 4][j % 4];
+                        sum = add_block(sum, parts[panel][j / 4][j % 4], block.matrix[j % 4 / 2],
+                                        block.inputs[j / 4][j % 2]);
+                    }
+                }
+            } else {
+#pragma unroll
+                for (int j = 0; j < STAGE_PANELS * 4 * N; j++) {
+                    float &sum = sums[j / 4 % N][j % 4];
+                    sum = __fadd_rn(sum, parts[j / 4 / N][j / 4 % N][j % 4]);
+                }
+            }
+            at.advance(p);
+        } while (at.panel != 0);
+#pragma unroll
+        for (int j = 0; j < 4 * N && !has_blocks; j++) {
+            float &sum = sums[j / 4][j % 4];
+            sum = scale_sum(sum, whole.matrix[j % 4 / 2], whole.inputs[j / 4][j % 2]);
+        }
+    }
+#endif
+};
+
+template <class T, class Ending>
+void few_rows_fp8(queue &q, const few_rows_input &input, const Ending &ending) {
+    int normed_bytes = input.norm.scale != nullptr ? input.n_inputs * (int)sizeof(T) : 0;
+    stream_operands operands = {fp8_row_bytes(input.n_inputs) / PANEL_ROW_BYTES,
+                                8 * count_token_runs(input.n_rows),
+                                rounded_bytes(input) + normed_bytes};
+    launch_stream<fp8_math, T>(q, input, operands, ending);
+}
+
+template void few_rows_fp8<__half>(queue &, const few_rows_input &, const store_ending<__half> &);
+template void few_rows_fp8<__half>(queue &, const few_rows_input &, const gate_ending<__half> &);
+template void few_rows_fp8<__half>(queue &, const few_rows_input &, const qkv_ending<__half> &);
+using bf16 = __nv_bfloat16;
+template void few_rows_fp8<bf16>(queue &, const few_rows_input &, const store_ending<bf16> &);
+template void few_rows_fp8<bf16>(queue &, const few_rows_input &, const gate_ending<bf16> &);
+template void few_rows_fp8<bf16>(queue &, const few_rows_input &, const qkv_ending<bf16> &);

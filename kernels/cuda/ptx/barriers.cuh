@@ -1,0 +1,79 @@
+/* Thin wrappers of Hopper's own instructions: mbarriers, named barriers and fences. They compile
+ * only where HOPPER_CODE is 1. Barriers and tiles are given by their shared-memory addresses. */
+#ifndef GANNET_KERNELS_CUDA_PTX_BARRIERS_CUH
+#define GANNET_KERNELS_CUDA_PTX_BARRIERS_CUH
+
+#include "kernels/cuda/ptx/mma.cuh"
+
+constexpr int WARPGROUP_THREADS = 128;
+constexpr int WARPGROUP_ROWS = 64;
+constexpr int SWIZZLE_ALIGNMENT = 1024; /* of a tile that wgmma or the copy engine uses */
+
+DEVICE void barrier_init(uint32_t barrier, int n_arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(n_arrivals) : "memory");
+}
+
+/* Lets the cluster's blocks see new barriers after a team::announce(), with no full fence. */
+DEVICE void publish_barriers() {
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+DEVICE void barrier_arrive(uint32_t barrier) {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+/* Arrives at the same barrier in a block of the cluster. */
+DEVICE void barrier_arrive_in_block(uint32_t barrier, int rank) {
+    asm volatile("{\n"
+                 ".reg .b32 remote;\n"
+                 "mapa.shared::cluster.u32 remote, %0, %1;\n"
+                 "mbarrier.arrive.shared::cluster.b64 _, [remote];\n"
+                 "}" ::"r"(barrier),
+                 "r"(rank)
+                 : "memory");
+}
+
+/* Arrives, and makes the phase wait for this many bytes from the copy engine too. */
+DEVICE void barrier_expect(uint32_t barrier, int n_bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(n_bytes)
+                 : "memory");
+}
+
+/* Arrives once this thread's earlier copy_chunk calls have landed. */
+DEVICE void barrier_arrive_after_copies(uint32_t barrier) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+/* Waits for the end of the phase with this parity. On a new barrier, parity 1 passes at once. */
+DEVICE void barrier_wait(uint32_t barrier, unsigned parity) {
+    asm volatile("{\n"
+                 ".reg .pred done;\n"
+                 "retry:\n"
+                 "mbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
+                 "@!done bra retry;\n"
+                 "}" ::"r"(barrier),
+                 "r"(parity)
+                 : "memory");
+}
+
+DEVICE void named_barrier_sync(int name, int n_threads) {
+    asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(n_threads) : "memory");
+}
+
+DEVICE void named_barrier_arrive(int name, int n_threads) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(n_threads) : "memory");
+}
+
+/* The reverse of ldmatrix, for four matrices. */
+DEVICE void store_matrices(uint32_t row, uint4 pairs) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(row),
+                 "r"(pairs.x), "r"(pairs.y), "r"(pairs.z), "r"(pairs.w)
+                 : "memory");
+}
+
+/* Lets wgmma and the copy engine see shared memory that ordinary stores and copies wrote. */
+DEVICE void fence_for_wgmma() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+#endif

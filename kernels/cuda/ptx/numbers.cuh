@@ -1,0 +1,146 @@
+/* Element conversion, vector access and warp reductions, for device code. */
+#ifndef GANNET_KERNELS_CUDA_PTX_NUMBERS_CUH
+#define GANNET_KERNELS_CUDA_PTX_NUMBERS_CUH
+
+#include <cfloat>
+#include <cmath>
+#include <type_traits>
+
+#include "kernels/cuda/runtime/launch.cuh"
+
+#define DEVICE __device__ __forceinline__
+
+constexpr int WARP_LANES = 32;
+constexpr unsigned ALL_LANES = 0xffffffffU;
+constexpr float LOG2_E = 1.4426950408889634F;
+constexpr float LN_2 = 0.6931471805599453F;
+
+template <class T> constexpr bool is_half = std::is_same_v<T, __half>;
+
+/* Rounds two floats into one word, `low` at the lower address. */
+template <class T> DEVICE uint32_t pack_pair(float low, float high) {
+    uint32_t word;
+    if constexpr (is_half<T>) {
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+    } else {
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+    }
+    return word;
+}
+
+template <class T> DEVICE float2 unpack_pair(uint32_t word) {
+    if constexpr (is_half<T>) {
+        return __half22float2(*reinterpret_cast<__half2 *>(&word));
+    } else {
+        return make_float2(__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000U));
+    }
+}
+
+/* N elements as they lie in memory, moved with one access. */
+template <class T, int N> struct alignas(sizeof(T) * N) packed {
+    uint32_t words[sizeof(T) * N / sizeof(uint32_t)];
+};
+
+template <int N> struct floats { float at[N]; };
+
+template <class T, int N> DEVICE floats<N> widen(const packed<T, N> &bits) {
+    floats<N> values;
+#pragma unroll
+    for (int i = 0; i < N; i += 2) {
+        if constexpr (std::is_same_v<T, float>) {
+            values.at[i] = __uint_as_float(bits.words[i]);
+            values.at[i + 1] = __uint_as_float(bits.words[i + 1]);
+        } else {
+            float2 pair = unpack_pair<T>(bits.words[i / 2]);
+            values.at[i] = pair.x;
+            values.at[i + 1] = pair.y;
+        }
+    }
+    return values;
+}
+
+template <class T, int N> DEVICE packed<T, N> narrow(const floats<N> &values) {
+    packed<T, N> bits;
+#pragma unroll
+    for (int i = 0; i < N; i += 2) {
+        if constexpr (std::is_same_v<T, float>) {
+            bits.words[i] = __float_as_uint(values.at[i]);
+            bits.words[i + 1] = __float_as_uint(values.at[i + 1]);
+        } else {
+            bits.words[i / 2] = pack_pair<T>(values.at[i], values.at[i + 1]);
+        }
+    }
+    return bits;
+}
+
+template <int N, class T> DEVICE floats<N> load_floats(const T *from) {
+    packed<T, N> bits = *reinterpret_cast<const packed<T, N> *>(from);
+    return widen(bits);
+}
+
+template <int N, class T> DEVICE void store_floats(T *to, const floats<N> &values) {
+    *reinterpret_cast<packed<T, N> *>(to) = narrow<T>(values);
+}
+
+/* Adds N elements of an optional vector. */
+template <int N, class T> DEVICE void add_optional(floats<N> &values, const T *vector, size_t at) {
+    if (vector != nullptr) {
+        floats<N> addend = load_floats<N>(vector + at);
+#pragma unroll
+        for (int i = 0; i < N; i++) {
+            values.at[i] = __fadd_rn(values.at[i], addend.at[i]);
+        }
+    }
+}
+
+/* One special-function instruction: exactly 1 at 0, and 0 at -inf. */
+DEVICE float fast_exp2(float x) {
+    float y;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
+/* What to subtract before exp: the maximum, or 0 while all is masked, as -inf - -inf is NaN. */
+DEVICE float finite_shift(float maximum) {
+    return maximum == -INFINITY ? 0.0F : maximum;
+}
+
+/* Merges across aligned runs of `n_lanes`, a power of two. If `merge` is commutative, every lane
+ * gets the same bits. The whole warp calls it. */
+template <class Value, class Merge>
+DEVICE Value lanes_reduce(Value value, int n_lanes, Merge merge) {
+    constexpr int N_WORDS = sizeof(Value) / sizeof(uint32_t);
+#pragma unroll
+    for (int distance = 1; distance < n_lanes; distance *= 2) {
+        uint32_t words[N_WORDS];
+        memcpy(words, &value, sizeof value);
+#pragma unroll
+        for (int i = 0; i < N_WORDS; i++) {
+            words[i] = __shfl_xor_sync(ALL_LANES, words[i], distance);
+        }
+        Value other;
+        memcpy(&other, words, sizeof other);
+        value = merge(value, other);
+    }
+    return value;
+}
+
+DEVICE float lanes_sum(float value, int n_lanes) {
+    return lanes_reduce(value, n_lanes, [](float a, float b) { return __fadd_rn(a, b); });
+}
+
+/* The sum over this lane and those below it. */
+DEVICE int lanes_running_sum(int value) {
+#pragma unroll
+    for (unsigned distance = 1; distance < WARP_LANES; distance *= 2) {
+        int below = __shfl_up_sync(ALL_LANES, value, distance);
+        value += threadIdx.x % WARP_LANES >= distance ? below : 0;
+    }
+    return value;
+}
+
+DEVICE float lanes_max(float value, int n_lanes) {
+    return lanes_reduce(value, n_lanes, [](float a, float b) { return fmaxf(a, b); });
+}
+
+#endif

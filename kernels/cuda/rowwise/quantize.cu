@@ -1,0 +1,78 @@
+/* A block owns a row, and reads it a second time from L1 or from shared memory. Bound by launch
+ * latency with few rows, and by memory with many. */
+#include "kernels/cuda/rowwise/quantize.cuh"
+
+#include "kernels/cuda/rowwise/fp8_math.cuh"
+
+template <class T>
+static __global__ void inputs_kernel(int width, const __grid_constant__ norm_weights weights,
+                                     const T *x, uint8_t *out, float *scales, int stride) {
+    extern __shared__ __align__(16) char normed[];
+    let_next_kernel_start();
+    const T *own = x + (size_t)blockIdx.x * width;
+    if (weights.scale != nullptr) {
+        const row_norm<T> norm(weights, width);
+        await_previous_kernel();
+        norm.run(own, [&](int column) { return (T *)normed + column; });
+        own = (const T *)normed;
+    }
+    await_previous_kernel();
+    const row_quantizer<T> quantizer = {own, width, fp8_row_bytes(width)};
+    auto place = [&](int column) {
+        return (uint2 *)(out + (size_t)blockIdx.x * quantizer.padded_width + column);
+    };
+    if (stride > 0) {
+        quantizer.by_blocks(place, scales + blockIdx.x, stride);
+    } else if (float scale = quantizer.by_row(place); threadIdx.x == 0) {
+        scales[blockIdx.x] = scale;
+    }
+}
+
+void quantize_inputs(queue &q, rows_shape shape, norm_weights norm, const void *x, void *out,
+                     float *scales, int stride) {
+    int shared_bytes = norm.scale != nullptr ? shape.width * (int)dtype_bytes(shape.type) : 0;
+    with_16_bit_type(shape.type, [&](auto element) {
+        launch(q, inputs_kernel<decltype(element)>,
+               {dim3(shape.n_rows), NORM_THREADS, shared_bytes}, shape.width, norm, x, out, scales,
+               stride);
+    });
+}
+
+constexpr int WEIGHT_THREADS = 256;
+
+template <class T>
+static __global__ void weights_kernel(int width, const T *rows, __nv_fp8_e4m3 *out, float *scales) {
+    __shared__ uint32_t largest; /* as bits, so that a NaN wins */
+    take_turn();
+    const T *own = rows + (size_t)blockIdx.x * width;
+    if (threadIdx.x == 0) {
+        largest = 0;
+    }
+    __syncthreads();
+    uint32_t seen = 0;
+    for (int column = threadIdx.x; column < width; column += WEIGHT_THREADS) {
+        seen = max(seen, __float_as_uint((float)own[column]) & INT32_MAX);
+    }
+    atomicMax(&largest, seen);
+    __syncthreads();
+    const float scale = __fdiv_rn(__uint_as_float(largest), FP8_LARGEST);
+    for (int column = threadIdx.x; column < width; column += WEIGHT_THREADS) {
+        out[(size_t)blockIdx.x * fp8_row_bytes(width) + column] =
+            __nv_fp8_e4m3(scale > 0 ? __fdiv_rn((float)own[column], scale) : 0.0F);
+    }
+    if (threadIdx.x == 0) {
+        scales[blockIdx.x] = scale;
+    }
+}
+
+void quantize_weights(queue &q, rows_shape shape, const void *rows, void *out, float *scales) {
+    auto run = [&](auto element) {
+        launch(q, weights_kernel<decltype(element)>, {dim3(shape.n_rows), WEIGHT_THREADS},
+               shape.width, rows, out, scales);
+    };
+    if (shape.type == DTYPE_F32) {
+        run(0.0F);
+    } else {
+        with_16_bit_type(shape.type, run);
+    }
+}

@@ -1,0 +1,125 @@
+/* The arithmetic between the products. Both the kernels that stand alone and the product that fuses
+ * them take it from here, with the rounding spelled out, so that they agree bit for bit. */
+#ifndef GANNET_KERNELS_CUDA_ROWWISE_ROW_MATH_CUH
+#define GANNET_KERNELS_CUDA_ROWWISE_ROW_MATH_CUH
+
+#include "kernels/cuda/ptx/numbers.cuh"
+#include "kernels/cuda/rowwise/rows.cuh"
+
+using row_floats = floats<ROW_VECTOR>;
+
+/* A product's sums as a separate kernel would read them. */
+template <class T> DEVICE float2 rounded(float2 sums) {
+    return unpack_pair<T>(pack_pair<T>(sums.x, sums.y));
+}
+
+DEVICE float sigmoid(float x) {
+    return __fdividef(1.0F, __fadd_rn(1.0F, fast_exp2(__fmul_rn(x, -LOG2_E))));
+}
+
+DEVICE float silu_gate(float gate, float up) {
+    return __fmul_rn(__fmul_rn(gate, sigmoid(gate)), up);
+}
+
+/* Turns an element of a head's lower half and its partner by (cosine, sine). */
+DEVICE void rope_turn(float &low, float &high, float2 turn) {
+    float turned_low = __fmaf_rn(low, turn.x, -__fmul_rn(high, turn.y));
+    high = __fmaf_rn(high, turn.x, __fmul_rn(low, turn.y));
+    low = turned_low;
+}
+
+/* Where a row's head goes in the cache. A page lists its K heads and then its V heads, as a packed
+ * row does after its query heads. */
+DEVICE size_t cache_offset(struct heads heads, const row &own, int packed_head) {
+    size_t run = (size_t)own.page * 2 * heads.n_kv + (packed_head - heads.n_query);
+    return (run * PAGE_TOKENS + own.position % PAGE_TOKENS) * heads.size;
+}
+
+/* One row's norm, by the first NORM_THREADS threads of a block, with one reduction tree. Later
+ * passes find the row in L1. */
+constexpr int NORM_THREADS = 128;
+
+template <class T> struct row_norm {
+    static constexpr int IN_FLIGHT = 4;
+    static constexpr int STRIDE = NORM_THREADS * ROW_VECTOR;
+    static constexpr int N_WARPS = NORM_THREADS / WARP_LANES;
+    using bits = packed<T, ROW_VECTOR>;
+
+    const norm_weights &weights;
+    int width;
+    bits first_scales[IN_FLIGHT];
+
+    /* Reads only weights, so it may come before await_previous_kernel(). */
+    DEVICE row_norm(const norm_weights &norm, int row_width) : weights(norm), width(row_width) {
+        fetch(first_scales, (const T *)weights.scale, threadIdx.x * ROW_VECTOR);
+    }
+
+    DEVICE void fetch(bits (&vectors)[IN_FLIGHT], const T *from, int first) const {
+#pragma unroll
+        for (int j = 0, column = first; j < IN_FLIGHT; j++, column += STRIDE) {
+            vectors[j] = column < width ? *(const bits *)(from + column) : bits{};
+        }
+    }
+
+    /* The mean of x - centre, or of its square. */
+    template <bool IS_SQUARED> DEVICE float mean(const T *x, float centre) const {
+        __shared__ float warp_sums[N_WARPS];
+        float sum = 0.0F;
+        for (int first = threadIdx.x * ROW_VECTOR; first < width; first += IN_FLIGHT * STRIDE) {
+            bits vectors[IN_FLIGHT];
+            fetch(vectors, x, first);
+#pragma unroll
+            for (int j = 0; j < IN_FLIGHT; j++) {
+                row_floats values = widen(vectors[j]);
+                float part = 0.0F;
+#pragma unroll
+                for (int i = 0; i < ROW_VECTOR; i++) {
+                    float value = __fsub_rn(values.at[i], centre);
+                    part = __fmaf_rn(value, IS_SQUARED ? value : 1.0F, part);
+                }
+                sum = __fadd_rn(sum, first + j * STRIDE < width ? part : 0.0F);
+            }
+        }
+        sum = lanes_sum(sum, WARP_LANES);
+        if (threadIdx.x % WARP_LANES == 0) {
+            warp_sums[threadIdx.x / WARP_LANES] = sum;
+        }
+        sync();
+        sum =
+            __fadd_rn(__fadd_rn(warp_sums[0], warp_sums[1]), __fadd_rn(warp_sums[2], warp_sums[3]));
+        return __fdividef(sum, (float)width);
+    }
+
+    /* Also needed between two rows. */
+    static DEVICE void sync() {
+        asm volatile("bar.sync 1, %0;" ::"n"(NORM_THREADS) : "memory");
+    }
+
+    /* Writes the vector that starts at each column to place(column). */
+    template <class Place> DEVICE void run(const T *x, Place place) const {
+        float centre = weights.shift != nullptr ? mean<false>(x, 0.0F) : 0.0F;
+        float inverse = rsqrtf(__fadd_rn(mean<true>(x, centre), weights.epsilon));
+        bits scales[IN_FLIGHT];
+        memcpy(scales, first_scales, sizeof scales);
+        for (int first = threadIdx.x * ROW_VECTOR; first < width; first += IN_FLIGHT * STRIDE) {
+            bits vectors[IN_FLIGHT];
+            fetch(vectors, x, first);
+#pragma unroll
+            for (int j = 0, column = first; j < IN_FLIGHT && column < width;
+                 j++, column += STRIDE) {
+                row_floats values = widen(vectors[j]);
+                row_floats factors = widen(scales[j]);
+#pragma unroll
+                for (int i = 0; i < ROW_VECTOR; i++) {
+                    float centred = __fsub_rn(values.at[i], centre);
+                    values.at[i] = __fmul_rn(__fmul_rn(centred, inverse), factors.at[i]);
+                }
+                add_optional(values, (const T *)weights.shift, column);
+                store_floats(place(column), values);
+            }
+            fetch(scales, (const T *)weights.scale, first + IN_FLIGHT * STRIDE);
+        }
+    }
+};
+
+#endif

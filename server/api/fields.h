@@ -1,0 +1,85 @@
+/* What every dialect needs to read a body: sorting its keys into known fields, and reading the
+ * options that they share. Any thread. Like json.h's readers, these leave their output alone where
+ * a value is absent. */
+#ifndef GANNET_SERVER_API_FIELDS_H
+#define GANNET_SERVER_API_FIELDS_H
+
+#include "base/json.h"
+#include "server/generate/completion.h"
+
+extern const struct json_limits FIELDS_BODY_LIMITS;
+
+/* Each is known by its name in lower case. A dialect numbers its own from N_SHARED_FIELDS. */
+enum field {
+    /* For fields_read_options. */
+    FIELD_STREAM,
+    FIELD_MIN_TOKENS,
+    FIELD_TEMPERATURE,
+    FIELD_TOP_K,
+    FIELD_TOP_P,
+    FIELD_MIN_P,
+    FIELD_TYPICAL_P,
+    FIELD_SEED,
+    FIELD_REPETITION_PENALTY,
+    FIELD_FREQUENCY_PENALTY,
+    FIELD_PRESENCE_PENALTY,
+    FIELD_LOGIT_BIAS,
+    FIELD_STOP,
+    FIELD_INCLUDE_STOP_STR_IN_OUTPUT,
+    FIELD_STOP_TOKEN_IDS,
+    FIELD_IGNORE_EOS,
+    FIELD_CACHE_SALT,
+    /* For messages_read. */
+    FIELD_MESSAGES,
+    FIELD_TOOLS,
+    FIELD_TOOL_CHOICE,
+    FIELD_PARALLEL_TOOL_CALLS,
+    FIELD_CHAT_TEMPLATE_KWARGS,
+    FIELD_ADD_GENERATION_PROMPT,
+    FIELD_CONTINUE_FINAL_MESSAGE,
+    N_SHARED_FIELDS,
+};
+
+/* Several names may lead to one field. */
+struct field_name {
+    const char *name;
+    int field;
+};
+
+/* The unknown keys of one body. A zeroed struct has none. */
+struct warnings {
+    struct buffer json; /* strings with commas between; the first few only */
+    int count;
+};
+
+struct fields {
+    const struct field_name *names; /* the dialect's own */
+    size_t n_names;
+    const cJSON **values; /* [field]; NULL where absent */
+    struct warnings *warnings;
+    bool is_inner; /* of an object inside the body, where the shared names mean nothing */
+};
+
+/* The field that a key stands for, or -1. Looks at no values. */
+int fields_find(const struct fields *fields, const char *key);
+/* Files one member of an object under its field, or among the warnings. Fails if the field already
+ * has another value. */
+bool fields_add(const struct fields *fields, const cJSON *member, struct error *error);
+/* Appends `,"warnings":[...]`, or nothing if there are none. */
+void fields_write_warnings(const struct warnings *warnings, struct buffer *out);
+
+/* The JSON that a string spells, for cJSON_Delete, under the limits of a body. */
+cJSON *fields_parse_string(const cJSON *value, struct error *error);
+
+/* Reads the shared options over the defaults that the dialect has set. A `stream` that is already
+ * set stays set. */
+bool fields_read_options(const cJSON *const *values, struct completion *completion,
+                         struct error *error);
+/* A string, or an array of token ids. */
+bool fields_read_prompt(const cJSON *value, struct completion *completion, struct error *error);
+/* One prompt, or an array of them. */
+bool fields_read_prompts(const cJSON *value, struct completion *completion, struct error *error);
+bool fields_read_tokens(const cJSON *value, int max_count, struct token_list *out,
+                        struct error *error);
+
+#endif

@@ -1,0 +1,15 @@
+/* The dialect of OpenAI's API, with the options that vLLM adds to it; docs/api.md is its
+ * reference. */
+#ifndef GANNET_SERVER_API_OPENAI_OPENAI_H
+#define GANNET_SERVER_API_OPENAI_OPENAI_H
+
+#include "server/api/dialect.h"
+
+extern const struct dialect OPENAI_COMPLETIONS;
+extern const struct dialect OPENAI_CHAT;
+
+/* These append the list of models, and its one entry. */
+void openai_write_models(const struct served_model *model, struct buffer *out);
+void openai_write_model(const struct served_model *model, struct buffer *out);
+
+#endif

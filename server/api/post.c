@@ -1,0 +1,178 @@
+#include "server/api/post.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <sys/param.h>
+
+#include "base/memory.h"
+#include "base/system.h"
+#include "server/api/fields.h"
+
+enum {
+    /* A body this small is read in less time than a trip to a worker and back takes. */
+    MAX_INLINE_BODY_BYTES = 2048,
+    MIN_JOB_BYTES = 32 * MAX_INLINE_BODY_BYTES, /* what such a body can grow to as a tree */
+};
+
+/* A POST on its way. Reading and preparing it may run on a worker, and so leave the exchange alone.
+ */
+struct post {
+    const struct service *service;
+    struct post_action action;
+    struct exchange *exchange;
+    atomic_bool is_abandoned; /* the client has left, and the exchange with it */
+    struct job job;
+    struct buffer body;
+    size_t n_body_bytes;
+    double arrival_seconds;
+
+    bool ok;
+    enum failure failure;
+    struct error error;
+    struct buffer answer; /* of an action with `answer` */
+    struct order order;   /* of one without */
+};
+
+static bool read_object(struct post *post, const cJSON *body) {
+    const struct served_model *model = &post->service->model;
+    struct order *order = &post->order;
+    if (!cJSON_IsObject(body)) {
+        return error_set(&post->error, "the body must be a JSON object");
+    }
+    if (post->action.answer != NULL) {
+        return post->action.answer(body, model, &post->answer, &post->failure, &post->error);
+    }
+    order->reply = order->dialect->read(body, model, &order->completion, &post->error);
+    return order->reply != NULL;
+}
+
+static cJSON *parse_body(struct post *post) {
+    const char *text = post->body.length > 0 ? post->body.data : "";
+    return json_parse(text, post->body.length, FIELDS_BODY_LIMITS, &post->error);
+}
+
+/* Takes what parse_body returned. */
+static void read_body(struct post *post, cJSON *body) {
+    post->failure = body != NULL ? FAILURE_INVALID : FAILURE_BAD_JSON;
+    post->ok = body != NULL ? read_object(post, body)
+                            : error_prefix(&post->error, "cannot read the body as JSON");
+    cJSON_Delete(body);
+    buffer_free(&post->body);
+}
+
+static void prepare_order(struct post *post) {
+    const struct served_model *model = &post->service->model;
+    struct completion *completion = &post->order.completion;
+    if (post->order.reply == NULL || atomic_load(&post->is_abandoned)) {
+        return;
+    }
+    if (completion->chat.messages != NULL && !completion_render(completion, model, &post->error)) {
+        post->ok = false;
+        post->failure = FAILURE_TEMPLATE;
+        return;
+    }
+    post->ok = completion_prepare(completion, model, &post->error);
+    post->failure = completion->overflows_context ? FAILURE_CONTEXT : FAILURE_INVALID;
+    completion_drop_trees(completion);
+}
+
+static void work(void *context) {
+    struct post *post = context;
+    double limit = post->service->max_queue_seconds;
+    if (limit > 0 && system_seconds() - post->arrival_seconds > limit) {
+        post->failure = FAILURE_OVERLOADED;
+        post->ok =
+            error_set(&post->error,
+                      "the body waited more than %g seconds to be read; try again later", limit);
+        return;
+    }
+    if (post->order.reply == NULL && !atomic_load(&post->is_abandoned)) {
+        read_body(post, parse_body(post));
+    }
+    prepare_order(post);
+}
+
+static void submit(struct post *post) {
+    const struct service *service = post->service;
+    if (!http_hold(post->exchange,
+                   post->n_body_bytes + completion_count_bytes(&post->order.completion))) {
+        return;
+    }
+    enum submit_result result = relay_submit(service->relay, service->engine, &service->model,
+                                             &post->order, post->exchange);
+    if (result == SUBMIT_ACCEPTED) {
+        post->order = (struct order){0};
+    } else if (result == SUBMIT_QUEUE_FULL) {
+        http_refuse(post->exchange, FAILURE_OVERLOADED, "the queue is full; try again shortly");
+    } else {
+        http_refuse(post->exchange, FAILURE_GENERATION, "the device has failed");
+    }
+}
+
+static void answer_post(struct post *post) {
+    if (!post->ok) {
+        http_refuse(post->exchange, post->failure, post->error.message);
+    } else if (post->action.answer != NULL) {
+        http_reply(post->exchange, HTTP_OK, (struct http_header){0}, &post->answer);
+    } else {
+        submit(post);
+    }
+}
+
+static void finish_post(void *context) {
+    struct post *post = context;
+    if (!atomic_load(&post->is_abandoned)) {
+        answer_post(post);
+    }
+    buffer_free(&post->body);
+    buffer_free(&post->answer);
+    order_free(&post->order);
+    free(post);
+}
+
+static void abandon_post(void *context) {
+    struct post *post = context;
+    atomic_store(&post->is_abandoned, true);
+}
+
+static void hand_to_worker(struct post *post) {
+    post->job = (struct job){.work = work,
+                             .done = {.run = finish_post, .context = post},
+                             .n_bytes = MAX(post->n_body_bytes, MIN_JOB_BYTES)};
+    http_on_gone(post->exchange, abandon_post, post);
+    if (!workers_run(post->service->workers, &post->job)) {
+        post->failure = FAILURE_OVERLOADED;
+        post->ok = error_set(&post->error, "too many bodies wait to be read; try again shortly");
+        finish_post(post);
+    }
+}
+
+void post_start(const struct service *service, struct post_action action, struct exchange *exchange,
+                struct buffer *body) {
+    struct post *post = memory_new(1, sizeof(*post));
+    post->service = service;
+    post->action = action;
+    post->exchange = exchange;
+    post->body = *body;
+    post->n_body_bytes = body->length;
+    post->arrival_seconds = system_seconds();
+    *body = (struct buffer){0};
+    post->order = (struct order){.dialect = action.dialect, .completion = completion_new()};
+    if (post->n_body_bytes > MAX_INLINE_BODY_BYTES) {
+        hand_to_worker(post);
+        return;
+    }
+    cJSON *tree = parse_body(post);
+    if (action.is_slow != NULL && cJSON_IsObject(tree) && action.is_slow(tree)) {
+        cJSON_Delete(tree);
+        hand_to_worker(post);
+        return;
+    }
+    read_body(post, tree);
+    if (post->ok && completion_is_slow(&post->order.completion)) {
+        hand_to_worker(post);
+        return;
+    }
+    prepare_order(post);
+    finish_post(post);
+}

@@ -1,0 +1,243 @@
+#include "server/api/routes.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "server/api/openai/openai.h"
+#include "server/api/post.h"
+#include "server/api/tgi/tgi.h"
+#include "server/api/tokenize.h"
+#include "server/ui/assets.h"
+
+static const char SHUTTING_DOWN[] = "the server is shutting down";
+
+struct asset {
+    const char *text;
+    const char *type;
+    struct http_header header;
+};
+
+/* The page may run what is in it and call this server, and nothing else. */
+static const struct asset PAGE = {
+    ASSET_PAGE,
+    "text/html; charset=utf-8",
+    {"Content-Security-Policy",
+     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
+     "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"},
+};
+static const struct asset OPENAPI = {.text = ASSET_OPENAPI, .type = "application/json"};
+
+/* A GET route has `probe`, `get` or, if it needs no model, `asset`. The others are POST routes. */
+struct route {
+    const char *path;
+    bool is_prefix;
+    bool is_unknown;
+    bool is_public; /* it needs no key */
+    const struct dialect *dialect;
+    const struct asset *asset;
+    /* Answers in every state of the server. */
+    void (*probe)(const struct service *service, struct exchange *exchange);
+    void (*get)(const struct service *service, struct buffer *out);
+    /* These two are those of post_action. */
+    bool (*post)(const cJSON *body, const struct served_model *model, struct buffer *out,
+                 enum failure *failure, struct error *error);
+    bool (*is_slow)(const cJSON *body);
+};
+
+/* ---- Probes ---- */
+
+/* Whether the engine is loaded and makes progress. */
+static bool check_health(const struct service *service, struct engine_status *status,
+                         struct error *error) {
+    if (service->engine == NULL) {
+        return error_set(error, "the model is still loading");
+    }
+    *status = engine_status(service->engine);
+    if (status->failed) {
+        return error_set(error, "the device has failed");
+    }
+    return !status->stuck || error_set(error, "the engine is stuck");
+}
+
+static void probe_health(const struct service *service, struct exchange *exchange) {
+    struct engine_status status = {0};
+    struct error error;
+    if (!check_health(service, &status, &error)) {
+        http_refuse(exchange, FAILURE_UNAVAILABLE, error.message);
+        return;
+    }
+    struct buffer out = {0};
+    buffer_format(&out,
+                  "{\"waiting\":%d,\"running\":%d,\"kv_pages\":%d,\"kv_pages_held\":%d,"
+                  "\"kv_pages_cached\":%d,\"preemptions\":%" PRIu64 ",\"steps\":%" PRIu64
+                  ",\"guesses\":%" PRIu64 ",\"guesses_kept\":%" PRIu64 "}",
+                  status.n_waiting, status.n_running, status.n_pages, status.n_pages_held,
+                  status.n_pages_cached, status.n_preemptions, status.n_steps, status.n_guesses,
+                  status.n_guesses_kept);
+    http_reply(exchange, HTTP_OK, (struct http_header){0}, &out);
+}
+
+static void probe_ready(const struct service *service, struct exchange *exchange) {
+    struct engine_status status;
+    struct error error;
+    if (service->phase != PHASE_SERVING) {
+        http_refuse(exchange, FAILURE_UNAVAILABLE, SHUTTING_DOWN);
+    } else if (!check_health(service, &status, &error)) {
+        http_refuse(exchange, FAILURE_UNAVAILABLE, error.message);
+    } else {
+        http_reply_asset(exchange, "application/json", (struct http_header){0}, "{\"ready\":true}");
+    }
+}
+
+static void probe_metrics(const struct service *service, struct exchange *exchange) {
+    struct buffer out = {0};
+    metrics_write(&service->metrics, service->version, service->engine, service->model.name, &out);
+    http_reply_text(exchange, METRICS_CONTENT_TYPE, &out);
+}
+
+/* ---- The table ---- */
+
+static void get_info(const struct service *service, struct buffer *out) {
+    tgi_write_info(&service->model, service->version, out);
+}
+
+static void get_tokenizer_info(const struct service *service, struct buffer *out) {
+    tokenize_write_info(&service->model, out);
+}
+
+static void get_models(const struct service *service, struct buffer *out) {
+    openai_write_models(&service->model, out);
+}
+
+/* As in a body, any name reaches the one model. */
+static void get_model(const struct service *service, struct buffer *out) {
+    openai_write_model(&service->model, out);
+}
+
+/* The first that matches is taken, and the last matches all. */
+static const struct route ROUTES[] = {
+    {.path = "/generate", .dialect = &TGI_GENERATE},
+    {.path = "/generate_stream", .dialect = &TGI_GENERATE_STREAM},
+    {.path = "/", .dialect = &TGI_ROOT},
+    {.path = "/tokenize",
+     .dialect = &TGI_GENERATE,
+     .post = tokenize_encode,
+     .is_slow = tokenize_is_slow},
+    {.path = "/detokenize", .dialect = &TGI_GENERATE, .post = tokenize_decode},
+    {.path = "/tokenizer_info", .dialect = &TGI_GENERATE, .get = get_tokenizer_info},
+    {.path = "/info", .dialect = &TGI_GENERATE, .get = get_info},
+    {.path = "/health", .dialect = &TGI_GENERATE, .is_public = true, .probe = probe_health},
+    {.path = "/ready", .dialect = &TGI_GENERATE, .is_public = true, .probe = probe_ready},
+    {.path = "/metrics", .dialect = &TGI_GENERATE, .is_public = true, .probe = probe_metrics},
+    {.path = "/ui", .dialect = &TGI_GENERATE, .is_public = true, .asset = &PAGE},
+    {.path = "/openapi.json", .dialect = &TGI_GENERATE, .asset = &OPENAPI},
+    {.path = "/v1/completions", .dialect = &OPENAI_COMPLETIONS},
+    {.path = "/v1/chat/completions", .dialect = &OPENAI_CHAT},
+    {.path = "/v1/models", .dialect = &OPENAI_CHAT, .get = get_models},
+    {.path = "/v1/models/", .is_prefix = true, .dialect = &OPENAI_CHAT, .get = get_model},
+    {.path = "/v1/", .is_prefix = true, .is_unknown = true, .dialect = &OPENAI_CHAT},
+    {.path = "", .is_prefix = true, .is_unknown = true, .dialect = &TGI_GENERATE},
+};
+
+/* ---- Dispatch ---- */
+
+static bool is_get(const struct route *route) {
+    return route->probe != NULL || route->get != NULL || route->asset != NULL;
+}
+
+static const char *allowed_methods(const struct route *route) {
+    return is_get(route) ? "GET, HEAD" : "POST";
+}
+
+static bool matches(const struct route *route, const char *path) {
+    return route->is_prefix ? strncmp(route->path, path, strlen(route->path)) == 0
+                            : strcmp(route->path, path) == 0;
+}
+
+static const struct route *find_route(const char *path) {
+    const struct route *route = ROUTES;
+    while (!matches(route, path)) {
+        route++;
+    }
+    return route;
+}
+
+static bool allows(const struct route *route, const char *method) {
+    if (is_get(route)) {
+        return strcmp(method, "GET") == 0 || strcmp(method, "HEAD") == 0;
+    }
+    return strcmp(method, "POST") == 0;
+}
+
+static bool check_request(const struct service *service, const struct route *route,
+                          struct exchange *exchange, const struct http_request *request,
+                          enum failure *failure, struct error *error) {
+    if (!route->is_public &&
+        !keys_admit(service->keys, http_find_header(exchange, "Authorization"), error)) {
+        *failure = FAILURE_UNAUTHORIZED;
+        return false;
+    }
+    if (route->is_unknown) {
+        *failure = FAILURE_NOT_FOUND;
+        return error_set(error, "there is no route %s", request->path);
+    }
+    if (!allows(route, request->method)) {
+        *failure = FAILURE_WRONG_METHOD;
+        http_add_header(exchange, "Allow", allowed_methods(route));
+        return error_set(error, "%s takes %s, not %s", route->path, allowed_methods(route),
+                         request->method);
+    }
+    return true;
+}
+
+static bool check_service(const struct service *service, const struct route *route,
+                          const struct http_request *request, enum failure *failure,
+                          struct error *error) {
+    *failure = FAILURE_UNAVAILABLE;
+    if (service->phase == PHASE_DRAINING) {
+        return error_set(error, SHUTTING_DOWN);
+    }
+    /* A stuck engine expires nothing, so what joined its queue would wait without limit. */
+    struct engine_status status;
+    if (route->asset == NULL && !check_health(service, &status, error)) {
+        return false;
+    }
+    *failure = FAILURE_OVERLOADED;
+    return !request->is_surplus ||
+           error_set(error, "the server is at its limit of %d connections; try again shortly",
+                     service->max_connections);
+}
+
+void routes_screen(void *context, struct exchange *exchange, const struct http_request *request) {
+    const struct service *service = context;
+    const struct route *route = find_route(request->path);
+    http_on_failure(exchange, route->dialect->write_failure);
+    if (route->probe == NULL) {
+        http_record(exchange)->route = route->is_unknown ? "unknown" : route->path;
+    }
+    if (cors_screen(service->cors, exchange, request->method)) {
+        return;
+    }
+    enum failure failure;
+    struct error error;
+    if (!check_request(service, route, exchange, request, &failure, &error) ||
+        (route->probe == NULL && !check_service(service, route, request, &failure, &error))) {
+        http_refuse(exchange, failure, error.message);
+    } else if (route->probe != NULL) {
+        route->probe(service, exchange);
+    } else if (route->asset != NULL) {
+        http_reply_asset(exchange, route->asset->type, route->asset->header, route->asset->text);
+    } else if (route->get != NULL) {
+        struct buffer out = {0};
+        route->get(service, &out);
+        http_reply(exchange, HTTP_OK, (struct http_header){0}, &out);
+    }
+}
+
+void routes_handle(void *context, struct exchange *exchange, const char *path,
+                   struct buffer *body) {
+    const struct route *route = find_route(path);
+    struct post_action action = {
+        .dialect = route->dialect, .answer = route->post, .is_slow = route->is_slow};
+    post_start(context, action, exchange, body);
+}

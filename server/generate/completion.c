@@ -1,0 +1,391 @@
+#include "server/generate/completion.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+#include <sys/random.h>
+
+#include "base/memory.h"
+
+enum {
+    /* A seed of our choosing survives a client whose numbers are doubles. */
+    RANDOM_SEED_BITS = 53
+};
+
+struct completion completion_new(void) {
+    return (struct completion){
+        .n = 1,
+        .add_special_tokens = true,
+        .max_tokens = MAX_TOKENS_UNSTATED,
+        .sampling = {.repetition_penalty = 1, .top_p = 1},
+        .typical_p = 1,
+        .n_beams = 1,
+        .length_penalty = 1,
+    };
+}
+
+void completion_free(struct completion *completion) {
+    messages_free(&completion->chat);
+    for (int i = 0; i < completion->n_prompts; i++) {
+        buffer_free(&completion->prompts[i].text);
+        free(completion->prompts[i].tokens.ids);
+    }
+    free(completion->prompts);
+    free(completion->cache_salt);
+    free(completion->biases);
+    constraint_free(&completion->constraint);
+    grammar_release(completion->grammar);
+    free(completion->stop_tokens.ids);
+    for (int i = 0; i < completion->n_stops; i++) {
+        buffer_free(&completion->stops[i]);
+    }
+    free(completion->stops);
+}
+
+bool completion_is_slow(const struct completion *completion) {
+    return completion->chat.messages != NULL || completion->constraint.kind != CONSTRAINT_NONE;
+}
+
+/* ---- Rendering ---- */
+
+/* Narrows the template's form to what this reply may hold. */
+static bool settle_form(struct completion *completion, struct error *error) {
+    struct reply_form *form = &completion->form;
+    enum tool_choice choice = completion->chat.tool_choice;
+    if (!completion->splits_reply && form->reasoning == REASONING_POSSIBLE) {
+        form->reasoning = REASONING_NONE; /* raw text must match its constraint from the start */
+    }
+    if (choice == TOOL_CHOICE_NONE) {
+        form->tools = TOOL_FORM_NONE;
+    } else if (form->tools == TOOL_FORM_NONE) {
+        if (choice == TOOL_CHOICE_AUTO) {
+            return error_set(error,
+                             "tool_choice \"auto\", the default with tools, needs a chat template "
+                             "that writes tool calls in the Hermes, Llama 3 or Mistral form; use "
+                             "\"required\", name a function, or start the server with "
+                             "--chat-template FILE");
+        }
+        form->tools = TOOL_FORM_HERMES;
+    }
+    return true;
+}
+
+bool completion_render(struct completion *completion, const struct served_model *model,
+                       struct error *error) {
+    struct chat *chat = &completion->chat;
+    const char *source = chat_template_source(model->chat_template, chat->tools != NULL);
+    messages_fit(chat, source != NULL ? source : "");
+    struct conversation conversation = {
+        .messages = chat->messages,
+        .tools = chat->tools,
+        .arguments = chat->variables,
+        .add_generation_prompt = chat->add_generation_prompt,
+        .continues_last = chat->continue_final_message,
+    };
+    completion->prompts = memory_new(1, sizeof(struct prompt));
+    completion->n_prompts = 1;
+    bool ok = chat_template_render(model->chat_template, &conversation,
+                                   &completion->prompts[0].text, &completion->form, error);
+    cJSON_Delete(chat->messages);
+    chat->messages = NULL;
+    return ok && settle_form(completion, error);
+}
+
+/* ---- Preparing ---- */
+
+static bool check_token(int32_t id, const char *place, int vocabulary, struct error *error) {
+    return id < vocabulary ||
+           error_set(error, "token id %d in %s is outside the model's vocabulary of %d", id, place,
+                     vocabulary);
+}
+
+bool completion_check_tokens(struct token_list tokens, const char *place, int vocabulary,
+                             struct error *error) {
+    for (int i = 0; i < tokens.count; i++) {
+        if (!check_token(tokens.ids[i], place, vocabulary, error)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool prepare_tokens(const struct completion *completion, struct buffer *text,
+                           struct token_list *prompt, const struct served_model *model,
+                           struct error *error) {
+    if (text->length > 0) {
+        struct encode_options options = {.add_special_tokens = completion->add_special_tokens};
+        struct encoding encoding;
+        if (!tokenizer_encode(model->tokenizer, text->data, text->length, options, &encoding,
+                              error)) {
+            return false;
+        }
+        prompt->ids = memory_copy(encoding.ids, encoding.n_tokens, sizeof(int32_t));
+        prompt->count = (int)encoding.n_tokens;
+        encoding_free(&encoding);
+    }
+    if (prompt->count == 0) {
+        return error_set(error, "the prompt is empty");
+    }
+    if (!completion_check_tokens(*prompt, "the prompt", model->info->vocabulary, error)) {
+        return false;
+    }
+    if (!completion->echo) {
+        buffer_free(text);
+    } else if (text->length == 0) {
+        tokenizer_decode(model->tokenizer, prompt->ids, (size_t)prompt->count, true, text);
+    }
+    int n_kept = completion->truncate;
+    if (n_kept > 0 && n_kept < prompt->count) {
+        int32_t *kept =
+            memory_copy(prompt->ids + prompt->count - n_kept, (size_t)n_kept, sizeof(int32_t));
+        free(prompt->ids);
+        *prompt = (struct token_list){kept, n_kept};
+    }
+    return true;
+}
+
+static bool prepare_length(struct completion *completion, struct prompt *prompt,
+                           const struct served_model *model, struct error *error) {
+    int context = model->info->max_context;
+    int n_prompt = prompt->tokens.count;
+    int room = context - n_prompt;
+    if (room < 1) {
+        completion->overflows_context = true;
+        return error_set(error,
+                         "the prompt has %d tokens, but a context of %d tokens allows at most %d",
+                         n_prompt, context, context - 1);
+    }
+    prompt->max_tokens = completion->max_tokens;
+    if (prompt->max_tokens == MAX_TOKENS_UNSTATED) {
+        int usual = completion->default_max_tokens > 0 ? completion->default_max_tokens
+                                                       : model->default_max_tokens;
+        usual = MIN(usual, room);
+        prompt->max_tokens = MAX(usual, completion->min_tokens);
+    }
+    if (prompt->max_tokens > room) {
+        completion->overflows_context = true;
+        return error_set(error,
+                         "the prompt's %d tokens and %d new tokens exceed the context of %d "
+                         "tokens; ask for at most %d",
+                         n_prompt, prompt->max_tokens, context, room);
+    }
+    if (completion->min_tokens > prompt->max_tokens) {
+        return error_set(error, "min_tokens is %d, but at most %d new tokens are asked for",
+                         completion->min_tokens, prompt->max_tokens);
+    }
+    return true;
+}
+
+static bool prepare_prompts(struct completion *completion, const struct served_model *model,
+                            struct error *error) {
+    if (completion->max_tokens == 0 && !completion->echo) {
+        return error_set(error, "max_tokens must be at least 1, unless the prompt is echoed");
+    }
+    for (int i = 0; i < completion->n_prompts; i++) {
+        struct prompt *prompt = &completion->prompts[i];
+        if (!prepare_tokens(completion, &prompt->text, &prompt->tokens, model, error) ||
+            !prepare_length(completion, prompt, model, error)) {
+            return completion->n_prompts > 1 && error_prefix(error, "prompt[%d]", i);
+        }
+    }
+    return true;
+}
+
+/* Waiting would not help one that is larger than the whole queue. */
+static bool check_choices(const struct completion *completion, const struct engine_info *info,
+                          struct error *error) {
+    int n_choices = completion_count_choices(completion);
+    int limit = MIN(info->max_batch + info->max_queue, COMPLETION_MAX_CHOICES);
+    if (n_choices == 0) {
+        return error_set(error, "the prompt is missing");
+    }
+    return n_choices <= limit ||
+           error_set(error,
+                     "the request asks for %d sequences, %d for each prompt, and this server "
+                     "takes at most %d at once",
+                     n_choices, completion->n, limit);
+}
+
+static bool check_reply_size(const struct completion *completion, struct error *error) {
+    int64_t n_tokens = 0;
+    size_t n_echoed_bytes = 0;
+    for (int i = 0; i < completion->n_prompts; i++) {
+        const struct prompt *prompt = &completion->prompts[i];
+        n_tokens += prompt->max_tokens + (completion->score_prompt ? prompt->tokens.count : 0);
+        n_echoed_bytes += prompt->text.length * (size_t)completion->n;
+    }
+    int64_t n_logprobs = n_tokens * completion->n * (1 + completion->sampling.n_top_logprobs);
+    if (completion->lists_logprobs && n_logprobs > COMPLETION_MAX_LOGPROBS) {
+        return error_set(error,
+                         "the reply could hold %" PRId64 " logprobs, and the limit is %d; ask for "
+                         "fewer prompts, choices, tokens or top logprobs",
+                         n_logprobs, COMPLETION_MAX_LOGPROBS);
+    }
+    return n_echoed_bytes <= COMPLETION_MAX_ECHO_BYTES ||
+           error_set(error, "the reply would repeat %zu bytes of prompts, and the limit is %d",
+                     n_echoed_bytes, COMPLETION_MAX_ECHO_BYTES);
+}
+
+static int compare_biases(const void *left, const void *right) {
+    return ((const struct token_bias *)left)->token - ((const struct token_bias *)right)->token;
+}
+
+static bool prepare_biases(struct completion *completion, int vocabulary, struct error *error) {
+    struct token_bias *biases = completion->biases;
+    if (completion->n_biases == 0) {
+        return true;
+    }
+    qsort(biases, (size_t)completion->n_biases, sizeof(*biases), compare_biases);
+    int n_kept = 1;
+    for (int i = 1; i < completion->n_biases; i++) {
+        if (biases[i].token != biases[n_kept - 1].token) {
+            biases[n_kept++] = biases[i];
+        } else if (biases[i].bias != biases[n_kept - 1].bias) {
+            return error_set(error, "logit_bias gives token %d two values", biases[i].token);
+        }
+    }
+    completion->n_biases = n_kept;
+    return check_token(biases[n_kept - 1].token, "logit_bias", vocabulary, error);
+}
+
+static void add_once(struct token_list *list, int32_t id) {
+    for (int i = 0; i < list->count; i++) {
+        if (list->ids[i] == id) {
+            return;
+        }
+    }
+    REQUIRE(list->count < REQUEST_MAX_STOP_TOKENS);
+    list->ids[list->count++] = id;
+}
+
+static bool prepare_stop_tokens(struct completion *completion, const struct engine_info *info,
+                                struct error *error) {
+    struct token_list asked = completion->stop_tokens;
+    if (!completion_check_tokens(asked, "stop_token_ids", info->vocabulary, error)) {
+        return false;
+    }
+    struct token_list all = {memory_new(REQUEST_MAX_STOP_TOKENS, sizeof(int32_t)), 0};
+    for (int i = 0; i < asked.count; i++) {
+        add_once(&all, asked.ids[i]);
+    }
+    for (int i = 0; i < info->n_eos_tokens && !completion->ignore_eos; i++) {
+        if (info->eos_tokens[i] < info->vocabulary) {
+            add_once(&all, info->eos_tokens[i]);
+        }
+    }
+    free(asked.ids);
+    completion->stop_tokens = all;
+    return true;
+}
+
+/* A beam ranks enough tokens to go on even if the stop tokens lead. */
+static bool check_beams(const struct completion *completion, struct error *error) {
+    int n_stop_tokens = completion->stop_tokens.count;
+    return completion->n_beams == 1 || completion->n_beams + n_stop_tokens <= MAX_TOP_LOGPROBS ||
+           error_set(error,
+                     "num_beams is %d, stop_token_ids and the model's EOS ids are %d, and together "
+                     "they may be at most %d",
+                     completion->n_beams, n_stop_tokens, MAX_TOP_LOGPROBS);
+}
+
+static void prepare_sampling(struct completion *completion, int vocabulary) {
+    struct sampling *sampling = &completion->sampling;
+    if (sampling->top_k >= vocabulary) {
+        sampling->top_k = 0;
+    }
+    if (sampling->n_top_logprobs > vocabulary) {
+        sampling->n_top_logprobs = vocabulary;
+    }
+    if (sampling->temperature > 0 && !completion->has_seed) {
+        uint64_t bits = 0;
+        REQUIRE(getrandom(&bits, sizeof(bits), 0) == sizeof(bits));
+        sampling->seed = bits >> (64 - RANDOM_SEED_BITS);
+    }
+}
+
+static bool prepare_grammar(struct completion *completion, const struct served_model *model,
+                            struct error *error) {
+    if (completion->constraint.kind == CONSTRAINT_NONE &&
+        completion->chat.tool_choice != TOOL_CHOICE_REQUIRED) {
+        return true;
+    }
+    completion->grammar = constraint_compile(&completion->constraint, &completion->chat,
+                                             completion->form, model, error);
+    return completion->grammar != NULL;
+}
+
+bool completion_prepare(struct completion *completion, const struct served_model *model,
+                        struct error *error) {
+    prepare_sampling(completion, model->info->vocabulary);
+    return check_choices(completion, model->info, error) &&
+           prepare_biases(completion, model->info->vocabulary, error) &&
+           prepare_stop_tokens(completion, model->info, error) && check_beams(completion, error) &&
+           prepare_prompts(completion, model, error) && check_reply_size(completion, error) &&
+           prepare_grammar(completion, model, error);
+}
+
+void completion_drop_trees(struct completion *completion) {
+    cJSON **trees[] = {&completion->chat.tools, &completion->chat.variables,
+                       &completion->constraint.value};
+    for (size_t i = 0; i < COUNT_OF(trees); i++) {
+        cJSON_Delete(*trees[i]);
+        *trees[i] = NULL;
+    }
+}
+
+size_t completion_count_bytes(const struct completion *completion) {
+    size_t n_bytes = grammar_count_bytes(completion->grammar);
+    for (int i = 0; i < completion->n_prompts; i++) {
+        const struct prompt *prompt = &completion->prompts[i];
+        size_t n_copied_bytes = (size_t)prompt->tokens.count * sizeof(int32_t) +
+                                (size_t)completion->n_biases * sizeof(struct token_bias);
+        n_bytes += prompt->text.length + n_copied_bytes * ((size_t)completion->n + 1);
+    }
+    return n_bytes;
+}
+
+/* ---- Choices ---- */
+
+int completion_count_choices(const struct completion *completion) {
+    return completion->n_prompts * completion->n;
+}
+
+const struct prompt *completion_prompt(const struct completion *completion, int choice) {
+    return &completion->prompts[choice / completion->n];
+}
+
+/* SplitMix64's output function, so that requests with neighbouring seeds share no choice. */
+static uint64_t derive_seed(uint64_t seed, int rank) {
+    if (rank == 0) {
+        return seed;
+    }
+    uint64_t bits = seed + (uint64_t)rank * 0x9E3779B97F4A7C15U;
+    bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9U;
+    bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EBU;
+    return (bits ^ (bits >> 31)) >> (64 - RANDOM_SEED_BITS);
+}
+
+struct request completion_request(const struct completion *completion, int choice, uint64_t id) {
+    const struct prompt *prompt = completion_prompt(completion, choice);
+    struct request request = {
+        .id = id,
+        .prompt = prompt->tokens.ids,
+        .n_prompt = prompt->tokens.count,
+        .max_tokens = MAX(prompt->max_tokens, 1), /* a token that nobody asked for is dropped */
+        .min_tokens = completion->min_tokens,
+        .score_prompt = completion->score_prompt,
+        .sampling = completion->sampling,
+        .typical_p = completion->typical_p < 1 ? completion->typical_p : 0,
+        .grammar = completion->grammar,
+        .biases = completion->biases,
+        .n_biases = completion->n_biases,
+        .stop_tokens = completion->stop_tokens.ids,
+        .n_stop_tokens = completion->stop_tokens.count,
+        .cache_salt = completion->cache_salt,
+        .n_beams = completion->n_beams,
+        .length_penalty = completion->length_penalty,
+    };
+    request.sampling.seed = derive_seed(completion->sampling.seed, choice % completion->n);
+    return request;
+}

@@ -1,0 +1,105 @@
+/* What a client asks for, whichever dialect it speaks, and the checks that make it requests the
+ * engine can take. One thread at a time. */
+#ifndef GANNET_SERVER_GENERATE_COMPLETION_H
+#define GANNET_SERVER_GENERATE_COMPLETION_H
+
+#include "engine/model/model.h"
+#include "server/api/messages.h"
+#include "server/generate/constraint.h"
+#include "server/generate/served_model.h"
+
+enum {
+    COMPLETION_MAX_STOPS = 64,
+    COMPLETION_MAX_STOP_BYTES = 1024,
+    /* Leaves room for the model's EOS ids. */
+    COMPLETION_MAX_STOP_TOKENS = REQUEST_MAX_STOP_TOKENS - MODEL_MAX_EOS_TOKENS,
+    COMPLETION_MAX_N = 128,
+    COMPLETION_MAX_BEAMS = 16,
+    COMPLETION_MAX_CHOICES = 1024, /* prompts times n */
+    /* These two bound a reply's size, over all its choices. */
+    COMPLETION_MAX_LOGPROBS = 3000000,
+    COMPLETION_MAX_ECHO_BYTES = 64 << 20,
+
+    MAX_TOKENS_UNSTATED = -1,
+};
+
+struct token_list {
+    int32_t *ids;
+    int count;
+};
+
+struct prompt {
+    struct buffer text;       /* unless it came as ids; once prepared, filled only under `echo` */
+    struct token_list tokens; /* once prepared, what the model reads */
+    int max_tokens;           /* once prepared, how many may follow it */
+};
+
+/* Owns all that it points to. A dialect fills it within the limits above and in request.h, with
+ * no negative id; what depends on the model is left to completion_prepare.
+ *
+ * Each prompt is continued `n` times: choice c continues prompt c / n. */
+struct completion {
+    struct chat chat;       /* if it has messages, they are rendered into the one prompt */
+    bool splits_reply;      /* a chat's deltas tell reasoning and calls from content */
+    struct reply_form form; /* once rendered, how to tell them */
+
+    struct prompt *prompts;
+    int n_prompts;
+    int n;
+    bool add_special_tokens; /* to a text; a chat template spells its own */
+    int truncate;            /* keep this many of a prompt's last tokens; 0 is off */
+    bool echo;               /* the reply repeats the prompt */
+    bool score_prompt;
+    char *cache_salt;    /* optional */
+    bool lists_logprobs; /* the reply holds one for each token, so they count against the limit */
+
+    int max_tokens;         /* may be MAX_TOKENS_UNSTATED; 0 only with `echo` */
+    int default_max_tokens; /* the dialect's own, if not 0; cut to what the context leaves */
+    int min_tokens;
+    struct sampling sampling;
+    float typical_p; /* 1 is off */
+    bool has_seed;
+    int n_beams; /* above 1, with nothing that request.h rules out, and no stop string */
+    float length_penalty;
+    struct token_bias *biases;
+    int n_biases;
+    struct constraint constraint;
+    struct grammar *grammar; /* once prepared, of the constraint and the calls that are forced */
+
+    struct token_list stop_tokens; /* once prepared, with the EOS ids unless they are ignored */
+    bool ignore_eos;
+    struct buffer *stops;
+    int n_stops;
+    bool keep_stop; /* what ended the text stays in it, unless that is EOS */
+
+    bool stream;
+    bool overflows_context; /* why it could not be prepared */
+};
+
+/* One greedy choice, with everything else off and no prompt yet. */
+struct completion completion_new(void);
+void completion_free(struct completion *completion);
+
+/* True if rendering or preparing it can take long, however short the body was. */
+bool completion_is_slow(const struct completion *completion);
+/* Comes before completion_prepare if there are messages. */
+bool completion_render(struct completion *completion, const struct served_model *model,
+                       struct error *error);
+/* Tokenizes, compiles the grammar, fills in defaults and checks all that request.h asks. */
+bool completion_prepare(struct completion *completion, const struct served_model *model,
+                        struct error *error);
+/* Frees the tools and the schema, which a prepared completion no longer needs. */
+void completion_drop_trees(struct completion *completion);
+/* Roughly what a prepared completion and the engine's copies of it take while they wait. */
+size_t completion_count_bytes(const struct completion *completion);
+
+/* Fails, naming `place`, on an id that is not below `vocabulary`. */
+bool completion_check_tokens(struct token_list tokens, const char *place, int vocabulary,
+                             struct error *error);
+int completion_count_choices(const struct completion *completion);
+const struct prompt *completion_prompt(const struct completion *completion, int choice);
+/* The engine's view of one choice of a prepared completion, which it points into. Its seed depends
+ * only on the completion's and on `choice % n`, and the first is the completion's own. */
+struct request completion_request(const struct completion *completion, int choice, uint64_t id);
+
+#endif

@@ -1,0 +1,22 @@
+/* The model as requests see it. Read-only, so any thread may use it. */
+#ifndef GANNET_SERVER_GENERATE_SERVED_MODEL_H
+#define GANNET_SERVER_GENERATE_SERVED_MODEL_H
+
+#include "engine/engine.h"
+#include "text/chat/chat_template.h"
+#include "text/grammar/grammar.h"
+#include "text/tokenizer/tokenizer.h"
+
+struct served_model {
+    const char *name;
+    int64_t created; /* when it became ready, in seconds since 1970 */
+    const struct tokenizer *tokenizer;
+    const struct lexicon *lexicon;
+    const struct chat_template *chat_template;
+    const struct engine_info *info;
+    int default_max_tokens;
+    /* From generation_config.json, over a temperature of 1 and everything else off. */
+    struct sampling default_sampling;
+};
+
+#endif

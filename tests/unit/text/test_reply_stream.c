@@ -1,0 +1,251 @@
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "tests/unit/suite.h"
+#include "text/chat/reply_stream.h"
+
+static const struct reply_form HERMES = {TOOL_FORM_HERMES, REASONING_NONE, false};
+static const struct reply_form LLAMA = {TOOL_FORM_LLAMA, REASONING_NONE, false};
+static const struct reply_form MISTRAL = {TOOL_FORM_MISTRAL, REASONING_NONE, false};
+static const struct reply_form PLAIN = {TOOL_FORM_NONE, REASONING_NONE, false};
+static const struct reply_form MAY_THINK = {TOOL_FORM_NONE, REASONING_POSSIBLE, false};
+static const struct reply_form THINKING = {TOOL_FORM_NONE, REASONING_BEGUN, false};
+static const struct reply_form THINKING_LLAMA = {TOOL_FORM_LLAMA, REASONING_BEGUN, false};
+static const struct reply_form QWEN3 = {TOOL_FORM_HERMES, REASONING_POSSIBLE, false};
+
+/* Single quotes stand for double ones, and what is between backticks is tried as a special token
+ * and as text. In `parts`, each part begins with |R, |C, |F (a function) or |A; without `parts`,
+ * the text is all content. */
+static const struct example {
+    const struct reply_form *form;
+    const char *text;
+    const char *parts;
+} EXAMPLES[] = {
+    {&PLAIN, " <think>a</think> <tool_call>{'name': 'f'}\n", NULL},
+
+    {&HERMES, "`<tool_call>`\n{'name': 'f', 'arguments': {'a': [1, {}]}}\n`</tool_call>`\n",
+     "|Ff|A{'a': [1, {}]}"},
+    {&HERMES, " Voilà \n`<tool_call>`{'name':'f'}`</tool_call>`\n`<tool_call>`{'name':'g'} Done. ",
+     "|C Voilà|Ff|A{}|Fg|A{}|CDone. "},
+    {&HERMES, "`<tool_call>`{'arguments': {'name': 'x'}, 'n': -1e3, 'name': 'f\\u00e9'}",
+     "|Ffé|A{'name': 'x'}"},
+    {&HERMES, "`<tool_call>`{'name':'f','arguments':{'a':'`</tool_call>`}\\'\\\\'}}`</tool_call>`",
+     "|Ff|A{'a':'</tool_call>}\\'\\\\'}"},
+    {&HERMES, "`<tool_call>`{'name':'f','arguments':'{\\'a\\':1}'}", "|Ff|A{'a':1}"},
+    {&HERMES, "`<tool_call>`{'name':'f','arguments':null}", "|Ff|A{}"},
+    {&HERMES, "`<tool_call>`{'name':'f','name':'g','arguments':{},'arguments':[]}", "|Ff|A{}"},
+    {&HERMES, "`<tool_call>`{'name':'f','arguments':{}\n`</tool_call>`", "|Ff|A{}"},
+    {&HERMES, "`<tool_call>`{'name':'f','arguments':{'a':1`</tool_call>`b", "|Ff|A{'a':1|Cb"},
+    {&HERMES, "`<tool_call>` `<tool_call>`{'name':'f'}", "|C<tool_call> |Ff|A{}"},
+    {&HERMES, "<<tool_`<tool_call>`{'name':'f'}", "|C<<tool_|Ff|A{}"},
+    {&HERMES, "`<tool_call>`{'name':'f','arguments':{'a':'b", "|Ff|A{'a':'b"},
+    {&HERMES, "`<tool_call>`{'name':'f','arguments':'{", "|Ff|A'{"},
+    {&HERMES, "`<tool_call>`{'name':'f','argu", "|Ff"},
+    {&HERMES, "`<tool_call>`{'name':'f'}\n</tool_c", "|Ff|A{}"},
+    {&HERMES, "a `<tool_call>`\n{'name': 'f", NULL},
+    {&HERMES, "\n1 < 2 <tool_cal", NULL},
+    {&HERMES, "Use `<tool_call>` and </tool_call>.", NULL},
+    {&HERMES, "`<tool_call>`{'arguments': {}}</tool_call>", NULL},
+    {&HERMES, "`<tool_call>`{'name': 7} `<tool_call>`{'name': ''} `<tool_call>`{'name' 'f'}", NULL},
+    {&HERMES, "{'name': 'f', 'arguments': {}}", NULL},
+
+    {&LLAMA, "\n{'name': 'f', 'parameters': {'a': 1}}", "|Ff|A{'a': 1}"},
+    {&LLAMA, "{'type':'function','parameters':{},'name':'f'}; {'name':'g','arguments':{'b':2}}",
+     "|Ff|A{}|Fg|A{'b':2}"},
+    {&LLAMA, "Wait. `<|python_tag|>`{'name': 'f'}", "|CWait.|Ff|A{}"},
+    {&LLAMA, "{'name':'f','parameters':{}}\n{'a':1}", "|Ff|A{}|C{'a':1}"},
+    {&LLAMA, " {'name': 'Ada'}", NULL},
+    {&LLAMA, "{'name': 'f', 'description': 'a tool', 'parameters': {}}", NULL},
+    {&LLAMA, "{'name': 'GPT-2', 'parameters': 124000000}", NULL},
+    {&LLAMA, "Say {'name': 'f', 'parameters': {}}", NULL},
+    {&LLAMA, "`<|python_tag|>`print({1})", NULL},
+    {&LLAMA, "{'name': 'f', 'param", NULL},
+
+    {&MISTRAL, "`[TOOL_CALLS]` [{'name':'f','arguments':{'a':']'},'id':'x'}, {'name':'g'}] Sent",
+     "|Ff|A{'a':']'}|Fg|A{}|CSent"},
+    {&MISTRAL, "Ok `[TOOL_CALLS]`f`[ARGS]`{'a':1}`[TOOL_CALLS]`g`[CALL_ID]`a1`[ARGS]` {}",
+     "|COk|Ff|A{'a':1}|Fg|A{}"},
+    {&MISTRAL, "`[TOOL_CALLS]`f{", "|Ff|A{"},
+    {&MISTRAL, "`[TOOL_CALLS]`[] [TOOL] `[TOOL_CALLS]`is a marker {}", NULL},
+    {&MISTRAL, "`[TOOL_CALLS]`a[0]{} `[TOOL_CALLS]``[ARGS]`{}", NULL},
+
+    {&MAY_THINK, "\n`<think>`\na < b </t\n\nc\n`</think>`\n\nd \n", "|Ra < b </t\n\nc|Cd \n"},
+    {&MAY_THINK, "`<think>`\n\n`</think>`\n\na", "|Ca"},
+    {&MAY_THINK, "`<think>`a </thin", "|Ra </thin"},
+    {&MAY_THINK, " <thing> <think>a</think>", NULL},
+    {&THINKING, "\na`</think>` b</think>", "|Ra|Cb</think>"},
+    {&THINKING, "`<think>`\na`</think>`b", "|Ra|Cb"},
+    {&THINKING, "`</think>`b", "|Cb"},
+    {&QWEN3, "`<think>`<tool_call>{'name':'g'}`</think>`\n\n`<tool_call>`{'name':'f'}",
+     "|R<tool_call>{'name':'g'}|Ff|A{}"},
+    {&QWEN3, "`<tool_call>`{'name':'f'}", "|Ff|A{}"},
+    {&THINKING_LLAMA, "{a}`</think>`\n{'name':'f','parameters':{}}", "|R{a}|Ff|A{}"},
+};
+
+static const struct text_view NO_TEXT = {"", 0};
+
+struct player {
+    struct reply_stream *stream;
+    struct buffer parts;
+    char last_letter;
+};
+
+static void play(struct player *player, struct text_view text, struct text_view special,
+                 bool is_last) {
+    struct reply_pieces step = reply_stream_push(player->stream, text, special, is_last);
+    for (size_t i = 0; i < step.count; i++) {
+        struct reply_piece piece = step.pieces[i];
+        char letter = "RCFA"[piece.part];
+        if (letter != player->last_letter || piece.part == REPLY_CALL) {
+            buffer_format(&player->parts, "|%c", letter);
+        }
+        player->last_letter = letter;
+        REQUIRE(piece.text.length > 0);
+        buffer_append(&player->parts, piece.text.data, piece.text.length);
+    }
+}
+
+static char *end_play(struct player *player) {
+    reply_stream_free(player->stream);
+    buffer_append_text(&player->parts, "");
+    return player->parts.data;
+}
+
+static char *spell(const char *text, bool keeps_backticks) {
+    struct buffer out = {0};
+    buffer_append_text(&out, "");
+    for (; *text != '\0'; text++) {
+        if (*text != '`' || keeps_backticks) {
+            buffer_append(&out, *text == '\'' ? "\"" : text, 1);
+        }
+    }
+    return out.data;
+}
+
+/* Cuts after `first_cut` bytes, and then after every 1 to `max_bytes`. */
+static char *split_cut(struct reply_form form, const char *text, size_t first_cut,
+                       size_t max_bytes) {
+    struct player player = {.stream = reply_stream_new(form)};
+    unsigned seed = first_cut;
+    size_t left = strlen(text);
+    for (size_t length = first_cut; left > 0; length = 1 + rand_r(&seed) % max_bytes) {
+        length = length < left ? length : left;
+        left -= length;
+        play(&player, (struct text_view){text, length}, NO_TEXT, left == 0);
+        text += length;
+    }
+    return end_play(&player);
+}
+
+static char *split_at_special_tokens(struct reply_form form, const char *text) {
+    struct player player = {.stream = reply_stream_new(form)};
+    for (bool is_special = false; *text != '\0'; is_special = !is_special) {
+        struct text_view run = {text, strcspn(text, "`")};
+        play(&player, is_special ? NO_TEXT : run, is_special ? run : NO_TEXT, false);
+        play(&player, NO_TEXT, (struct text_view){"<pad>", strlen("<pad>")}, false);
+        text += run.length + (text[run.length] == '`');
+    }
+    play(&player, NO_TEXT, (struct text_view){"</s>", strlen("</s>")}, true);
+    return end_play(&player);
+}
+
+static void expect(char *parts, const char *expected) {
+    if (strcmp(parts, expected) != 0) {
+        ck_abort_msg("got %s, not %s", parts, expected);
+    }
+    free(parts);
+}
+
+START_TEST(test_example) {
+    const struct example *example = &EXAMPLES[_i];
+    char *text = spell(example->text, false);
+    char *marked = spell(example->text, true);
+    char *expected = example->parts ? spell(example->parts, false) : memory_format("|C%s", text);
+    for (size_t cut = 0; cut <= strlen(text); cut++) {
+        expect(split_cut(*example->form, text, cut, 1), expected);
+        expect(split_cut(*example->form, text, cut, 6), expected);
+        expect(split_cut(*example->form, text, cut, SIZE_MAX), expected);
+    }
+    expect(split_at_special_tokens(*example->form, marked), expected);
+    free(expected);
+    free(marked);
+    free(text);
+}
+END_TEST
+
+START_TEST(test_arguments_come_as_they_are_written) {
+    struct player player = {.stream = reply_stream_new(HERMES)};
+    const char *steps[][2] = {
+        {"Hi <", "|CHi"},
+        {"tool_call>{\"name\": \"f", "|CHi"},
+        {"\"", "|CHi|Ff"},
+        {", \"arguments\": {\"a", "|CHi|Ff|A{\"a"},
+    };
+    for (size_t i = 0; i < COUNT_OF(steps); i++) {
+        play(&player, (struct text_view){steps[i][0], strlen(steps[i][0])}, NO_TEXT, false);
+        ck_assert_str_eq(player.parts.data, steps[i][1]);
+    }
+    free(end_play(&player));
+}
+END_TEST
+
+START_TEST(test_special_markers_of_other_forms_stay_out) {
+    expect(split_at_special_tokens(PLAIN, "a`<tool_call>`b`<think>`"), "|Cab");
+    expect(split_at_special_tokens(LLAMA, "a`[TOOL_CALLS]`b"), "|Cab");
+}
+END_TEST
+
+START_TEST(test_jumbles_lose_nothing_unless_they_call) {
+    static const char *const SCRAPS[] = {
+        "<tool_call>",
+        "</tool_call>",
+        "<|python_tag|>",
+        "[TOOL_CALLS]",
+        "[ARGS]",
+        "{\"name\":\"f\"",
+        ",\"arguments\":",
+        "{",
+        "}",
+        "[",
+        "]",
+        "\"",
+        "\\",
+        ";",
+        " ",
+        "\n",
+        "<",
+        "a",
+    };
+    unsigned seed = 1;
+    int n_calls = 0;
+    const int n_rounds = 6000;
+    for (int round = 0; round < n_rounds; round++) {
+        struct reply_form form = {.tools = TOOL_FORM_HERMES + round % 3};
+        struct buffer text = {0};
+        buffer_append_text(&text, "|C");
+        for (int i = 0; i <= round % 20; i++) {
+            buffer_append_text(&text, SCRAPS[rand_r(&seed) % COUNT_OF(SCRAPS)]);
+        }
+        char *whole = split_cut(form, text.data + 2, SIZE_MAX, 1);
+        bool has_call = strstr(whole, "|F") != NULL;
+        n_calls += has_call;
+        expect(split_cut(form, text.data + 2, round % 5, 4), whole);
+        ck_assert(has_call || strcmp(whole, text.data) == 0);
+        free(whole);
+        buffer_free(&text);
+    }
+    ck_assert_int_gt(n_calls, n_rounds / 100);
+}
+END_TEST
+
+Suite *test_suite(void) {
+    Suite *suite = suite_create("reply_stream");
+    TCase *cases = tcase_create("all");
+    tcase_add_loop_test(cases, test_example, 0, COUNT_OF(EXAMPLES));
+    tcase_add_test(cases, test_arguments_come_as_they_are_written);
+    tcase_add_test(cases, test_special_markers_of_other_forms_stay_out);
+    tcase_add_test(cases, test_jumbles_lose_nothing_unless_they_call);
+    suite_add_tcase(suite, cases);
+    return suite;
+}

@@ -1,0 +1,348 @@
+#include "text/chat/chat_template.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/folder.h"
+#include "base/log.h"
+#include "base/memory.h"
+#include "text/jinja/jinja.h"
+
+/* transformers marks the end of a continued message with this and a space. */
+#define END_MARK "CONTINUE_FINAL_MESSAGE_TAG"
+
+enum {
+    MAX_FILE_BYTES = 1 << 20
+};
+
+enum use {
+    USE_DEFAULT,
+    USE_TOOLS,
+    N_USES,
+};
+
+static const struct {
+    const char *name;
+    const char *file;
+} USES[N_USES] = {
+    {"default", FILE_CHAT_TEMPLATE},
+    {"tool_use", "additional_chat_templates/tool_use.jinja"},
+};
+
+static const char *const SPECIAL_TOKENS[] = {
+    "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token",
+};
+
+/* What a conversation says by other means than its arguments. */
+static const char *const RESERVED_NAMES[] = {"messages", "tools", "add_generation_prompt",
+                                             "continue_final_message"};
+
+struct template {
+    bool is_stated;
+    struct buffer source;
+    struct jinja *jinja; /* if NULL, `refusal` says why */
+    struct error refusal;
+};
+
+struct chat_template {
+    cJSON *special_tokens;
+    struct template templates[N_USES];
+};
+
+static bool read_source(const char *path, struct buffer *source, struct error *error) {
+    FILE *file = fopen(path, "rbe");
+    if (file == NULL) {
+        return error_set(error, "%s", strerror(errno));
+    }
+    char *bytes = memory_new(MAX_FILE_BYTES + 1, 1);
+    buffer_append(source, bytes, fread(bytes, 1, MAX_FILE_BYTES + 1, file));
+    bool ok = !ferror(file) || error_set(error, "%s", strerror(errno));
+    free(bytes);
+    fclose(file);
+    return ok && (source->length <= MAX_FILE_BYTES ||
+                  error_set(error, "the file is larger than %d bytes", MAX_FILE_BYTES));
+}
+
+static bool compile(struct template *template, struct error *error) {
+    if (template->source.length == 0) {
+        return error_set(error, "the template is empty");
+    }
+    template->jinja = jinja_compile(template->source.data, template->source.length, error);
+    return template->jinja != NULL;
+}
+
+static bool load_file(struct template *template, const char *path, struct error *error) {
+    template->is_stated = true;
+    return read_source(path, &template->source, error) && compile(template, error);
+}
+
+/* `entry` is a string, or a list of {name, template}. */
+static const cJSON *find_text(const cJSON *entry, enum use use) {
+    if (!cJSON_IsArray(entry)) {
+        return use == USE_DEFAULT ? entry : NULL;
+    }
+    const cJSON *found = NULL;
+    for (const cJSON *item = entry->child; item != NULL; item = item->next) {
+        const char *name = cJSON_GetStringValue(json_get(item, "name"));
+        if (name != NULL && strcmp(name, USES[use].name) == 0) {
+            found = json_get(item, "template");
+        }
+    }
+    return found;
+}
+
+/* Succeeds, and compiles nothing, if the model has no template for this use. */
+static bool load_own(struct template *template, enum use use, const char *folder,
+                     const cJSON *config, struct error *error) {
+    if (folder_has(folder, USES[use].file)) {
+        char *path = memory_format("%s/%s", folder, USES[use].file);
+        bool ok = load_file(template, path, error) || error_prefix(error, "%s", USES[use].file);
+        free(path);
+        return ok;
+    }
+    if (folder_has(folder, USES[USE_DEFAULT].file) || folder_has(folder, USES[USE_TOOLS].file)) {
+        return true;
+    }
+    const cJSON *entry = json_get(config, "chat_template");
+    const cJSON *text = find_text(entry, use);
+    if (text == NULL) {
+        return entry == NULL || use != USE_DEFAULT ||
+               error_set(error, FILE_TOKENIZER_CONFIG ": no template is named \"default\"");
+    }
+    template->is_stated = true;
+    return (json_text(text, &template->source, error) && compile(template, error)) ||
+           error_prefix(error, FILE_TOKENIZER_CONFIG);
+}
+
+/* Leaves `*out` NULL if there is no such file. Clients see the message, so it names no folder. */
+static bool read_settings(const char *folder, const char *name, cJSON **out, struct error *error) {
+    if (!folder_has(folder, name)) {
+        return true;
+    }
+    char *path = memory_format("%s/%s", folder, name);
+    *out = json_read_unnamed_file(path, error);
+    free(path);
+    return *out != NULL || error_prefix(error, "%s", name);
+}
+
+/* A token that `settings` mentions, even as null, replaces the one before. */
+static bool take_special_tokens(cJSON *tokens, const cJSON *settings, const char *file,
+                                struct error *error) {
+    for (size_t i = 0; i < COUNT_OF(SPECIAL_TOKENS); i++) {
+        const char *name = SPECIAL_TOKENS[i];
+        if (cJSON_GetObjectItemCaseSensitive(settings, name) != NULL) {
+            cJSON_DeleteItemFromObjectCaseSensitive(tokens, name);
+        }
+        const cJSON *token = json_get(settings, name);
+        if (token == NULL) {
+            continue;
+        }
+        const char *text =
+            cJSON_GetStringValue(cJSON_IsObject(token) ? json_get(token, "content") : token);
+        if (text == NULL) {
+            return error_set(error, "%s: %s must be a string, or an object whose content is one",
+                             file, name);
+        }
+        REQUIRE(cJSON_AddStringToObject(tokens, name, text) != NULL);
+    }
+    return true;
+}
+
+static bool read_special_tokens(cJSON *tokens, const char *folder, const cJSON *config,
+                                struct error *error) {
+    /* transformers reads the older file only beside a config from before added_tokens_decoder. */
+    cJSON *map = NULL;
+    bool ok = take_special_tokens(tokens, config, FILE_TOKENIZER_CONFIG, error) &&
+              (json_get(config, "added_tokens_decoder") != NULL ||
+               read_settings(folder, FILE_SPECIAL_TOKENS, &map, error)) &&
+              take_special_tokens(tokens, map, FILE_SPECIAL_TOKENS, error);
+    cJSON_Delete(map);
+    return ok;
+}
+
+static void disable(struct template *template, const struct error *cause) {
+    error_set(&template->refusal,
+              "the model's chat template cannot be used, so messages are refused unless "
+              "--chat-template replaces it: %s",
+              cause->message);
+    log_warning("%s", template->refusal.message);
+}
+
+struct chat_template *chat_template_open(const char *folder, const char *override_path,
+                                         struct error *error) {
+    struct chat_template *chat = memory_new(1, sizeof(*chat));
+    struct template *usual = &chat->templates[USE_DEFAULT];
+    error_set(&usual->refusal, "the model has no chat template: send a prompt in place of "
+                               "messages, or start the server with --chat-template FILE");
+    chat->special_tokens = cJSON_CreateObject();
+    REQUIRE(chat->special_tokens != NULL);
+    cJSON *config = NULL;
+    bool ok = read_settings(folder, FILE_TOKENIZER_CONFIG, &config, error) &&
+              read_special_tokens(chat->special_tokens, folder, config, error);
+    if (override_path != NULL) {
+        if (!ok || !load_file(usual, override_path, error)) {
+            error_prefix(error, ok ? "chat template %s" : "%s", ok ? override_path : folder);
+            chat_template_close(chat);
+            chat = NULL;
+        }
+    } else if (!ok) {
+        disable(usual, error);
+    } else {
+        for (enum use use = 0; use < N_USES; use++) {
+            if (!load_own(&chat->templates[use], use, folder, config, error)) {
+                disable(&chat->templates[use], error);
+            }
+        }
+    }
+    cJSON_Delete(config);
+    return chat;
+}
+
+void chat_template_close(struct chat_template *chat) {
+    for (enum use use = 0; use < N_USES; use++) {
+        jinja_free(chat->templates[use].jinja);
+        buffer_free(&chat->templates[use].source);
+    }
+    cJSON_Delete(chat->special_tokens);
+    free(chat);
+}
+
+static const struct template *pick(const struct chat_template *chat, bool has_tools) {
+    return &chat->templates[has_tools && chat->templates[USE_TOOLS].is_stated ? USE_TOOLS
+                                                                              : USE_DEFAULT];
+}
+
+const char *chat_template_source(const struct chat_template *chat, bool has_tools) {
+    const struct template *template = pick(chat, has_tools);
+    return template->jinja != NULL ? template->source.data : NULL;
+}
+
+const char *chat_template_token(const struct chat_template *chat, const char *name) {
+    return cJSON_GetStringValue(json_get(chat->special_tokens, name));
+}
+
+static bool check_conversation(const struct conversation *conversation, struct error *error) {
+    if (conversation->continues_last && conversation->add_generation_prompt) {
+        return error_set(error, "`continue_final_message` needs `add_generation_prompt` false");
+    }
+    for (size_t i = 0; i < COUNT_OF(RESERVED_NAMES); i++) {
+        if (cJSON_GetObjectItemCaseSensitive(conversation->arguments, RESERVED_NAMES[i]) != NULL) {
+            return error_set(error, "`%s` belongs in the request, not in `chat_template_kwargs`",
+                             RESERVED_NAMES[i]);
+        }
+    }
+    return true;
+}
+
+/* Borrows `value`, which cJSON takes as writable but only points to. */
+static void add_variable(cJSON *variables, const char *name, const cJSON *value) {
+    REQUIRE(value != NULL ? cJSON_AddItemReferenceToObject(variables, name, (cJSON *)value)
+                          : cJSON_AddNullToObject(variables, name) != NULL);
+}
+
+static void add_members(cJSON *variables, const cJSON *object) {
+    for (const cJSON *member = object ? object->child : NULL; member; member = member->next) {
+        add_variable(variables, member->string, member);
+    }
+}
+
+static bool render(const struct chat_template *chat, const struct template *template,
+                   const struct conversation *conversation, struct buffer *out,
+                   struct error *error) {
+    /* Of two variables with one name the later counts. transformers passes missing tools and
+     * documents as None, which a template can tell from undefined. */
+    cJSON *variables = cJSON_CreateObject();
+    add_variable(variables, "documents", NULL);
+    add_members(variables, chat->special_tokens);
+    add_members(variables, conversation->arguments);
+    add_variable(variables, "messages", conversation->messages);
+    add_variable(variables, "tools", conversation->tools);
+    REQUIRE(cJSON_AddBoolToObject(variables, "add_generation_prompt",
+                                  conversation->add_generation_prompt) != NULL);
+    bool ok = jinja_render(template->jinja, variables, out, error);
+    cJSON_Delete(variables);
+    return ok || error_prefix(error, "chat template");
+}
+
+/* The last message's content, or the text of its last part that has any. */
+static const cJSON *find_last_text(const cJSON *messages) {
+    const cJSON *last = cJSON_GetArrayItem(messages, cJSON_GetArraySize(messages) - 1);
+    const cJSON *text = json_get(last, "content");
+    for (const cJSON *part = cJSON_IsArray(text) ? text->child : NULL; part; part = part->next) {
+        if (json_get(part, "text") != NULL) {
+            text = json_get(part, "text");
+        }
+    }
+    return cJSON_IsString(text) ? text : NULL;
+}
+
+/* Cuts `text` at the last mark. A template that trimmed the mark's space would have trimmed the
+ * message's too. */
+static bool cut_at_mark(struct buffer *text, const struct buffer *message, struct error *error) {
+    const char *mark = NULL;
+    const char *end = text->data + text->length;
+    for (const char *at = text->data; (at = memmem(at, end - at, END_MARK, strlen(END_MARK)));) {
+        mark = at++;
+    }
+    size_t n_leading = jinja_leading_space(message->data, message->length);
+    const char *words = message->data + n_leading;
+    size_t n_bytes = message->length - n_leading;
+    n_bytes -= jinja_trailing_space(words, n_bytes);
+    if (mark == NULL || memmem(text->data, text->length, words, n_bytes) == NULL) {
+        return error_set(error, "`continue_final_message` cannot be met: the chat template leaves "
+                                "out all or part of the last message");
+    }
+    text->length = (size_t)(mark - text->data);
+    if (mark[strlen(END_MARK)] != ' ') {
+        text->length -= jinja_trailing_space(text->data, text->length);
+    }
+    return true;
+}
+
+static bool render_unfinished(const struct chat_template *chat, const struct template *template,
+                              struct conversation conversation, struct buffer *out,
+                              struct error *error) {
+    if (find_last_text(conversation.messages) == NULL) {
+        return error_set(error, "`continue_final_message` needs text in the last message");
+    }
+    cJSON *messages = cJSON_Duplicate(conversation.messages, true);
+    REQUIRE(messages != NULL);
+    cJSON *last_text = (cJSON *)find_last_text(messages);
+    struct buffer message = {0};
+    json_text(last_text, &message, error);
+    char *marked = memory_format("%s" END_MARK " ", last_text->valuestring);
+    REQUIRE(cJSON_SetValuestring(last_text, marked) != NULL);
+    free(marked);
+    conversation.messages = messages;
+    struct buffer text = {0};
+    bool ok =
+        render(chat, template, &conversation, &text, error) && cut_at_mark(&text, &message, error);
+    if (ok) {
+        buffer_append(out, text.data, text.length);
+    }
+    buffer_free(&text);
+    buffer_free(&message);
+    cJSON_Delete(messages);
+    return ok;
+}
+
+bool chat_template_render(const struct chat_template *chat, const struct conversation *conversation,
+                          struct buffer *out, struct reply_form *form, struct error *error) {
+    const struct template *template = pick(chat, conversation->tools != NULL);
+    if (template->jinja == NULL) {
+        *error = template->refusal;
+        return false;
+    }
+    size_t start = out->length;
+    bool ok =
+        check_conversation(conversation, error) &&
+        (conversation->continues_last ? render_unfinished(chat, template, *conversation, out, error)
+                                      : render(chat, template, conversation, out, error));
+    if (ok) {
+        *form = reply_form_find((struct text_view){template->source.data, template->source.length},
+                                (struct text_view){out->data + start, out->length - start});
+    }
+    return ok;
+}

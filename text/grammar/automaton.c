@@ -1,0 +1,115 @@
+#include "text/grammar/automaton.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/memory.h"
+
+enum {
+    MAX_ROWS = 16384,
+    ROW_WORK = 24,
+    MAX_COMPARED_PAIRS = 512,
+    MAX_COMPARING_WORK = 30000,
+};
+
+static row_id add_row(struct automaton *automaton, term id) {
+    if (automaton->n_rows == automaton->row_capacity) {
+        automaton->rows = memory_grow(automaton->rows, &automaton->row_capacity,
+                                      automaton->n_rows + 1, sizeof *automaton->rows);
+        automaton->next =
+            memory_resize(automaton->next, automaton->row_capacity, sizeof *automaton->next);
+    }
+    row_id row = automaton->n_rows++;
+    automaton->rows[row] = (struct row){.id = id};
+    memset(automaton->next[row], ROW_UNKNOWN, sizeof *automaton->next);
+    automaton->rules->nodes[id].row = row;
+    return row;
+}
+
+void automaton_clear(struct automaton *automaton) {
+    for (size_t row = 0; row < automaton->n_rows; row++) {
+        automaton->rules->nodes[automaton->rows[row].id].row = ROW_UNKNOWN;
+    }
+    automaton->n_rows = 0;
+    automaton->n_successors = 0;
+    automaton->n_visits = 0;
+    while (automaton->n_rows <= ROW_DEAD) {
+        add_row(automaton, TERM_NOTHING);
+    }
+}
+
+void automaton_free(struct automaton *automaton) {
+    free(automaton->rows);
+    free(automaton->next);
+    free(automaton->successors);
+}
+
+row_id automaton_row(struct automaton *automaton, term id) {
+    struct rules *rules = automaton->rules;
+    if (rules->nodes[id].row != ROW_UNKNOWN) {
+        return rules->nodes[id].row;
+    }
+    rules->is_spent |= automaton->n_rows == MAX_ROWS;
+    return terms_charge(rules, ROW_WORK) ? add_row(automaton, id) : ROW_DEAD;
+}
+
+row_id automaton_learn(struct automaton *automaton, row_id from, uint8_t byte) {
+    struct rules *rules = automaton->rules;
+    term id = automaton->rows[from].id;
+    if (!byte_set_has(&rules->nodes[id].first, byte)) {
+        automaton->next[from][byte] = ROW_DEAD;
+        return ROW_DEAD;
+    }
+    struct byte_set alike = byte_set_all();
+    row_id to = automaton_row(automaton, terms_derive(rules, id, byte, &alike));
+    if (rules->is_spent) {
+        return ROW_DEAD;
+    }
+    for (int i = 0; i < BYTE_SET_WORDS; i++) {
+        for (uint64_t bits = alike.words[i]; bits; bits &= bits - 1) {
+            automaton->next[from][i * 64 + __builtin_ctzll(bits)] = to;
+        }
+    }
+    return to;
+}
+
+struct comparison {
+    row_id pairs[MAX_COMPARED_PAIRS][2];
+    int n_pairs;
+    uint32_t visit;
+};
+
+/* False if the pair differs in its next byte, or there is no room for the pairs that follow it. */
+static bool compare_next(struct automaton *automaton, struct comparison *comparison, int index) {
+    for (int byte = 0; byte < N_BYTES; byte++) {
+        row_id one = automaton_step(automaton, comparison->pairs[index][0], byte);
+        row_id other = automaton_step(automaton, comparison->pairs[index][1], byte);
+        struct row *row = &automaton->rows[one];
+        if (one == other || (row->visit == comparison->visit && row->compared_with == other)) {
+            continue;
+        }
+        if (one == ROW_DEAD || other == ROW_DEAD || comparison->n_pairs == MAX_COMPARED_PAIRS) {
+            return false;
+        }
+        row->visit = comparison->visit;
+        row->compared_with = other;
+        comparison->pairs[comparison->n_pairs][0] = one;
+        comparison->pairs[comparison->n_pairs++][1] = other;
+    }
+    return true;
+}
+
+int automaton_agreement(struct automaton *automaton, row_id one, row_id other, int max_bytes) {
+    struct comparison comparison = {{{one, other}}, 1, ++automaton->n_visits};
+    int64_t least_work = automaton->rules->work_left - MAX_COMPARING_WORK;
+    int index = 0;
+    for (int n_bytes = 0; n_bytes < max_bytes; n_bytes++) {
+        for (int stop = comparison.n_pairs; index < stop; index++) {
+            if (automaton->rules->work_left < least_work ||
+                !compare_next(automaton, &comparison, index)) {
+                return n_bytes;
+            }
+        }
+    }
+    return max_bytes;
+}

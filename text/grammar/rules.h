@@ -1,0 +1,59 @@
+/* Builds the languages that output can be held to, as terms over bytes and special tokens. Regular
+ * expressions, JSON schemas and tool calls are all written with these. One thread at a time.
+ *
+ * No call fails: past the limit on size they give TERM_NOTHING, and grammar_new then refuses. */
+#ifndef GANNET_TEXT_GRAMMAR_RULES_H
+#define GANNET_TEXT_GRAMMAR_RULES_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+struct rules;
+
+/* Belongs to the rules that made it. */
+typedef int32_t term;
+
+enum {
+    TERM_NOTHING = 0, /* matches no text */
+    TERM_EMPTY = 1,   /* matches the empty text */
+    REPEAT_UNBOUNDED = -1,
+    LAST_CHARACTER = 0x10FFFF,
+};
+
+struct character_range {
+    uint32_t first;
+    uint32_t last;
+};
+
+enum spelling {
+    SPELLING_PLAIN, /* UTF-8 */
+    SPELLING_JSON,  /* as inside a JSON string: quotes, backslashes and controls are escaped */
+};
+
+struct rules *rules_new(void);
+void rules_free(struct rules *rules);
+/* True once the limit on size has been passed, so that a builder can stop early. */
+bool rules_are_full(const struct rules *rules);
+
+term rules_bytes(struct rules *rules, const char *bytes, size_t n_bytes);
+/* One character from the ranges, which may overlap and come in any order. Never a surrogate. */
+term rules_character(struct rules *rules, const struct character_range *ranges, size_t n_ranges,
+                     enum spelling spelling);
+/* One special token, which no bytes match. */
+term rules_token(struct rules *rules, int32_t id);
+
+term rules_join(struct rules *rules, term first, term second);
+term rules_either(struct rules *rules, term one, term other);
+/* Its cost does not grow with the counts. */
+term rules_repeat(struct rules *rules, term item, int min_count, int max_count);
+/* For these two, neither side may reach a declared term. */
+term rules_both(struct rules *rules, term one, term other);
+term rules_except(struct rules *rules, term kept, term removed);
+
+/* For recursion: a term that may be used before it is defined. grammar_new refuses one that
+ * reaches itself without passing a byte. */
+term rules_declare(struct rules *rules);
+void rules_define(struct rules *rules, term declared, term definition);
+
+#endif

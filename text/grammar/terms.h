@@ -1,0 +1,145 @@
+/* The store behind rules.h, private to this folder. Equal terms are stored once, so a term's id
+ * names a language, and the text that may still follow some output is itself a term: its
+ * derivative. Making a term may move the nodes. One thread at a time. */
+#ifndef GANNET_TEXT_GRAMMAR_TERMS_H
+#define GANNET_TEXT_GRAMMAR_TERMS_H
+
+#include "base/error.h"
+#include "base/memory.h"
+#include "text/grammar/byte_set.h"
+#include "text/grammar/rules.h"
+
+enum {
+    DERIVED_LEVELS = 4 /* how far down a derivative's stacks are merged */
+};
+
+enum term_kind {
+    KIND_UNUSED,
+    KIND_CONSTANT, /* TERM_NOTHING or TERM_EMPTY */
+    KIND_BYTE,     /* one byte of `first` */
+    KIND_TOKEN,
+    KIND_JOIN,
+    KIND_EITHER,
+    KIND_REPEAT, /* of `left` */
+    KIND_BOTH,
+    KIND_EXCEPT,
+    KIND_DECLARED, /* as `left` */
+    KIND_ALIAS,    /* as `left`, which is a quicker form of what stood here */
+};
+
+struct term_node {
+    struct byte_set first; /* the bytes that its texts start with, and maybe more */
+    term left;             /* TERM_NOTHING where the kind has none, as is `right` */
+    term right;
+    union {
+        int32_t min_count;
+        int32_t token;
+    };
+    int32_t max_count;
+    uint32_t visit;    /* the last traversal that came here */
+    term visited_with; /* and what was to follow the term then */
+    uint16_t distance; /* a guess at the length of its shortest text */
+    uint16_t row;      /* in the automaton, or 0 */
+    uint8_t kind;
+    bool may_be_empty : 1;
+    bool may_start_with_token : 1;
+    bool is_dead : 1; /* known to match no text */
+    bool is_live : 1; /* an intersection or exception that is known to match some */
+    bool is_open : 1; /* reaches a declared term */
+    bool is_held : 1; /* a matcher has stood here */
+};
+
+struct term_pair {
+    term head;
+    term tail;
+};
+
+struct pair_stack {
+    struct term_pair *pairs;
+    size_t count;
+    size_t capacity;
+};
+
+static inline void pair_push(struct pair_stack *stack, term head, term tail) {
+    if (stack->count == stack->capacity) {
+        stack->pairs =
+            memory_grow(stack->pairs, &stack->capacity, stack->count + 1, sizeof *stack->pairs);
+    }
+    stack->pairs[stack->count++] = (struct term_pair){head, tail};
+}
+
+struct rules {
+    struct term_node *nodes;
+    size_t n_nodes;
+    size_t node_capacity;
+    term first_unused; /* a list through `left` */
+    size_t n_terms;
+    size_t max_terms;
+    term *slots; /* a hash table; TERM_NOTHING marks a free slot */
+    size_t n_slots;
+    int32_t *tokens; /* those that rules_token was given */
+    size_t n_tokens;
+    size_t token_capacity;
+
+    int64_t work_left; /* in steps of some nanoseconds */
+    /* A limit was passed: terms made since then are wrong, and nothing may be learnt from them. */
+    bool is_spent;
+    bool intersects_declared;
+
+    uint32_t n_visits;
+    int derive_depth;
+    struct pair_stack pending;
+    struct pair_stack found;
+};
+
+/* False once a limit has been passed. */
+static inline bool terms_charge(struct rules *rules, int64_t work) {
+    rules->work_left -= work;
+    rules->is_spent |= rules->work_left < 0;
+    return !rules->is_spent;
+}
+
+/* The term of this kind, with these parts and counts. */
+term terms_intern(struct rules *rules, struct term_node shape);
+term terms_byte(struct rules *rules, struct byte_set bytes);
+/* Works out what a node knows of its texts from what its parts know. */
+void terms_summarize(struct rules *rules, term id);
+/* Frees the terms from `n_kept` on that no held term reaches. The others keep their ids. */
+void terms_collect(struct rules *rules, size_t n_kept);
+
+/* Completes what open terms know, once all are defined. */
+bool terms_settle(struct rules *rules, struct error *error);
+
+/* Pops the found pairs from `first` on, and gives the choice of their tails. Alternatives with the
+ * same head are merged, to a depth of `n_levels`. */
+term terms_choose(struct rules *rules, size_t first, int n_levels);
+/* Turns wide choices, such as a long enum, into tries, so that a byte meets only the alternatives
+ * that start with it. If this spends the rules it has only stopped early. */
+void terms_factor(struct rules *rules, term start);
+
+/* A symbol is a byte, or N_BYTES plus a special token's id. Gives what may follow the symbol in
+ * the texts of `from`, which is TERM_NOTHING if there are none. For a byte, narrows `alike` to
+ * bytes that give the same. */
+term terms_derive(struct rules *rules, term from, int symbol, struct byte_set *alike);
+/* The same for an intersection or exception, but the result is yet to pass terms_prune. */
+term terms_derive_sides(struct rules *rules, term from, int symbol, struct byte_set *alike);
+
+struct symbols {
+    struct byte_set bytes;
+    size_t n_tokens; /* the first so many of the rules' */
+};
+
+typedef term derive_function(struct rules *rules, term from, int symbol, struct byte_set *alike);
+
+/* Those that the term's texts start with, and maybe more. */
+struct symbols terms_first_symbols(const struct rules *rules, term id);
+/* Derives by one untried symbol, and strikes it and those like it. False if there is none. */
+bool terms_try_symbol(struct rules *rules, term from, derive_function *derive,
+                      struct symbols *untried, term *next);
+
+/* An intersection or exception that is yet to pass terms_prune. */
+term terms_combine(struct rules *rules, enum term_kind kind, term left, term right);
+/* The term itself, or TERM_NOTHING if it matches no text. */
+term terms_prune(struct rules *rules, term combined);
+
+#endif

@@ -1,0 +1,70 @@
+#include "text/jinja/jinja.h"
+
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "text/jinja/syntax.h"
+
+enum {
+    MAX_SOURCE_BYTES = 1 << 20
+};
+
+struct jinja {
+    struct task compilation; /* Owns the tree. */
+    const struct node *statements;
+};
+
+struct compiling {
+    struct jinja *jinja;
+    struct span source;
+};
+
+struct rendering {
+    const struct jinja *jinja;
+    const cJSON *variables;
+    struct buffer *out;
+};
+
+static void compile(struct task *task, void *context) {
+    struct compiling *compiling = context;
+    if (compiling->source.length > MAX_SOURCE_BYTES) {
+        jinja_fail(task, "the template is longer than %d bytes", MAX_SOURCE_BYTES);
+    }
+    compiling->jinja->statements = jinja_parse(task, jinja_lex(task, compiling->source));
+}
+
+struct jinja *jinja_compile(const char *source, size_t n_bytes, struct error *error) {
+    struct jinja *jinja = memory_new(1, sizeof *jinja);
+    struct compiling compiling = {jinja, {source, n_bytes}};
+    if (!jinja_attempt(&jinja->compilation, compile, &compiling, error)) {
+        jinja_free(jinja);
+        return NULL;
+    }
+    return jinja;
+}
+
+void jinja_free(struct jinja *jinja) {
+    if (jinja) {
+        jinja_release(&jinja->compilation);
+        free(jinja);
+    }
+}
+
+static void render(struct task *task, void *context) {
+    struct rendering *rendering = context;
+    struct value variables = jinja_from_json(task, rendering->variables);
+    if (variables.kind != VALUE_DICT) {
+        jinja_refuse(task, "take variables from", variables);
+    }
+    struct span text = jinja_run(task, rendering->jinja->statements, *variables.items);
+    buffer_append(rendering->out, text.data, text.length);
+}
+
+bool jinja_render(const struct jinja *jinja, const cJSON *variables, struct buffer *out,
+                  struct error *error) {
+    struct task task = {0};
+    struct rendering rendering = {jinja, variables, out};
+    bool ok = jinja_attempt(&task, render, &rendering, error);
+    jinja_release(&task);
+    return ok;
+}

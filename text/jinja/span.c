@@ -1,0 +1,127 @@
+/* Reading and writing runs of UTF-8. */
+#include <stdint.h>
+#include <string.h>
+#include <utf8proc.h>
+
+#include "text/jinja/jinja.h"
+#include "text/jinja/task.h"
+
+enum {
+    MAX_TEXT_MIB = 32,
+    SEARCHED_BYTES_PER_STEP = 32
+};
+
+void jinja_write(struct task *task, struct writer *out, struct span text) {
+    size_t needed = out->length + text.length;
+    if (needed > (size_t)MAX_TEXT_MIB << 20) {
+        jinja_fail(task, "the template makes more than %d MiB of text", MAX_TEXT_MIB);
+    }
+    if (!out->data || needed > out->capacity) {
+        struct span old = jinja_written(out);
+        out->capacity = needed > 2 * out->capacity ? needed : 2 * out->capacity;
+        out->data = jinja_allocate(task, out->capacity);
+        memcpy(out->data, old.data, old.length);
+    }
+    memcpy(out->data + out->length, text.data, text.length);
+    out->length = needed;
+}
+
+void jinja_write_text(struct task *task, struct writer *out, const char *text) {
+    jinja_write(task, out, jinja_span(text));
+}
+
+void jinja_write_character(struct task *task, struct writer *out, int character) {
+    utf8proc_uint8_t bytes[4];
+    size_t n_bytes = (size_t)utf8proc_encode_char(character, bytes);
+    jinja_write(task, out, (struct span){(const char *)bytes, n_bytes});
+}
+
+struct span jinja_written(const struct writer *writer) {
+    return writer->data ? (struct span){writer->data, writer->length} : jinja_span("");
+}
+
+struct span jinja_span(const char *text) {
+    return (struct span){text, strlen(text)};
+}
+
+struct span jinja_cut(struct span text, size_t start, size_t stop) {
+    return (struct span){text.data + start, stop - start};
+}
+
+bool jinja_spells(struct span text, const char *word) {
+    return text.length == strlen(word) && memcmp(text.data, word, text.length) == 0;
+}
+
+int jinja_next_character(struct span text, size_t *offset) {
+    utf8proc_int32_t character = -1;
+    utf8proc_ssize_t n_bytes =
+        utf8proc_iterate((const utf8proc_uint8_t *)text.data + *offset,
+                         (utf8proc_ssize_t)(text.length - *offset), &character);
+    *offset += n_bytes > 0 ? (size_t)n_bytes : 1;
+    return n_bytes > 0 ? character : -1;
+}
+
+bool jinja_is_space(int character) {
+    const utf8proc_property_t *property = utf8proc_get_property(character);
+    return property->category == UTF8PROC_CATEGORY_ZS ||
+           property->bidi_class == UTF8PROC_BIDI_CLASS_WS ||
+           property->bidi_class == UTF8PROC_BIDI_CLASS_B ||
+           property->bidi_class == UTF8PROC_BIDI_CLASS_S;
+}
+
+static bool is_stripped(struct span text, size_t *offset, const struct span *set) {
+    size_t start = *offset;
+    int character = jinja_next_character(text, offset);
+    return set ? memmem(set->data, set->length, text.data + start, *offset - start) != NULL
+               : jinja_is_space(character);
+}
+
+static size_t count_leading(struct span text, const struct span *set) {
+    size_t n_bytes = 0;
+    for (size_t offset = 0; offset < text.length && is_stripped(text, &offset, set);) {
+        n_bytes = offset;
+    }
+    return n_bytes;
+}
+
+static size_t count_trailing(struct span text, const struct span *set) {
+    size_t stop = text.length;
+    while (stop > 0) {
+        size_t last = stop - 1;
+        while (last > 0 && (text.data[last] & 0xC0) == 0x80) {
+            last--;
+        }
+        size_t offset = last;
+        if (!is_stripped(text, &offset, set)) {
+            break;
+        }
+        stop = last;
+    }
+    return text.length - stop;
+}
+
+size_t jinja_leading_space(const char *text, size_t n_bytes) {
+    return count_leading((struct span){text, n_bytes}, NULL);
+}
+
+size_t jinja_trailing_space(const char *text, size_t n_bytes) {
+    return count_trailing((struct span){text, n_bytes}, NULL);
+}
+
+struct span jinja_strip(struct task *task, struct span text, const struct span *set,
+                        enum side side) {
+    /* Each character may be sought in the whole set. */
+    jinja_spend(task, set ? set->length / SEARCHED_BYTES_PER_STEP * text.length : 0);
+    size_t start = side & SIDE_LEFT ? count_leading(text, set) : 0;
+    text = jinja_cut(text, start, text.length);
+    size_t n_trailing = side & SIDE_RIGHT ? count_trailing(text, set) : 0;
+    jinja_spend(task, start + n_trailing);
+    return jinja_cut(text, 0, text.length - n_trailing);
+}
+
+size_t jinja_find(struct task *task, struct span text, struct span part, size_t start) {
+    const char *match = memmem(text.data + start, text.length - start, part.data, part.length);
+    size_t offset = match ? (size_t)(match - text.data) : text.length;
+    jinja_spend(task, 1 + (offset - start + part.length) / SEARCHED_BYTES_PER_STEP);
+    return match ? offset : SIZE_MAX;
+}
