@@ -6,17 +6,24 @@
 #include <stdbool.h>
 
 enum {
-    ERROR_MESSAGE_BYTES = 768
+    ERROR_MESSAGE_BYTES = 768,
+    ERROR_PARAM_BYTES = 48,
 };
 
-/* One line of valid UTF-8, cut at a character boundary if it would not fit. */
+/* Each string is one line of valid UTF-8, cut at a character boundary if it would not fit. */
 struct error {
     char message[ERROR_MESSAGE_BYTES];
+    char param[ERROR_PARAM_BYTES]; /* the field of the input that is at fault; empty if none is */
 };
 
-/* Both return false, so that a caller can `return error_set(...)`. */
+/* All return false, so that a caller can `return error_set(...)`. This one clears `param`. */
 bool error_set(struct error *error, const char *format, ...) __attribute__((format(printf, 2, 3)));
-/* Puts "<formatted>: " before the message that is already there. */
+bool error_set_param(struct error *error, const char *param, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
+/* Sets `param`, and keeps the message. A reader of a nested field calls it to name the outer one.
+ */
+bool error_blame(struct error *error, const char *param);
+/* Puts "<formatted>: " before the message that is already there, and keeps `param`. */
 bool error_prefix(struct error *error, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
 

@@ -56,7 +56,8 @@ __attribute__((format(printf, 3, 4))) static bool refuse(const cJSON *value, str
         snprintf(number, sizeof number, "%.15g", value->valuedouble);
         found = value->valuestring ? value->valuestring : number;
     }
-    error_set(error, "%s must be %s, not %s", name ? name : "an item", wanted, found);
+    error_set_param(error, value->string ? value->string : "", "%s must be %s, not %s",
+                    name ? name : "an item", wanted, found);
     free(name);
     free(wanted);
     return false;
@@ -125,7 +126,7 @@ bool json_string(const cJSON *value, const char **out, struct error *error) {
     }
     if (strchr(value->valuestring, JSON_NUL_MASK)) {
         refuse(value, error, "plain text");
-        return error_set(error, "%s that holds U+0000", error->message);
+        return error_set_param(error, error->param, "%s that holds U+0000", error->message);
     }
     *out = value->valuestring;
     return true;

@@ -28,7 +28,8 @@ cJSON *json_read_unnamed_file(const char *path, struct error *error);
 const cJSON *json_get(const cJSON *object, const char *key);
 
 /* Each reads one value. Given NULL it leaves `*out` alone and succeeds, so callers set the default
- * first. A wrong type or range fails with a message that names the value's key. */
+ * first. A wrong type or range fails with a message that names the value's key, which is also the
+ * error's `param`. */
 bool json_bool(const cJSON *value, bool *out, struct error *error);
 bool json_int(const cJSON *value, int min, int max, int *out, struct error *error);
 bool json_uint64(const cJSON *value, uint64_t *out, struct error *error);

@@ -121,11 +121,17 @@ bool fields_add(const struct fields *fields, const cJSON *member, struct error *
     }
     const cJSON **value = &fields->values[field];
     if (*value != NULL && !are_same(*value, member)) {
-        return error_set(error, "one option is given twice with two values, as %s and as %s",
-                         (*value)->string, member->string);
+        return error_set_param(error, member->string,
+                               "one option is given twice with two values, as %s and as %s",
+                               (*value)->string, member->string);
     }
     *value = member;
     return true;
+}
+
+bool fields_fail_inside(const char *field, struct error *error) {
+    error_blame(error, field);
+    return error_prefix(error, "%s", field);
 }
 
 /* ---- Values ---- */
@@ -152,8 +158,9 @@ static bool read_float(const cJSON *value, double min, double max, float *out,
 static bool count_items(const cJSON *value, int max_count, size_t *count, struct error *error) {
     int n_items = cJSON_GetArraySize(value);
     *count = (size_t)n_items;
-    return n_items <= max_count || error_set(error, "%s has %d entries, and the limit is %d",
-                                             value->string, n_items, max_count);
+    return n_items <= max_count ||
+           error_set_param(error, value->string, "%s has %d entries, and the limit is %d",
+                           value->string, n_items, max_count);
 }
 
 static bool read_ids(const cJSON *array, const char *name, struct token_list *out,
@@ -175,11 +182,12 @@ bool fields_read_tokens(const cJSON *value, int max_count, struct token_list *ou
         return true;
     }
     if (!cJSON_IsArray(value)) {
-        return error_set(error, "%s must be an array of token ids", value->string);
+        return error_set_param(error, value->string, "%s must be an array of token ids",
+                               value->string);
     }
     size_t count = 0;
     return count_items(value, max_count, &count, error) &&
-           read_ids(value, value->string, out, error);
+           (read_ids(value, value->string, out, error) || error_blame(error, value->string));
 }
 
 static bool add_prompt(const cJSON *value, const char *name, struct completion *completion,
@@ -199,7 +207,7 @@ bool fields_read_prompt(const cJSON *value, struct completion *completion, struc
         return true;
     }
     completion->prompts = memory_new(1, sizeof(struct prompt));
-    return add_prompt(value, value->string, completion, error);
+    return add_prompt(value, value->string, completion, error) || error_blame(error, value->string);
 }
 
 bool fields_read_prompts(const cJSON *value, struct completion *completion, struct error *error) {
@@ -214,18 +222,19 @@ bool fields_read_prompts(const cJSON *value, struct completion *completion, stru
         ok = add_prompt(item, name, completion, error);
         free(name);
     }
-    return ok;
+    return ok || error_blame(error, value->string);
 }
 
 static bool add_stop(const cJSON *item, const char *key, struct completion *completion,
                      struct error *error) {
     struct buffer *stop = &completion->stops[completion->n_stops++];
     if (!cJSON_IsString(item) || !json_text(item, stop, error)) {
-        return error_set(error, "%s must be a string or an array of strings", key);
+        return error_set_param(error, key, "%s must be a string or an array of strings", key);
     }
     if (stop->length == 0 || stop->length > COMPLETION_MAX_STOP_BYTES) {
-        return error_set(error, "a string in %s has %zu bytes, and must have from 1 to %d", key,
-                         stop->length, COMPLETION_MAX_STOP_BYTES);
+        return error_set_param(error, key,
+                               "a string in %s has %zu bytes, and must have from 1 to %d", key,
+                               stop->length, COMPLETION_MAX_STOP_BYTES);
     }
     return true;
 }
@@ -266,7 +275,8 @@ static bool read_biases(const cJSON *value, struct completion *completion, struc
         return true;
     }
     if (!cJSON_IsObject(value)) {
-        return error_set(error, "%s must be an object from token ids to numbers", value->string);
+        return error_set_param(error, value->string,
+                               "%s must be an object from token ids to numbers", value->string);
     }
     size_t count = 0;
     if (!count_items(value, REQUEST_MAX_BIASES, &count, error)) {
@@ -276,7 +286,7 @@ static bool read_biases(const cJSON *value, struct completion *completion, struc
     for (const cJSON *member = value->child; member != NULL; member = member->next) {
         if (!cJSON_IsNull(member) &&
             !read_bias(member, &completion->biases[completion->n_biases++], error)) {
-            return error_prefix(error, "%s", value->string);
+            return fields_fail_inside(value->string, error);
         }
     }
     return true;
@@ -299,7 +309,8 @@ static bool read_sampling(const cJSON *const *values, struct completion *complet
     if (sampling->top_k < 0) {
         sampling->top_k = 0; /* vLLM's clients spell "off" as -1 */
     }
-    return completion->typical_p > 0 || error_set(error, "typical_p must be above 0");
+    return completion->typical_p > 0 ||
+           error_set_param(error, "typical_p", "typical_p must be above 0");
 }
 
 static bool read_penalties(const cJSON *const *values, struct completion *completion,
@@ -331,8 +342,8 @@ static bool read_salt(const cJSON *value, struct completion *completion, struct 
     }
     size_t n_bytes = strlen(salt);
     if (n_bytes > REQUEST_MAX_SALT_BYTES) {
-        return error_set(error, "cache_salt has %zu bytes, and the limit is %d", n_bytes,
-                         REQUEST_MAX_SALT_BYTES);
+        return error_set_param(error, "cache_salt", "cache_salt has %zu bytes, and the limit is %d",
+                               n_bytes, REQUEST_MAX_SALT_BYTES);
     }
     completion->cache_salt = n_bytes > 0 ? memory_format("%s", salt) : NULL;
     return true;

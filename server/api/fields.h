@@ -65,6 +65,8 @@ int fields_find(const struct fields *fields, const char *key);
 /* Files one member of an object under its field, or among the warnings. Fails if the field already
  * has another value. */
 bool fields_add(const struct fields *fields, const cJSON *member, struct error *error);
+/* Turns an error about a part of a field into one about the field. Returns false. */
+bool fields_fail_inside(const char *field, struct error *error);
 /* Appends `,"warnings":[...]`, or nothing if there are none. */
 void fields_write_warnings(const struct warnings *warnings, struct buffer *out);
 

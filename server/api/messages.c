@@ -144,13 +144,15 @@ static bool add_message(cJSON *messages, const cJSON *message, size_t *n_argumen
 
 static bool read_messages(const cJSON *value, struct chat *chat, struct error *error) {
     if (!cJSON_IsArray(value) || value->child == NULL) {
-        return error_set(error, "messages must be an array of at least one {role, content}");
+        return error_set_param(error, "messages",
+                               "messages must be an array of at least one {role, content}");
     }
     chat->messages = cJSON_CreateArray();
     size_t n_argument_bytes = 0;
     int index = 0;
     for (const cJSON *message = value->child; message != NULL; message = message->next) {
         if (!add_message(chat->messages, message, &n_argument_bytes, error)) {
+            error_blame(error, "messages");
             return error_prefix(error, "messages[%d]", index);
         }
         index++;
@@ -202,9 +204,9 @@ static bool read_tool_choice(const cJSON *value, struct chat *chat, struct error
     }
     const char *name = function_name(value);
     if (name == NULL) {
-        return error_set(error,
-                         "tool_choice must be \"auto\", \"none\", \"required\" or {\"type\": "
-                         "\"function\", \"function\": {\"name\": ...}}");
+        return error_set_param(error, "tool_choice",
+                               "tool_choice must be \"auto\", \"none\", \"required\" or {\"type\": "
+                               "\"function\", \"function\": {\"name\": ...}}");
     }
     chat->tool_choice = TOOL_CHOICE_REQUIRED;
     chat->tool_name = memory_format("%s", name);
@@ -214,27 +216,30 @@ static bool read_tool_choice(const cJSON *value, struct chat *chat, struct error
 
 static bool read_tools(const cJSON *value, struct chat *chat, struct error *error) {
     if (value != NULL && !cJSON_IsArray(value)) {
-        return error_set(error, "tools must be an array");
+        return error_set_param(error, "tools", "tools must be an array");
     }
     int count = 0;
     bool has_named = chat->tool_name == NULL;
     for (const cJSON *tool = value != NULL ? value->child : NULL; tool != NULL; tool = tool->next) {
         const char *name = function_name(tool);
         if (name == NULL) {
-            return error_set(error,
-                             "tools[%d] must be {\"type\": \"function\", \"function\": {\"name\": "
-                             "...}}; no other type is supported",
-                             count);
+            return error_set_param(
+                error, "tools",
+                "tools[%d] must be {\"type\": \"function\", \"function\": {\"name\": "
+                "...}}; no other type is supported",
+                count);
         }
         has_named = has_named || strcmp(name, chat->tool_name) == 0;
         count++;
     }
     if (!has_named) {
-        return error_set(error, "tool_choice names \"%.64s\", which is not among the tools",
-                         chat->tool_name);
+        return error_set_param(error, "tool_choice",
+                               "tool_choice names \"%.64s\", which is not among the tools",
+                               chat->tool_name);
     }
     if (count == 0 && chat->tool_choice == TOOL_CHOICE_REQUIRED) {
-        return error_set(error, "tool_choice is \"required\", but there are no tools");
+        return error_set_param(error, "tool_choice",
+                               "tool_choice is \"required\", but there are no tools");
     }
     if (count == 0) {
         chat->tool_choice = TOOL_CHOICE_NONE;
@@ -251,7 +256,8 @@ static bool read_template_options(const cJSON *const *values, struct chat *chat,
                                   struct error *error) {
     const cJSON *variables = values[FIELD_CHAT_TEMPLATE_KWARGS];
     if (variables != NULL && !cJSON_IsObject(variables)) {
-        return error_set(error, "chat_template_kwargs must be an object");
+        return error_set_param(error, "chat_template_kwargs",
+                               "chat_template_kwargs must be an object");
     }
     chat->variables = cJSON_Duplicate(variables, true);
     if (!json_bool(values[FIELD_CONTINUE_FINAL_MESSAGE], &chat->continue_final_message, error)) {
@@ -262,14 +268,16 @@ static bool read_template_options(const cJSON *const *values, struct chat *chat,
         return false;
     }
     return !(chat->continue_final_message && chat->add_generation_prompt) ||
-           error_set(error, "continue_final_message and add_generation_prompt cannot both be true");
+           error_set_param(error, "continue_final_message",
+                           "continue_final_message and add_generation_prompt cannot both be true");
 }
 
 bool messages_read(const cJSON *const *values, struct chat *chat, struct error *error) {
     if (values[FIELD_MESSAGES] == NULL) {
         for (int field = FIELD_MESSAGES; field < N_SHARED_FIELDS; field++) {
             if (values[field] != NULL) {
-                return error_set(error, "%s needs messages", values[field]->string);
+                return error_set_param(error, values[field]->string, "%s needs messages",
+                                       values[field]->string);
             }
         }
         return true;

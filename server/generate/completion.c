@@ -60,11 +60,12 @@ static bool settle_form(struct completion *completion, struct error *error) {
         form->tools = TOOL_FORM_NONE;
     } else if (form->tools == TOOL_FORM_NONE) {
         if (choice == TOOL_CHOICE_AUTO) {
-            return error_set(error,
-                             "tool_choice \"auto\", the default with tools, needs a chat template "
-                             "that writes tool calls in the Hermes, Llama 3 or Mistral form; use "
-                             "\"required\", name a function, or start the server with "
-                             "--chat-template FILE");
+            return error_set_param(
+                error, "tool_choice",
+                "tool_choice \"auto\", the default with tools, needs a chat template "
+                "that writes tool calls in the Hermes, Llama 3 or Mistral form; use "
+                "\"required\", name a function, or start the server with "
+                "--chat-template FILE");
         }
         form->tools = TOOL_FORM_HERMES;
     }
@@ -85,19 +86,28 @@ bool completion_render(struct completion *completion, const struct served_model 
     };
     completion->prompts = memory_new(1, sizeof(struct prompt));
     completion->n_prompts = 1;
+    completion->is_chat = true;
     bool ok = chat_template_render(model->chat_template, &conversation,
                                    &completion->prompts[0].text, &completion->form, error);
     cJSON_Delete(chat->messages);
     chat->messages = NULL;
+    if (!ok && error->param[0] == '\0') {
+        return error_blame(error, "messages");
+    }
     return ok && settle_form(completion, error);
 }
 
 /* ---- Preparing ---- */
 
+static const char *input_param(const struct completion *completion) {
+    return completion->is_chat ? "messages" : "prompt";
+}
+
 static bool check_token(int32_t id, const char *place, int vocabulary, struct error *error) {
     return id < vocabulary ||
-           error_set(error, "token id %d in %s is outside the model's vocabulary of %d", id, place,
-                     vocabulary);
+           error_set_param(error, place,
+                           "token id %d in %s is outside the model's vocabulary of %d", id, place,
+                           vocabulary);
 }
 
 bool completion_check_tokens(struct token_list tokens, const char *place, int vocabulary,
@@ -152,9 +162,10 @@ static bool prepare_length(struct completion *completion, struct prompt *prompt,
     int room = context - n_prompt;
     if (room < 1) {
         completion->overflows_context = true;
-        return error_set(error,
-                         "the prompt has %d tokens, but a context of %d tokens allows at most %d",
-                         n_prompt, context, context - 1);
+        return error_set_param(
+            error, input_param(completion),
+            "the prompt has %d tokens, but a context of %d tokens allows at most %d", n_prompt,
+            context, context - 1);
     }
     prompt->max_tokens = completion->max_tokens;
     if (prompt->max_tokens == MAX_TOKENS_UNSTATED) {
@@ -165,14 +176,15 @@ static bool prepare_length(struct completion *completion, struct prompt *prompt,
     }
     if (prompt->max_tokens > room) {
         completion->overflows_context = true;
-        return error_set(error,
-                         "the prompt's %d tokens and %d new tokens exceed the context of %d "
-                         "tokens; ask for at most %d",
-                         n_prompt, prompt->max_tokens, context, room);
+        return error_set_param(error, input_param(completion),
+                               "the prompt's %d tokens and %d new tokens exceed the context of %d "
+                               "tokens; ask for at most %d",
+                               n_prompt, prompt->max_tokens, context, room);
     }
     if (completion->min_tokens > prompt->max_tokens) {
-        return error_set(error, "min_tokens is %d, but at most %d new tokens are asked for",
-                         completion->min_tokens, prompt->max_tokens);
+        return error_set_param(error, "min_tokens",
+                               "min_tokens is %d, but at most %d new tokens are asked for",
+                               completion->min_tokens, prompt->max_tokens);
     }
     return true;
 }
@@ -180,12 +192,14 @@ static bool prepare_length(struct completion *completion, struct prompt *prompt,
 static bool prepare_prompts(struct completion *completion, const struct served_model *model,
                             struct error *error) {
     if (completion->max_tokens == 0 && !completion->echo) {
-        return error_set(error, "max_tokens must be at least 1, unless the prompt is echoed");
+        return error_set_param(error, "max_tokens",
+                               "max_tokens must be at least 1, unless the prompt is echoed");
     }
     for (int i = 0; i < completion->n_prompts; i++) {
         struct prompt *prompt = &completion->prompts[i];
-        if (!prepare_tokens(completion, &prompt->text, &prompt->tokens, model, error) ||
-            !prepare_length(completion, prompt, model, error)) {
+        bool ok = prepare_tokens(completion, &prompt->text, &prompt->tokens, model, error) ||
+                  error_blame(error, input_param(completion));
+        if (!ok || !prepare_length(completion, prompt, model, error)) {
             return completion->n_prompts > 1 && error_prefix(error, "prompt[%d]", i);
         }
     }
@@ -198,13 +212,13 @@ static bool check_choices(const struct completion *completion, const struct engi
     int n_choices = completion_count_choices(completion);
     int limit = MIN(info->max_batch + info->max_queue, COMPLETION_MAX_CHOICES);
     if (n_choices == 0) {
-        return error_set(error, "the prompt is missing");
+        return error_set_param(error, "prompt", "the prompt is missing");
     }
     return n_choices <= limit ||
-           error_set(error,
-                     "the request asks for %d sequences, %d for each prompt, and this server "
-                     "takes at most %d at once",
-                     n_choices, completion->n, limit);
+           error_set_param(error, completion->n > 1 ? "n" : "prompt",
+                           "the request asks for %d sequences, %d for each prompt, and this server "
+                           "takes at most %d at once",
+                           n_choices, completion->n, limit);
 }
 
 static bool check_reply_size(const struct completion *completion, struct error *error) {
@@ -217,14 +231,16 @@ static bool check_reply_size(const struct completion *completion, struct error *
     }
     int64_t n_logprobs = n_tokens * completion->n * (1 + completion->sampling.n_top_logprobs);
     if (completion->lists_logprobs && n_logprobs > COMPLETION_MAX_LOGPROBS) {
-        return error_set(error,
-                         "the reply could hold %" PRId64 " logprobs, and the limit is %d; ask for "
-                         "fewer prompts, choices, tokens or top logprobs",
-                         n_logprobs, COMPLETION_MAX_LOGPROBS);
+        return error_set_param(error, "logprobs",
+                               "the reply could hold %" PRId64
+                               " logprobs, and the limit is %d; ask for "
+                               "fewer prompts, choices, tokens or top logprobs",
+                               n_logprobs, COMPLETION_MAX_LOGPROBS);
     }
     return n_echoed_bytes <= COMPLETION_MAX_ECHO_BYTES ||
-           error_set(error, "the reply would repeat %zu bytes of prompts, and the limit is %d",
-                     n_echoed_bytes, COMPLETION_MAX_ECHO_BYTES);
+           error_set_param(error, "echo",
+                           "the reply would repeat %zu bytes of prompts, and the limit is %d",
+                           n_echoed_bytes, COMPLETION_MAX_ECHO_BYTES);
 }
 
 static int compare_biases(const void *left, const void *right) {
@@ -242,7 +258,8 @@ static bool prepare_biases(struct completion *completion, int vocabulary, struct
         if (biases[i].token != biases[n_kept - 1].token) {
             biases[n_kept++] = biases[i];
         } else if (biases[i].bias != biases[n_kept - 1].bias) {
-            return error_set(error, "logit_bias gives token %d two values", biases[i].token);
+            return error_set_param(error, "logit_bias", "logit_bias gives token %d two values",
+                                   biases[i].token);
         }
     }
     completion->n_biases = n_kept;
@@ -283,10 +300,11 @@ static bool prepare_stop_tokens(struct completion *completion, const struct engi
 static bool check_beams(const struct completion *completion, struct error *error) {
     int n_stop_tokens = completion->stop_tokens.count;
     return completion->n_beams == 1 || completion->n_beams + n_stop_tokens <= MAX_TOP_LOGPROBS ||
-           error_set(error,
-                     "num_beams is %d, stop_token_ids and the model's EOS ids are %d, and together "
-                     "they may be at most %d",
-                     completion->n_beams, n_stop_tokens, MAX_TOP_LOGPROBS);
+           error_set_param(
+               error, "num_beams",
+               "num_beams is %d, stop_token_ids and the model's EOS ids are %d, and together "
+               "they may be at most %d",
+               completion->n_beams, n_stop_tokens, MAX_TOP_LOGPROBS);
 }
 
 static void prepare_sampling(struct completion *completion, int vocabulary) {

@@ -40,6 +40,7 @@ struct prompt {
  * Each prompt is continued `n` times: choice c continues prompt c / n. */
 struct completion {
     struct chat chat;       /* if it has messages, they are rendered into the one prompt */
+    bool is_chat;           /* once rendered, that there were messages */
     bool splits_reply;      /* a chat's deltas tell reasoning and calls from content */
     struct reply_form form; /* once rendered, how to tell them */
 

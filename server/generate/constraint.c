@@ -20,17 +20,19 @@ static bool keep_schema(struct constraint *constraint, const cJSON *value, struc
 bool constraint_set(struct constraint *constraint, const char *option, enum constraint_kind kind,
                     const cJSON *value, struct error *error) {
     if (constraint->kind != CONSTRAINT_NONE) {
-        return error_set(error, "a request may have only one constraint on its output");
+        return error_set_param(error, option,
+                               "a request may have only one constraint on its output");
     }
     constraint->kind = kind;
     constraint->option = memory_format("%s", option);
     if (kind == CONSTRAINT_SCHEMA) {
-        return keep_schema(constraint, value, error);
+        return keep_schema(constraint, value, error) || error_blame(error, option);
     }
     if (kind == CONSTRAINT_REGEX) {
         constraint->value = cJSON_Duplicate(value, true);
         return cJSON_IsString(value) ||
-               error_set(error, "%s must be a string: a regular expression", value->string);
+               error_set_param(error, option, "%s must be a string: a regular expression",
+                               value->string);
     }
     return true;
 }
@@ -68,10 +70,11 @@ struct grammar *constraint_compile(const struct constraint *constraint, const st
     bool is_call = chat->tool_choice == TOOL_CHOICE_REQUIRED;
     const char *option = is_call ? "tools" : constraint->option;
     bool ok = is_call || read_content(constraint, rules, &content, error) ||
-              error_prefix(error, "%s", option);
+              fields_fail_inside(option, error);
     if (ok && chat->tool_choice != TOOL_CHOICE_NONE) {
         ok = reply_form_calls(form, rules, model->tokenizer, chat->tools, chat->tool_name,
-                              chat->allows_many_calls, &calls, error);
+                              chat->allows_many_calls, &calls, error) ||
+             error_blame(error, "tools");
     }
     if (!ok) {
         rules_free(rules);
@@ -81,7 +84,7 @@ struct grammar *constraint_compile(const struct constraint *constraint, const st
     term reply = reply_form_after_reasoning(form, rules, model->tokenizer, answer);
     struct grammar *grammar = grammar_new(rules, reply, model->lexicon, error);
     if (grammar == NULL) {
-        error_prefix(error, "%s", option);
+        fields_fail_inside(option, error);
     }
     return grammar;
 }

@@ -86,7 +86,7 @@ static bool answer(const struct tokenizer *tokenizer, const char *line, size_t l
 }
 
 int main(int argc, char **argv) {
-    struct error error = {"usage: tokenize FOLDER"};
+    struct error error = {.message = "usage: tokenize FOLDER"};
     struct tokenizer *tokenizer = argc == 2 ? tokenizer_open(argv[1], &error) : NULL;
     bool ok = tokenizer != NULL;
     char *line = NULL;

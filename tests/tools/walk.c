@@ -99,7 +99,7 @@ static void answer(const struct lexicon *lexicon, const cJSON *request, struct b
 }
 
 int main(int argc, char **argv) {
-    struct error error = {"usage: walk FOLDER"};
+    struct error error = {.message = "usage: walk FOLDER"};
     struct tokenizer *tokenizer = argc == 2 ? tokenizer_open(argv[1], &error) : NULL;
     struct lexicon *lexicon = tokenizer ? lexicon_new(tokenizer, N_BYTES) : NULL;
     bool ok = lexicon != NULL;

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "server/api/fields.h"
 
 static const cJSON *find_schema(const cJSON *format, bool is_wrapped) {
     const cJSON *value = json_get(format, "value");
@@ -51,7 +52,7 @@ static bool read_format(const cJSON *format, struct constraint *constraint, stru
 
 bool openai_format_read(const cJSON *format, struct constraint *constraint, struct error *error) {
     return format == NULL || read_format(format, constraint, error) ||
-           error_prefix(error, "%s", format->string);
+           fields_fail_inside(format->string, error);
 }
 
 /* The pattern goes back into a tree, so U+0000 keeps the spelling that json_parse gave it. */
@@ -79,7 +80,8 @@ bool openai_format_read_choices(const cJSON *choices, const char *option,
     }
     struct buffer pattern = {0};
     bool ok = join_choices(choices, &pattern) ||
-              error_set(error, "%s must be an array of at least one string", choices->string);
+              error_set_param(error, option, "%s must be an array of at least one string",
+                              choices->string);
     if (ok) {
         cJSON member = {
             .type = cJSON_String, .string = choices->string, .valuestring = pattern.data};

@@ -182,12 +182,14 @@ static bool require_off(const struct refusal *refusal, const cJSON *member, stru
         return true;
     }
     if (refusal->advice != NULL) {
-        return error_set(error, "%s is not supported: %s", refusal->name, refusal->advice);
+        return error_set_param(error, refusal->name, "%s is not supported: %s", refusal->name,
+                               refusal->advice);
     }
     if (refusal->off != NULL) {
-        return error_set(error, "%s is not supported, except as %s", refusal->name, refusal->off);
+        return error_set_param(error, refusal->name, "%s is not supported, except as %s",
+                               refusal->name, refusal->off);
     }
-    return error_set(error, "%s is not supported", refusal->name);
+    return error_set_param(error, refusal->name, "%s is not supported", refusal->name);
 }
 
 static bool sort_members(const cJSON *object, const struct fields *fields, struct error *error) {
@@ -213,13 +215,13 @@ static bool sort_inner(const struct fields *outer, int field, const struct field
         return true;
     }
     if (!cJSON_IsObject(object)) {
-        return error_set(error, "%s must be an object", object->string);
+        return error_set_param(error, object->string, "%s must be an object", object->string);
     }
     struct fields inner = *outer;
     inner.names = names;
     inner.n_names = n_names;
     inner.is_inner = true;
-    return sort_members(object, &inner, error) || error_prefix(error, "%s", object->string);
+    return sort_members(object, &inner, error) || fields_fail_inside(object->string, error);
 }
 
 /* ---- The prompt ---- */
@@ -227,10 +229,12 @@ static bool sort_inner(const struct fields *outer, int field, const struct field
 static bool read_text_prompts(const cJSON *const *values, struct completion *completion,
                               struct error *error) {
     if (values[FIELD_MESSAGES] != NULL) {
-        return error_set(error, "messages go to /v1/chat/completions; this route takes a prompt");
+        return error_set_param(error, "messages",
+                               "messages go to /v1/chat/completions; this route takes a prompt");
     }
     if (values[PROMPT] == NULL) {
-        return error_set(error, "prompt is missing: give it as {\"prompt\": \"text\"}");
+        return error_set_param(error, "prompt",
+                               "prompt is missing: give it as {\"prompt\": \"text\"}");
     }
     completion->add_special_tokens = true;
     completion->default_max_tokens = DEFAULT_TEXT_TOKENS;
@@ -252,13 +256,15 @@ static void offer_variable(struct chat *chat, const char *name, cJSON *value) {
 static bool read_chat(const cJSON *const *values, struct completion *completion,
                       struct error *error) {
     if (values[PROMPT] != NULL) {
-        return error_set(error, "prompt goes to /v1/completions; this route takes messages");
+        return error_set_param(error, "prompt",
+                               "prompt goes to /v1/completions; this route takes messages");
     }
     if (values[FIELD_MESSAGES] == NULL) {
-        return error_set(error, "messages is missing: give an array of {role, content}");
+        return error_set_param(error, "messages",
+                               "messages is missing: give an array of {role, content}");
     }
     if (completion->echo) {
-        return error_set(error, "echo is not supported in a chat");
+        return error_set_param(error, "echo", "echo is not supported in a chat");
     }
     const char *effort = NULL;
     if (!json_string(values[REASONING_EFFORT], &effort, error)) {
@@ -312,7 +318,7 @@ static bool read_choices(const cJSON *const *values, struct completion *completi
         return false;
     }
     return best_of <= completion->n ||
-           error_set(error, "best_of above n is not supported on this route");
+           error_set_param(error, "best_of", "best_of above n is not supported on this route");
 }
 
 /* Seeds are signed in this dialect, and the shared reader takes only those from 0. */
@@ -346,7 +352,8 @@ static bool offer_constraint(struct constraint *constraint, enum constraint_kind
 static bool read_constraint(const cJSON *const *values, struct constraint *constraint,
                             struct error *error) {
     bool wants_object = false;
-    return json_bool(values[JSON_OBJECT], &wants_object, error) &&
+    return (json_bool(values[JSON_OBJECT], &wants_object, error) ||
+            error_blame(error, "structured_outputs")) &&
            openai_format_read(values[RESPONSE_FORMAT], constraint, error) &&
            openai_format_read_choices(values[GUIDED_CHOICE], option_of(values[GUIDED_CHOICE]),
                                       constraint, error) &&
@@ -371,7 +378,8 @@ static bool read_logprobs(const cJSON *const *values, struct openai_wishes *wish
         return false;
     }
     wishes->logprobs = is_on ? n_top : OPENAI_NO_LOGPROBS;
-    return is_on || n_top == 0 || error_set(error, "top_logprobs needs \"logprobs\": true");
+    return is_on || n_top == 0 ||
+           error_set_param(error, "top_logprobs", "top_logprobs needs \"logprobs\": true");
 }
 
 static bool read_wishes(const cJSON *const *values, struct completion *completion,
@@ -381,14 +389,17 @@ static bool read_wishes(const cJSON *const *values, struct completion *completio
     if (!read_logprobs(values, wishes, error) ||
         !json_int(values[PROMPT_LOGPROBS], 0, MAX_TOP_LOGPROBS, &wishes->prompt_logprobs, error) ||
         !json_bool(values[RETURN_TOKENS_AS_TOKEN_IDS], &wishes->tokens_as_ids, error) ||
-        !json_bool(values[INCLUDE_REASONING], &wishes->include_reasoning, error) ||
-        !json_bool(values[INCLUDE_USAGE], &wishes->include_usage, error) ||
-        !json_bool(values[CONTINUOUS_USAGE_STATS], &wishes->continuous_usage, error)) {
+        !json_bool(values[INCLUDE_REASONING], &wishes->include_reasoning, error)) {
         return false;
+    }
+    if (!json_bool(values[INCLUDE_USAGE], &wishes->include_usage, error) ||
+        !json_bool(values[CONTINUOUS_USAGE_STATS], &wishes->continuous_usage, error)) {
+        return fields_fail_inside("stream_options", error);
     }
     bool ranks_prompt = wishes->prompt_logprobs != OPENAI_NO_LOGPROBS;
     if (ranks_prompt && completion->stream) {
-        return error_set(error, "prompt_logprobs is not supported in a stream");
+        return error_set_param(error, "prompt_logprobs",
+                               "prompt_logprobs is not supported in a stream");
     }
     int n_top =
         wishes->logprobs > wishes->prompt_logprobs ? wishes->logprobs : wishes->prompt_logprobs;

@@ -54,7 +54,7 @@ static bool gather(const cJSON *body, const struct fields *fields, struct error 
             continue;
         }
         if (!cJSON_IsObject(member) && !cJSON_IsNull(member)) {
-            return error_set(error, "parameters must be an object");
+            return error_set_param(error, "parameters", "parameters must be an object");
         }
         for (const cJSON *inner = member->child; inner != NULL; inner = inner->next) {
             if (!fields_add(fields, inner, error)) {
@@ -68,11 +68,13 @@ static bool gather(const cJSON *body, const struct fields *fields, struct error 
 static bool read_prompt(const cJSON *const *values, struct completion *completion,
                         struct error *error) {
     if (values[INPUTS] == NULL && values[FIELD_MESSAGES] == NULL) {
-        return error_set(error, "inputs is missing: give the prompt as {\"inputs\": \"text\"}, "
-                                "or a conversation as messages");
+        return error_set_param(error, "inputs",
+                               "inputs is missing: give the prompt as {\"inputs\": \"text\"}, "
+                               "or a conversation as messages");
     }
     if (values[INPUTS] != NULL && values[FIELD_MESSAGES] != NULL) {
-        return error_set(error, "give either %s or messages, not both", values[INPUTS]->string);
+        return error_set_param(error, "messages", "give either %s or messages, not both",
+                               values[INPUTS]->string);
     }
     completion->add_special_tokens = values[FIELD_MESSAGES] == NULL;
     return messages_read(values, &completion->chat, error) &&
@@ -101,11 +103,12 @@ static bool read_generation(const cJSON *const *values, struct completion *compl
 
 static bool check_best_of(const struct completion *completion, struct error *error) {
     if (completion->n > 1 && completion->stream) {
-        return error_set(error, "best_of above 1 is not supported in a stream");
+        return error_set_param(error, "best_of", "best_of above 1 is not supported in a stream");
     }
     return completion->n == 1 || completion->sampling.temperature > 0 ||
-           error_set(error,
-                     "best_of above 1 needs sampling: set do_sample, and no temperature of 0");
+           error_set_param(
+               error, "best_of",
+               "best_of above 1 needs sampling: set do_sample, and no temperature of 0");
 }
 
 static bool read_grammar(const cJSON *grammar, struct constraint *constraint, struct error *error) {
@@ -115,7 +118,8 @@ static bool read_grammar(const cJSON *grammar, struct constraint *constraint, st
     const char *type = cJSON_GetStringValue(json_get(grammar, "type"));
     const cJSON *value = json_get(grammar, "value");
     if (type == NULL || value == NULL) {
-        return error_set(error, "grammar must be an object with a type and a value");
+        return error_set_param(error, "grammar",
+                               "grammar must be an object with a type and a value");
     }
     enum constraint_kind kind = CONSTRAINT_SCHEMA;
     if (strcmp(type, "regex") == 0) {
@@ -124,8 +128,9 @@ static bool read_grammar(const cJSON *grammar, struct constraint *constraint, st
         const cJSON *schema = json_get(value, "schema"); /* TGI wraps it as {name, schema} */
         value = schema != NULL ? schema : value;
     } else if (strcmp(type, "json") != 0) {
-        return error_set(error, "grammar's type must be json, json_schema or regex, not \"%.64s\"",
-                         type);
+        return error_set_param(error, "grammar",
+                               "grammar's type must be json, json_schema or regex, not \"%.64s\"",
+                               type);
     }
     return constraint_set(constraint, "grammar", kind, value, error) ||
            error_prefix(error, "grammar");
@@ -143,7 +148,8 @@ static bool read_reply_form(const cJSON *const *values, struct completion *compl
     *details |= completion->score_prompt;
     completion->lists_logprobs = *details || completion->stream;
     if (completion->stream && completion->score_prompt) {
-        return error_set(error, "decoder_input_details is not supported in a stream");
+        return error_set_param(error, "decoder_input_details",
+                               "decoder_input_details is not supported in a stream");
     }
     return true;
 }
@@ -187,7 +193,8 @@ static bool read_beams(const cJSON *const *values, struct completion *completion
     completion->length_penalty = (float)penalty;
     const char *conflict = completion->n_beams > 1 ? find_beam_conflict(completion) : NULL;
     return conflict == NULL ||
-           error_set(error, "num_beams above 1 is not supported with %s", conflict);
+           error_set_param(error, "num_beams", "num_beams above 1 is not supported with %s",
+                           conflict);
 }
 
 /* Clients send these with the values that mean "off", and those pass. */
@@ -199,10 +206,10 @@ static bool refuse_unsupported(const cJSON *const *values, struct error *error) 
         return false;
     }
     if (watermark) {
-        return error_set(error, "watermark is not supported");
+        return error_set_param(error, "watermark", "watermark is not supported");
     }
     if (adapter[0] != '\0') {
-        return error_set(error, "adapter_id is not supported");
+        return error_set_param(error, "adapter_id", "adapter_id is not supported");
     }
     return true;
 }
