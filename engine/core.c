@@ -28,7 +28,7 @@ static bool load_weights(struct model *model, struct device *device,
     struct weight **weights = model_list_weights(model, &n_weights);
     bool ok = device->calls->load(device, weights, n_weights, error);
     free(weights);
-    return ok;
+    return ok && model_release_files(model, device->is_host, error);
 }
 
 static struct scheduler_options choose_scheduling(struct core *core,

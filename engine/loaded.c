@@ -24,9 +24,6 @@ static bool open_parts(struct loaded *loaded, const char *folder,
 static bool open_core(struct loaded *loaded, struct core *draft,
                       const struct engine_options *options, struct error *error) {
     loaded->core = core_open(loaded->model, loaded->device, draft, options, error);
-    if (loaded->core != NULL && !loaded->device->is_host) {
-        model_release_files(loaded->model);
-    }
     return loaded->core != NULL;
 }
 

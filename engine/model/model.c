@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "base/system.h"
 #include "engine/model/checkpoint/shards.h"
 #include "engine/model/config.h"
 
@@ -34,6 +35,13 @@ struct loader {
     struct error *error;
 };
 
+/* Host memory that lasts as long as the device needs it. */
+static char *new_copy(struct model_files *files, size_t n_bytes) {
+    files->copies =
+        memory_grow(files->copies, &files->copies_capacity, files->n_copies + 1, sizeof(void *));
+    return files->copies[files->n_copies++] = memory_resize(NULL, n_bytes, 1);
+}
+
 static bool check_shape(const struct tensor *tensor, int n_rows, int n_columns,
                         struct error *error) {
     bool is_vector = n_columns == VECTOR;
@@ -54,8 +62,8 @@ static bool check_shape(const struct tensor *tensor, int n_rows, int n_columns,
 
 static const struct tensor *require_tensor(const struct loader *loader, const char *name,
                                            int n_rows, int n_columns, bool may_be_fp8) {
-    const struct shards *shards = loader->model->files->shards;
-    const struct tensor *tensor = shards_find(shards, name);
+    struct shards *shards = loader->model->files->shards;
+    const struct tensor *tensor = shards_claim(shards, name);
     if (!tensor) {
         error_set(loader->error, "%s: tensor %s is missing", shards_path(shards), name);
         return NULL;
@@ -131,11 +139,7 @@ static bool add_transposed(struct loader *loader, const struct tensor *tensor,
     if (!tensor) {
         return false;
     }
-    char *copy = memory_new(tensor->n_bytes, 1);
-    struct model_files *files = loader->model->files;
-    files->copies =
-        memory_grow(files->copies, &files->copies_capacity, files->n_copies + 1, sizeof(void *));
-    files->copies[files->n_copies++] = copy;
+    char *copy = new_copy(loader->model->files, tensor->n_bytes);
     /* A constant size turns each memcpy into one move. */
     if (tensor->type == DTYPE_F32) {
         transpose(copy, tensor->data, tensor->shape[0], tensor->shape[1], sizeof(uint32_t));
@@ -244,7 +248,8 @@ static bool add_head(struct loader *loader) {
             require_tensor(loader, HEAD_NAME, model->vocabulary, model->hidden, false);
         const struct weight_part *embedding = &model->token_embedding.parts[0];
         if (!head || !is_tied || head->type != embedding->type ||
-            memcmp(head->data, embedding->data, head->n_bytes) != 0) {
+            (head->data != embedding->data &&
+             memcmp(head->data, embedding->data, head->n_bytes) != 0)) {
             return add_part(loader, head, &model->head);
         }
         safetensors_evict(head);
@@ -259,21 +264,46 @@ static bool add_table(struct loader *loader, const char *stem, int n_rows, struc
                     weight);
 }
 
+/* safetensors stores shared memory once, and some writers keep the head's name. */
+static bool add_embedding(struct loader *loader) {
+    struct model *model = loader->model;
+    const struct shards *shards = model->files->shards;
+    char *name =
+        memory_format("%s%s.weight", loader->scope, loader->layout->tensors.token_embedding);
+    bool is_head =
+        loader->config->is_tied && !shards_find(shards, name) && shards_find(shards, HEAD_NAME);
+    const struct tensor *tensor =
+        require_tensor(loader, is_head ? HEAD_NAME : name, model->vocabulary, model->hidden, false);
+    free(name);
+    return add_part(loader, tensor, &model->token_embedding);
+}
+
+static bool check_all_claimed(struct loader *loader) {
+    struct shards *shards = loader->model->files->shards;
+    shards_skip(shards, loader->layout->skipped);
+    quantization_skip(&loader->config->quantization, shards);
+    const struct tensor *tensor = shards_unclaimed(shards);
+    return !tensor || error_set(loader->error,
+                                "%s: tensor %s has no place in the %s model that config.json "
+                                "describes, and ignoring it could change the answers",
+                                tensor->path, tensor->name, loader->model->architecture);
+}
+
 static bool add_weights(struct model *model, const struct model_config *config,
                         struct error *error) {
     const struct layout *layout = config->family->layout;
     const struct tensor_names *names = &layout->tensors;
-    char *bare_name = memory_format("%s.weight", names->token_embedding);
+    char *bare_name = memory_format("%s.weight", names->final_norm);
     const char *prefix = shards_find(model->files->shards, bare_name) ? "" : names->prefix;
     free(bare_name);
     struct loader loader = {model, config, layout, prefix, "", error};
     (void)snprintf(loader.scope, sizeof(loader.scope), "%s", prefix);
-    return add_table(&loader, names->token_embedding, model->vocabulary, &model->token_embedding) &&
+    return add_embedding(&loader) &&
            (!names->position_embedding ||
             add_table(&loader, names->position_embedding, model->max_context,
                       &model->position_embedding)) &&
            add_norm(&loader, names->final_norm, model->hidden, &model->final_norm) &&
-           add_head(&loader) && add_blocks(&loader);
+           add_head(&loader) && add_blocks(&loader) && check_all_claimed(&loader);
 }
 
 static struct model *new_model(const struct model_config *config) {
@@ -307,8 +337,11 @@ struct model *model_open(const char *folder, struct error *error) {
     }
     struct model *model = new_model(&config);
     model->files->shards = shards_open(folder, error);
-    if (model->files->shards && add_weights(model, &config, error)) {
-        return model;
+    if (model->files->shards) {
+        bool ok = add_weights(model, &config, error);
+        if (shards_check_unchanged(model->files->shards, error) && ok) {
+            return model;
+        }
     }
     model_close(model);
     return NULL;
@@ -372,25 +405,67 @@ struct weight **model_list_weights(struct model *model, int *n_weights) {
     return list.weights;
 }
 
-void model_release_files(struct model *model) {
+static void copy_out(struct model_files *files, const void **data) {
+    const struct tensor *tensor = *data ? shards_tensor_at(files->shards, *data) : NULL;
+    if (tensor) {
+        *data = memcpy(new_copy(files, tensor->n_bytes), tensor->data, tensor->n_bytes);
+        safetensors_evict(tensor);
+    }
+}
+
+static bool copy_weights(struct model *model, struct error *error) {
+    const double gib = 1 << 30;
+    if (model->weight_bytes > system_memory_bytes()) {
+        return error_set(error,
+                         "the model is too large for the CPU: its weights take %.2f GiB, and there "
+                         "are %.2f GiB of memory",
+                         model->weight_bytes / gib, system_memory_bytes() / gib);
+    }
+    bool is_tied = model->head.parts[0].data == model->token_embedding.parts[0].data;
+    int n_weights;
+    struct weight **weights = model_list_weights(model, &n_weights);
+    for (int i = 0; i < n_weights; i++) {
+        if (is_tied && weights[i] == &model->head) {
+            model->head = model->token_embedding;
+        }
+        for (int part = 0; part < weights[i]->n_parts; part++) {
+            copy_out(model->files, &weights[i]->parts[part].data);
+            copy_out(model->files, &weights[i]->parts[part].scales.data);
+        }
+    }
+    free(weights);
+    return true;
+}
+
+static void free_copies(struct model_files *files) {
+    while (files->n_copies > 0) {
+        free(files->copies[--files->n_copies]);
+    }
+}
+
+bool model_release_files(struct model *model, bool keeps_weights, struct error *error) {
     struct model_files *files = model->files;
     if (!files) {
-        return;
+        return true;
     }
-    for (size_t i = 0; i < files->n_copies; i++) {
-        free(files->copies[i]);
+    bool ok = (!keeps_weights || copy_weights(model, error)) &&
+              shards_check_unchanged(files->shards, error);
+    if (!keeps_weights) {
+        free_copies(files);
     }
-    free(files->copies);
     shards_close(files->shards);
-    free(files);
-    model->files = NULL;
+    files->shards = NULL;
+    return ok;
 }
 
 void model_close(struct model *model) {
     if (!model) {
         return;
     }
-    model_release_files(model);
+    free_copies(model->files);
+    free(model->files->copies);
+    shards_close(model->files->shards);
+    free(model->files);
     free(model->rope_frequencies);
     free(model->blocks);
     free(model);

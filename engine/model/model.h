@@ -55,8 +55,10 @@ struct model *model_open(const char *folder, struct error *error);
 void model_quantize(struct model *model);
 /* Every weight that is present, for a device's `load`. The caller frees the array. */
 struct weight **model_list_weights(struct model *model, int *n_weights);
-/* Gives up the mappings and host copies, once a device holds its own. */
-void model_release_files(struct model *model);
+/* Closes the checkpoint's files, after a device's `load`; fails if one changed while it was open.
+ * With `keeps_weights`, for a device that reads host memory, what still lies in a file is first
+ * copied out of it. */
+bool model_release_files(struct model *model, bool keeps_weights, struct error *error);
 void model_close(struct model *model);
 
 #endif

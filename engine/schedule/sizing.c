@@ -166,7 +166,7 @@ static double default_pool_bytes(const struct engine_options *options, bool is_h
     double total = (double)memory.total;
     double used = (double)memory.used;
     if (is_host) {
-        /* Mapped weights can be paged out, so even a model beyond the memory gets a small pool. */
+        /* Pages cost nothing until used, so even a model that nearly fills memory gets some. */
         return MIN(MAX((total - used) / 2, total / 16), HOST_POOL_BYTES);
     }
     return MIN(gpu_fraction(options) * total - used, largest_pool_bytes(is_host, memory));

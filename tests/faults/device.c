@@ -54,6 +54,7 @@ static void card_memory(struct device *device, size_t *free_bytes, size_t *total
 
 // NOLINTBEGIN(*-reserved-identifier,cert-dcl*,readability-identifier-naming): the linker's names
 __typeof__(cpu_open) __real_cpu_open;
+__typeof__(model_release_files) __real_model_release_files;
 __typeof__(mmap) __real_mmap;
 
 struct device *__wrap_cpu_open(int n_threads, enum dtype kv_type, struct error *error) {
@@ -70,8 +71,9 @@ struct device *__wrap_cpu_open(int n_threads, enum dtype kv_type, struct error *
 }
 
 /* Unlike a GPU, this device has no copy of the weights. */
-void __wrap_model_release_files(struct model *model) {
-    (void)model;
+bool __wrap_model_release_files(struct model *model, bool keeps_weights, struct error *error) {
+    (void)keeps_weights;
+    return __real_model_release_files(model, true, error);
 }
 
 /* Here, below the device's calls, its own scratch memory fails too, and with its own message. */

@@ -29,8 +29,8 @@ static void write_shard(const char *name, struct text_view part) {
 }
 
 static void check_tensor(const struct safetensors *file, const struct tensor *tensor) {
-    size_t start = (size_t)(tensor->data - file->mapping);
-    REQUIRE(start <= file->n_bytes && tensor->n_bytes <= file->n_bytes - start);
+    size_t start = (size_t)(tensor->data - file->mapping.data);
+    REQUIRE(start <= file->mapping.n_bytes && tensor->n_bytes <= file->mapping.n_bytes - start);
     REQUIRE(tensor->n_axes >= 0 && tensor->n_axes <= TENSOR_MAX_AXES);
     if (tensor->has_supported_type) {
         long double n_bytes = (long double)dtype_bytes(tensor->type);

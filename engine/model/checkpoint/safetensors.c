@@ -2,13 +2,10 @@
 #include "engine/model/checkpoint/safetensors.h"
 
 #include <endian.h>
-#include <errno.h>
-#include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/memory.h"
@@ -26,52 +23,31 @@ static const struct {
     enum dtype type;
 } TYPES[] = {{"F32", DTYPE_F32}, {"F16", DTYPE_F16}, {"BF16", DTYPE_BF16}, {"F8_E4M3", DTYPE_F8}};
 
-static bool map_file(struct safetensors *file, struct error *error) {
-    int descriptor = open(file->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    if (descriptor < 0) {
-        error_set(error, "%s", strerror(errno));
-        return false;
-    }
-    struct stat status;
-    if (fstat(descriptor, &status) != 0 || !S_ISREG(status.st_mode)) {
-        error_set(error, "not a regular file");
-    } else if (status.st_size < LENGTH_BYTES) {
-        error_set(error, "the file is cut short: it has %jd bytes", (intmax_t)status.st_size);
-    } else {
-        file->n_bytes = (size_t)status.st_size;
-        void *mapping = mmap(NULL, file->n_bytes, PROT_READ, MAP_PRIVATE, descriptor, 0);
-        if (mapping == MAP_FAILED) {
-            error_set(error, "cannot map it: %s", strerror(errno));
-        } else {
-            file->mapping = mapping;
-        }
-    }
-    close(descriptor);
-    return file->mapping != NULL;
-}
-
 static bool report_cut(const struct safetensors *file, uint64_t n_needed, struct error *error) {
     return error_set(
         error, "the file is cut short: it has %zu bytes and needs %" PRIu64 "; download it again",
-        file->n_bytes, n_needed);
+        file->mapping.n_bytes, n_needed);
 }
 
 static bool parse_header(struct safetensors *file, size_t *data_start, struct error *error) {
-    if (file->n_bytes >= strlen(LFS_POINTER) &&
-        memcmp(file->mapping, LFS_POINTER, strlen(LFS_POINTER)) == 0) {
+    if (file->mapping.n_bytes >= strlen(LFS_POINTER) &&
+        memcmp(file->mapping.data, LFS_POINTER, strlen(LFS_POINTER)) == 0) {
         return error_set(error, "this is a git-lfs pointer, not the weights; run `git lfs pull`");
     }
+    if (file->mapping.n_bytes < LENGTH_BYTES) {
+        return report_cut(file, LENGTH_BYTES, error);
+    }
     uint64_t length = 0;
-    memcpy(&length, file->mapping, LENGTH_BYTES);
+    memcpy(&length, file->mapping.data, LENGTH_BYTES);
     length = le64toh(length);
     if (length == 0 || length > MAX_HEADER_BYTES) {
         return error_set(error, "not a safetensors file");
     }
     *data_start = LENGTH_BYTES + length;
-    if (*data_start > file->n_bytes) {
+    if (*data_start > file->mapping.n_bytes) {
         return report_cut(file, *data_start, error);
     }
-    file->header = json_parse(file->mapping + LENGTH_BYTES, length, HEADER_LIMITS, error);
+    file->header = json_parse(file->mapping.data + LENGTH_BYTES, length, HEADER_LIMITS, error);
     if (!file->header) {
         return error_prefix(error, "the header is broken");
     }
@@ -169,15 +145,15 @@ static bool place_tensors(struct safetensors *file, size_t data_start, struct er
         end += file->tensors[i].n_bytes;
     }
     end += data_start;
-    if (end > file->n_bytes) {
+    if (end > file->mapping.n_bytes) {
         return report_cut(file, end, error);
     }
-    if (end < file->n_bytes) {
+    if (end < file->mapping.n_bytes) {
         return error_set(error, "%" PRIu64 " stray bytes follow the last tensor",
-                         file->n_bytes - end);
+                         file->mapping.n_bytes - end);
     }
     for (size_t i = 0; i < file->n_tensors; i++) {
-        file->tensors[i].data = file->mapping + data_start + file->tensors[i].offset;
+        file->tensors[i].data = file->mapping.data + data_start + file->tensors[i].offset;
     }
     return true;
 }
@@ -186,9 +162,12 @@ struct safetensors *safetensors_open(const char *path, struct error *error) {
     struct safetensors *file = memory_new(1, sizeof(*file));
     file->path = memory_format("%s", path);
     size_t data_start = 0;
-    if (map_file(file, error) && parse_header(file, &data_start, error) &&
-        read_tensors(file, error) && place_tensors(file, data_start, error)) {
-        return file;
+    if (mapping_open(&file->mapping, file->path, error)) {
+        bool ok = parse_header(file, &data_start, error) && read_tensors(file, error) &&
+                  place_tensors(file, data_start, error);
+        if (mapping_check(&file->mapping, error) && ok) {
+            return file;
+        }
     }
     error_prefix(error, "%s", path);
     safetensors_close(file);
@@ -199,13 +178,23 @@ void safetensors_close(struct safetensors *file) {
     if (!file) {
         return;
     }
-    if (file->mapping) {
-        munmap(file->mapping, file->n_bytes);
-    }
+    mapping_close(&file->mapping);
     cJSON_Delete(file->header);
     free(file->tensors);
     free(file->path);
     free(file);
+}
+
+static int compare_address(const void *address, const void *item) {
+    const struct tensor *tensor = item;
+    if ((uintptr_t)address < (uintptr_t)tensor->data) {
+        return -1;
+    }
+    return (uintptr_t)address - (uintptr_t)tensor->data >= tensor->n_bytes;
+}
+
+const struct tensor *safetensors_tensor_at(const struct safetensors *file, const void *address) {
+    return bsearch(address, file->tensors, file->n_tensors, sizeof(struct tensor), compare_address);
 }
 
 bool safetensors_check_plain(const struct tensor *tensor, struct error *error) {

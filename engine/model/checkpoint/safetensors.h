@@ -4,6 +4,7 @@
 #define GANNET_ENGINE_MODEL_CHECKPOINT_SAFETENSORS_H
 
 #include "base/json.h"
+#include "engine/model/checkpoint/mapping.h"
 #include "kernels/dtype.h"
 
 enum {
@@ -26,16 +27,17 @@ struct tensor {
 
 struct safetensors {
     char *path;
-    char *mapping;
-    size_t n_bytes;
+    struct file_mapping mapping;
     cJSON *header;
-    struct tensor *tensors;
+    struct tensor *tensors; /* in the order of their data */
     size_t n_tensors;
 };
 
 /* Messages start with the path. */
 struct safetensors *safetensors_open(const char *path, struct error *error);
 void safetensors_close(struct safetensors *file);
+/* NULL if the address is not within the file's data. */
+const struct tensor *safetensors_tensor_at(const struct safetensors *file, const void *address);
 /* Refuses all but BF16, F16 and F32. */
 bool safetensors_check_plain(const struct tensor *tensor, struct error *error);
 /* Appends it as "[2, 3]". */

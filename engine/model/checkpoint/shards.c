@@ -1,5 +1,6 @@
 #include "engine/model/checkpoint/shards.h"
 
+#include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -15,6 +16,7 @@ struct shards {
     struct safetensors *files[MAX_SHARDS];
     size_t n_files;
     struct tensor *tensors; /* of all files, sorted by name */
+    bool *is_claimed;       /* for each of them */
     size_t n_tensors;
 };
 
@@ -128,6 +130,7 @@ static bool sort_tensors(struct shards *shards, struct error *error) {
 struct shards *shards_open(const char *folder, struct error *error) {
     struct shards *shards = memory_new(1, sizeof(*shards));
     if (add_files(shards, folder, error) && sort_tensors(shards, error)) {
+        shards->is_claimed = memory_new(shards->n_tensors, sizeof(bool));
         return shards;
     }
     shards_close(shards);
@@ -142,6 +145,7 @@ void shards_close(struct shards *shards) {
         safetensors_close(shards->files[i]);
     }
     free(shards->tensors);
+    free(shards->is_claimed);
     free(shards->path);
     free(shards);
 }
@@ -153,4 +157,46 @@ const char *shards_path(const struct shards *shards) {
 const struct tensor *shards_find(const struct shards *shards, const char *name) {
     struct tensor key = {.name = name};
     return bsearch(&key, shards->tensors, shards->n_tensors, sizeof(key), compare_names);
+}
+
+const struct tensor *shards_claim(struct shards *shards, const char *name) {
+    const struct tensor *tensor = shards_find(shards, name);
+    if (tensor) {
+        shards->is_claimed[tensor - shards->tensors] = true;
+    }
+    return tensor;
+}
+
+void shards_skip(struct shards *shards, const char *const *globs) {
+    for (size_t i = 0; i < shards->n_tensors; i++) {
+        for (const char *const *glob = globs; *glob && !shards->is_claimed[i]; glob++) {
+            shards->is_claimed[i] = fnmatch(*glob, shards->tensors[i].name, 0) == 0;
+        }
+    }
+}
+
+const struct tensor *shards_unclaimed(const struct shards *shards) {
+    for (size_t i = 0; i < shards->n_tensors; i++) {
+        if (!shards->is_claimed[i]) {
+            return &shards->tensors[i];
+        }
+    }
+    return NULL;
+}
+
+const struct tensor *shards_tensor_at(const struct shards *shards, const void *address) {
+    const struct tensor *tensor = NULL;
+    for (size_t i = 0; !tensor && i < shards->n_files; i++) {
+        tensor = safetensors_tensor_at(shards->files[i], address);
+    }
+    return tensor;
+}
+
+bool shards_check_unchanged(const struct shards *shards, struct error *error) {
+    for (size_t i = 0; i < shards->n_files; i++) {
+        if (!mapping_check(&shards->files[i]->mapping, error)) {
+            return error_prefix(error, "%s", shards->files[i]->path);
+        }
+    }
+    return true;
 }

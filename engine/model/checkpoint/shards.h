@@ -1,5 +1,6 @@
 /* A folder's tensors by name: those of model.safetensors or, without it, of the files that its
- * index lists. No other file is read. Read-only once open. */
+ * index lists. No other file is read. It keeps track of which tensors the model has claimed, so
+ * that none is ignored by accident. One thread at a time. */
 #ifndef GANNET_ENGINE_MODEL_CHECKPOINT_SHARDS_H
 #define GANNET_ENGINE_MODEL_CHECKPOINT_SHARDS_H
 
@@ -22,5 +23,16 @@ void shards_close(struct shards *shards);
 const char *shards_path(const struct shards *shards);
 /* NULL if there is none. */
 const struct tensor *shards_find(const struct shards *shards, const char *name);
+/* As shards_find, and counts the tensor as used. */
+const struct tensor *shards_claim(struct shards *shards, const char *name);
+/* Claims every tensor whose name matches one of the globs, a list that ends in NULL. */
+void shards_skip(struct shards *shards, const char *const *globs);
+/* The first by name that nothing has claimed, or NULL. */
+const struct tensor *shards_unclaimed(const struct shards *shards);
+/* The tensor whose data holds the address, or NULL. */
+const struct tensor *shards_tensor_at(const struct shards *shards, const void *address);
+/* Fails, naming the file, unless all that has been read so far is what the files held when they
+ * were opened. */
+bool shards_check_unchanged(const struct shards *shards, struct error *error);
 
 #endif

@@ -5,6 +5,20 @@
 #include "base/buffer.h"
 #include "base/memory.h"
 
+/* Buffers that older transformers saved, and heads that training left beside the model. */
+static const char *const LLAMA_SKIPPED[] = {"*rotary_emb.inv_freq",
+                                            "*rotary_emb.cos_cached",
+                                            "*rotary_emb.sin_cached",
+                                            "v_head.*",
+                                            "value_head.*",
+                                            "reward_head.*",
+                                            "score.*",
+                                            "medusa_head.*",
+                                            NULL};
+static const char *const GPT2_SKIPPED[] = {
+    "*.attn.bias", "*.attn.masked_bias",     "v_head.*", "value_head.*",
+    "score.*",     "multiple_choice_head.*", NULL};
+
 static const struct layout LLAMA_LAYOUT = {
     .settings =
         {
@@ -29,6 +43,7 @@ static const struct layout LLAMA_LAYOUT = {
             .mlp_up = {"mlp.gate_proj", "mlp.up_proj"},
             .mlp_down = "mlp.down_proj",
         },
+    .skipped = LLAMA_SKIPPED,
     .activation = ACTIVATION_SILU_GATE,
     .activation_names = {"silu", "swish"},
 };
@@ -58,6 +73,7 @@ static const struct layout GPT2_LAYOUT = {
             .mlp_up = {"mlp.c_fc"},
             .mlp_down = "mlp.c_proj",
         },
+    .skipped = GPT2_SKIPPED,
     .activation = ACTIVATION_GELU_TANH,
     .activation_names = {"gelu_new", "gelu_pytorch_tanh", "gelu_fast"},
     .has_norm_shift = true,

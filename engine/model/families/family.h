@@ -36,6 +36,7 @@ struct tensor_names {
 struct layout {
     struct setting_names settings;
     struct tensor_names tensors;
+    const char *const *skipped; /* globs of tensors that do not bear on the logits */
     enum activation activation;
     const char *activation_names[4]; /* its spellings, ended by NULL */
     bool has_norm_shift;

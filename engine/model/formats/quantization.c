@@ -161,10 +161,10 @@ bool quantization_read(const cJSON *json, struct quantization *quantization, str
 
 /* ---- Scales ---- */
 
-static const struct tensor *find_beside(const struct shards *shards, const struct tensor *matrix,
+static const struct tensor *find_beside(struct shards *shards, const struct tensor *matrix,
                                         const char *suffix) {
     char *name = memory_format("%s%s", matrix->name, suffix);
-    const struct tensor *tensor = shards_find(shards, name);
+    const struct tensor *tensor = shards_claim(shards, name);
     free(name);
     return tensor;
 }
@@ -213,7 +213,7 @@ static bool check_values(const struct tensor *tensor, struct error *error) {
     return true;
 }
 
-bool quantization_find_scales(const struct quantization *quantization, const struct shards *shards,
+bool quantization_find_scales(const struct quantization *quantization, struct shards *shards,
                               const struct tensor *matrix, enum weight_format *format,
                               struct weight_scales *scales, struct error *error) {
     /* Both multiply the stored elements, whatever the second's name suggests. */
@@ -222,9 +222,8 @@ bool quantization_find_scales(const struct quantization *quantization, const str
     const struct tensor *tensor = direct ? direct : inverse;
     if (matrix->type != DTYPE_F8) {
         *format = WEIGHT_PLAIN;
-        return !tensor || !quantization->is_fp8 ||
-               error_set(error, "%s: tensor %s is %s, not F8_E4M3, yet there is a %s", matrix->path,
-                         matrix->name, matrix->type_name, tensor->name);
+        return !tensor || error_set(error, "%s: tensor %s is %s, not F8_E4M3, yet there is a %s",
+                                    matrix->path, matrix->name, matrix->type_name, tensor->name);
     }
     if (!quantization->is_fp8) {
         return error_set(error,
@@ -239,4 +238,14 @@ bool quantization_find_scales(const struct quantization *quantization, const str
     return safetensors_check_plain(tensor, error) &&
            match_strategy(quantization, matrix, tensor, format, scales, error) &&
            check_values(tensor, error);
+}
+
+void quantization_skip(const struct quantization *quantization, struct shards *shards) {
+    /* Zero points are zeros, since only symmetric weights are accepted. */
+    static const char *const globs[] = {
+        "*.input_scale", "*.activation_scale", "*.output_scale", "*.[qkv]_scale",
+        "*.kv_scale",    "*.prob_scale",       "*_zero_point",   NULL};
+    if (quantization->is_fp8) {
+        shards_skip(shards, globs);
+    }
 }

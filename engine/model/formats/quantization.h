@@ -26,8 +26,11 @@ struct quantization {
 bool quantization_read(const cJSON *json, struct quantization *quantization, struct error *error);
 
 /* Tells how a block's matrix is stored and, if in FP8, finds and checks its scales. */
-bool quantization_find_scales(const struct quantization *quantization, const struct shards *shards,
+bool quantization_find_scales(const struct quantization *quantization, struct shards *shards,
                               const struct tensor *matrix, enum weight_format *format,
                               struct weight_scales *scales, struct error *error);
+
+/* Claims the scales of inputs and of the KV cache. */
+void quantization_skip(const struct quantization *quantization, struct shards *shards);
 
 #endif

@@ -1,5 +1,10 @@
+#include <fcntl.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include "base/buffer.h"
 #include "base/memory.h"
@@ -121,7 +126,6 @@ START_TEST(gpt2_matrices_are_transposed_in_their_own_type) {
     int n_weights = 0;
     free(model_list_weights(model, &n_weights));
     ck_assert_int_eq(n_weights, COUNT_OF(GPT2)); /* the head in place of the end mark */
-    model_release_files(model);
     model_close(model);
 }
 END_TEST
@@ -168,6 +172,64 @@ START_TEST(a_cut_file_or_a_changed_digit_is_refused) {
 }
 END_TEST
 
+static float last_embedding(const struct model *model) {
+    return ((const float *)model->token_embedding.parts[0].data)[5 * HIDDEN - 1];
+}
+
+static void cut_file(const char *path) {
+    ck_assert_int_eq(truncate(path, 0), 0);
+}
+
+/* The same size, and the modification time put back. */
+static void rewrite_file(const char *path) {
+    struct stat before;
+    struct stat after;
+    int file = open(path, O_WRONLY);
+    ck_assert_int_eq(fstat(file, &before), 0);
+    do { /* until the file system's coarse clock has moved */
+        ck_assert_int_eq(pwrite(file, "1234", 4, before.st_size - 4), 4);
+        ck_assert_int_eq(futimens(file, (struct timespec[]){before.st_atim, before.st_mtim}), 0);
+        ck_assert_int_eq(fstat(file, &after), 0);
+    } while (memcmp(&before.st_ctim, &after.st_ctim, sizeof(after.st_ctim)) == 0);
+    close(file);
+}
+
+static void remove_file(const char *path) {
+    ck_assert_int_eq(unlink(path), 0);
+}
+
+static void (*const CHANGES[])(const char *path) = {cut_file, rewrite_file, remove_file};
+
+static void change_weights(int change) {
+    char *path = memory_format("%s/model.safetensors", scratch_folder());
+    CHANGES[change](path);
+    free(path);
+}
+
+/* A GPU reads the mapping and keeps nothing; the CPU has it copied. */
+START_TEST(a_file_that_changes_during_loading_is_an_error) {
+    struct model *model = open_model(LLAMA_CONFIG, LLAMA, DTYPE_F32);
+    change_weights(_i / 2);
+    ck_assert_float_eq(last_embedding(model), CHANGES[_i / 2] == cut_file ? 0 : 5 * HIDDEN - 1);
+    struct error error = {0};
+    ck_assert(!model_release_files(model, _i % 2, &error));
+    ck_assert_msg(strstr(error.message, "model.safetensors: the file changed"), "%s",
+                  error.message);
+    model_close(model);
+}
+END_TEST
+
+START_TEST(kept_weights_outlive_their_file_and_stay_tied) {
+    struct model *model = open_model(LLAMA_CONFIG, LLAMA, DTYPE_F32);
+    struct error error = {0};
+    ck_assert_msg(model_release_files(model, true, &error), "%s", error.message);
+    change_weights(0);
+    ck_assert_float_eq(last_embedding(model), 5 * HIDDEN - 1);
+    ck_assert_ptr_eq(model->head.parts[0].data, model->token_embedding.parts[0].data);
+    model_close(model);
+}
+END_TEST
+
 static bool resolves(const char *model, const char *expected) {
     setenv("HF_HUB_CACHE", scratch_folder(), 1);
     setenv("HF_HUB_OFFLINE", "1", 1);
@@ -211,6 +273,9 @@ Suite *test_suite(void) {
     tcase_add_loop_test(tests, gpt2_matrices_are_transposed_in_their_own_type, 0, 2);
     tcase_add_test(tests, packed_and_tied_weights_are_not_copied);
     tcase_add_test(tests, a_cut_file_or_a_changed_digit_is_refused);
+    tcase_add_loop_test(tests, a_file_that_changes_during_loading_is_an_error, 0,
+                        2 * COUNT_OF(CHANGES));
+    tcase_add_test(tests, kept_weights_outlive_their_file_and_stay_tied);
     tcase_add_test(tests, only_hub_ids_reach_the_cache);
     tcase_add_test(tests, a_snapshot_counts_once_it_has_every_shard);
     Suite *suite = suite_create("model");
