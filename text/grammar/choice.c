@@ -111,6 +111,7 @@ static void shorten_heads(struct rules *rules, size_t first) {
 /* Pops the found pairs from `first` on into a choice of stacks. */
 static term gather(struct rules *rules, size_t first, int n_levels) {
     if (rules->found.count > first + 1) {
+        rules->is_spent |= terms_are_cancelled(rules);
         if (n_levels > DERIVED_LEVELS) {
             shorten_heads(rules, first);
         }

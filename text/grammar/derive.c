@@ -65,7 +65,7 @@ static void descend(struct rules *rules, struct term_pair at, int symbol, struct
 }
 
 term terms_derive(struct rules *rules, term from, int symbol, struct byte_set *alike) {
-    rules->is_spent |= rules->derive_depth == MAX_DERIVE_DEPTH;
+    rules->is_spent |= rules->derive_depth == MAX_DERIVE_DEPTH || terms_are_cancelled(rules);
     if (!terms_charge(rules, DERIVE_WORK) || !may_start(rules, from, symbol, alike)) {
         return TERM_NOTHING;
     }

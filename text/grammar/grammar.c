@@ -52,9 +52,8 @@ static void begin_call(struct grammar *grammar) {
     rules->is_spent = false;
 }
 
-static bool check_rules(const struct rules *rules, const struct lexicon *lexicon,
-                        struct error *error) {
-    if (rules->is_spent) {
+static bool check_rules(struct rules *rules, const struct lexicon *lexicon, struct error *error) {
+    if (!rules_spend(rules, 0)) {
         return error_set(error, "the grammar is too large or too complex");
     }
     if (rules->intersects_declared) {
@@ -87,6 +86,7 @@ struct grammar *grammar_new(struct rules *rules, term start, const struct lexico
     }
     rules->max_terms = MAX_FACTORED_TERMS;
     terms_factor(rules, start);
+    rules->is_cancelled = NULL;
     struct grammar *grammar = memory_new(1, sizeof *grammar);
     atomic_init(&grammar->n_owners, 1);
     grammar->lexicon = lexicon;

@@ -3,8 +3,18 @@
 #include "base/memory.h"
 #include "text/grammar/terms.h"
 
-bool rules_are_full(const struct rules *rules) {
-    return rules->is_spent;
+enum {
+    MAX_FRONT_END_STEPS = 16 * 1000 * 1000
+};
+
+void rules_set_cancel_flag(struct rules *rules, const atomic_bool *is_cancelled) {
+    rules->is_cancelled = is_cancelled;
+}
+
+bool rules_spend(struct rules *rules, size_t n_steps) {
+    rules->n_front_end_steps += n_steps;
+    rules->is_spent |= rules->n_front_end_steps > MAX_FRONT_END_STEPS || terms_are_cancelled(rules);
+    return !rules->is_spent;
 }
 
 term rules_bytes(struct rules *rules, const char *bytes, size_t n_bytes) {

@@ -5,6 +5,7 @@
 #ifndef GANNET_TEXT_GRAMMAR_RULES_H
 #define GANNET_TEXT_GRAMMAR_RULES_H
 
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -33,8 +34,13 @@ enum spelling {
 
 struct rules *rules_new(void);
 void rules_free(struct rules *rules);
-/* True once the limit on size has been passed, so that a builder can stop early. */
-bool rules_are_full(const struct rules *rules);
+/* Once any thread sets the flag, compiling stops as if it had passed its limit. The flag, which may
+ * be NULL, is read until grammar_new returns. */
+void rules_set_cancel_flag(struct rules *rules, const atomic_bool *is_cancelled);
+/* Counts a front end's own work, in steps of about one short string comparison. All the schemas and
+ * patterns of a grammar share one cap. False, so that the caller can stop early, once any limit has
+ * been passed or the cancel flag is set. */
+bool rules_spend(struct rules *rules, size_t n_steps);
 
 term rules_bytes(struct rules *rules, const char *bytes, size_t n_bytes);
 /* One character from the ranges, which may overlap and come in any order. Never a surrogate. */

@@ -81,6 +81,8 @@ struct rules {
     size_t n_tokens;
     size_t token_capacity;
 
+    const atomic_bool *is_cancelled; /* or NULL */
+    size_t n_front_end_steps;
     int64_t work_left; /* in steps of some nanoseconds */
     /* A limit was passed: terms made since then are wrong, and nothing may be learnt from them. */
     bool is_spent;
@@ -91,6 +93,10 @@ struct rules {
     struct pair_stack pending;
     struct pair_stack found;
 };
+
+static inline bool terms_are_cancelled(const struct rules *rules) {
+    return rules->is_cancelled && atomic_load_explicit(rules->is_cancelled, memory_order_relaxed);
+}
 
 /* False once a limit has been passed. */
 static inline bool terms_charge(struct rules *rules, int64_t work) {

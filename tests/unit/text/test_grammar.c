@@ -478,7 +478,7 @@ static term build_refused(int kind) {
     case 5:
         return rules_token(rules, 'a');
     case 6:
-        while (!rules_are_full(rules)) {
+        while (rules_spend(rules, 0)) {
             self = rules_join(rules, self, self);
         }
         return self;

@@ -201,7 +201,9 @@ static bool read_sequence(struct regex_reader *reader, struct fragment *out) {
     bool ok = true;
     while (ok && reader->at < reader->end && !regex_is_one_of(*reader->at, "|)")) {
         items = memory_grow(items, &capacity, n_items + 1, sizeof *items);
-        ok = read_item(reader, &items[n_items++]);
+        ok = read_item(reader, &items[n_items++]) &&
+             (rules_spend(reader->rules, 0) ||
+              error_set(reader->error, "the regular expression is too large or too complex"));
     }
     /* From the right, so that what remains after an item is a term already. */
     *out = fragment_empty(TIE_NONE);

@@ -8,7 +8,6 @@
 #include "base/memory.h"
 
 enum {
-    MAX_STEPS = 16 * 1000 * 1000,
     NODE_STEPS = 256,
     /* Of a longer path the end is shown, which leaves room for the cause. */
     MAX_PATH_BYTES = 300,
@@ -72,8 +71,7 @@ bool schema_fail_with(struct compiler *compiler, const cJSON *place, const struc
 }
 
 bool schema_spend(struct compiler *compiler, size_t n_steps) {
-    compiler->n_steps += n_steps;
-    if (compiler->n_steps > MAX_STEPS || rules_are_full(compiler->rules)) {
+    if (!rules_spend(compiler->rules, n_steps)) {
         schema_fail(compiler, compiler->root, "it is too large or too complex to enforce");
     }
     return !compiler->has_failed;

@@ -119,7 +119,6 @@ struct compiler {
     struct node *any;
     struct node *any_string;
     term gap;
-    size_t n_steps;
     int depth;
     bool has_failed; /* after which no result counts */
     struct error *error;
