@@ -61,6 +61,11 @@ bool error_prefix(struct error *error, const char *format, ...) {
     return false;
 }
 
+bool error_within(struct error *error, const char *param) {
+    error_blame(error, param);
+    return error_prefix(error, "%s", param);
+}
+
 void error_abort(const char *file, int line, const char *condition) {
     log_error("%s:%d: broken invariant: %s", file, line, condition);
     abort();

@@ -20,12 +20,14 @@ struct error {
 bool error_set(struct error *error, const char *format, ...) __attribute__((format(printf, 2, 3)));
 bool error_set_param(struct error *error, const char *param, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
-/* Sets `param`, and keeps the message. A reader of a nested field calls it to name the outer one.
+/* Sets `param`, and keeps the message.
  */
 bool error_blame(struct error *error, const char *param);
 /* Puts "<formatted>: " before the message that is already there, and keeps `param`. */
 bool error_prefix(struct error *error, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
+/* Makes an error about a part of the field `param` one about that field, in message and `param`. */
+bool error_within(struct error *error, const char *param);
 
 __attribute__((noreturn)) void error_abort(const char *file, int line, const char *condition);
 

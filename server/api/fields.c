@@ -129,11 +129,6 @@ bool fields_add(const struct fields *fields, const cJSON *member, struct error *
     return true;
 }
 
-bool fields_fail_inside(const char *field, struct error *error) {
-    error_blame(error, field);
-    return error_prefix(error, "%s", field);
-}
-
 /* ---- Values ---- */
 
 cJSON *fields_parse_string(const cJSON *value, struct error *error) {
@@ -286,8 +281,38 @@ static bool read_biases(const cJSON *value, struct completion *completion, struc
     for (const cJSON *member = value->child; member != NULL; member = member->next) {
         if (!cJSON_IsNull(member) &&
             !read_bias(member, &completion->biases[completion->n_biases++], error)) {
-            return fields_fail_inside(value->string, error);
+            return error_within(error, value->string);
         }
+    }
+    return true;
+}
+
+static bool keep_schema(struct constraint *constraint, const cJSON *value, struct error *error) {
+    constraint->value =
+        cJSON_IsString(value) ? fields_parse_string(value, error) : cJSON_Duplicate(value, true);
+    if (constraint->value == NULL) {
+        return error_prefix(error, "cannot read the schema in %s", value->string);
+    }
+    return cJSON_IsObject(constraint->value) || cJSON_IsBool(constraint->value) ||
+           error_set(error, "%s must be a JSON Schema, or a string that holds one", value->string);
+}
+
+bool fields_read_constraint(struct constraint *constraint, const char *option,
+                            enum constraint_kind kind, const cJSON *value, struct error *error) {
+    if (constraint->kind != CONSTRAINT_NONE) {
+        return error_set_param(error, option,
+                               "a request may have only one constraint on its output");
+    }
+    constraint->kind = kind;
+    constraint->option = memory_format("%s", option);
+    if (kind == CONSTRAINT_SCHEMA) {
+        return keep_schema(constraint, value, error) || error_blame(error, option);
+    }
+    if (kind == CONSTRAINT_REGEX) {
+        constraint->value = cJSON_Duplicate(value, true);
+        return cJSON_IsString(value) ||
+               error_set_param(error, option, "%s must be a string: a regular expression",
+                               value->string);
     }
     return true;
 }

@@ -65,8 +65,6 @@ int fields_find(const struct fields *fields, const char *key);
 /* Files one member of an object under its field, or among the warnings. Fails if the field already
  * has another value. */
 bool fields_add(const struct fields *fields, const cJSON *member, struct error *error);
-/* Turns an error about a part of a field into one about the field. Returns false. */
-bool fields_fail_inside(const char *field, struct error *error);
 /* Appends `,"warnings":[...]`, or nothing if there are none. */
 void fields_write_warnings(const struct warnings *warnings, struct buffer *out);
 
@@ -83,5 +81,9 @@ bool fields_read_prompt(const cJSON *value, struct completion *completion, struc
 bool fields_read_prompts(const cJSON *value, struct completion *completion, struct error *error);
 bool fields_read_tokens(const cJSON *value, int max_count, struct token_list *out,
                         struct error *error);
+/* Keeps a copy of `value`, which is not NULL: a schema, which may be spelled in a string, or a
+ * pattern. CONSTRAINT_ANY_OBJECT ignores it. A second constraint is refused. */
+bool fields_read_constraint(struct constraint *constraint, const char *option,
+                            enum constraint_kind kind, const cJSON *value, struct error *error);
 
 #endif

@@ -11,12 +11,6 @@ enum {
     MAX_ARGUMENT_BYTES = 1 << 20
 };
 
-static const char *const NULL_TESTS[] = {
-    "content is none",
-    "content'] is none",
-    "content\"] is none",
-};
-
 static void replace_member(cJSON *object, const char *key, cJSON *value) {
     REQUIRE(cJSON_ReplaceItemInObjectCaseSensitive(object, key, value));
 }
@@ -160,23 +154,6 @@ static bool read_messages(const cJSON *value, struct chat *chat, struct error *e
     return true;
 }
 
-void messages_fit(struct chat *chat, const char *source) {
-    bool knows_developer =
-        strstr(source, "'developer'") != NULL || strstr(source, "\"developer\"") != NULL;
-    bool knows_null = false;
-    for (size_t i = 0; i < COUNT_OF(NULL_TESTS); i++) {
-        knows_null |= strstr(source, NULL_TESTS[i]) != NULL;
-    }
-    for (cJSON *message = chat->messages->child; message != NULL; message = message->next) {
-        if (!knows_developer && strcmp(json_get(message, "role")->valuestring, "developer") == 0) {
-            replace_member(message, "role", cJSON_CreateString("system"));
-        }
-        if (!knows_null && json_get(message, "content") == NULL) {
-            replace_member(message, "content", cJSON_CreateString(""));
-        }
-    }
-}
-
 /* ---- Tools ---- */
 
 /* Of a tool, or of a tool_choice that names one. NULL if it has another shape. */
@@ -288,11 +265,4 @@ bool messages_read(const cJSON *const *values, struct chat *chat, struct error *
            read_tool_choice(values[FIELD_TOOL_CHOICE], chat, error) &&
            read_tools(values[FIELD_TOOLS], chat, error) &&
            read_template_options(values, chat, error);
-}
-
-void messages_free(struct chat *chat) {
-    cJSON_Delete(chat->messages);
-    cJSON_Delete(chat->tools);
-    cJSON_Delete(chat->variables);
-    free(chat->tool_name);
 }

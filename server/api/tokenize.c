@@ -7,6 +7,7 @@
 
 #include "base/memory.h"
 #include "server/api/fields.h"
+#include "server/api/messages.h"
 
 enum {
     MAX_QUICK_TEXT_BYTES = 256 /* each of which can be a token, and 55 bytes of the reply */

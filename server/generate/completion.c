@@ -26,7 +26,7 @@ struct completion completion_new(void) {
 }
 
 void completion_free(struct completion *completion) {
-    messages_free(&completion->chat);
+    chat_free(&completion->chat);
     for (int i = 0; i < completion->n_prompts; i++) {
         buffer_free(&completion->prompts[i].text);
         free(completion->prompts[i].tokens.ids);
@@ -76,7 +76,7 @@ bool completion_render(struct completion *completion, const struct served_model 
                        struct error *error) {
     struct chat *chat = &completion->chat;
     const char *source = chat_template_source(model->chat_template, chat->tools != NULL);
-    messages_fit(chat, source != NULL ? source : "");
+    chat_fit_template(chat, source != NULL ? source : "");
     struct conversation conversation = {
         .messages = chat->messages,
         .tools = chat->tools,

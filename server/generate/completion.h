@@ -4,7 +4,6 @@
 #define GANNET_SERVER_GENERATE_COMPLETION_H
 
 #include "engine/model/model.h"
-#include "server/api/messages.h"
 #include "server/generate/constraint.h"
 #include "server/generate/served_model.h"
 

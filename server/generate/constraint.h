@@ -1,9 +1,9 @@
-/* The language that a client holds its reply to, and how that and the tool calls that it forces
- * become one grammar. Any thread. */
+/* Structured output: compiles a request's JSON Schema or regular expression, together with the
+ * tool calls that it allows or forces, into one grammar for the whole reply. Any thread. */
 #ifndef GANNET_SERVER_GENERATE_CONSTRAINT_H
 #define GANNET_SERVER_GENERATE_CONSTRAINT_H
 
-#include "server/api/messages.h"
+#include "server/generate/chat.h"
 #include "server/generate/served_model.h"
 #include "text/chat/reply_form.h"
 
@@ -18,13 +18,9 @@ enum constraint_kind {
 struct constraint {
     enum constraint_kind kind;
     char *option; /* the one in the body that asked for it, for errors */
-    cJSON *value;
+    cJSON *value; /* the schema, or the pattern as a string */
 };
 
-/* Keeps a copy of `value`, a member of the body that is not NULL: a schema, which may be spelled in
- * a string, or a pattern. CONSTRAINT_ANY_OBJECT ignores it. A second constraint is refused. */
-bool constraint_set(struct constraint *constraint, const char *option, enum constraint_kind kind,
-                    const cJSON *value, struct error *error);
 void constraint_free(struct constraint *constraint);
 
 /* The grammar of a whole reply in this form, if there is a constraint or the chat forces a call.

@@ -30,9 +30,9 @@ static bool read_format(const cJSON *format, struct constraint *constraint, stru
     }
     if (strcmp(type, "regex") == 0) {
         const cJSON *pattern = json_get(format, "value");
-        return pattern != NULL
-                   ? constraint_set(constraint, format->string, CONSTRAINT_REGEX, pattern, error)
-                   : error_set(error, "the type regex needs a pattern in value");
+        return pattern != NULL ? fields_read_constraint(constraint, format->string,
+                                                        CONSTRAINT_REGEX, pattern, error)
+                               : error_set(error, "the type regex needs a pattern in value");
     }
     bool needs_schema = strcmp(type, "json_schema") == 0;
     if (!needs_schema && strcmp(type, "json_object") != 0 && strcmp(type, "json") != 0) {
@@ -43,16 +43,16 @@ static bool read_format(const cJSON *format, struct constraint *constraint, stru
     }
     const cJSON *schema = find_schema(format, needs_schema);
     if (schema != NULL) {
-        return constraint_set(constraint, format->string, CONSTRAINT_SCHEMA, schema, error);
+        return fields_read_constraint(constraint, format->string, CONSTRAINT_SCHEMA, schema, error);
     }
-    return needs_schema
-               ? error_set(error, "the type json_schema needs json_schema.schema")
-               : constraint_set(constraint, format->string, CONSTRAINT_ANY_OBJECT, format, error);
+    return needs_schema ? error_set(error, "the type json_schema needs json_schema.schema")
+                        : fields_read_constraint(constraint, format->string, CONSTRAINT_ANY_OBJECT,
+                                                 format, error);
 }
 
 bool openai_format_read(const cJSON *format, struct constraint *constraint, struct error *error) {
     return format == NULL || read_format(format, constraint, error) ||
-           fields_fail_inside(format->string, error);
+           error_within(error, format->string);
 }
 
 /* The pattern goes back into a tree, so U+0000 keeps the spelling that json_parse gave it. */
@@ -85,7 +85,7 @@ bool openai_format_read_choices(const cJSON *choices, const char *option,
     if (ok) {
         cJSON member = {
             .type = cJSON_String, .string = choices->string, .valuestring = pattern.data};
-        ok = constraint_set(constraint, option, CONSTRAINT_REGEX, &member, error);
+        ok = fields_read_constraint(constraint, option, CONSTRAINT_REGEX, &member, error);
     }
     buffer_free(&pattern);
     return ok;

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "server/api/messages.h"
 #include "server/api/openai/openai_format.h"
 
 enum {
@@ -221,7 +222,7 @@ static bool sort_inner(const struct fields *outer, int field, const struct field
     inner.names = names;
     inner.n_names = n_names;
     inner.is_inner = true;
-    return sort_members(object, &inner, error) || fields_fail_inside(object->string, error);
+    return sort_members(object, &inner, error) || error_within(error, object->string);
 }
 
 /* ---- The prompt ---- */
@@ -346,7 +347,8 @@ static const char *option_of(const cJSON *value) {
 
 static bool offer_constraint(struct constraint *constraint, enum constraint_kind kind,
                              const cJSON *value, struct error *error) {
-    return value == NULL || constraint_set(constraint, option_of(value), kind, value, error);
+    return value == NULL ||
+           fields_read_constraint(constraint, option_of(value), kind, value, error);
 }
 
 static bool read_constraint(const cJSON *const *values, struct constraint *constraint,
@@ -394,7 +396,7 @@ static bool read_wishes(const cJSON *const *values, struct completion *completio
     }
     if (!json_bool(values[INCLUDE_USAGE], &wishes->include_usage, error) ||
         !json_bool(values[CONTINUOUS_USAGE_STATS], &wishes->continuous_usage, error)) {
-        return fields_fail_inside("stream_options", error);
+        return error_within(error, "stream_options");
     }
     bool ranks_prompt = wishes->prompt_logprobs != OPENAI_NO_LOGPROBS;
     if (ranks_prompt && completion->stream) {

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "server/api/messages.h"
 
 enum {
     INPUTS = N_SHARED_FIELDS,
@@ -132,7 +133,7 @@ static bool read_grammar(const cJSON *grammar, struct constraint *constraint, st
                                "grammar's type must be json, json_schema or regex, not \"%.64s\"",
                                type);
     }
-    return constraint_set(constraint, "grammar", kind, value, error) ||
+    return fields_read_constraint(constraint, "grammar", kind, value, error) ||
            error_prefix(error, "grammar");
 }
 

@@ -1,0 +1,32 @@
+/* A chat request, whichever dialect it came in: the messages and tools, in the shape that Hugging
+ * Face chat templates expect, and the options that steer rendering. Any thread. */
+#ifndef GANNET_SERVER_GENERATE_CHAT_H
+#define GANNET_SERVER_GENERATE_CHAT_H
+
+#include "base/json.h"
+
+enum tool_choice {
+    TOOL_CHOICE_NONE, /* also when there are no tools */
+    TOOL_CHOICE_AUTO,
+    TOOL_CHOICE_REQUIRED, /* of any tool, or of the one that is named */
+};
+
+/* Owns all that it points to. A zeroed struct is no chat. */
+struct chat {
+    cJSON *messages;
+    cJSON *tools; /* NULL under TOOL_CHOICE_NONE */
+    enum tool_choice tool_choice;
+    char *tool_name;        /* optional */
+    bool allows_many_calls; /* if not, a reply ends where its second call would begin */
+    cJSON *variables;       /* optional, for the template */
+    bool add_generation_prompt;
+    bool continue_final_message;
+};
+
+void chat_free(struct chat *chat);
+
+/* Adapts the messages to the template with this source. Unless it shows that it knows them, the
+ * role "developer" becomes "system", and null content beside tool calls becomes "". */
+void chat_fit_template(struct chat *chat, const char *source);
+
+#endif
