@@ -5,7 +5,7 @@
 #define GANNET_ENGINE_ENGINE_H
 
 #include "base/error.h"
-#include "engine/schedule/request.h"
+#include "engine/decode/request.h"
 
 enum device_choice {
     DEVICE_AUTO,

@@ -3,7 +3,7 @@
 #ifndef GANNET_ENGINE_DECODE_GUIDE_H
 #define GANNET_ENGINE_DECODE_GUIDE_H
 
-#include "engine/schedule/request.h"
+#include "engine/decode/request.h"
 #include "text/grammar/grammar.h"
 
 struct guide {

@@ -7,7 +7,7 @@
 
 #include "engine/decode/guess.h"
 #include "engine/decode/guide.h"
-#include "engine/schedule/request.h"
+#include "engine/decode/request.h"
 #include "kvcache/pages.h"
 
 enum sequence_state {

@@ -4,7 +4,7 @@
 #ifndef GANNET_ENGINE_SCHEDULE_STEP_H
 #define GANNET_ENGINE_SCHEDULE_STEP_H
 
-#include "engine/schedule/request.h"
+#include "engine/decode/request.h"
 
 /* What no step exceeds. */
 struct step_limits {

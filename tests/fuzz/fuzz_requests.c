@@ -1,5 +1,5 @@
 /* An input's parts are a body, which goes to every route that takes one, and what the model says.
- * What is accepted must keep the promises of engine/schedule/request.h, and every reply must be
+ * What is accepted must keep the promises of engine/decode/request.h, and every reply must be
  * JSON. */
 #include <math.h>
 #include <string.h>

@@ -5,8 +5,8 @@
 #ifndef GANNET_TESTS_SUPPORT_FAKE_MODEL_H
 #define GANNET_TESTS_SUPPORT_FAKE_MODEL_H
 
+#include "engine/decode/request.h"
 #include "engine/model/model.h"
-#include "engine/schedule/request.h"
 
 enum {
     FAKE_VOCABULARY = 24,

@@ -1,6 +1,6 @@
 /* What goes into the engine and what comes out: token ids and numbers, never text. */
-#ifndef GANNET_ENGINE_SCHEDULE_REQUEST_H
-#define GANNET_ENGINE_SCHEDULE_REQUEST_H
+#ifndef GANNET_ENGINE_DECODE_REQUEST_H
+#define GANNET_ENGINE_DECODE_REQUEST_H
 
 #include "kernels/ops.h"
 
