@@ -148,8 +148,10 @@ static const struct added_token *longest_at(const struct added_scan *scan, size_
         if (node == PAIR_ABSENT) {
             break;
         }
-        if (scan->trie->token_at[node]) {
-            longest = scan->trie->token_at[node];
+        const struct added_token *token = scan->trie->token_at[node];
+        if (token &&
+            scan->allows(scan->context, token->id, piece_slice(scan->piece, start, at + 1))) {
+            longest = token;
         }
     }
     return longest;

@@ -39,10 +39,12 @@ bool added_tokens_read(struct added_tokens *added, const cJSON *root,
                        struct error *error);
 void added_tokens_free(struct added_tokens *added);
 
-/* A pass over one piece. The caller fills the first two fields, the rest zeroed. */
+/* A pass over one piece. The caller fills the first four fields, the rest zeroed. */
 struct added_scan {
     const struct added_trie *trie;
     struct piece piece;
+    bool (*allows)(void *context, int32_t id, struct piece token); /* false skips a match */
+    void *context;
     size_t searched;  /* the search goes on from here */
     size_t given;     /* the text up to here has been handed out */
     size_t space_end; /* of the last run of spaces that a token stripped to its right */

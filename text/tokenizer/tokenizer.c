@@ -20,7 +20,15 @@ struct tokenizer {
     struct bpe bpe;
     struct post_processor post_processor;
     struct decoder decoder;
+    bool *is_added; /* by id */
 };
+
+static void mark_added(struct tokenizer *tokenizer) {
+    tokenizer->is_added = memory_new((size_t)tokenizer->decoder.n_ids, sizeof(bool));
+    for (size_t i = 0; i < tokenizer->added.n_tokens; i++) {
+        tokenizer->is_added[tokenizer->added.tokens[i].id] = true;
+    }
+}
 
 static bool read_sections(struct tokenizer *tokenizer, const cJSON *root, struct error *error) {
     const struct vocabulary *vocabulary = &tokenizer->bpe.vocabulary;
@@ -41,6 +49,9 @@ struct tokenizer *tokenizer_open(const char *folder, struct error *error) {
         tokenizer_close(tokenizer);
         tokenizer = NULL;
     }
+    if (tokenizer) {
+        mark_added(tokenizer);
+    }
     cJSON_Delete(root);
     free(path);
     return tokenizer;
@@ -54,6 +65,7 @@ void tokenizer_close(struct tokenizer *tokenizer) {
     pre_tokenizer_free(&tokenizer->pre_tokenizer);
     bpe_free(&tokenizer->bpe);
     decoder_free(&tokenizer->decoder);
+    free(tokenizer->is_added);
     free(tokenizer);
 }
 
@@ -89,16 +101,25 @@ struct encoder {
     struct bpe_word word;
 };
 
+static struct token_range untrimmed_range(const struct encoder *encoder, struct piece source) {
+    return (struct token_range){
+        (uint32_t)character_start(encoder->text, piece_origin(source, 0)),
+        (uint32_t)character_stop(encoder->text, piece_origin(source, source.length - 1)),
+    };
+}
+
 static struct token_range range_of(const struct encoder *encoder, struct piece source) {
     if (source.length == 0) {
         return (struct token_range){0, 0};
     }
-    const char *text = encoder->text;
-    struct token_range range = {
-        (uint32_t)character_start(text, piece_origin(source, 0)),
-        (uint32_t)character_stop(text, piece_origin(source, source.length - 1)),
-    };
-    return post_processor_trim(&encoder->tokenizer->post_processor, text, range);
+    return post_processor_trim(&encoder->tokenizer->post_processor, encoder->text,
+                               untrimmed_range(encoder, source));
+}
+
+static bool allows_added(void *context, int32_t id, struct piece source) {
+    const struct encoder *encoder = context;
+    struct added_filter filter = encoder->options.filter;
+    return !filter.allows || filter.allows(filter.context, id, untrimmed_range(encoder, source));
 }
 
 static void add_token(struct encoder *encoder, int32_t id, struct piece source) {
@@ -118,13 +139,37 @@ static void add_token(struct encoder *encoder, int32_t id, struct piece source) 
     }
 }
 
+static void add_unmerged(struct encoder *encoder, struct piece piece) {
+    struct bpe_word word = {0};
+    const struct bpe *bpe = &encoder->tokenizer->bpe;
+    for (size_t start = 0, stop; start < piece.length; start = stop) {
+        stop = bpe->is_byte_level ? start + 1 : character_stop(piece.data, start);
+        bpe_encode(bpe, piece.data + start, stop - start, &word);
+        for (size_t i = 0; i < word.n_symbols; i++) {
+            add_token(encoder, word.symbols[i].id, piece_slice(piece, start, stop));
+        }
+    }
+    bpe_word_free(&word);
+}
+
+/* An added token may be in the vocabulary too, where merges could rebuild one that was refused. */
+static void add_merged(struct encoder *encoder, int32_t id, struct piece source) {
+    const struct tokenizer *tokenizer = encoder->tokenizer;
+    if (encoder->options.filter.allows && tokenizer->is_added[id] &&
+        id != tokenizer->bpe.unknown_id && !allows_added(encoder, id, source)) {
+        add_unmerged(encoder, source);
+    } else {
+        add_token(encoder, id, source);
+    }
+}
+
 static void add_word(void *context, struct piece piece) {
     struct encoder *encoder = context;
     struct bpe_word *word = &encoder->word;
     bpe_encode(&encoder->tokenizer->bpe, piece.data, piece.length, word);
     for (size_t i = 0; i < word->n_symbols; i++) {
         size_t stop = i + 1 < word->n_symbols ? word->symbols[i + 1].start : piece.length;
-        add_token(encoder, word->symbols[i].id, piece_slice(piece, word->symbols[i].start, stop));
+        add_merged(encoder, word->symbols[i].id, piece_slice(piece, word->symbols[i].start, stop));
     }
 }
 
@@ -132,7 +177,8 @@ static void add_word(void *context, struct piece piece) {
 static bool add_around(struct encoder *encoder, const struct added_trie *trie, struct piece piece,
                        bool (*add_between)(struct encoder *, struct piece, struct error *),
                        struct error *error) {
-    struct added_scan scan = {.trie = trie, .piece = piece};
+    struct added_scan scan = {
+        .trie = trie, .piece = piece, .allows = allows_added, .context = encoder};
     struct added_match match;
     while (added_scan_next(&scan, &match)) {
         if (!add_between(encoder, match.before, error)) {

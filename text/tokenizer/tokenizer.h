@@ -27,9 +27,17 @@ struct encoding {
     size_t n_tokens;
 };
 
+/* Protects ranges of a text: asked whether the bytes in `range` may become the added token `id`.
+ * Where it says no, they are encoded as ordinary text. */
+struct added_filter {
+    bool (*allows)(void *context, int32_t id, struct token_range range); /* NULL allows all */
+    void *context;
+};
+
 struct encode_options {
     bool add_special_tokens; /* what the post-processor adds, BOS for one */
     bool with_ranges;
+    struct added_filter filter;
 };
 
 /* Reads the folder's tokenizer.json. A part that is not supported is refused by name. */
