@@ -1,7 +1,10 @@
-"""Tiny seeded checkpoints, written by transformers.
+"""Tiny seeded checkpoints.
 
 Weights, biases and norms are large and random, so that leaving out any one feature moves the
 log-probabilities far more than rounding does.
+
+NumPy is enough for the families in LAYOUTS. For any other, and for a case that is not `verbatim`,
+transformers supplies the names and shapes; such a case needs PyTorch and belongs in tests/parity.
 """
 
 import json
@@ -10,13 +13,10 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import tokenizers
-import torch
-import transformers
-from safetensors.torch import load_file, save_file
 
-transformers.logging.set_verbosity_error()
-transformers.logging.disable_progress_bar()
+import tensor_files
 
 VOCABULARY = 301
 MAX_POSITIONS = 512
@@ -52,10 +52,10 @@ def gpt2(**settings):
 @dataclass(frozen=True)
 class Case:
     config: dict
-    disk_type: torch.dtype = torch.bfloat16
+    disk_type: str = "bfloat16"
     # Keeps `config` as it is spelled here, which is transformers 4's way, for config.json.
     verbatim: bool = True
-    edit_tensors: Callable | None = None
+    edit_tensors: Callable | None = None  # changes a dict of NumPy arrays in place
     sharded: bool = False
     prompt_lengths: tuple = (1, 63, 130, 300)
     cpu_flags: tuple = ()
@@ -63,19 +63,19 @@ class Case:
 
 
 def store_tied_head(tensors):
-    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].copy()
 
 
 def store_different_head(tensors):
-    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].flip(0)
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"][::-1]
 
 
 def spell_as_first_gpt2(tensors):
     for name in list(tensors):
         tensors[name.removeprefix("transformer.")] = tensors.pop(name)
     for block in range(2):
-        tensors[f"h.{block}.attn.bias"] = torch.ones(1, 1, 8, 8, dtype=torch.bool).tril()
-        tensors[f"h.{block}.attn.masked_bias"] = torch.tensor(-1e4)
+        tensors[f"h.{block}.attn.bias"] = np.tril(np.ones((1, 1, 8, 8), bool))
+        tensors[f"h.{block}.attn.masked_bias"] = np.array(-1e4, np.float32)
 
 
 def enlarge_queries_and_keys(tensors):
@@ -100,12 +100,12 @@ CASES = {
     "qwen2-14-2-tied": Case(decoder("qwen2", 14, 2, 64, tie_word_embeddings=True, rope_theta=1e6)),
     "qwen2-7-1-yarn": Case(decoder("qwen2", 7, 1, 128, rope_scaling=YARN_ROPE)),
     "qwen2-10-2-window-unused": Case(
-        decoder("qwen2", 10, 2, 8, use_sliding_window=False, **QWEN_WINDOW), torch.float16
+        decoder("qwen2", 10, 2, 8, use_sliding_window=False, **QWEN_WINDOW), "float16"
     ),
     "qwen2-window-in-later-layers": Case(decoder("qwen2", use_sliding_window=True, **QWEN_WINDOW)),
     "qwen2-fp16-range": Case(
         decoder("qwen2", 2, 1, 64),
-        torch.float16,
+        "float16",
         edit_tensors=enlarge_queries_and_keys,
         cpu_flags=("--dtype", "float16"),
         cpu_tolerance=2e-2,
@@ -124,11 +124,11 @@ CASES = {
             layer_types=["sliding_attention", "full_attention"],
             rope_scaling=YARN_ROPE | YARN_OPTIONS | {"truncate": False},
         ),
-        torch.float32,
+        "float32",
         verbatim=False,
     ),
     "llama2-12-12-nulls": Case(
-        decoder("llama", 12, None, 8, head_dim=None, rope_scaling=None), torch.float16
+        decoder("llama", 12, None, 8, head_dim=None, rope_scaling=None), "float16"
     ),
     "llama2-9-3-linear-biases": Case(
         decoder(
@@ -140,7 +140,7 @@ CASES = {
             mlp_bias=True,
             rope_scaling={"type": "linear", "factor": 2.5},
         ),
-        torch.float32,
+        "float32",
     ),
     "llama3-16-1-shards": Case(
         decoder("llama", 16, 1, 8, head_dim=64, rope_theta=5e5, rope_scaling=LLAMA3_ROPE),
@@ -159,7 +159,7 @@ CASES = {
     "mistral-v5-no-window": Case(decoder("mistral", sliding_window=None), verbatim=False),
     "gpt2-v5": Case(gpt2(n_inner=72, layer_norm_epsilon=0.05), verbatim=False),
     "gpt2-bare-names-mask-buffers": Case(
-        gpt2(n_inner=None), torch.float32, edit_tensors=spell_as_first_gpt2
+        gpt2(n_inner=None), "float32", edit_tensors=spell_as_first_gpt2
     ),
 }
 
@@ -174,44 +174,115 @@ def write_tokenizer(folder):
     tokenizer.save(str(folder / "tokenizer.json"))
 
 
-def randomize(model, seed):
-    generator = torch.Generator().manual_seed(seed)
-    for name, parameter in model.named_parameters():
-        noise = torch.randn(parameter.shape, generator=generator)
-        if name.endswith("bias"):
-            parameter.data = 0.4 * noise
-        elif parameter.dim() == 1:
-            parameter.data = 1 + 0.3 * noise
-        else:
-            n_inputs = parameter.shape[0 if ".c_" in name else 1]
-            parameter.data = 1.3 * noise / n_inputs**0.5
+def linear(name, n_outputs, n_inputs, has_bias):
+    bias = {f"{name}.bias": (n_outputs,)} if has_bias else {}
+    return {f"{name}.weight": (n_outputs, n_inputs)} | bias
+
+
+def llama_layout(config):
+    family, hidden, inner = (config[k] for k in ("model_type", "hidden_size", "intermediate_size"))
+    heads = config["num_attention_heads"]
+    kv_heads = config.get("num_key_value_heads") or heads
+    size = config.get("head_dim") or (128 if family == "qwen3" else hidden // heads)
+    attention_bias, mlp_bias = config.get("attention_bias"), config.get("mlp_bias")
+    qkv_bias = attention_bias or family == "qwen2"
+    layer = {
+        "input_layernorm.weight": (hidden,),
+        **linear("self_attn.q_proj", heads * size, hidden, qkv_bias),
+        **linear("self_attn.k_proj", kv_heads * size, hidden, qkv_bias),
+        **linear("self_attn.v_proj", kv_heads * size, hidden, qkv_bias),
+        **linear("self_attn.o_proj", hidden, heads * size, attention_bias),
+        "post_attention_layernorm.weight": (hidden,),
+        **linear("mlp.gate_proj", inner, hidden, mlp_bias),
+        **linear("mlp.up_proj", inner, hidden, mlp_bias),
+        **linear("mlp.down_proj", hidden, inner, mlp_bias),
+    }
+    if family == "qwen3":
+        layer |= {f"self_attn.{x}_norm.weight": (size,) for x in "qk"}
+    embedding = (config["vocab_size"], hidden)
+    shapes = {"model.embed_tokens.weight": embedding, "model.norm.weight": (hidden,)}
+    for i in range(config["num_hidden_layers"]):
+        shapes |= {f"model.layers.{i}.{name}": shape for name, shape in layer.items()}
+    return shapes | ({} if config.get("tie_word_embeddings") else {"lm_head.weight": embedding})
+
+
+def gpt2_layout(config):
+    hidden = config["n_embd"]
+    inner = config.get("n_inner") or 4 * hidden
+    layer = {
+        "ln_1": (hidden,),
+        "attn.c_attn": (hidden, 3 * hidden),
+        "attn.c_proj": (hidden, hidden),
+        "ln_2": (hidden,),
+        "mlp.c_fc": (hidden, inner),
+        "mlp.c_proj": (inner, hidden),
+    }
+    modules = {f"h.{i}.{name}": layer[name] for i in range(config["n_layer"]) for name in layer}
+    shapes = {
+        "transformer.wte.weight": (config["vocab_size"], hidden),
+        "transformer.wpe.weight": (config["n_positions"], hidden),
+    }
+    for name, shape in (modules | {"ln_f": (hidden,)}).items():
+        shapes |= {f"transformer.{name}.weight": shape, f"transformer.{name}.bias": shape[-1:]}
+    return shapes
+
+
+# For each model_type, a function from its config to the shape of each tensor.
+LAYOUTS = dict.fromkeys(["llama", "mistral", "qwen2", "qwen3"], llama_layout) | {
+    "gpt2": gpt2_layout
+}
+
+
+def random_tensor(name, shape, generator):
+    noise = generator.standard_normal(shape, np.float32)
+    if name.endswith("bias"):
+        return 0.4 * noise
+    if len(shape) == 1:
+        return 1 + 0.3 * noise
+    n_inputs = shape[0 if ".c_" in name else 1]
+    return 1.3 * noise / n_inputs**0.5
+
+
+def write_shards(folder, tensors, disk_type, n_shards=3):
+    weight_map = {}
+    for i in range(n_shards):
+        file = f"model-{i + 1:05}-of-{n_shards:05}.safetensors"
+        shard = dict(list(tensors.items())[i::n_shards])
+        tensor_files.save(folder / file, shard, dict.fromkeys(shard, disk_type))
+        weight_map |= dict.fromkeys(shard, file)
+    index = {"metadata": {}, "weight_map": weight_map}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    # Mistral and Meta publish the same weights again under their own names.
+    tensor_files.save(folder / "consolidated.safetensors", {"output.weight": np.zeros((2, 2))})
 
 
 def build(case, folder):
     folder.mkdir(parents=True, exist_ok=True)
     spelled = json.dumps(case.config)
     (folder / "config.json").write_text(spelled)
-    config = transformers.AutoConfig.from_pretrained(folder)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    randomize(model, zlib.crc32(spelled.encode()))
-    model.to(case.disk_type).save_pretrained(
-        folder, max_shard_size="200KB" if case.sharded else "1GB"
-    )
-    if case.verbatim:
-        (folder / "config.json").write_text(spelled)
-    if case.sharded:
-        # Mistral and Meta publish the same weights again under their own names.
-        save_file({"output.weight": torch.zeros(2, 2)}, folder / "consolidated.safetensors")
+    if case.verbatim and case.config["model_type"] in LAYOUTS:
+        shapes = LAYOUTS[case.config["model_type"]](case.config)
+    else:
+        import reference
+
+        shapes, respelled = reference.layout(folder, case.disk_type)
+        if not case.verbatim:
+            (folder / "config.json").write_text(respelled)
+
+    generator = np.random.default_rng(zlib.crc32(spelled.encode()))
+    tensors = {name: random_tensor(name, shapes[name], generator) for name in sorted(shapes)}
     if case.edit_tensors:
-        path = folder / "model.safetensors"
-        tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
         case.edit_tensors(tensors)
-        save_file(tensors, path, {"format": "pt"})
+    if case.sharded:
+        write_shards(folder, tensors, case.disk_type)
+    else:
+        types = {name: case.disk_type for name in tensors if tensors[name].dtype.kind == "f"}
+        tensor_files.save(folder / "model.safetensors", tensors, types)
     write_tokenizer(folder)
     return folder
 
 
-FP8 = torch.float8_e4m3fn
+FP8 = "float8_e4m3fn"
 FP8_BLOCK = 128
 
 
@@ -220,7 +291,7 @@ class Fp8Format:
     config: dict
     strategy: str
     scale_name: str = "weight_scale"
-    scale_type: torch.dtype = torch.float32
+    scale_type: str = "float32"
     scale_shape: tuple | None = None  # in place of the grid's two axes
     spared: tuple = ()  # modules that stay as they are
     has_static_scales: bool = False  # of inputs and of the KV cache
@@ -250,20 +321,20 @@ FP8_FORMATS = {
     "compressed-tensor": Fp8Format(
         compressed_tensors("tensor", "naive-quantized"),
         "tensor",
-        scale_type=torch.float16,
+        scale_type="float16",
         scale_shape=(1,),
         has_static_scales=True,
     ),
     "compressed-channel": Fp8Format(
         compressed_tensors("channel", "float-quantized", SPARED),
         "channel",
-        scale_type=torch.bfloat16,
+        scale_type="bfloat16",
         spared=SPARED,
     ),
     "compressed-block": Fp8Format(
         compressed_tensors("block", "float-quantized", block_structure=[FP8_BLOCK] * 2),
         "block",
-        scale_type=torch.bfloat16,
+        scale_type="bfloat16",
     ),
     "fp8-tensor": Fp8Format(
         {"quant_method": "fp8", "activation_scheme": "static", "ignored_layers": SPARED},
@@ -284,12 +355,12 @@ FP8_FORMATS = {
 
 def vary_magnitudes(tensors):
     """So that a scale of the wrong row or block is far off."""
-    generator = torch.Generator().manual_seed(0)
+    generator = np.random.default_rng(0)
     for name, tensor in tensors.items():
         if name.endswith("_proj.weight"):
-            rows, columns = (torch.arange(n) for n in tensor.shape)
-            by_block = torch.rand(len(rows), len(columns), generator=generator)
-            by_row = torch.rand(len(rows), 1, generator=generator)
+            rows, columns = (np.arange(n) for n in tensor.shape)
+            by_block = generator.random(tensor.shape)
+            by_row = generator.random((len(rows), 1))
             tensor *= 2 ** (
                 1 - 2 * by_row - 3 * by_block[rows // FP8_BLOCK][:, columns // FP8_BLOCK]
             )
@@ -308,12 +379,13 @@ def quantize(matrix, strategy, scale_type):
     """Returns the FP8 elements, their grid of scales, and what the two stand for."""
     n_rows, n_columns = matrix.shape
     tile = {"tensor": matrix.shape, "channel": (1, n_columns), "block": (FP8_BLOCK,) * 2}[strategy]
-    largest = torch.finfo(FP8).max
-    peaks = torch.nn.functional.max_pool2d(matrix.float().abs()[None], tile, ceil_mode=True)[0]
-    scales = (peaks / largest).to(scale_type)
-    spread = scales.float()[torch.arange(n_rows) // tile[0]][:, torch.arange(n_columns) // tile[1]]
-    elements = (matrix.float() / spread).nan_to_num().clamp(-largest, largest).to(FP8)
-    return elements, scales, elements.float() * spread
+    peaks = np.abs(matrix)
+    for axis in 0, 1:
+        peaks = np.maximum.reduceat(peaks, range(0, matrix.shape[axis], tile[axis]), axis)
+    scales = tensor_files.rounded(peaks / tensor_files.FP8_MAX, scale_type)
+    spread = scales[np.arange(n_rows) // tile[0]][:, np.arange(n_columns) // tile[1]]
+    elements = tensor_files.rounded(matrix / np.where(spread > 0, spread, 1), FP8)
+    return elements, scales, elements * spread
 
 
 def write_fp8(source, folder, name):
@@ -322,8 +394,8 @@ def write_fp8(source, folder, name):
     Returns its folder, and that of a plain twin which holds the same values in FP32.
     """
     form = FP8_FORMATS[name]
-    stored = load_file(source / "model.safetensors")
-    widened = {key: tensor.float() for key, tensor in stored.items()}
+    stored, types = tensor_files.load(source / "model.safetensors")
+    widened = dict(stored)
     for key in widened:
         module = key.removesuffix(".weight")
         if not module.endswith("_proj") or module in form.spared:
@@ -331,15 +403,17 @@ def write_fp8(source, folder, name):
         stored[key], scales, widened[key] = quantize(stored[key], form.strategy, form.scale_type)
         shape = scales.shape if form.scale_shape is None else form.scale_shape
         stored[f"{module}.{form.scale_name}"] = scales.reshape(shape)
+        types |= {key: FP8, f"{module}.{form.scale_name}": form.scale_type}
         if form.has_static_scales:
-            stored[f"{module}.input_scale"] = torch.tensor(0.37)
+            stored[f"{module}.input_scale"] = np.array(0.37, np.float32)
             if module.endswith(("k_proj", "v_proj")):
-                stored[module.replace("_proj", "_scale")] = torch.tensor(0.21)
+                stored[module.replace("_proj", "_scale")] = np.array(0.21, np.float32)
 
     config = json.loads((source / "config.json").read_text())
     fp8, twin = folder / "fp8", folder / "twin"
-    for path, tensors in (fp8, stored), (twin, widened):
+    for path in fp8, twin:
         shutil.copytree(source, path, ignore=shutil.ignore_patterns("*.safetensors"))
-        save_file(tensors, path / "model.safetensors", {"format": "pt"})
+    tensor_files.save(fp8 / "model.safetensors", stored, types)
+    tensor_files.save(twin / "model.safetensors", widened)
     (fp8 / "config.json").write_text(json.dumps(config | {"quantization_config": form.config}))
     return fp8, twin

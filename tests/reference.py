@@ -1,10 +1,17 @@
 """The server's log-probabilities, laid beside those that transformers gives the same tokens."""
 
 import random
+import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 import transformers
+
+import tensor_files
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
 
 N_TOP = 20
 
@@ -52,6 +59,17 @@ def trace(server, prompt, n_tokens, score_prompt=True, **parameters):
         [[token["id"] for token in top] for top in details["top_tokens"]],
         [[token["logprob"] for token in top] for top in details["top_tokens"]],
     )
+
+
+def layout(folder, dtype):
+    """How transformers saves the model of this config: each tensor's shape, and config.json."""
+    config = transformers.AutoConfig.from_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_config(config).to(getattr(torch, dtype))
+    with tempfile.TemporaryDirectory() as saved:
+        model.save_pretrained(saved)
+        tensors, _ = tensor_files.load(Path(saved, "model.safetensors"))
+        shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        return shapes, Path(saved, "config.json").read_text()
 
 
 def load(folder, dtype=torch.float32, device="cpu"):

@@ -24,9 +24,13 @@ PROMPTS = [reference.random_prompt(n, checkpoints.VOCABULARY) for n in (1, 7, 63
 
 def round_to_fp8(values, width):
     """Each run of `width` along the last axis has a scale of its own."""
-    rows = values.flatten(0, -2).split(width, -1)
-    rounded = [checkpoints.quantize(run, "channel", torch.float32)[2] for run in rows]
-    return torch.cat(rounded, -1).to(values.dtype).view(values.shape)
+    largest = torch.finfo(torch.float8_e4m3fn).max
+    rounded = []
+    for run in values.float().split(width, -1):
+        scales = run.abs().amax(-1, keepdim=True) / largest
+        elements = (run / scales).nan_to_num().clamp(-largest, largest)
+        rounded.append(elements.to(torch.float8_e4m3fn).float() * scales)
+    return torch.cat(rounded, -1).to(values.dtype)
 
 
 def load_rounding(form, rounds_cache, *arguments):
