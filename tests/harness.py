@@ -13,11 +13,12 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / os.environ.get("BUILD_DIR", "build")
 TIMEOUT_S = 120
+SETTINGS = re.compile(r"GANNET_.*|API_KEY|VLLM_API_KEY|MODEL_ID|PREFIX_CACHING")
 
 
 def environment(extra=None):
     """The caller's variables without gannet's own, which would change the defaults under test."""
-    kept = {name: value for name, value in os.environ.items() if not name.startswith("GANNET_")}
+    kept = {name: value for name, value in os.environ.items() if not SETTINGS.fullmatch(name)}
     return kept | {name: str(value) for name, value in (extra or {}).items()}
 
 

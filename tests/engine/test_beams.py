@@ -1,91 +1,15 @@
-"""Beam search through the real binary gives the sequences that transformers gives."""
+"""Beam search through the real binary. tests/parity compares its sequences with transformers'."""
 
-import itertools
-import json
-import random
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
 import pytest
-import torch
 
 import checkpoints
-import reference
+from beam_searches import CASE, SEARCHES, ids
 from harness import Server
 from scripted import EOS, Script
 
-STOP_TOKENS = [2, 5, 7]
 PAGE_TOKENS = 64
-
-
-@dataclass(frozen=True)
-class Search:
-    prompt: list
-    num_beams: int
-    length_penalty: float
-    stop_tokens: list
-    max_tokens: int
-    min_tokens: int = 0
-
-    def run(self, server, **parameters):
-        return server.generate(
-            self.prompt,
-            num_beams=self.num_beams,
-            length_penalty=self.length_penalty,
-            stop_token_ids=self.stop_tokens,
-            max_new_tokens=self.max_tokens,
-            min_tokens=self.min_tokens,
-            ignore_eos=True,
-            details=True,
-            **parameters,
-        )["details"]
-
-    def expect(self, model):
-        model.generation_config.eos_token_id = self.stop_tokens or None
-        prompt = torch.tensor([self.prompt])
-        sequences = model.generate(
-            prompt,
-            attention_mask=torch.ones_like(prompt),
-            do_sample=False,
-            num_beams=self.num_beams,
-            length_penalty=self.length_penalty,
-            max_new_tokens=self.max_tokens,
-            min_new_tokens=self.min_tokens,
-            pad_token_id=1,
-        )
-        return sequences[0, len(self.prompt) :].tolist()
-
-
-def make_searches(prompt_lengths, widths, penalties, vocabulary):
-    choose = random.Random(0).choice
-    return [
-        Search(
-            reference.random_prompt(length, vocabulary, seed),
-            choose(widths),
-            penalty,
-            STOP_TOKENS[: choose([0, 1, 2, 3, 3, 3])],
-            max_tokens=choose([1, 6, 14, 14, 20, 20, 20, 20]),
-        )
-        for seed, (length, penalty) in enumerate(itertools.product(prompt_lengths, penalties))
-    ]
-
-
-SEARCHES = [
-    *make_searches(
-        [1, 9, 58, 63, 64, 65, 124], [2, 2, 3, 4, 8], [-1.0, 0.0, 0.6, 1.0, 1.3, 2.0], 256
-    ),
-    *(Search([40 + n], 3, 0.0, STOP_TOKENS, max_tokens=9, min_tokens=n) for n in [1, 2, 5, 9]),
-    Search([9] * 60, 16, 1.0, STOP_TOKENS, max_tokens=8),
-    Search([8] * 60, 3, 1.0, [], max_tokens=75),
-]
-
-
-def ids(details):
-    return [token["id"] for token in details["tokens"]]
-
-
-def make_stops_likely(tensors):
-    tensors["lm_head.weight"][STOP_TOKENS] *= 1.8
 
 
 def serve(folder, *flags):
@@ -94,8 +18,7 @@ def serve(folder, *flags):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    case = checkpoints.Case(checkpoints.decoder("llama"), edit_tensors=make_stops_likely)
-    return checkpoints.build(case, tmp_path_factory.mktemp("model"))
+    return checkpoints.build(CASE, tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture(scope="module")
@@ -110,11 +33,6 @@ def solo(server):
     return [search.run(server) for search in SEARCHES]
 
 
-def test_sequences_are_those_of_transformers(folder, solo):
-    model = reference.load(folder)
-    assert [ids(details) for details in solo] == [search.expect(model) for search in SEARCHES]
-
-
 def test_the_finish_says_what_ended_the_sequence(solo):
     stopped = [ids(d)[-1] in search.stop_tokens for d, search in zip(solo, SEARCHES, strict=True)]
     assert [details["finish_reason"] != "length" for details in solo] == stopped
@@ -125,9 +43,12 @@ def test_logprobs_are_those_of_scoring_the_sequence(server, solo):
     search = SEARCHES[-1]
     details = search.run(server, decoder_input_details=True)
     assert details["tokens"] == solo[-1]["tokens"]
-    scored = reference.trace(server, search.prompt + ids(details), 1)
+    reply = server.generate(
+        search.prompt + ids(details), max_new_tokens=1, decoder_input_details=True
+    )
+    scored = [token["logprob"] for token in reply["details"]["prefill"][1:]]
     reported = details["prefill"][1:] + details["tokens"]
-    assert [token["logprob"] for token in reported] == scored.prompt_logprobs
+    assert [token["logprob"] for token in reported] == scored
 
 
 @pytest.mark.parametrize(
@@ -144,20 +65,6 @@ def test_same_bits_among_other_searches(folder, solo, flags):
         answers = list(pool.map(lambda search: search.run(server)["tokens"], SEARCHES))
         server.wait_for_idle()
     assert answers == [details["tokens"] for details in solo]
-
-
-def test_more_beams_than_the_vocabulary_has_tokens(tmp_path):
-    vocabulary = 8
-    config = checkpoints.decoder("llama", vocab_size=vocabulary)
-    checkpoints.build(checkpoints.Case(config), tmp_path)
-    path = tmp_path / "tokenizer.json"
-    tokenizer = json.loads(path.read_text())
-    tokenizer["model"]["vocab"] = dict(list(tokenizer["model"]["vocab"].items())[:vocabulary])
-    path.write_text(json.dumps(tokenizer))
-    searches = make_searches([3, 4], [6, 9, 12], [0.0, 1.0, 2.0], vocabulary)
-    model = reference.load(tmp_path)
-    with serve(tmp_path) as server:
-        assert [ids(s.run(server)) for s in searches] == [s.expect(model) for s in searches]
 
 
 @pytest.fixture(scope="module")

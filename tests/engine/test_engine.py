@@ -143,7 +143,9 @@ def test_a_pool_of_one_page_refuses_what_never_fits_and_serves_the_rest(model, s
     with serve(model, "--kv-tokens", 64) as server:
         assert server.post("/generate", make_request(100, max_new_tokens=1))[0] == 422
         for reply in answer_together(server, [make_request(20, max_new_tokens=44)] * 3):
-            assert reply["tokens"] == solo[0]["tokens"][:44]
+            # The last token's text also holds any unfinished character.
+            assert reply["tokens"][:43] == solo[0]["tokens"][:43]
+            assert reply["tokens"][43]["logprob"] == solo[0]["tokens"][43]["logprob"]
 
 
 @pytest.mark.parametrize(
