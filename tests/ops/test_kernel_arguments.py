@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from bench.kernels import library
+from bench.kernels import binding
 from harness import BUILD, ROOT
 
 LIBRARY = BUILD / "libgannet_kernels.so"
@@ -16,49 +16,49 @@ pytestmark = pytest.mark.skipif(not LIBRARY.exists(), reason="this build was mad
 
 ADDRESS = 4096  # aligned, and never followed
 STRUCTS = {
-    "softmax_args": library.Softmax,
-    "softmax_middle_args": library.SoftmaxMiddle,
-    "rotations_args": library.Rotations,
-    "qkv_bias_args": library.QkvBias,
-    "batch": library.Batch,
-    "attention_args": library.Attention,
-    "sample_row": library.SampleRow,
-    "sample_args": library.Sample,
+    "softmax_args": binding.Softmax,
+    "softmax_middle_args": binding.SoftmaxMiddle,
+    "rotations_args": binding.Rotations,
+    "qkv_bias_args": binding.QkvBias,
+    "batch": binding.Batch,
+    "attention_args": binding.Attention,
+    "sample_row": binding.SampleRow,
+    "sample_args": binding.Sample,
 }
 
 
 def sound(kind, **changes):
     """Arguments that pass every check, but for these changes."""
     fields = {name: ADDRESS if type_ is ctypes.c_void_p else 8 for name, type_ in kind._fields_}
-    fields |= {"type": 1, "heads": library.Heads(8, 2, 64)}
+    fields |= {"type": 1, "heads": binding.Heads(8, 2, 64)}
     return kind(**{name: (fields | changes)[name] for name, _ in kind._fields_})
 
 
 REFUSALS = [
-    ("softmax", library.Softmax, {"length": 0}, "sizes"),
-    ("softmax", library.Softmax, {"n_heads": -1, "n_queries": -1}, "sizes"),
-    ("softmax", library.Softmax, {"n_heads": 1 << 20, "n_queries": 1 << 20}, "at most 2^30 rows"),
-    ("softmax", library.Softmax, {"type": 3}, "type"),
-    ("softmax", library.Softmax, {"out": None}, "required"),
-    ("softmax", library.Softmax, {"x": ADDRESS + 1}, "aligned"),
-    ("softmax", library.Softmax, {"scale": float("nan")}, "finite"),
-    ("softmax_middle", library.SoftmaxMiddle, {"inner": 0}, "sizes"),
-    ("rotations", library.Rotations, {"head_size": 12}, "head size"),
-    ("qkv_bias", library.QkvBias, {"heads": library.Heads(7, 2, 64)}, "multiple of the KV heads"),
-    ("qkv_bias", library.QkvBias, {"heads": library.Heads(8, 0, 64)}, "multiple of the KV heads"),
-    ("qkv_bias", library.QkvBias, {"type": 0}, "GANNET_FLOAT16"),
-    ("qkv_bias", library.QkvBias, {"key_scale": None}, "together"),
-    ("attention_plan", library.Batch, {"heads": library.Heads(8, 2, 256)}, "head size"),
-    ("attention_plan", library.Batch, {"workspace": ADDRESS + 16}, "256 bytes"),
-    ("sample", library.Sample, {"n_rows": 65536}, "65,535"),
-    ("sample", library.Sample, {"history": None}, "required"),
+    ("softmax", binding.Softmax, {"length": 0}, "sizes"),
+    ("softmax", binding.Softmax, {"n_heads": -1, "n_queries": -1}, "sizes"),
+    ("softmax", binding.Softmax, {"n_heads": 1 << 20, "n_queries": 1 << 20}, "at most 2^30 rows"),
+    ("softmax", binding.Softmax, {"type": 3}, "type"),
+    ("softmax", binding.Softmax, {"out": None}, "required"),
+    ("softmax", binding.Softmax, {"x": ADDRESS + 1}, "aligned"),
+    ("softmax", binding.Softmax, {"scale": float("nan")}, "finite"),
+    ("softmax_middle", binding.SoftmaxMiddle, {"inner": 0}, "sizes"),
+    ("rotations", binding.Rotations, {"head_size": 12}, "head size"),
+    ("qkv_bias", binding.QkvBias, {"heads": binding.Heads(7, 2, 64)}, "multiple of the KV heads"),
+    ("qkv_bias", binding.QkvBias, {"heads": binding.Heads(8, 0, 64)}, "multiple of the KV heads"),
+    ("qkv_bias", binding.QkvBias, {"type": 0}, "GANNET_FLOAT16"),
+    ("qkv_bias", binding.QkvBias, {"key_scale": None}, "together"),
+    ("attention_plan", binding.Batch, {"heads": binding.Heads(8, 2, 256)}, "head size"),
+    ("attention_plan", binding.Batch, {"workspace": ADDRESS + 16}, "256 bytes"),
+    ("sample", binding.Sample, {"n_rows": 65536}, "65,535"),
+    ("sample", binding.Sample, {"history": None}, "required"),
 ]
 
 
 @pytest.mark.parametrize(("name", "kind", "changes", "words"), REFUSALS)
 def test_bad_arguments_are_named(name, kind, changes, words):
-    with pytest.raises(library.KernelError, match=re.escape(words)):
-        library.call(f"gannet_{name}", ctypes.byref(sound(kind, **changes)), None)
+    with pytest.raises(binding.KernelError, match=re.escape(words)):
+        binding.call(f"gannet_{name}", ctypes.byref(sound(kind, **changes)), None)
 
 
 @pytest.mark.parametrize(
@@ -70,26 +70,26 @@ def test_bad_arguments_are_named(name, kind, changes, words):
     ],
 )
 def test_bad_attention_is_named(heads, changes, words):
-    structs = sound(library.Batch, heads=library.Heads(*heads)), sound(library.Attention, **changes)
-    with pytest.raises(library.KernelError, match=words):
-        library.call("gannet_attention", *map(ctypes.byref, structs), None)
+    structs = sound(binding.Batch, heads=binding.Heads(*heads)), sound(binding.Attention, **changes)
+    with pytest.raises(binding.KernelError, match=words):
+        binding.call("gannet_attention", *map(ctypes.byref, structs), None)
 
 
 @pytest.mark.parametrize(
     ("size", "frequencies", "words"), [(72, ADDRESS, "multiple of 16"), (64, None, "go together")]
 )
 def test_a_bad_fp8_append_is_named(size, frequencies, words):
-    struct = sound(library.QkvBias, heads=library.Heads(8, 2, size))
-    with pytest.raises(library.KernelError, match=words):
-        library.call(
+    struct = sound(binding.QkvBias, heads=binding.Heads(8, 2, size))
+    with pytest.raises(binding.KernelError, match=words):
+        binding.call(
             "gannet_qkv_bias_fp8", ctypes.byref(struct), ctypes.c_void_p(frequencies), None
         )
 
 
 def test_fp8_attention_names_a_bad_head_size():
-    structs = sound(library.Batch, heads=library.Heads(8, 2, 72)), sound(library.Attention)
-    with pytest.raises(library.KernelError, match="multiple of 16"):
-        library.call("gannet_attention_fp8", *map(ctypes.byref, structs), None)
+    structs = sound(binding.Batch, heads=binding.Heads(8, 2, 72)), sound(binding.Attention)
+    with pytest.raises(binding.KernelError, match="multiple of 16"):
+        binding.call("gannet_attention_fp8", *map(ctypes.byref, structs), None)
 
 
 def test_it_exports_the_headers_functions_and_no_others():
