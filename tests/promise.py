@@ -6,10 +6,12 @@ The server prints digits that read back as the same float, so equal numbers are 
 import itertools
 import json
 import random
+import re
 import signal
 from collections import Counter, deque
 from contextlib import ExitStack, closing, contextmanager
 
+import tensor_files
 from harness import strict_json, wait_until
 
 N_TOKENS = 24  # takes each request into a new page
@@ -44,12 +46,17 @@ def paused(server):
 
 
 def write_draft(model, folder):
-    """A draft model that is sometimes right: the first block of the model alone."""
+    """A draft model that is sometimes right: the first layer of the model alone."""
     config = json.loads((model / "config.json").read_text())
-    for file in model.iterdir():
-        if file.name != "config.json":
-            (folder / file.name).symlink_to(file.resolve())
     (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 1}))
+    (folder / "tokenizer.json").symlink_to((model / "tokenizer.json").resolve())
+    entries = {
+        name: entry
+        for path in model.glob("model*.safetensors")
+        for name, entry in tensor_files.read(path).items()
+        if not re.search(r"\.layers\.[1-9]", name)
+    }
+    tensor_files.write(folder / "model.safetensors", entries)
     return folder
 
 

@@ -1,9 +1,9 @@
 """safetensors files with the types that NumPy lacks: BF16 and FP8, held in memory as FP32."""
 
 import json
+import math
 
 import numpy as np
-import safetensors
 
 FP8_MAX = 448
 HEADER_NAMES = {
@@ -51,29 +51,57 @@ def rounded(values, dtype):
     return decode(encode(values, dtype), dtype).reshape(values.shape)
 
 
-def save(path, tensors, types=None):
-    """`types` names the type on disk of any tensor that is not to be stored as it is."""
-    types = {name: tensor.dtype.name for name, tensor in tensors.items()} | (types or {})
-    parts = {name: encode(tensor, types[name]) for name, tensor in tensors.items()}
-    header, data = {"__metadata__": {"format": "pt"}}, bytearray()
+def write(path, entries):
+    """Each entry has the header's `dtype` and `shape`, and the bytes as `data`."""
     # The widest types go first, which aligns every tensor.
-    for name in sorted(parts, key=lambda name: -len(parts[name]) // max(tensors[name].size, 1)):
+    names = sorted(entries, key=lambda name: -item_size(entries[name]))
+    header, end = {"__metadata__": {"format": "pt"}}, 0
+    for name in names:
+        entry = entries[name]
+        start, end = end, end + len(entry["data"])
         header[name] = {
-            "dtype": HEADER_NAMES[types[name]],
-            "shape": tensors[name].shape,
-            "data_offsets": [len(data), len(data) + len(parts[name])],
+            "dtype": entry["dtype"],
+            "shape": entry["shape"],
+            "data_offsets": [start, end],
         }
-        data += parts[name]
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.writelines(entries[name]["data"] for name in names)
+
+
+def item_size(entry):
+    return len(entry["data"]) // max(math.prod(entry["shape"]), 1)
+
+
+def read(path):
+    """Returns the entries that `write` takes. Their data is mapped, not read."""
+    content = memoryview(np.memmap(path, mode="r"))
+    start = 8 + int.from_bytes(content[:8], "little")
+    header = json.loads(bytes(content[8:start]))
+    header.pop("__metadata__", None)
+    return {
+        name: entry | {"data": content[start:][slice(*entry["data_offsets"])]}
+        for name, entry in header.items()
+    }
+
+
+def save(path, tensors, types=None):
+    """`types` names the type on disk of any tensor that is not to be stored as it is."""
+    entries = {}
+    for name, tensor in tensors.items():
+        dtype = (types or {}).get(name, tensor.dtype.name)
+        data = encode(tensor, dtype)
+        entries[name] = {"dtype": HEADER_NAMES[dtype], "shape": tensor.shape, "data": data}
+    write(path, entries)
 
 
 def load(path):
     """Returns the two dicts that `save` takes."""
     type_names = {spelling: dtype for dtype, spelling in HEADER_NAMES.items()}
     tensors, types = {}, {}
-    for name, entry in sorted(safetensors.deserialize(path.read_bytes())):
+    for name, entry in read(path).items():
         types[name] = type_names[entry["dtype"]]
         tensors[name] = decode(entry["data"], types[name]).reshape(entry["shape"])
     return tensors, types
