@@ -9,9 +9,10 @@
 /* The model's sizes and the largest step. */
 struct workload {
     int hidden;
-    int intermediate;
+    int intermediate; /* the widest of any layer */
     int vocabulary;
-    struct heads heads;
+    int n_groups;
+    struct heads heads[MAX_CACHE_GROUPS]; /* of each cache group's layers */
     int max_context;
     int max_rows;
     int max_spans;

@@ -17,6 +17,7 @@
 
 enum {
     PAGE_TOKENS = 64,
+    MAX_CACHE_GROUPS = 16,
     MAX_WEIGHT_PARTS = 3,
     FP8_LARGEST = 448,
     FP8_BLOCK = 128,
@@ -25,9 +26,9 @@ enum {
     KV_STEADY_POSITIONS = 4096,
     /* Rows of logits start this many floats apart, or a multiple of it. */
     LOGITS_ALIGNMENT = 64,
-    /* Activations and logits are allocated with their row count rounded up to a multiple of this,
-     * and ops may overwrite the rows between. */
-    ROW_ALIGNMENT = 8,
+    /* Activations are allocated with their row count rounded up to a multiple of this. Ops may
+     * read the extra rows, whatever they hold: TMA is slow past the edge of an array. */
+    ROW_ALIGNMENT = 256,
     TOKEN_FROM_HISTORY = -1,
     NO_SLOT = -1,
     NO_TOKEN = -1,
@@ -53,7 +54,7 @@ struct weight_part {
     struct weight_scales scales; /* only for DTYPE_F8 */
 };
 
-/* Only a block's matrices may be FP8, and then all their parts are. */
+/* Only a layer's matrices may be FP8, and then all their parts are. */
 enum weight_format {
     WEIGHT_PLAIN,
     WEIGHT_FP8_ROWS,   /* one scale in a row */
@@ -71,6 +72,9 @@ struct weight {
     int n_rows;
     int n_columns;
     enum weight_format format;
+    /* Within each 2 * pair_distance rows, an op combines the outputs of rows this far apart, so
+     * `load` may interleave them. Half a head for a QKV matrix, the width under a gate, else 0. */
+    int pair_distance;
 };
 
 struct linear {
@@ -78,18 +82,41 @@ struct linear {
     struct weight bias; /* optional */
 };
 
-/* LayerNorm if it has a shift, RMSNorm if not. */
+/* LayerNorm if it has a shift, RMSNorm if not, and no norm at all without a scale. */
 struct norm {
     struct weight scale;
     struct weight shift;
     float epsilon;
 };
 
+/* x = scale * tokens[token] + positions[position] */
+struct embedding_weights {
+    struct weight tokens;
+    struct weight positions; /* optional */
+    float scale;
+};
+
+/* Multiplies a query by 1 + beta * ln(1 + floor(position / period)), after RoPE. */
+struct query_scaling {
+    float beta; /* 0 is off */
+    int period;
+};
+
 struct qkv_weights {
-    struct norm norm;
-    struct linear linear;   /* [(n_query + 2 * n_kv) * size, hidden]: Q, then K, then V */
-    struct norm query_norm; /* optional RMSNorm over each head, before RoPE; both or neither */
+    struct norm norm;     /* optional */
+    struct linear linear; /* [(n_query + 2 * n_kv) * size, hidden]: Q, then K, then V */
+    /* Optional RMSNorms before RoPE; both or neither. A scale of one head's size norms each head
+     * apart, and one of all the heads' size norms them together. */
+    struct norm query_norm;
     struct norm key_norm;
+    struct query_scaling query_scaling;
+};
+
+/* The end of a residual branch: x += scale * norm(in * matrix^T + bias) */
+struct projection_weights {
+    struct linear linear;
+    struct norm norm; /* optional */
+    float scale;
 };
 
 enum activation {
@@ -98,16 +125,26 @@ enum activation {
 };
 
 struct mlp_up_weights {
-    struct norm norm;
+    struct norm norm; /* optional */
     struct linear linear;
     enum activation activation;
 };
 
-/* Element i of a head turns with element i + size / 2, by the FP32 product of its position and
- * frequencies[i]; both are then multiplied by `gain`. */
+/* logits = scale * norm(x) * matrix^T */
+struct head_weights {
+    struct norm norm;
+    struct weight matrix;
+    float scale;
+};
+
+/* For i below n_pairs, element i of a head turns with element i + n_pairs, by the FP32 product of
+ * its position and frequencies[i]; both are then multiplied by `gain`. Elements from 2 * n_pairs
+ * on stay as they are. Any number of layers may share one. */
 struct rope {
-    const float *frequencies; /* [size / 2], or NULL for a model without RoPE */
+    int n_pairs;              /* at most half a head */
+    const float *frequencies; /* [n_pairs] */
     float gain;
+    float *table; /* room for [max_rows, 2 * n_pairs], which plan_rope fills */
 };
 
 struct heads {
@@ -135,8 +172,11 @@ struct row {
     int32_t page; /* the page that holds this position */
 };
 
-/* Of what other spans of its batch write in `qkv`, a span reads only the MAX_GUESSES positions
- * before its own.
+/* A step as one cache group sees it: groups have the same tokens, on pages of their own.
+ *
+ * Of what other spans of its batch write in `qkv`, a span reads only the MAX_GUESSES positions
+ * before its own. Under a window, a span never reads the page table's entries before the page of
+ * its first visible key, so they need not exist: first_page may be negative.
  *
  * The counts here are fixed in a recording, while the arrays' contents are read at each replay. */
 struct batch {
@@ -146,6 +186,7 @@ struct batch {
     const struct row *rows;
     const struct span *spans;
     const int32_t *pages;
+    int group; /* indexes the workload's heads */
 };
 
 /* Every running sequence's tokens. It lets a drawn token feed the next step, and penalties count
@@ -164,11 +205,12 @@ struct history {
  * exact.
  *
  * FP8 keys are also stored less the key bias, times RoPE's gain, of each channel that RoPE turns by
- * under a radian in KV_STEADY_POSITIONS, or of all channels without RoPE, unless there is a key
+ * under a radian in KV_STEADY_POSITIONS, or of all that it does not turn, unless there is a key
  * norm. Softmax ignores what all keys share, and Qwen2's large biases would take every digit. */
 struct kv_layer {
     void *data;
     int n_pages;
+    size_t page_stride; /* in bytes: a multiple of 16, and at least kv_page_bytes() */
 };
 
 /* Attention is always causal; these hide or weigh keys further. A query that sees no key gives
@@ -253,42 +295,54 @@ struct sample_batch {
 
 /* ---- The table ---- */
 
-/* Sizes not passed here are those of the workload given to `reserve` (device.h). */
+/* Sizes come from the weights, and from the workload given to `reserve` (device.h). A step's
+ * plans come before its other ops. */
 struct ops {
-    /* Works out, once a step, what every layer shares. Comes before qkv and attention. */
-    void (*plan)(struct device *device, const struct batch *batch, const struct rope *rope);
+    /* Lists attention's work for all the layers of a cache group, once a step. */
+    void (*plan_attention)(struct device *device, const struct batch *batch);
+    /* Fills the table of cosines and sines, once a step, from any group's batch. */
+    void (*plan_rope)(struct device *device, const struct batch *batch, const struct rope *rope);
 
-    /* x[n_rows, hidden] = tokens[token] + positions[position]; `positions` is optional. Stores
-     * each row's token in the history, or reads it from there. */
-    void (*embed)(struct device *device, const struct batch *batch, const struct weight *tokens,
-                  const struct weight *positions, const struct history *history, void *x);
+    /* Writes x[n_rows, hidden]. Stores each row's token in the history, or reads it from there. */
+    void (*embed)(struct device *device, const struct batch *batch,
+                  const struct embedding_weights *weights, const struct history *history, void *x);
 
-    /* Norm, packed product, bias, QK norm and RoPE. Writes query[n_rows, n_query * size] and
-     * appends K and V to each row's page. */
+    /* Norm, packed GEMM, bias, QK norm and RoPE, unless `rope` is NULL. Writes
+     * query[n_rows, n_query * size] and appends K and V to each row's page. */
     void (*qkv)(struct device *device, const struct batch *batch, const struct qkv_weights *weights,
-                const void *x, const struct kv_layer *kv, void *query);
+                const struct rope *rope, const void *x, const struct kv_layer *kv, void *query);
 
-    /* out[n_rows, n_query * size] = softmax(Q K^T / sqrt(size) + mask) V, with K and V as stored.
-     */
+    /* out[n_rows, n_query * size] = softmax(scale * Q K^T + mask) V, with K and V as stored. The
+     * scale is positive. */
     void (*attention)(struct device *device, const struct batch *batch, const void *query,
-                      const struct kv_layer *kv, const struct attention_mask *mask, void *out);
+                      const struct kv_layer *kv, float scale, const struct attention_mask *mask,
+                      void *out);
 
-    /* x[n_rows, hidden] += in * matrix^T + bias */
-    void (*project_add)(struct device *device, int n_rows, const struct linear *linear,
+    /* Adds to x[n_rows, hidden]. */
+    void (*project_add)(struct device *device, int n_rows, const struct projection_weights *weights,
                         const void *in, void *x);
 
-    /* out[n_rows, intermediate] = activation(norm(x) * matrix^T + bias) */
+    /* out[n_rows, the layer's width] = activation(norm(x) * matrix^T + bias) */
     void (*mlp_up)(struct device *device, int n_rows, const struct mlp_up_weights *weights,
                    const void *x, void *out);
 
-    /* logits[i, :vocabulary] = norm(x[rows[i]]) * head^T, in FP32, rows logits_stride() apart. */
-    void (*logits)(struct device *device, int n_rows, const int32_t *rows, const struct norm *norm,
-                   const struct weight *head, const void *x, float *logits);
+    /* logits[i, :vocabulary] are those of x[rows[i]], in FP32, rows logits_stride() apart. */
+    void (*logits)(struct device *device, int n_rows, const int32_t *rows,
+                   const struct head_weights *weights, const void *x, float *logits);
+
+    /* Copies a whole page_stride in each of `n_layers` caches that follow one another from `first`
+     * on. Comes before a step's plans. */
+    void (*copy_page)(struct device *device, const struct kv_layer *first, int n_layers, int to,
+                      int from);
 
     /* Leaves the logits unchanged. `results` may be pinned memory. */
     void (*sample)(struct device *device, const struct sample_batch *batch, const float *logits,
                    struct sample_result *results);
 };
+
+static inline int packed_width(struct heads heads) {
+    return (heads.n_query + 2 * heads.n_kv) * heads.size;
+}
 
 static inline int logits_stride(int vocabulary) {
     return (vocabulary + LOGITS_ALIGNMENT - 1) / LOGITS_ALIGNMENT * LOGITS_ALIGNMENT;
@@ -297,6 +351,10 @@ static inline int logits_stride(int vocabulary) {
 static inline size_t kv_run_bytes(enum dtype type, int head_size) {
     size_t scale_bytes = type == DTYPE_F8 ? sizeof(uint16_t) : 0;
     return PAGE_TOKENS * (head_size * dtype_bytes(type) + scale_bytes);
+}
+
+static inline size_t kv_page_bytes(enum dtype type, struct heads heads) {
+    return kv_run_bytes(type, heads.size) * 2 * heads.n_kv;
 }
 
 static inline int mask_words(int vocabulary) {

@@ -201,13 +201,15 @@ static bool add_attention(struct loader *loader, struct model_block *block) {
     int size = config->heads.size;
     int widths[MAX_WEIGHT_PARTS] = {config->heads.n_query * size, config->heads.n_kv * size,
                                     config->heads.n_kv * size};
+    block->qkv.linear.matrix.pair_distance = size / 2;
+    block->attention_out.scale = 1;
     return add_norm(loader, names->attention_norm, config->hidden, &block->qkv.norm) &&
            add_packed(loader, names->qkv, widths, config->has_qkv_bias, &block->qkv.linear) &&
            (!config->family->has_head_norms ||
             (add_norm(loader, "self_attn.q_norm", size, &block->qkv.query_norm) &&
              add_norm(loader, "self_attn.k_norm", size, &block->qkv.key_norm))) &&
            add_linear(loader, names->attention_out, config->hidden, widths[0],
-                      config->has_attention_out_bias, &block->attention_out);
+                      config->has_attention_out_bias, &block->attention_out.linear);
 }
 
 static bool add_mlp(struct loader *loader, struct model_block *block) {
@@ -216,10 +218,12 @@ static bool add_mlp(struct loader *loader, struct model_block *block) {
     block->mlp_up.activation = loader->layout->activation;
     bool is_gated = block->mlp_up.activation == ACTIVATION_SILU_GATE;
     int widths[MAX_WEIGHT_PARTS] = {config->intermediate, is_gated ? config->intermediate : 0};
+    block->mlp_up.linear.matrix.pair_distance = is_gated ? config->intermediate : 0;
+    block->mlp_down.scale = 1;
     return add_norm(loader, names->mlp_norm, config->hidden, &block->mlp_up.norm) &&
            add_packed(loader, names->mlp_up, widths, config->has_mlp_bias, &block->mlp_up.linear) &&
            add_linear(loader, names->mlp_down, config->hidden, config->intermediate,
-                      config->has_mlp_bias, &block->mlp_down);
+                      config->has_mlp_bias, &block->mlp_down.linear);
 }
 
 static bool add_blocks(struct loader *loader) {
@@ -232,8 +236,9 @@ static bool add_blocks(struct loader *loader) {
             return false;
         }
     }
-    const struct weight *plain =
-        model->n_fp8_parameters > 0 ? &model->token_embedding : &model->blocks[0].mlp_down.matrix;
+    const struct weight *plain = model->n_fp8_parameters > 0
+                                     ? &model->embedding.tokens
+                                     : &model->blocks[0].mlp_down.linear.matrix;
     model->stored_type = plain->parts[0].type;
     return true;
 }
@@ -246,15 +251,15 @@ static bool add_head(struct loader *loader) {
     if (!is_tied || shards_find(model->files->shards, HEAD_NAME)) {
         const struct tensor *head =
             require_tensor(loader, HEAD_NAME, model->vocabulary, model->hidden, false);
-        const struct weight_part *embedding = &model->token_embedding.parts[0];
+        const struct weight_part *embedding = &model->embedding.tokens.parts[0];
         if (!head || !is_tied || head->type != embedding->type ||
             (head->data != embedding->data &&
              memcmp(head->data, embedding->data, head->n_bytes) != 0)) {
-            return add_part(loader, head, &model->head);
+            return add_part(loader, head, &model->head.matrix);
         }
         safetensors_evict(head);
     }
-    model->head = model->token_embedding;
+    model->head.matrix = model->embedding.tokens;
     return true;
 }
 
@@ -275,7 +280,7 @@ static bool add_embedding(struct loader *loader) {
     const struct tensor *tensor =
         require_tensor(loader, is_head ? HEAD_NAME : name, model->vocabulary, model->hidden, false);
     free(name);
-    return add_part(loader, tensor, &model->token_embedding);
+    return add_part(loader, tensor, &model->embedding.tokens);
 }
 
 static bool check_all_claimed(struct loader *loader) {
@@ -293,6 +298,7 @@ static bool add_weights(struct model *model, const struct model_config *config,
                         struct error *error) {
     const struct layout *layout = config->family->layout;
     const struct tensor_names *names = &layout->tensors;
+    model->embedding.scale = model->head.scale = 1;
     char *bare_name = memory_format("%s.weight", names->final_norm);
     const char *prefix = shards_find(model->files->shards, bare_name) ? "" : names->prefix;
     free(bare_name);
@@ -301,8 +307,8 @@ static bool add_weights(struct model *model, const struct model_config *config,
     return add_embedding(&loader) &&
            (!names->position_embedding ||
             add_table(&loader, names->position_embedding, model->max_context,
-                      &model->position_embedding)) &&
-           add_norm(&loader, names->final_norm, model->hidden, &model->final_norm) &&
+                      &model->embedding.positions)) &&
+           add_norm(&loader, names->final_norm, model->hidden, &model->head.norm) &&
            add_head(&loader) && add_blocks(&loader) && check_all_claimed(&loader);
 }
 
@@ -363,9 +369,9 @@ void model_quantize(struct model *model) {
     for (int i = 0; i < model->n_blocks; i++) {
         struct model_block *block = &model->blocks[i];
         quantize_matrix(model, &block->qkv.linear.matrix);
-        quantize_matrix(model, &block->attention_out.matrix);
+        quantize_matrix(model, &block->attention_out.linear.matrix);
         quantize_matrix(model, &block->mlp_up.linear.matrix);
-        quantize_matrix(model, &block->mlp_down.matrix);
+        quantize_matrix(model, &block->mlp_down.linear.matrix);
     }
 }
 
@@ -388,19 +394,19 @@ static void list_pair(struct weight_list *list, struct weight *first, struct wei
 
 struct weight **model_list_weights(struct model *model, int *n_weights) {
     struct weight_list list = {0};
-    list_pair(&list, &model->token_embedding, &model->position_embedding);
+    list_pair(&list, &model->embedding.tokens, &model->embedding.positions);
     for (int i = 0; i < model->n_blocks; i++) {
         struct model_block *block = &model->blocks[i];
         list_pair(&list, &block->qkv.norm.scale, &block->qkv.norm.shift);
         list_pair(&list, &block->qkv.linear.matrix, &block->qkv.linear.bias);
         list_pair(&list, &block->qkv.query_norm.scale, &block->qkv.key_norm.scale);
-        list_pair(&list, &block->attention_out.matrix, &block->attention_out.bias);
+        list_pair(&list, &block->attention_out.linear.matrix, &block->attention_out.linear.bias);
         list_pair(&list, &block->mlp_up.norm.scale, &block->mlp_up.norm.shift);
         list_pair(&list, &block->mlp_up.linear.matrix, &block->mlp_up.linear.bias);
-        list_pair(&list, &block->mlp_down.matrix, &block->mlp_down.bias);
+        list_pair(&list, &block->mlp_down.linear.matrix, &block->mlp_down.linear.bias);
     }
-    list_pair(&list, &model->final_norm.scale, &model->final_norm.shift);
-    list_pair(&list, &model->head, &(struct weight){0});
+    list_pair(&list, &model->head.norm.scale, &model->head.norm.shift);
+    list_pair(&list, &model->head.matrix, &(struct weight){0});
     *n_weights = (int)list.count;
     return list.weights;
 }
@@ -421,12 +427,12 @@ static bool copy_weights(struct model *model, struct error *error) {
                          "are %.2f GiB of memory",
                          model->weight_bytes / gib, system_memory_bytes() / gib);
     }
-    bool is_tied = model->head.parts[0].data == model->token_embedding.parts[0].data;
+    bool is_tied = model->head.matrix.parts[0].data == model->embedding.tokens.parts[0].data;
     int n_weights;
     struct weight **weights = model_list_weights(model, &n_weights);
     for (int i = 0; i < n_weights; i++) {
-        if (is_tied && weights[i] == &model->head) {
-            model->head = model->token_embedding;
+        if (is_tied && weights[i] == &model->head.matrix) {
+            model->head.matrix = model->embedding.tokens;
         }
         for (int part = 0; part < weights[i]->n_parts; part++) {
             copy_out(model->files, &weights[i]->parts[part].data);

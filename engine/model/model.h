@@ -14,9 +14,9 @@ enum {
 struct model_block {
     struct qkv_weights qkv;
     int window; /* 0 for full attention */
-    struct linear attention_out;
+    struct projection_weights attention_out;
     struct mlp_up_weights mlp_up;
-    struct linear mlp_down;
+    struct projection_weights mlp_down;
 };
 
 struct model_files;
@@ -39,11 +39,9 @@ struct model {
 
     float *rope_frequencies; /* host memory, [heads.size / 2]; NULL without RoPE */
     float rope_gain;
-    struct weight token_embedding;
-    struct weight position_embedding; /* optional; at least max_context rows */
+    struct embedding_weights embedding; /* any positions have at least max_context rows */
     struct model_block *blocks;
-    struct norm final_norm;
-    struct weight head;
+    struct head_weights head;
 
     struct model_files *files;
 };

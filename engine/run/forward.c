@@ -1,5 +1,6 @@
 #include "engine/run/forward.h"
 
+#include <math.h>
 #include <string.h>
 #include <sys/param.h>
 
@@ -15,27 +16,31 @@ void forward_run(const struct forward *forward, const struct batch *batch, int n
     const struct model *model = forward->model;
     size_t layer_bytes = layer_page_bytes(forward) * forward->n_pages;
     void *x = forward->x;
+    const struct rope *rope = model->rope_frequencies != NULL ? &forward->rope : NULL;
+    float scale = 1 / sqrtf((float)model->heads.size);
 
-    ops->plan(device, batch, &forward->rope);
-    ops->embed(device, batch, &model->token_embedding, &model->position_embedding,
-               &forward->history, x);
+    if (rope != NULL) {
+        ops->plan_rope(device, batch, rope);
+    }
+    ops->plan_attention(device, batch);
+    ops->embed(device, batch, &model->embedding, &forward->history, x);
     for (int i = 0; i < model->n_blocks; i++) {
         const struct model_block *block = &model->blocks[i];
-        struct kv_layer kv = {forward->cache + i * layer_bytes, forward->n_pages};
+        struct kv_layer kv = {forward->cache + i * layer_bytes, forward->n_pages,
+                              layer_page_bytes(forward)};
         struct attention_mask mask = {.window = block->window};
-        ops->qkv(device, batch, &block->qkv, x, &kv, forward->query);
-        ops->attention(device, batch, forward->query, &kv, &mask, forward->attended);
+        ops->qkv(device, batch, &block->qkv, rope, x, &kv, forward->query);
+        ops->attention(device, batch, forward->query, &kv, scale, &mask, forward->attended);
         ops->project_add(device, batch->n_rows, &block->attention_out, forward->attended, x);
         ops->mlp_up(device, batch->n_rows, &block->mlp_up, x, forward->activated);
         ops->project_add(device, batch->n_rows, &block->mlp_down, forward->activated, x);
     }
     if (n_logit_rows > 0) {
-        ops->logits(device, n_logit_rows, logit_rows, &model->final_norm, &model->head, x,
-                    forward->logits);
+        ops->logits(device, n_logit_rows, logit_rows, &model->head, x, forward->logits);
     }
 }
 
-static bool upload_rope(struct forward *forward, struct error *error) {
+static bool upload_rope(struct forward *forward, int max_rows, struct error *error) {
     struct device *device = forward->device;
     const struct model *model = forward->model;
     if (model->rope_frequencies == NULL) {
@@ -49,8 +54,9 @@ static bool upload_rope(struct forward *forward, struct error *error) {
     }
     memcpy(staged, model->rope_frequencies, n_bytes);
     device->calls->copy(device, frequencies, staged, n_bytes);
-    forward->rope = (struct rope){frequencies, model->rope_gain};
-    return true;
+    forward->rope = (struct rope){model->heads.size / 2, frequencies, model->rope_gain,
+                                  device->calls->allocate(device, 2 * n_bytes * max_rows, error)};
+    return forward->rope.table != NULL;
 }
 
 static bool allocate_rows(struct device *device, int n_rows, size_t row_bytes, void **rows,
@@ -78,7 +84,7 @@ bool forward_init(struct forward *forward, struct device *device, const struct m
                             &history, error);
     forward->logits = logits;
     forward->history = (struct history){history, limits->max_context};
-    return ok && upload_rope(forward, error);
+    return ok && upload_rope(forward, n_rows, error);
 }
 
 size_t forward_page_bytes(const struct forward *forward) {

@@ -25,7 +25,10 @@ enum {
 struct job {
     const struct cpu *cpu;
     const struct batch *batch;
+    const struct heads *heads;
+    const struct attention_plan *plan;
     const struct kv_layer *kv;
+    float scale;
     const struct attention_mask *mask;
     const float *query;
     float *out;
@@ -54,42 +57,46 @@ struct unit {
     struct matrix total;   /* [n_queries] states */
 };
 
-static int group_size(const struct cpu *cpu) {
-    return cpu->workload.heads.n_query / cpu->workload.heads.n_kv;
+static int group_size(const struct heads *heads) {
+    return heads->n_query / heads->n_kv;
 }
 
-static int block_rows(const struct cpu *cpu) {
-    return max_int(1, BLOCK_QUERIES / group_size(cpu));
+static int block_rows(const struct heads *heads) {
+    return max_int(1, BLOCK_QUERIES / group_size(heads));
 }
 
-static size_t padded_size(const struct cpu *cpu) {
-    return round_up(cpu->workload.heads.size, ACCUMULATE_COLUMNS);
+static size_t padded_size(const struct heads *heads) {
+    return round_up(heads->size, ACCUMULATE_COLUMNS);
 }
 
 static int max_split_units(const struct cpu *cpu) {
     return cpu->n_threads == 1 ? 0 : SPLIT_BELOW_TASKS_PER_THREAD * cpu->n_threads;
 }
 
-struct scratch_size cpu_attention_scratch(const struct cpu *cpu) {
-    size_t size = padded_size(cpu);
+struct scratch_size cpu_attention_scratch(const struct cpu *cpu, const struct heads *heads) {
+    size_t size = padded_size(heads);
     size_t state = STATE_SUMS + size;
-    size_t n_queries = (size_t)block_rows(cpu) * group_size(cpu);
+    size_t n_queries = (size_t)block_rows(heads) * group_size(heads);
     size_t n_segments = divide_up(cpu->workload.max_context, SEGMENT_KEYS);
     return (struct scratch_size){
-        .shared_bytes = max_split_units(cpu) * n_segments * group_size(cpu) * state * sizeof(float),
+        .shared_bytes =
+            max_split_units(cpu) * n_segments * group_size(heads) * state * sizeof(float),
         .per_thread_bytes =
             (2 * size * PAGE_TOKENS + n_queries * (size + PAGE_TOKENS + 2 * state)) * sizeof(float),
     };
 }
 
-void cpu_plan_attention(struct cpu *cpu, const struct batch *batch) {
-    int n_rows = block_rows(cpu);
-    cpu->n_blocks = 0;
+void cpu_plan_attention(struct device *device, const struct batch *batch) {
+    struct cpu *cpu = cpu_of(device);
+    REQUIRE(batch->n_rows <= cpu->workload.max_rows && batch->group < cpu->workload.n_groups);
+    struct attention_plan *plan = &cpu->plans[batch->group];
+    int n_rows = block_rows(&cpu->workload.heads[batch->group]);
+    plan->n_blocks = 0;
     for (int i = 0; i < batch->n_spans; i++) {
         const struct span *span = &batch->spans[i];
         REQUIRE(span->n_rows == 0 || span->position + span->n_rows <= cpu->workload.max_context);
         for (int offset = 0; offset < span->n_rows; offset += n_rows) {
-            cpu->blocks[cpu->n_blocks++] =
+            plan->blocks[plan->n_blocks++] =
                 (struct query_block){i, offset, min_int(n_rows, span->n_rows - offset)};
         }
     }
@@ -107,15 +114,15 @@ static struct matrix take_matrix(float **scratch, size_t n_rows, size_t stride) 
 
 static struct unit unit_open(const struct job *job, int index, int thread) {
     const struct cpu *cpu = job->cpu;
-    const struct query_block *block = &cpu->blocks[index % cpu->n_blocks];
+    const struct query_block *block = &job->plan->blocks[index % job->plan->n_blocks];
     const struct span *span = &job->batch->spans[block->span];
     struct unit unit = {
         .job = job,
         .routines = cpu->routines,
         .span = block->span,
-        .kv_head = index / cpu->n_blocks,
-        .group = group_size(cpu),
-        .size = cpu->workload.heads.size,
+        .kv_head = index / job->plan->n_blocks,
+        .group = group_size(job->heads),
+        .size = job->heads->size,
         .first_row = span->first_row + block->offset,
         .position = span->position + block->offset,
     };
@@ -124,7 +131,7 @@ static struct unit unit_open(const struct job *job, int index, int thread) {
     unit.end_key = unit.position + block->n_rows;
 
     float *scratch = cpu_thread_scratch(cpu, thread);
-    size_t size = padded_size(cpu);
+    size_t size = padded_size(job->heads);
     unit.keys = take_matrix(&scratch, size, PAGE_TOKENS);
     unit.values = take_matrix(&scratch, PAGE_TOKENS, size);
     unit.queries = take_matrix(&scratch, unit.n_queries, size);
@@ -145,11 +152,11 @@ static int query_head(const struct unit *unit, int query) {
 /* Where a query lies in the op's input, and in its output. */
 static size_t query_offset(const struct unit *unit, int query) {
     size_t row = unit->first_row + query / unit->group;
-    return (row * unit->job->cpu->workload.heads.n_query + query_head(unit, query)) * unit->size;
+    return (row * unit->job->heads->n_query + query_head(unit, query)) * unit->size;
 }
 
 static void load_queries(const struct unit *unit) {
-    float scale = 1 / sqrtf((float)unit->size);
+    float scale = unit->job->scale;
     for (int i = 0; i < unit->n_queries; i++) {
         float *to = matrix_row(unit->queries, i);
         memset(to, 0, unit->size * sizeof *to);
@@ -201,8 +208,9 @@ static struct extent page_extent(const struct unit *unit, int base, bool is_valu
     int index = min_int(base, unit->end_key - 1) / PAGE_TOKENS;
     int page = job->batch->pages[job->batch->spans[unit->span].first_page + index];
     int n_keys = max_int(0, min_int(PAGE_TOKENS, unit->end_key - base));
-    return (struct extent){cpu_page_head(job->cpu, job->kv, page, is_value, unit->kv_head),
-                           n_keys * unit->size * (int)dtype_bytes(job->cpu->device.kv_type)};
+    return (struct extent){
+        cpu_page_head(job->cpu, job->heads, job->kv, page, is_value, unit->kv_head),
+        n_keys * unit->size * (int)dtype_bytes(job->cpu->device.kv_type)};
 }
 
 /* FP8 keys pass through the values' scratch memory. */
@@ -336,12 +344,15 @@ static void run_merge(const void *context, int task, int thread) {
 }
 
 void cpu_attention(struct device *device, const struct batch *batch, const void *query,
-                   const struct kv_layer *kv, const struct attention_mask *mask, void *out) {
+                   const struct kv_layer *kv, float scale, const struct attention_mask *mask,
+                   void *out) {
     const struct cpu *cpu = cpu_of(device);
-    struct job job = {cpu, batch, kv, mask, query, out, 0};
-    int n_units = cpu->n_blocks * cpu->workload.heads.n_kv;
+    const struct heads *heads = &cpu->workload.heads[batch->group];
+    const struct attention_plan *plan = &cpu->plans[batch->group];
+    struct job job = {cpu, batch, heads, plan, kv, scale, mask, query, out, 0};
+    int n_units = plan->n_blocks * heads->n_kv;
     if (!batch->has_long_spans && n_units <= max_split_units(cpu)) {
-        for (int i = 0; i < cpu->n_blocks; i++) {
+        for (int i = 0; i < plan->n_blocks; i++) {
             struct unit unit = unit_open(&job, i, 0);
             job.n_segments = max_int(job.n_segments, unit_segments(&unit));
         }

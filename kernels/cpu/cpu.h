@@ -7,12 +7,17 @@
 #include "kernels/device.h"
 
 enum {
-    /* Products take a step's rows this many at a time, which bounds their scratch memory. */
-    PRODUCT_ROWS = 132
+    /* GEMMs take a step's rows this many at a time, which bounds their scratch memory. */
+    GEMM_ROWS = 132
 };
 
 struct mapping;
 struct query_block;
+
+struct attention_plan {
+    struct query_block *blocks;
+    int n_blocks;
+};
 
 struct cpu {
     struct device device;
@@ -23,11 +28,7 @@ struct cpu {
     struct mapping *mappings;
     struct recording *recordings;
 
-    /* The step's plan. */
-    struct rope rope;
-    float *rotations; /* [max_rows, cosines then sines, size / 2] */
-    struct query_block *blocks;
-    int n_blocks;
+    struct attention_plan plans[MAX_CACHE_GROUPS];
 
     /* Scratch memory. Ops run one after another, so they all use the same. */
     void *shared;
@@ -54,26 +55,29 @@ static inline void *cpu_thread_scratch(const struct cpu *cpu, int thread) {
 }
 
 /* One head's keys, or values, in one page: a run. */
-static inline char *cpu_page_head(const struct cpu *cpu, const struct kv_layer *kv, int page,
-                                  bool is_value, int head) {
-    const struct heads *heads = &cpu->workload.heads;
-    size_t index = ((size_t)page * 2 + is_value) * heads->n_kv + head;
-    return (char *)kv->data + index * kv_run_bytes(cpu->device.kv_type, heads->size);
+static inline char *cpu_page_head(const struct cpu *cpu, const struct heads *heads,
+                                  const struct kv_layer *kv, int page, bool is_value, int head) {
+    size_t run = is_value * heads->n_kv + head;
+    return (char *)kv->data + page * kv->page_stride +
+           run * kv_run_bytes(cpu->device.kv_type, heads->size);
 }
 
 /* layers.c */
 struct scratch_size cpu_layers_scratch(const struct cpu *cpu);
-void cpu_plan_rope(struct cpu *cpu, const struct batch *batch, const struct rope *rope);
-void cpu_embed(struct device *device, const struct batch *batch, const struct weight *tokens,
-               const struct weight *positions, const struct history *history, void *x);
-void cpu_qkv(struct device *device, const struct batch *batch, const struct qkv_weights *weights,
-             const void *x, const struct kv_layer *kv, void *query);
-void cpu_project_add(struct device *device, int n_rows, const struct linear *linear, const void *in,
-                     void *x);
+void cpu_embed(struct device *device, const struct batch *batch,
+               const struct embedding_weights *weights, const struct history *history, void *x);
+void cpu_project_add(struct device *device, int n_rows, const struct projection_weights *weights,
+                     const void *in, void *x);
 void cpu_mlp_up(struct device *device, int n_rows, const struct mlp_up_weights *weights,
                 const void *x, void *out);
-void cpu_logits(struct device *device, int n_rows, const int32_t *rows, const struct norm *norm,
-                const struct weight *head, const void *x, float *logits);
+void cpu_logits(struct device *device, int n_rows, const int32_t *rows,
+                const struct head_weights *weights, const void *x, float *logits);
+
+/* qkv.c */
+struct scratch_size cpu_qkv_scratch(const struct cpu *cpu, const struct heads *heads);
+void cpu_plan_rope(struct device *device, const struct batch *batch, const struct rope *rope);
+void cpu_qkv(struct device *device, const struct batch *batch, const struct qkv_weights *weights,
+             const struct rope *rope, const void *x, const struct kv_layer *kv, void *query);
 
 /* quantize.c */
 bool cpu_quantize_weight(struct cpu *cpu, struct weight *weight, struct error *error);
@@ -87,10 +91,11 @@ struct query_block {
     int n_rows;
 };
 
-struct scratch_size cpu_attention_scratch(const struct cpu *cpu);
-void cpu_plan_attention(struct cpu *cpu, const struct batch *batch);
+struct scratch_size cpu_attention_scratch(const struct cpu *cpu, const struct heads *heads);
+void cpu_plan_attention(struct device *device, const struct batch *batch);
 void cpu_attention(struct device *device, const struct batch *batch, const void *query,
-                   const struct kv_layer *kv, const struct attention_mask *mask, void *out);
+                   const struct kv_layer *kv, float scale, const struct attention_mask *mask,
+                   void *out);
 
 /* sample.c */
 struct scratch_size cpu_sample_scratch(const struct cpu *cpu);

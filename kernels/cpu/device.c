@@ -42,30 +42,34 @@ static void *allocate(struct device *device, size_t n_bytes, struct error *error
     return mapping.data;
 }
 
+static struct scratch_size larger_scratch(struct scratch_size a, struct scratch_size b) {
+    return (struct scratch_size){max_size(a.shared_bytes, b.shared_bytes),
+                                 max_size(a.per_thread_bytes, b.per_thread_bytes)};
+}
+
 static bool reserve(struct device *device, const struct workload *workload, struct error *error) {
     struct cpu *cpu = cpu_of(device);
-    if (device->kv_type == DTYPE_F8 && workload->heads.size % (2 * LANES) != 0) {
-        error_set(error, "an FP8 KV cache needs a head size that is a multiple of %d, not %d",
-                  2 * LANES, workload->heads.size);
-        return false;
-    }
     cpu->workload = *workload;
-    struct scratch_size needs[] = {cpu_layers_scratch(cpu), cpu_attention_scratch(cpu),
-                                   cpu_sample_scratch(cpu)};
-    size_t shared_bytes = 0;
-    size_t thread_bytes = 0;
-    for (size_t i = 0; i < COUNT_OF(needs); i++) {
-        shared_bytes = max_size(shared_bytes, needs[i].shared_bytes);
-        thread_bytes = max_size(thread_bytes, needs[i].per_thread_bytes);
+    struct scratch_size size = larger_scratch(cpu_layers_scratch(cpu), cpu_sample_scratch(cpu));
+    for (int group = 0; group < workload->n_groups; group++) {
+        const struct heads *heads = &workload->heads[group];
+        if (device->kv_type == DTYPE_F8 && heads->size % (2 * LANES) != 0) {
+            return error_set(error,
+                             "an FP8 KV cache needs a head size that is a multiple of %d, not %d",
+                             2 * LANES, heads->size);
+        }
+        size = larger_scratch(size, cpu_qkv_scratch(cpu, heads));
+        size = larger_scratch(size, cpu_attention_scratch(cpu, heads));
+        struct attention_plan *plan = &cpu->plans[group];
+        plan->blocks = allocate(device, workload->max_rows * sizeof *plan->blocks, error);
+        if (plan->blocks == NULL) {
+            return false;
+        }
     }
-    cpu->per_thread_bytes = (thread_bytes / SCRATCH_ALIGNMENT + 1) * SCRATCH_ALIGNMENT;
-
-    size_t max_rows = workload->max_rows;
-    cpu->rotations = allocate(device, max_rows * workload->heads.size * sizeof(float), error);
-    cpu->blocks = allocate(device, max_rows * sizeof *cpu->blocks, error);
-    cpu->shared = allocate(device, shared_bytes, error);
+    cpu->per_thread_bytes = (size.per_thread_bytes / SCRATCH_ALIGNMENT + 1) * SCRATCH_ALIGNMENT;
+    cpu->shared = allocate(device, size.shared_bytes, error);
     cpu->per_thread = allocate(device, cpu->n_threads * cpu->per_thread_bytes, error);
-    return cpu->rotations && cpu->blocks && cpu->shared && cpu->per_thread;
+    return cpu->shared && cpu->per_thread;
 }
 
 /* The ops read weights where they lie, but for those that become FP8. */
@@ -136,11 +140,14 @@ static void close_device(struct device *device) {
     free(cpu);
 }
 
-static void plan(struct device *device, const struct batch *batch, const struct rope *rope) {
-    struct cpu *cpu = cpu_of(device);
-    REQUIRE(batch->n_rows <= cpu->workload.max_rows);
-    cpu_plan_rope(cpu, batch, rope);
-    cpu_plan_attention(cpu, batch);
+static void copy_page(struct device *device, const struct kv_layer *first, int n_layers, int to,
+                      int from) {
+    (void)device;
+    size_t stride = first->page_stride;
+    for (size_t layer = 0; layer < (size_t)n_layers; layer++) {
+        char *pages = (char *)first->data + layer * first->n_pages * stride;
+        memcpy(pages + to * stride, pages + from * stride, stride);
+    }
 }
 
 static const struct device_calls CALLS = {
@@ -158,13 +165,15 @@ static const struct device_calls CALLS = {
 };
 
 static const struct ops OPS = {
-    .plan = plan,
+    .plan_attention = cpu_plan_attention,
+    .plan_rope = cpu_plan_rope,
     .embed = cpu_embed,
     .qkv = cpu_qkv,
     .attention = cpu_attention,
     .project_add = cpu_project_add,
     .mlp_up = cpu_mlp_up,
     .logits = cpu_logits,
+    .copy_page = copy_page,
     .sample = cpu_sample,
 };
 

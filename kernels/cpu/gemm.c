@@ -11,13 +11,13 @@ enum {
     /* Small enough that this panel and the next stay in the L2 cache. */
     CACHED_PANEL_OUTPUTS = 32,
     /* A thread's scratch memory holds the sums of gate and up, and then a panel's scales. */
-    SUMS_ROWS = 2 * PRODUCT_ROWS,
+    SUMS_ROWS = 2 * GEMM_ROWS,
 };
 
-/* Up to PRODUCT_ROWS rows of a product. */
+/* Up to GEMM_ROWS rows of a GEMM. */
 struct pass {
     const struct cpu *cpu;
-    const struct product *product;
+    const struct gemm *gemm;
     int first_row;
     int n_rows;
     int n_outputs;
@@ -32,13 +32,19 @@ static size_t input_stride(int n_columns) {
     return round_up(n_columns, CACHE_LINE_FLOATS) + CACHE_LINE_FLOATS;
 }
 
-struct scratch_size product_scratch(const struct workload *workload) {
-    int widest = max_int(max_int(workload->hidden, workload->intermediate),
-                         workload->heads.n_query * workload->heads.size);
+struct scratch_size gemm_scratch(const struct workload *workload) {
+    int widest = max_int(workload->hidden, workload->intermediate);
+    for (int i = 0; i < workload->n_groups; i++) {
+        widest = max_int(widest, workload->heads[i].n_query * workload->heads[i].size);
+    }
     return (struct scratch_size){
-        .shared_bytes = (2 + PRODUCT_ROWS) * input_stride(widest) * sizeof(float),
+        .shared_bytes = (2 + GEMM_ROWS) * input_stride(widest) * sizeof(float),
         .per_thread_bytes = (SUMS_ROWS + divide_up(widest, FP8_BLOCK)) * sizeof(float[SUMS_STRIDE]),
     };
+}
+
+float *gemm_free_scratch(const struct cpu *cpu) {
+    return (float *)((char *)cpu->shared + gemm_scratch(&cpu->workload).shared_bytes);
 }
 
 /* Makes `row` count from the part's start. */
@@ -103,17 +109,17 @@ void weight_read(const struct cpu *cpu, const struct weight *weight, int first_r
 static void prepare_inputs(const void *context, int task, int thread) {
     (void)thread;
     const struct pass *pass = context;
-    const struct product *product = pass->product;
-    int n_columns = product->matrix->n_columns;
+    const struct gemm *gemm = pass->gemm;
+    int n_columns = gemm->matrix->n_columns;
     int end = min_int((task + 1) * ROWS_PER_INPUT_TASK, pass->n_rows);
     for (int i = task * ROWS_PER_INPUT_TASK; i < end; i++) {
         int row = pass->first_row + i;
-        size_t source = product->in_rows ? product->in_rows[row] : row;
-        const float *from = product->in + source * n_columns;
+        size_t source = gemm->in_rows ? gemm->in_rows[row] : row;
+        const float *from = gemm->in + source * n_columns;
         float *to = matrix_row(pass->in, i);
-        if (product->norm) {
-            pass->cpu->routines->normalize(to, from, pass->scale, pass->shift,
-                                           product->norm->epsilon, n_columns);
+        if (pass->scale) {
+            pass->cpu->routines->normalize(to, from, pass->scale, pass->shift, gemm->norm->epsilon,
+                                           n_columns);
         } else {
             memcpy(to, from, n_columns * sizeof *to);
         }
@@ -124,19 +130,19 @@ static void prepare_inputs(const void *context, int task, int thread) {
 static void sum_outputs(const struct pass *pass, int first, int count, float *sums,
                         struct matrix scales) {
     const struct routines *routines = pass->cpu->routines;
-    const struct product *product = pass->product;
+    const struct gemm *gemm = pass->gemm;
     for (int done = 0; done < count;) {
-        struct panel panel = weight_panel(product->matrix, first + done, count - done);
+        struct panel panel = weight_panel(gemm->matrix, first + done, count - done);
         if (panel.type == DTYPE_F8) {
-            read_scales(pass->cpu, product->matrix, first + done, &panel, scales);
+            read_scales(pass->cpu, gemm->matrix, first + done, &panel, scales);
             panel.scales = scales.data;
         }
         routines->multiply(sums + done, pass->in, pass->n_rows, &panel);
         done += panel.n_outputs;
     }
-    if (product->bias && product->bias->n_parts > 0) {
+    if (gemm->bias && gemm->bias->n_parts > 0) {
         float bias[PANEL_OUTPUTS];
-        weight_read(pass->cpu, product->bias, first, count, bias);
+        weight_read(pass->cpu, gemm->bias, first, count, bias);
         for (size_t row = 0; row < (size_t)pass->n_rows; row++) {
             routines->blend(sums + row * SUMS_STRIDE, 1, bias, 1, count);
         }
@@ -146,30 +152,32 @@ static void sum_outputs(const struct pass *pass, int first, int count, float *su
 static void run_panel(const void *context, int task, int thread) {
     const struct pass *pass = context;
     const struct routines *routines = pass->cpu->routines;
-    const struct product *product = pass->product;
+    const struct gemm *gemm = pass->gemm;
     int first = task * pass->panel_outputs;
     int count = min_int(pass->panel_outputs, pass->n_outputs - first);
     struct matrix sums = {cpu_thread_scratch(pass->cpu, thread), SUMS_STRIDE};
     struct matrix scales = {matrix_row(sums, SUMS_ROWS), SUMS_STRIDE};
 
     sum_outputs(pass, first, count, sums.data, scales);
-    if (product->ending == ENDING_SILU_GATE) {
+    if (gemm->epilogue == EPILOGUE_SILU_GATE) {
         sum_outputs(pass, pass->n_outputs + first, count, matrix_row(sums, pass->n_rows), scales);
     }
     for (int row = 0; row < pass->n_rows; row++) {
-        float *out = matrix_row(product->out, pass->first_row + row) + first;
+        float *out = matrix_row(gemm->out, pass->first_row + row) + first;
         const float *from = matrix_row(sums, row);
-        switch (product->ending) {
-        case ENDING_STORE:
-            memcpy(out, from, count * sizeof *out);
+        switch (gemm->epilogue) {
+        case EPILOGUE_STORE:
+            for (int i = 0; i < count; i++) {
+                out[i] = from[i] * gemm->scale;
+            }
             break;
-        case ENDING_ADD:
-            routines->blend(out, 1, from, 1, count);
+        case EPILOGUE_ADD:
+            routines->blend(out, 1, from, gemm->scale, count);
             break;
-        case ENDING_SILU_GATE:
+        case EPILOGUE_SILU_GATE:
             routines->silu_gate(out, from, matrix_row(sums, pass->n_rows + row), count);
             break;
-        case ENDING_GELU_TANH:
+        case EPILOGUE_GELU_TANH:
             routines->gelu_tanh(out, from, count);
             break;
         }
@@ -185,25 +193,25 @@ static int choose_panel_outputs(const struct pass *pass) {
     return round_up(divide_up(pass->n_outputs, n_panels), LANES);
 }
 
-void product_run(const struct cpu *cpu, const struct product *product) {
-    int n_columns = product->matrix->n_columns;
+void gemm_run(const struct cpu *cpu, const struct gemm *gemm) {
+    int n_columns = gemm->matrix->n_columns;
     struct matrix scratch = {cpu->shared, input_stride(n_columns)};
     struct pass pass = {
         .cpu = cpu,
-        .product = product,
-        .n_outputs = product->matrix->n_rows / (product->ending == ENDING_SILU_GATE ? 2 : 1),
+        .gemm = gemm,
+        .n_outputs = gemm->matrix->n_rows / (gemm->epilogue == EPILOGUE_SILU_GATE ? 2 : 1),
         .in = {matrix_row(scratch, 2), scratch.stride},
     };
-    if (product->norm) {
-        weight_read(cpu, &product->norm->scale, 0, n_columns, matrix_row(scratch, 0));
+    if (gemm->norm && gemm->norm->scale.n_parts > 0) {
+        weight_read(cpu, &gemm->norm->scale, 0, n_columns, matrix_row(scratch, 0));
         pass.scale = matrix_row(scratch, 0);
     }
-    if (product->norm && product->norm->shift.n_parts > 0) {
-        weight_read(cpu, &product->norm->shift, 0, n_columns, matrix_row(scratch, 1));
+    if (gemm->norm && gemm->norm->shift.n_parts > 0) {
+        weight_read(cpu, &gemm->norm->shift, 0, n_columns, matrix_row(scratch, 1));
         pass.shift = matrix_row(scratch, 1);
     }
-    for (; pass.first_row < product->n_rows; pass.first_row += PRODUCT_ROWS) {
-        pass.n_rows = min_int(PRODUCT_ROWS, product->n_rows - pass.first_row);
+    for (; pass.first_row < gemm->n_rows; pass.first_row += GEMM_ROWS) {
+        pass.n_rows = min_int(GEMM_ROWS, gemm->n_rows - pass.first_row);
         pass.panel_outputs = choose_panel_outputs(&pass);
         pool_run(cpu->pool, divide_up(pass.n_rows, ROWS_PER_INPUT_TASK), prepare_inputs, &pass);
         pool_run(cpu->pool, divide_up(pass.n_outputs, pass.panel_outputs), run_panel, &pass);

@@ -41,7 +41,7 @@ struct worker {
 struct pool {
     struct counter n_jobs;
     struct counter n_done;
-    /* Read only while holding a task, which keeps the job from ending. */
+    /* Read only while holding a task, which keeps the job from epilogue. */
     pool_task *run;
     const void *context;
     atomic_bool is_closing;

@@ -34,6 +34,7 @@ struct attention_case {
     enum bias bias;
     float deviation; /* of Q and K; 0 stands for 1 */
     float value_mean;
+    float scale; /* 0 stands for 1 / sqrt(size) */
     bool is_far;
 };
 
@@ -155,6 +156,8 @@ static const struct attention_case CASES[] = {
      .spans = {{0, 150}, {500, 40}, {900, 1}}, .bias = BIAS_SHARED},
     {{"FP8, group 20, size 64", CASE_FP8_CACHE | CASE_GPU_ONLY}, {40, 2, 64},
      .spans = {{245, 19}, {1030, 1}}},
+
+    {{"a scale of its own", 0}, {4, 1, 96}, .spans = {{200, 60}, {700, 1}}, .scale = 0x1p-7F},
 };
 /* clang-format on */
 
@@ -181,6 +184,7 @@ struct launch {
     struct device *device;
     struct batch batch;
     const struct kv_layer *kv;
+    float scale;
     struct attention_mask mask;
     void *query;
     void *out;
@@ -225,13 +229,31 @@ static float head_factor(struct rig *rig, bool is_key) {
     return is_key ? (float)rig_below(rig, 16) / 10 : ldexpf(1, rig_below(rig, 4) - 2);
 }
 
+/* Pages wholly behind a window may have gone to other sequences, so they stay poisoned. */
+static int first_held_position(const struct world *world, int sequence) {
+    int window = world->test->window;
+    int first_key = window > 0 ? world->pieces[sequence].position + 1 - window : 0;
+    return first_key > 0 ? first_key / PAGE_TOKENS * PAGE_TOKENS : 0;
+}
+
+/* Their entries in the page table would lead far outside the cache. */
+static void spoil_freed_entries(const struct world *world) {
+    for (int i = 0; i < world->n_pieces; i++) {
+        int32_t *table = (int32_t *)world->paging.device_tables + world->paging.table_starts[i];
+        for (int page = 0; page < first_held_position(world, i) / PAGE_TOKENS; page++) {
+            rig_copy(world->rig, table + page, &(int32_t){INT32_MAX}, sizeof *table);
+        }
+    }
+}
+
 static void fill_cache(struct world *world, float deviation) {
     struct rig *rig = world->rig;
     struct heads heads = world->test->heads;
     size_t count = world->paging.n_used_elements;
     float *cache = memset(memory_new(count, sizeof *cache), POISON, count * sizeof *cache);
     for (int i = 0; i < world->n_pieces; i++) {
-        for (int at = 0; at < world->pieces[i].position + world->pieces[i].n_rows; at++) {
+        int first = first_held_position(world, i);
+        for (int at = first; at < world->pieces[i].position + world->pieces[i].n_rows; at++) {
             for (int head = 0; head < 2 * heads.n_kv; head++) {
                 float *to = cache + paging_offset(&world->paging, i, at, head);
                 float factor = head_factor(rig, head < heads.n_kv);
@@ -266,6 +288,10 @@ static void fill_biases(struct world *world) {
     }
 }
 
+static float scale_of(const struct attention_case *test) {
+    return test->scale > 0 ? test->scale : 1 / sqrtf((float)test->heads.size);
+}
+
 static struct launch launch_open(const struct world *world, int n_rows, int n_spans,
                                  bool has_long_spans) {
     struct rig *rig = world->rig;
@@ -273,6 +299,7 @@ static struct launch launch_open(const struct world *world, int n_rows, int n_sp
         .device = rig->device,
         .batch = batch_open(rig, &world->paging, n_rows, n_spans, has_long_spans),
         .kv = &world->paging.kv,
+        .scale = scale_of(world->test),
         .mask = {.window = world->test->window},
         .query = rig_rows(rig, n_rows, world->width, rig->device->activation_type),
         .out = rig_rows(rig, n_rows, world->width, rig->device->activation_type),
@@ -289,11 +316,15 @@ static struct launch launch_open(const struct world *world, int n_rows, int n_sp
 static void enqueue(void *context) {
     struct launch *launch = context;
     struct device *device = launch->device;
-    device->ops->plan(device, &launch->batch, &(struct rope){NULL, 1});
+    /* The plan of another cache group must leave this one's alone. */
+    struct batch other = launch->batch;
+    other.group = 1;
+    device->ops->plan_attention(device, &launch->batch);
+    device->ops->plan_attention(device, &other);
     /* Twice, as layers do, for the first call must leave the plan fit for the second. */
     for (int layer = 0; layer < 2; layer++) {
-        device->ops->attention(device, &launch->batch, launch->query, launch->kv, &launch->mask,
-                               launch->out);
+        device->ops->attention(device, &launch->batch, launch->query, launch->kv, launch->scale,
+                               &launch->mask, launch->out);
     }
 }
 
@@ -344,7 +375,7 @@ static double attend_exactly(const struct world *world, int row, int head, doubl
         for (int i = 0; i < size; i++) {
             score += (double)query[i] * k[i];
         }
-        scores[key] = score / sqrt(size);
+        scores[key] = score * scale_of(world->test);
         if (world->biases) {
             size_t mask = at.sequence * world->n_bias_heads + head % world->n_bias_heads;
             scores[key] += world->biases[mask * world->max_context + key];
@@ -489,7 +520,8 @@ static void run_case(struct rig *rig, const void *test_case) {
         .hidden = 64,
         .intermediate = 64,
         .vocabulary = 64,
-        .heads = test->heads,
+        .n_groups = 2,
+        .heads = {test->heads, {2, 2, 16}},
         .max_context = world.max_context,
         .max_rows = world.n_rows + RECORDED_ROWS,
         .max_spans = world.n_rows < MAX_SINGLES ? world.n_rows + RECORDED_ROWS : MAX_SINGLES,
@@ -502,6 +534,7 @@ static void run_case(struct rig *rig, const void *test_case) {
     world.paging = paging_open(rig, test->heads, world.pieces, world.n_pieces,
                                PAGING_WHOLE | (test->is_far ? PAGING_FAR : 0));
     fill_cache(&world, deviation);
+    spoil_freed_entries(&world);
     world.queries = rig_values(rig, (size_t)world.n_rows * world.width, 0, deviation,
                                rig->device->activation_type);
     if (test->bias != BIAS_NONE) {

@@ -55,7 +55,8 @@ static bool world_open(struct world *world, struct rig *rig, const struct cache_
     struct workload workload = {.hidden = HIDDEN,
                                 .intermediate = HIDDEN,
                                 .vocabulary = HIDDEN,
-                                .heads = test->heads,
+                                .n_groups = 1,
+                                .heads = {test->heads},
                                 .max_context = N_POSITIONS,
                                 .max_rows = N_POSITIONS,
                                 .max_spans = 1,
@@ -80,26 +81,31 @@ static const float *run_step(const struct world *world, struct piece piece, bool
     enum dtype type = device->activation_type;
     size_t width = (size_t)world->paging.heads.n_query * world->paging.heads.size;
     struct batch batch = batch_open(rig, &world->paging, piece.n_rows, 1, piece.n_rows > 1);
-    void *x = rig_rows(rig, piece.n_rows, HIDDEN, type);
+    void *x = rig_inputs(rig, piece.n_rows, HIDDEN);
     void *query = rig_rows(rig, piece.n_rows, width, type);
     batch_write(rig, &batch, &world->paging, &piece, 1, NULL);
     rig_write(rig, x, type, world->x + (size_t)piece.position * HIDDEN,
               (size_t)piece.n_rows * HIDDEN);
-    device->ops->plan(device, &batch, &world->model.rope);
-    device->ops->qkv(device, &batch, &world->model.qkv, x, &world->paging.kv, query);
+    const struct rope *rope = world->model.rope.n_pairs > 0 ? &world->model.rope : NULL;
+    if (rope) {
+        device->ops->plan_rope(device, &batch, rope);
+    }
+    device->ops->plan_attention(device, &batch);
+    device->ops->qkv(device, &batch, &world->model.qkv, rope, x, &world->paging.kv, query);
     if (!attends) {
         return NULL;
     }
     void *out = rig_rows(rig, piece.n_rows, width, type);
-    device->ops->attention(device, &batch, query, &world->paging.kv, &(struct attention_mask){0},
-                           out);
+    float scale = 1 / sqrtf((float)world->paging.heads.size);
+    device->ops->attention(device, &batch, query, &world->paging.kv, scale,
+                           &(struct attention_mask){0}, out);
     return rig_read(rig, out, type, piece.n_rows * width);
 }
 
 /* With a matrix of zeros, every token's values are their bias. Returns that. */
 static const float *choose_values(struct world *world) {
     struct op_model *model = &world->model;
-    struct heads heads = model->workload.heads;
+    struct heads heads = op_model_heads(model);
     const struct weight *matrix = &model->qkv.linear.matrix;
     for (int i = 0; i < matrix->n_parts; i++) {
         memset((void *)matrix->parts[i].data, 0, sizeof(float[HIDDEN]) * matrix->parts[i].n_rows);
@@ -168,7 +174,7 @@ static void run_append(struct rig *rig, const void *test_case) {
 /* As in Qwen2, the channels that turn slowest have key biases in the hundreds. */
 static void enlarge_key_biases(struct world *world) {
     struct op_model *model = &world->model;
-    struct heads heads = model->workload.heads;
+    struct heads heads = op_model_heads(model);
     int half = heads.size / 2;
     model->rope.gain = 1;
     for (int i = 0; i < half; i++) {
@@ -252,11 +258,40 @@ START_TEST(large_key_biases_cost_no_digits) {
 }
 END_TEST
 
+static void run_copy(struct rig *rig, const void *test_case) {
+    enum {
+        N_LAYERS = 3,
+        N_PAGES = 4,
+        PAGE_FLOATS = 4100,
+        COUNT = N_LAYERS * N_PAGES * PAGE_FLOATS
+    };
+    (void)test_case;
+    const float *before = rig_values(rig, COUNT, 0, 1, DTYPE_F32);
+    struct kv_layer first = {rig_upload(rig, before, sizeof(float[COUNT])), N_PAGES,
+                             sizeof(float[PAGE_FLOATS])};
+    rig->device->ops->copy_page(rig->device, &first, N_LAYERS - 1, 1, 3);
+    const float *after = rig_read(rig, first.data, DTYPE_F32, COUNT);
+    struct verdict verdict = {.rig = rig, .tensor = "pages"};
+    for (size_t page = 0; page < (size_t)N_LAYERS * N_PAGES; page++) {
+        bool is_copy = page % N_PAGES == 1 && page / N_PAGES < N_LAYERS - 1;
+        verdict_same(&verdict, (int)page, after + page * PAGE_FLOATS,
+                     before + (is_copy ? page + 2 : page) * PAGE_FLOATS, PAGE_FLOATS);
+    }
+    verdict_report(&verdict);
+}
+
+START_TEST(a_page_is_copied_in_every_layer) {
+    const struct op_case only = {"copy_page", CASE_QUICK};
+    rig_run(&only, 1, sizeof only, run_copy);
+}
+END_TEST
+
 START_TEST(the_cpu_refuses_a_head_size_that_the_layout_cannot_hold) {
     struct error error;
     struct device *device = cpu_open(1, DTYPE_F8, &error);
     ck_assert_ptr_nonnull(device);
-    ck_assert(!device->calls->reserve(device, &(struct workload){.heads = {2, 1, 24}}, &error));
+    ck_assert(!device->calls->reserve(
+        device, &(struct workload){.n_groups = 1, .heads = {{2, 1, 24}}}, &error));
     ck_assert_ptr_nonnull(strstr(error.message, "multiple of 16, not 24"));
     device->calls->close(device);
 }
@@ -265,6 +300,7 @@ END_TEST
 Suite *test_suite(void) {
     Suite *suite = rig_suite("ops_cache", heads_get_their_exact_elements_and_scales);
     rig_add_test(suite, large_key_biases_cost_no_digits);
+    rig_add_test(suite, a_page_is_copied_in_every_layer);
     rig_add_test(suite, the_cpu_refuses_a_head_size_that_the_layout_cannot_hold);
     return suite;
 }

@@ -69,7 +69,7 @@ static void count_draws(struct rig *rig, const struct draws_case *test, int *cou
 
 static void run_case(struct rig *rig, const void *test_case) {
     const struct draws_case *test = test_case;
-    struct workload workload = {64,      64,      test->vocabulary, {1, 1, 64}, N_POSITIONS + 1,
+    struct workload workload = {64,      64,      test->vocabulary, 0, {{0}}, N_POSITIONS + 1,
                                 N_SEEDS, N_SEEDS, N_SEEDS};
     if (!rig_reserve(rig, &workload)) {
         return;

@@ -38,6 +38,14 @@ static const struct layer_case CASES[] = {
     {{"tiny GPT-2", CASE_QUICK}, 48, 200, 77, {3, 3, 16}, 35, DTYPE_F32, MODEL_GPT2, 0},
     {{"mixed types at odd addresses", 0}, 168, 88, 130, {5, 1, 80}, 300, DTYPE_F32,
      MODEL_MIXED_TYPES | MODEL_ALL_BIASES | MODEL_QK_NORM, 0},
+    {{"tiny OLMo 2", CASE_QUICK}, 128, 64, 9, {4, 2, 32}, 35, DTYPE_BF16, MODEL_POST_NORMS, 0},
+    {{"norms after, biases and multipliers", 0}, 64, 128, 70, {20, 5, 64}, 140, DTYPE_BF16,
+     MODEL_POST_NORMS | MODEL_ALL_BIASES | MODEL_MULTIPLIERS, 0},
+    {{"multipliers", 0}, 128, 192, 70, {2, 1, 96}, 140, DTYPE_BF16, MODEL_MULTIPLIERS, 0},
+    {{"biases everywhere, no RoPE", 0}, 64, 192, 70, {2, 1, 64}, 140, DTYPE_BF16,
+     MODEL_ALL_BIASES | MODEL_NO_ROPE, 0},
+    {{"partial RoPE", 0}, 64, 64, 9, {3, 1, 128}, 70, DTYPE_BF16,
+     MODEL_PARTIAL_ROPE | MODEL_QK_NORM, 0},
     {{"smallest sizes", 0}, 8, 8, 2, {1, 1, 8}, 300, DTYPE_BF16, MODEL_ALL_BIASES, 0},
     {{"odd sizes", CASE_CPU_ONLY}, 37, 51, 33, {3, 1, 6}, 300, DTYPE_F32,
      MODEL_MIXED_TYPES | MODEL_QKV_BIAS | MODEL_QK_NORM, 0},
@@ -67,6 +75,10 @@ static const struct layer_case CASES[] = {
      DTYPE_BF16, MODEL_FP8_ROWS | MODEL_QKV_BIAS, 0},
     {{"FP8 blocks, tiny", CASE_GPU_ONLY | CASE_QUICK | CASE_FP8_CACHE}, 256, 128, 9,
      {1, 1, 128}, 35, DTYPE_BF16, MODEL_FP8_BLOCKS | MODEL_QK_NORM, 0},
+    {{"FP8, partial RoPE and multipliers", CASE_FP8_CACHE}, 64, 64, 9, {2, 2, 32}, 70, DTYPE_BF16,
+     MODEL_FP8_TENSORS | MODEL_PARTIAL_ROPE | MODEL_QKV_BIAS | MODEL_MULTIPLIERS, 0},
+    {{"to FP8, norms after", 0}, 128, 128, 9, {2, 1, 64}, 70, DTYPE_BF16,
+     MODEL_TO_FP8 | MODEL_POST_NORMS, 0},
     {{"FP8 tensors, GELU", CASE_FP8_CACHE}, 48, 208, 9, {3, 3, 16}, 35, DTYPE_F32,
      MODEL_FP8_TENSORS | MODEL_GPT2, 0},
     {{"FP8 rows and tensors at odd addresses", CASE_FP8_CACHE}, 176, 80, 9, {3, 1, 80}, 35, DTYPE_F32,
@@ -182,7 +194,7 @@ static void make_sequences(struct world *world, unsigned paging_flags) {
     }
     world->tokens[0] = workload->vocabulary - 1;
     world->tokens[1] = 0;
-    world->paging = paging_open(rig, workload->heads, pieces, n_pieces, paging_flags);
+    world->paging = paging_open(rig, op_model_heads(&world->model), pieces, n_pieces, paging_flags);
     world->history.stride = workload->max_context + 1;
     world->n_history = (size_t)n_pieces * world->history.stride;
     world->history.tokens = rig_untouched(rig, world->n_history * sizeof(int32_t));
@@ -194,12 +206,13 @@ static struct launch launch_open(const struct world *world, int n_rows, bool has
         .batch = batch_open(world->rig, &world->paging, n_rows, n_rows, has_long_spans),
         .logit_rows = rig_untouched(world->rig, n_rows * sizeof(int32_t)),
     };
-    for (int i = 0; i < N_TENSORS; i++) {
+    launch.batch.group = world->model.workload.n_groups - 1;
+    for (int i = 0; i < LOGITS; i++) {
         if (i != KEY_VALUE) {
-            launch.buffers[i] =
-                rig_rows(world->rig, n_rows, stride_of(world, i), type_of(world, i));
+            launch.buffers[i] = rig_inputs(world->rig, n_rows, stride_of(world, i));
         }
     }
+    launch.buffers[LOGITS] = rig_rows(world->rig, n_rows, stride_of(world, LOGITS), DTYPE_F32);
     return launch;
 }
 
@@ -211,16 +224,19 @@ static void enqueue(void *context) {
     const struct ops *ops = device->ops;
     const struct batch *batch = &launch->batch;
     void *const *buffers = launch->buffers;
-    ops->plan(device, batch, &model->rope);
-    ops->embed(device, batch, &model->tokens, &model->positions, &world->history,
-               buffers[EMBEDDED]);
-    ops->qkv(device, batch, &model->qkv, buffers[EMBEDDED], &world->paging.kv, buffers[QUERY]);
+    const struct rope *rope = model->rope.n_pairs > 0 ? &model->rope : NULL;
+    if (rope) {
+        ops->plan_rope(device, batch, rope);
+    }
+    ops->embed(device, batch, &model->embedding, &world->history, buffers[EMBEDDED]);
+    ops->qkv(device, batch, &model->qkv, rope, buffers[EMBEDDED], &world->paging.kv,
+             buffers[QUERY]);
     ops->project_add(device, batch->n_rows, &model->attention_out, buffers[QUERY],
                      buffers[ATTENDED]);
     ops->mlp_up(device, batch->n_rows, &model->mlp_up, buffers[ATTENDED], buffers[ACTIVATED]);
     ops->project_add(device, batch->n_rows, &model->mlp_down, buffers[ACTIVATED], buffers[FINAL]);
-    ops->logits(device, batch->n_rows, launch->logit_rows, &model->final_norm, &model->head,
-                buffers[FINAL], buffers[LOGITS]);
+    ops->logits(device, batch->n_rows, launch->logit_rows, &model->head, buffers[FINAL],
+                buffers[LOGITS]);
 }
 
 /* Every third token comes from the history. Returns what the history must hold afterwards. */
@@ -427,7 +443,7 @@ static struct verdict verdict_for(const struct world *world, enum tensor tensor)
     bool has_heads = tensor == QUERY || tensor == KEY_VALUE;
     return (struct verdict){.rig = world->rig,
                             .tensor = TENSOR_NAMES[tensor],
-                            .head_size = has_heads ? world->model.workload.heads.size : 0};
+                            .head_size = has_heads ? world->paging.heads.size : 0};
 }
 
 static void judge_against_reference(const struct world *world) {
@@ -501,7 +517,8 @@ static void run_case(struct rig *rig, const void *test_case) {
         .hidden = test->hidden,
         .intermediate = test->intermediate,
         .vocabulary = test->vocabulary,
-        .heads = test->heads,
+        .n_groups = 2,
+        .heads = {{1, 1, 16}, test->heads},
         .max_context = test->features & MODEL_GPT2 ? 1024 : 40000,
         .max_rows = test->n_rows,
         .max_spans = test->n_rows,

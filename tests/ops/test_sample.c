@@ -181,7 +181,7 @@ static bool world_open(struct world *world, struct rig *rig, int vocabulary, int
         .draws = rig_host(rig, n_rows, sizeof(struct exact_draw)),
     };
     memset(world->logits, POISON, n_rows * stride * sizeof(float));
-    struct workload workload = {64,     64,     vocabulary, {1, 1, 64}, HISTORY_STRIDE,
+    struct workload workload = {64,     64,     vocabulary, 0, {{0}}, HISTORY_STRIDE,
                                 n_rows, n_rows, n_rows};
     return rig_reserve(rig, &workload);
 }

@@ -210,38 +210,39 @@ static void run_copy(const struct task *task) {
     memcpy(task->out, task->in, task->count);
 }
 
-static void plan(struct device *device, const struct batch *batch, const struct rope *rope) {
-    (void)rope;
+static void plan_attention(struct device *device, const struct batch *batch) {
     struct fake *fake = fake_of(device);
     REQUIRE(batch->n_rows <= fake->workload.max_rows && batch->n_spans <= fake->workload.max_spans);
     fake->counts.last_n_rows = batch->n_rows;
 }
 
-static void embed(struct device *device, const struct batch *batch, const struct weight *tokens,
-                  const struct weight *positions, const struct history *history, void *x) {
-    (void)tokens;
-    (void)positions;
+static void embed(struct device *device, const struct batch *batch,
+                  const struct embedding_weights *weights, const struct history *history, void *x) {
+    (void)weights;
     enqueue(device,
             (struct task){run_embed, .batch = *batch, .samples.history = *history, .out = x});
 }
 
 static void qkv(struct device *device, const struct batch *batch, const struct qkv_weights *weights,
-                const void *x, const struct kv_layer *kv, void *query) {
+                const struct rope *rope, const void *x, const struct kv_layer *kv, void *query) {
+    (void)rope;
     (void)weights;
     (void)query;
     enqueue(device, (struct task){run_qkv, .batch = *batch, .kv = *kv, .in = x});
 }
 
 static void attention(struct device *device, const struct batch *batch, const void *query,
-                      const struct kv_layer *kv, const struct attention_mask *mask, void *out) {
+                      const struct kv_layer *kv, float scale, const struct attention_mask *mask,
+                      void *out) {
+    (void)scale;
     (void)query;
     (void)mask;
     enqueue(device, (struct task){run_attention, .batch = *batch, .kv = *kv, .out = out});
 }
 
-static void project_add(struct device *device, int n_rows, const struct linear *linear,
+static void project_add(struct device *device, int n_rows, const struct projection_weights *weights,
                         const void *in, void *x) {
-    (void)linear;
+    (void)weights;
     enqueue(device, (struct task){run_add, .count = n_rows, .in = in, .out = x});
 }
 
@@ -251,10 +252,9 @@ static void mlp_up(struct device *device, int n_rows, const struct mlp_up_weight
     enqueue(device, (struct task){run_mix, .count = n_rows, .in = x, .out = out});
 }
 
-static void logits(struct device *device, int n_rows, const int32_t *rows, const struct norm *norm,
-                   const struct weight *head, const void *x, float *out) {
-    (void)norm;
-    (void)head;
+static void logits(struct device *device, int n_rows, const int32_t *rows,
+                   const struct head_weights *weights, const void *x, float *out) {
+    (void)weights;
     REQUIRE(n_rows > 0 && n_rows <= fake_of(device)->workload.max_logit_rows);
     enqueue(device,
             (struct task){run_logits, .count = n_rows, .logit_rows = rows, .in = x, .out = out});
@@ -357,8 +357,16 @@ struct device *fake_device_open(enum fake_timing timing) {
     static const struct device_calls calls = {reserve, load,   allocate,   allocate,
                                               memory,  copy,   event_mark, event_wait,
                                               record,  replay, close_fake};
-    static const struct ops ops = {plan,        embed,  qkv,    attention,
-                                   project_add, mlp_up, logits, sample};
+    static const struct ops ops = {
+        .plan_attention = plan_attention,
+        .embed = embed,
+        .qkv = qkv,
+        .attention = attention,
+        .project_add = project_add,
+        .mlp_up = mlp_up,
+        .logits = logits,
+        .sample = sample,
+    };
     struct fake *fake = memory_new(1, sizeof(*fake));
     fake->device = (struct device){
         .calls = &calls, .ops = &ops, .kind = "fake", .is_host = timing == FAKE_HOST};

@@ -11,6 +11,11 @@ enum {
     SPARE_PAGES = 2
 };
 
+/* One more than it needs, as in a pool whose pages are sized for a wider cache group. */
+static size_t runs_in_page(struct heads heads) {
+    return 2 * heads.n_kv + 1;
+}
+
 static int pages_until(const struct piece *piece) {
     return (piece->position + piece->n_rows + PAGE_TOKENS - 1) / PAGE_TOKENS;
 }
@@ -39,10 +44,11 @@ struct paging paging_open(struct rig *rig, struct heads heads, const struct piec
         n_entries += pages_until(&pieces[i]);
         n_used += pages_until(&pieces[i]) - first_owned_page(&pieces[i], flags);
     }
-    size_t page_elements = (size_t)2 * heads.n_kv * PAGE_TOKENS * heads.size;
-    size_t page_bytes = kv_run_bytes(rig->device->kv_type, heads.size) * 2 * heads.n_kv;
+    size_t page_elements = runs_in_page(heads) * PAGE_TOKENS * heads.size;
+    size_t page_bytes = kv_run_bytes(rig->device->kv_type, heads.size) * runs_in_page(heads);
     paging.first_page = flags & PAGING_FAR ? (int)((1UL << 31) / page_elements) + 1 : 0;
     paging.kv.n_pages = paging.first_page + n_used;
+    paging.kv.page_stride = page_bytes;
     paging.kv.data = rig_untouched(rig, paging.kv.n_pages * page_bytes);
     paging.used = (char *)paging.kv.data + paging.first_page * page_bytes;
     paging.n_used_elements = n_used * page_elements;
@@ -120,7 +126,7 @@ static int32_t page_of(const struct paging *paging, int sequence, int position) 
 
 size_t paging_offset(const struct paging *paging, int sequence, int position, int head) {
     size_t page = page_of(paging, sequence, position) - paging->first_page;
-    return ((page * 2 * paging->heads.n_kv + head) * PAGE_TOKENS + position % PAGE_TOKENS) *
+    return ((page * runs_in_page(paging->heads) + head) * PAGE_TOKENS + position % PAGE_TOKENS) *
            paging->heads.size;
 }
 

@@ -22,6 +22,10 @@ static void enlist(struct op_model *model, struct weight *weight, float *values)
     model->values[model->n_weights++] = values;
 }
 
+struct heads op_model_heads(const struct op_model *model) {
+    return model->workload.heads[model->workload.n_groups - 1];
+}
+
 float *op_model_values(const struct op_model *model, const struct weight *weight) {
     for (int i = 0; i < model->n_weights; i++) {
         if (model->weights[i] == weight) {
@@ -133,54 +137,93 @@ static void make_linear(struct op_model *model, struct linear *linear, struct sh
 }
 
 static void make_rope(struct op_model *model) {
-    int half = model->workload.heads.size / 2;
-    model->frequencies = rig_host(model->rig, half, sizeof(float));
-    for (int i = 0; i < half; i++) {
-        model->frequencies[i] = powf(10000, -(float)i / (float)half);
+    int size = op_model_heads(model).size;
+    int n_pairs = model->features & MODEL_PARTIAL_ROPE ? size * 3 / 8 : size / 2;
+    model->frequencies = rig_host(model->rig, n_pairs, sizeof(float));
+    for (int i = 0; i < n_pairs; i++) {
+        model->frequencies[i] = powf(10000, -(float)i / (float)n_pairs);
     }
-    model->rope.frequencies = rig_upload(model->rig, model->frequencies, half * sizeof(float));
-    model->rope.gain = 1.125F;
+    model->rope = (struct rope){
+        .n_pairs = n_pairs,
+        .frequencies = rig_upload(model->rig, model->frequencies, n_pairs * sizeof(float)),
+        .gain = 1.125F,
+        .table = rig_untouched(model->rig, sizeof(float[2]) * n_pairs * model->workload.max_rows),
+    };
+}
+
+static float multiplier(const struct op_model *model, float value) {
+    return model->features & MODEL_MULTIPLIERS ? value : 1;
+}
+
+/* The norm before a branch, and the projection that ends it. */
+static void make_branch(struct op_model *model, struct norm *before,
+                        struct projection_weights *projection, int width) {
+    int hidden = model->workload.hidden;
+    make_norm(model, model->features & MODEL_POST_NORMS ? &projection->norm : before, hidden,
+              NORM_EPSILON);
+    make_linear(model, &projection->linear, (struct shape){{hidden}, width}, 0);
+    projection->scale = multiplier(model, 0.22F);
+}
+
+static void make_attention(struct op_model *model) {
+    struct heads heads = op_model_heads(model);
+    struct qkv_weights *qkv = &model->qkv;
+    int query_width = heads.n_query * heads.size;
+    int kv_width = heads.n_kv * heads.size;
+    struct shape packed = {{query_width, kv_width, kv_width}, model->workload.hidden};
+    if (model->features & MODEL_GPT2) {
+        packed = (struct shape){{packed_width(heads)}, packed.n_columns};
+    } else if (!(model->features & MODEL_NO_ROPE)) {
+        make_rope(model);
+    }
+    make_linear(model, &qkv->linear, packed, MODEL_QKV_BIAS);
+    qkv->linear.matrix.pair_distance = heads.size / 2;
+    if (model->features & (MODEL_QK_NORM | MODEL_POST_NORMS)) {
+        bool is_by_head = model->features & MODEL_QK_NORM;
+        make_norm(model, &qkv->query_norm, is_by_head ? heads.size : query_width,
+                  HEAD_NORM_EPSILON);
+        make_norm(model, &qkv->key_norm, is_by_head ? heads.size : kv_width, HEAD_NORM_EPSILON);
+    }
+    if (model->features & MODEL_MULTIPLIERS) {
+        qkv->query_scaling = (struct query_scaling){0.1F, 8192};
+    }
+    make_branch(model, &qkv->norm, &model->attention_out, query_width);
+}
+
+static void make_mlp(struct op_model *model) {
+    int width = model->workload.intermediate;
+    int n_gates = model->features & MODEL_GPT2 ? 0 : width;
+    model->mlp_up.activation = n_gates > 0 ? ACTIVATION_SILU_GATE : ACTIVATION_GELU_TANH;
+    make_linear(model, &model->mlp_up.linear,
+                (struct shape){{width, n_gates}, model->workload.hidden}, 0);
+    model->mlp_up.linear.matrix.pair_distance = n_gates;
+    make_branch(model, &model->mlp_up.norm, &model->mlp_down, width);
 }
 
 void op_model_make(struct op_model *model) {
     const struct workload *sizes = &model->workload;
     int hidden = sizes->hidden;
-    int query_width = sizes->heads.n_query * sizes->heads.size;
-    int kv_width = sizes->heads.n_kv * sizes->heads.size;
     struct shape vocabulary = {{sizes->vocabulary}, hidden};
-    struct shape packed = {{query_width, kv_width, kv_width}, hidden};
-    struct shape up = {{sizes->intermediate, sizes->intermediate}, hidden};
+    struct weight *tokens = &model->embedding.tokens;
 
-    make_weight(model, &model->tokens, vocabulary, EMBEDDING_DEVIATION / 4, EMBEDDING_DEVIATION);
+    make_weight(model, tokens, vocabulary, EMBEDDING_DEVIATION / 4, EMBEDDING_DEVIATION);
+    model->embedding.scale = multiplier(model, 12);
     for (int i = 0; model->features & MODEL_ANY_FP8 && i < hidden; i++) {
-        op_model_set(model, &model->tokens, i, 0);
+        op_model_set(model, tokens, i, 0);
     }
     if (model->features & MODEL_GPT2) {
-        make_weight(model, &model->positions, (struct shape){{sizes->max_context}, hidden}, 0,
-                    EMBEDDING_DEVIATION);
-        model->mlp_up.activation = ACTIVATION_GELU_TANH;
-        model->rope.gain = 1;
-        packed = (struct shape){{query_width + 2 * kv_width}, hidden};
-        up.part_rows[1] = 0;
-    } else {
-        make_rope(model);
+        make_weight(model, &model->embedding.positions,
+                    (struct shape){{sizes->max_context}, hidden}, 0, EMBEDDING_DEVIATION);
     }
-    make_norm(model, &model->qkv.norm, hidden, NORM_EPSILON);
-    make_linear(model, &model->qkv.linear, packed, MODEL_QKV_BIAS);
-    if (model->features & MODEL_QK_NORM) {
-        make_norm(model, &model->qkv.query_norm, sizes->heads.size, HEAD_NORM_EPSILON);
-        make_norm(model, &model->qkv.key_norm, sizes->heads.size, HEAD_NORM_EPSILON);
-    }
-    make_linear(model, &model->attention_out, (struct shape){{hidden}, query_width}, 0);
-    make_norm(model, &model->mlp_up.norm, hidden, NORM_EPSILON);
-    make_linear(model, &model->mlp_up.linear, up, 0);
-    make_linear(model, &model->mlp_down, (struct shape){{hidden}, sizes->intermediate}, 0);
-    make_norm(model, &model->final_norm, hidden, NORM_EPSILON);
+    make_attention(model);
+    make_mlp(model);
+    make_norm(model, &model->head.norm, hidden, NORM_EPSILON);
+    model->head.scale = multiplier(model, 0.7F);
     if (model->features & MODEL_TIED_HEAD) {
-        model->head = model->tokens;
-        enlist(model, &model->head, op_model_values(model, &model->tokens));
+        model->head.matrix = *tokens;
+        enlist(model, &model->head.matrix, op_model_values(model, tokens));
     } else {
-        make_weight(model, &model->head, vocabulary, 0, 1 / sqrtf((float)hidden));
+        make_weight(model, &model->head.matrix, vocabulary, 0, 1 / sqrtf((float)hidden));
     }
 }
 
@@ -191,7 +234,9 @@ bool op_model_load(struct op_model *model) {
 static void normalize(const struct op_model *model, const struct norm *norm, double *x, int size) {
     const float *scale = op_model_values(model, &norm->scale);
     const float *shift = op_model_values(model, &norm->shift);
-    REQUIRE(scale);
+    if (!scale) {
+        return;
+    }
     double mean = 0;
     double variance = 0;
     for (int i = 0; shift && i < size; i++) {
@@ -249,55 +294,70 @@ static double multiply(const struct op_model *model, const struct norm *norm,
 
 void exact_embed(const struct op_model *model, int token, int position, double *out) {
     size_t hidden = model->workload.hidden;
-    const float *tokens = op_model_values(model, &model->tokens);
-    const float *positions = op_model_values(model, &model->positions);
+    const float *tokens = op_model_values(model, &model->embedding.tokens);
+    const float *positions = op_model_values(model, &model->embedding.positions);
     for (size_t i = 0; i < hidden; i++) {
-        out[i] = tokens[token * hidden + i];
+        out[i] = (double)tokens[token * hidden + i] * model->embedding.scale;
         out[i] += positions ? positions[position * hidden + i] : 0;
     }
 }
 
 static void remove_steady_bias(const struct op_model *model, double *keys) {
-    struct heads heads = model->workload.heads;
+    struct heads heads = op_model_heads(model);
     const float *biases = op_model_values(model, &model->qkv.linear.bias);
-    if (model->rig->device->kv_type != DTYPE_F8 || !biases || model->features & MODEL_QK_NORM) {
+    if (model->rig->device->kv_type != DTYPE_F8 || !biases ||
+        model->qkv.key_norm.scale.n_parts > 0) {
         return;
     }
     for (int i = 0; i < heads.n_kv * heads.size; i++) {
-        float frequency = model->frequencies ? model->frequencies[i % (heads.size / 2)] : 0;
-        double bias = (double)biases[heads.n_query * heads.size + i] * model->rope.gain;
+        int n_pairs = model->rope.n_pairs;
+        bool turns = i % heads.size < 2 * n_pairs;
+        float frequency = turns ? model->frequencies[i % heads.size % n_pairs] : 0;
+        double bias =
+            (double)biases[heads.n_query * heads.size + i] * (turns ? model->rope.gain : 1);
         keys[i] -= frequency * KV_STEADY_POSITIONS < 1 ? bias : 0;
+    }
+}
+
+static void normalize_runs(const struct op_model *model, const struct norm *norm, double *x,
+                           int width) {
+    for (int at = 0; norm->scale.n_parts > 0 && at < width; at += norm->scale.n_rows) {
+        normalize(model, norm, x + at, norm->scale.n_rows);
     }
 }
 
 double exact_qkv(const struct op_model *model, const float *x, int position, double *out) {
     const struct qkv_weights *qkv = &model->qkv;
-    struct heads heads = model->workload.heads;
-    int half = heads.size / 2;
-    double *keys = out + (size_t)heads.n_query * heads.size;
+    struct heads heads = op_model_heads(model);
+    int n_pairs = model->rope.n_pairs;
+    int query_width = heads.n_query * heads.size;
     double doubt = multiply(model, &qkv->norm, &qkv->linear.matrix, &qkv->linear.bias, x, out);
-    for (int head = 0; head < heads.n_query + heads.n_kv; head++, out += heads.size) {
-        if (model->features & MODEL_QK_NORM) {
-            normalize(model, head < heads.n_query ? &qkv->query_norm : &qkv->key_norm, out,
-                      heads.size);
-        }
-        for (int i = 0; model->frequencies && i < half; i++) {
+    normalize_runs(model, &qkv->query_norm, out, query_width);
+    normalize_runs(model, &qkv->key_norm, out + query_width, heads.n_kv * heads.size);
+    for (int at = 0; at < query_width + heads.n_kv * heads.size; at += heads.size) {
+        double *head = out + at;
+        for (int i = 0; i < n_pairs; i++) {
             double angle = (float)position * model->frequencies[i];
-            double first = out[i] * model->rope.gain;
-            double second = out[half + i] * model->rope.gain;
-            out[i] = first * cos(angle) - second * sin(angle);
-            out[half + i] = first * sin(angle) + second * cos(angle);
+            double first = head[i] * model->rope.gain;
+            double second = head[n_pairs + i] * model->rope.gain;
+            head[i] = first * cos(angle) - second * sin(angle);
+            head[n_pairs + i] = first * sin(angle) + second * cos(angle);
         }
     }
-    remove_steady_bias(model, keys);
+    struct query_scaling scaling = qkv->query_scaling;
+    for (int i = 0; scaling.beta != 0 && i < query_width; i++) {
+        out[i] *= 1 + scaling.beta * log(1 + floor((double)position / scaling.period));
+    }
+    remove_steady_bias(model, out + query_width);
     return doubt;
 }
 
-double exact_project_add(const struct op_model *model, const struct linear *linear, const float *in,
-                         const float *x, double *out) {
-    double doubt = multiply(model, NULL, &linear->matrix, &linear->bias, in, out);
+double exact_project_add(const struct op_model *model, const struct projection_weights *weights,
+                         const float *in, const float *x, double *out) {
+    double doubt = multiply(model, NULL, &weights->linear.matrix, &weights->linear.bias, in, out);
+    normalize(model, &weights->norm, out, model->workload.hidden);
     for (int i = 0; i < model->workload.hidden; i++) {
-        out[i] += x[i];
+        out[i] = out[i] * weights->scale + x[i];
     }
     return doubt;
 }
@@ -318,5 +378,8 @@ double exact_mlp_up(const struct op_model *model, const float *x, double *out) {
 }
 
 void exact_logits(const struct op_model *model, const float *x, double *out) {
-    multiply(model, &model->final_norm, &model->head, NULL, x, out);
+    multiply(model, &model->head.norm, &model->head.matrix, NULL, x, out);
+    for (int i = 0; i < model->workload.vocabulary; i++) {
+        out[i] *= model->head.scale;
+    }
 }

@@ -158,10 +158,14 @@ void *rig_upload(struct rig *rig, const void *from, size_t n_bytes) {
 }
 
 void *rig_rows(struct rig *rig, int n_rows, size_t width, enum dtype type) {
-    size_t n_bytes = round_up(n_rows, ROW_ALIGNMENT) * width * dtype_bytes(type);
+    size_t n_bytes = n_rows * width * dtype_bytes(type);
     void *data = rig_untouched(rig, n_bytes);
     rig_poison(rig, data, n_bytes);
     return data;
+}
+
+void *rig_inputs(struct rig *rig, int n_rows, size_t width) {
+    return rig_rows(rig, round_up(n_rows, ROW_ALIGNMENT), width, rig->device->activation_type);
 }
 
 void *rig_pinned(struct rig *rig, size_t n_bytes) {

@@ -78,10 +78,11 @@ float *rig_values(struct rig *rig, size_t count, float mean, float deviation, en
 /* Zeroed host memory. */
 void *rig_host(struct rig *rig, size_t count, size_t item_bytes);
 /* Device memory between guard bytes, which are checked when the case ends. Only rig_untouched
- * leaves it as it comes; rig_rows rounds the rows up to ROW_ALIGNMENT and poisons them. */
+ * leaves it as it comes; rows come poisoned, and rig_inputs rounds them up to ROW_ALIGNMENT. */
 void *rig_untouched(struct rig *rig, size_t n_bytes);
 void *rig_upload(struct rig *rig, const void *from, size_t n_bytes);
 void *rig_rows(struct rig *rig, int n_rows, size_t width, enum dtype type);
+void *rig_inputs(struct rig *rig, int n_rows, size_t width);
 void *rig_pinned(struct rig *rig, size_t n_bytes);
 
 /* These wait for the device. */

@@ -112,7 +112,7 @@ static struct model *open_model(const char *config, const struct entry *entries,
 START_TEST(gpt2_matrices_are_transposed_in_their_own_type) {
     enum dtype type = _i == 0 ? DTYPE_F32 : DTYPE_F16;
     struct model *model = open_model(GPT2_CONFIG, GPT2, type);
-    const struct weight *down = &model->blocks[0].mlp_down.matrix;
+    const struct weight *down = &model->blocks[0].mlp_down.linear.matrix;
     ck_assert(down->n_rows == HIDDEN && down->n_columns == INNER && down->parts[0].type == type);
     float values[HIDDEN][INNER];
     dtype_convert(values, DTYPE_F32, down->parts[0].data, type, (size_t)HIDDEN * INNER);
@@ -137,7 +137,7 @@ START_TEST(packed_and_tied_weights_are_not_copied) {
     ck_assert_ptr_eq(qkv->parts[1].data,
                      (const char *)qkv->parts[0].data + sizeof(uint16_t[HIDDEN][HIDDEN]));
     ck_assert_int_eq(model->blocks[0].mlp_up.linear.matrix.n_parts, 2);
-    ck_assert_ptr_eq(model->head.parts[0].data, model->token_embedding.parts[0].data);
+    ck_assert_ptr_eq(model->head.matrix.parts[0].data, model->embedding.tokens.parts[0].data);
     ck_assert_uint_eq(model->weight_bytes,
                       sizeof(uint16_t) * HIDDEN * (5 + 3 + 8 + HIDDEN + 3 * INNER));
     model_close(model);
@@ -173,7 +173,7 @@ START_TEST(a_cut_file_or_a_changed_digit_is_refused) {
 END_TEST
 
 static float last_embedding(const struct model *model) {
-    return ((const float *)model->token_embedding.parts[0].data)[5 * HIDDEN - 1];
+    return ((const float *)model->embedding.tokens.parts[0].data)[5 * HIDDEN - 1];
 }
 
 static void cut_file(const char *path) {
@@ -225,7 +225,7 @@ START_TEST(kept_weights_outlive_their_file_and_stay_tied) {
     ck_assert_msg(model_release_files(model, true, &error), "%s", error.message);
     change_weights(0);
     ck_assert_float_eq(last_embedding(model), 5 * HIDDEN - 1);
-    ck_assert_ptr_eq(model->head.parts[0].data, model->token_embedding.parts[0].data);
+    ck_assert_ptr_eq(model->head.matrix.parts[0].data, model->embedding.tokens.parts[0].data);
     model_close(model);
 }
 END_TEST

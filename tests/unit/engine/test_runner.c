@@ -85,8 +85,12 @@ END_TEST
 
 static struct weight pick_weight(const float *numbers, uint64_t *state, int n_rows, int n_columns) {
     const float *data = numbers + trial_random(state, N_NUMBERS - n_rows * n_columns);
-    return (struct weight){
-        {{.data = data, .type = DTYPE_F32, .n_rows = n_rows}}, 1, n_rows, n_columns, WEIGHT_PLAIN};
+    return (struct weight){{{.data = data, .type = DTYPE_F32, .n_rows = n_rows}},
+                           1,
+                           n_rows,
+                           n_columns,
+                           WEIGHT_PLAIN,
+                           0};
 }
 
 static struct norm pick_norm(const float *numbers, uint64_t *state) {
@@ -104,17 +108,21 @@ static struct model *make_real_model(float *numbers) {
     model->heads = (struct heads){2, 1, HEAD_SIZE};
     model->rope_frequencies = numbers;
     model->rope_gain = 1;
-    model->token_embedding = pick_weight(numbers, &state, FAKE_VOCABULARY, HIDDEN);
-    model->head = pick_weight(numbers, &state, FAKE_VOCABULARY, HIDDEN);
-    model->final_norm = pick_norm(numbers, &state);
+    model->embedding.tokens = pick_weight(numbers, &state, FAKE_VOCABULARY, HIDDEN);
+    model->head.matrix = pick_weight(numbers, &state, FAKE_VOCABULARY, HIDDEN);
+    model->embedding.scale = model->head.scale = 1;
+    model->head.norm = pick_norm(numbers, &state);
     for (int i = 0; i < model->n_blocks; i++) {
         struct model_block *block = &model->blocks[i];
         block->qkv.norm = pick_norm(numbers, &state);
         block->qkv.linear.matrix = pick_weight(numbers, &state, 4 * HEAD_SIZE, HIDDEN);
-        block->attention_out.matrix = pick_weight(numbers, &state, HIDDEN, HIDDEN);
+        block->attention_out.linear.matrix = pick_weight(numbers, &state, HIDDEN, HIDDEN);
+        block->qkv.linear.matrix.pair_distance = HEAD_SIZE / 2;
+        block->attention_out.scale = block->mlp_down.scale = 1;
         block->mlp_up.norm = pick_norm(numbers, &state);
         block->mlp_up.linear.matrix = pick_weight(numbers, &state, 2 * HIDDEN, HIDDEN);
-        block->mlp_down.matrix = pick_weight(numbers, &state, HIDDEN, HIDDEN);
+        block->mlp_up.linear.matrix.pair_distance = HIDDEN;
+        block->mlp_down.linear.matrix = pick_weight(numbers, &state, HIDDEN, HIDDEN);
     }
     return model;
 }
