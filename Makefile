@@ -57,7 +57,7 @@ else ifneq ($(NVCC),)
 $(if $(shell scripts/find-nvcc.sh $(NVCC)),,$(error NVCC=$(NVCC) is not a usable CUDA compiler))
 endif
 
-PACKAGES := libmicrohttpd libcjson libutf8proc libpcre2-8 libcurl
+PACKAGES := libmicrohttpd libcjson libutf8proc libpcre2-8 libcurl nettle
 SANITIZE_FLAGS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all)
 # Contraction is off because the compiler may fuse one loop and not its twin, which changes bits.
 C_FLAGS = -std=c11 -D_GNU_SOURCE -I. -pthread -ffp-contract=off -Wall -Wextra -Wshadow \

@@ -12,7 +12,7 @@ RUN scripts/install-packages.sh build
 FROM debian:12-slim AS runtime
 RUN apt-get update \
     && apt-get install -y --no-install-recommends ca-certificates libcjson1 libcurl4 libjemalloc2 \
-        libmicrohttpd12 libpcre2-8-0 libstdc++6 libutf8proc2 \
+        libmicrohttpd12 libnettle8 libpcre2-8-0 libstdc++6 libutf8proc2 \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 1000 --user-group --home-dir /data --create-home gannet
 ENV GANNET_HOST=0.0.0.0 HF_HOME=/data

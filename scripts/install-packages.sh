@@ -30,6 +30,7 @@ for group in "$@"; do
         need libmicrohttpd-dev pkg-config --exists libmicrohttpd
         need libpcre2-dev pkg-config --exists libpcre2-8
         need libutf8proc-dev pkg-config --exists libutf8proc
+        need nettle-dev pkg-config --exists nettle
         ;;
     run)
         need ca-certificates test -s /etc/ssl/certs/ca-certificates.crt
