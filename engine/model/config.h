@@ -6,7 +6,7 @@
 #include "engine/model/families/family.h"
 #include "engine/model/formats/quantization.h"
 #include "engine/model/model.h"
-#include "engine/model/rope.h"
+#include "engine/model/spec/rope.h"
 
 enum {
     MODEL_MAX_BLOCKS = 512

@@ -1,4 +1,4 @@
-#include "engine/model/rope.h"
+#include "engine/model/spec/rope.h"
 
 #include <math.h>
 #include <string.h>

@@ -1,8 +1,8 @@
 /* RoPE's settings in config.json, and the frequencies that follow from them. They are rounded to
  * FP32 wherever transformers rounds, since a position of 100,000 magnifies the last bit. Any
  * thread. */
-#ifndef GANNET_ENGINE_MODEL_ROPE_H
-#define GANNET_ENGINE_MODEL_ROPE_H
+#ifndef GANNET_ENGINE_MODEL_SPEC_ROPE_H
+#define GANNET_ENGINE_MODEL_SPEC_ROPE_H
 
 #include "base/json.h"
 
