@@ -12,10 +12,10 @@ static bool load_weights(struct model *model, struct device *device,
                          const struct step_limits *limits, struct error *error) {
     struct workload workload = {
         .hidden = model->hidden,
-        .intermediate = model->intermediate,
+        .intermediate = model_widest_mlp(model),
         .vocabulary = model->vocabulary,
         .n_groups = 1,
-        .heads = {model->heads},
+        .heads = {model->layers[0].attention.heads},
         .max_context = limits->max_context,
         .max_rows = limits->max_rows,
         .max_spans = limits->max_logit_rows, /* short spans are packed row by row */

@@ -14,6 +14,7 @@ static bool open_parts(struct loaded *loaded, const char *folder,
     if (loaded->model == NULL) {
         return false;
     }
+    model_choose_rope(loaded->model, options->max_context);
     if (options->quantizes) {
         model_quantize(loaded->model);
     }
@@ -28,8 +29,8 @@ static bool open_core(struct loaded *loaded, struct core *draft,
 }
 
 static void log_model(const char *role, const struct model *model, double start_seconds) {
-    log_info("%s: %s, %d blocks, %.0f MiB of %s%s weights, loaded in %.2f s", role,
-             model->architecture, model->n_blocks, model->weight_bytes / MIB,
+    log_info("%s: %s, %d layers, %.0f MiB of %s%s weights, loaded in %.2f s", role,
+             model->architecture, model->n_layers, model->weight_bytes / MIB,
              model->n_fp8_parameters > 0 ? "FP8 and " : "", dtype_name(model->stored_type),
              system_seconds() - start_seconds);
 }

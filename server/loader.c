@@ -20,7 +20,7 @@ static void *open_tokenizer(void *context) {
     struct model_config config;
     if (opening->tokenizer != NULL &&
         model_config_read(opening->folder, &config, &opening->error)) {
-        opening->lexicon = lexicon_new(opening->tokenizer, config.vocabulary);
+        opening->lexicon = lexicon_new(opening->tokenizer, config.spec.vocabulary);
     }
     return NULL;
 }

@@ -1,34 +1,19 @@
-/* A folder's config.json and generation_config.json, as transformers 4 and 5 write them. A setting
- * that changes the arithmetic is either honoured or refused by name. Any thread. */
+/* A folder's config.json and generation_config.json, as transformers 4 and 5 write them: the model
+ * that they describe, its weight format and its EOS tokens. No weights are read. Any thread. */
 #ifndef GANNET_ENGINE_MODEL_CONFIG_H
 #define GANNET_ENGINE_MODEL_CONFIG_H
 
-#include "engine/model/families/family.h"
-#include "engine/model/formats/quantization.h"
-#include "engine/model/model.h"
-#include "engine/model/spec/rope.h"
+#include "engine/model/formats/format.h"
+#include "engine/model/spec/spec.h"
 
 enum {
-    MODEL_MAX_BLOCKS = 512
+    MODEL_MAX_EOS_TOKENS = 16
 };
 
 struct model_config {
-    const struct family *family;
+    const char *model_type;
+    struct model_spec spec;
     struct quantization quantization;
-    int n_blocks;
-    int hidden;
-    int intermediate;
-    int vocabulary;
-    int max_context;
-    struct heads heads;
-    float epsilon;
-    bool is_tied;
-    bool has_qkv_bias;
-    bool has_attention_out_bias;
-    bool has_mlp_bias;
-    bool has_rope;
-    struct rope_table rope;
-    int windows[MODEL_MAX_BLOCKS];
     int32_t eos_tokens[MODEL_MAX_EOS_TOKENS]; /* distinct, and in the vocabulary */
     int n_eos_tokens;
 };

@@ -1,35 +1,20 @@
-/* A Hugging Face checkpoint, opened as published: its sizes, and its weights mapped and arranged
- * for the ops. Architectures differ only in this data. One thread opens it; then it is read-only.
- */
+/* A Hugging Face checkpoint, opened as published: its layers, with their weights memory-mapped and
+ * arranged as the ops take them. Families differ only in this data. One thread opens and loads it;
+ * then it is read-only. */
 #ifndef GANNET_ENGINE_MODEL_MODEL_H
 #define GANNET_ENGINE_MODEL_MODEL_H
 
-#include "base/error.h"
-#include "kernels/ops.h"
-
-enum {
-    MODEL_MAX_EOS_TOKENS = 16
-};
-
-struct model_block {
-    struct qkv_weights qkv;
-    int window; /* 0 for full attention */
-    struct projection_weights attention_out;
-    struct mlp_up_weights mlp_up;
-    struct projection_weights mlp_down;
-};
+#include "engine/model/config.h"
+#include "engine/model/layer.h"
 
 struct model_files;
 
 struct model {
     const char *architecture; /* config.json's model_type */
-    int n_blocks;
     int hidden;
-    int intermediate;
     int vocabulary;
     int max_context;
-    struct heads heads;
-    enum dtype stored_type; /* of the block matrices or, if they are FP8, of the embedding */
+    enum dtype stored_type; /* of the layers' matrices or, if they are FP8, of the embedding */
     /* These count a tied head once, and leave FP8's scales out. */
     size_t n_parameters;
     size_t n_fp8_parameters; /* of those, the ones that are FP8 or are to become it */
@@ -37,20 +22,27 @@ struct model {
     int32_t eos_tokens[MODEL_MAX_EOS_TOKENS];
     int n_eos_tokens;
 
-    float *rope_frequencies; /* host memory, [heads.size / 2]; NULL without RoPE */
-    float rope_gain;
-    struct embedding_weights embedding; /* any positions have at least max_context rows */
-    struct model_block *blocks;
+    struct rope_table ropes[SPEC_MAX_ROPES];
+    int n_ropes;
+    struct embedding_weights embedding; /* any positions have max_context rows */
+    struct layer *layers;
+    int n_layers;
     struct head_weights head;
 
     struct model_files *files;
 };
 
-/* Every tensor's shape, type and extent is checked. A message names the file and the cause. */
+/* Every tensor is used, skipped as harmless or refused, and its shape, type and extent are checked.
+ * A message names the file and the cause. */
 struct model *model_open(const char *folder, struct error *error);
-/* Marks the blocks' matrices for a device's `load` to convert to FP8. A checkpoint that has FP8
+/* Marks the layers' matrices for a device's `load` to convert to FP8. A checkpoint that has FP8
  * matrices stays as it is, since its authors chose which to spare. */
 void model_quantize(struct model *model);
+/* Settles LongRoPE's frequencies for a context of `max_context` tokens, or the model's own if that
+ * is 0. transformers switches them as a sequence grows, which would outdate its cached keys. */
+void model_choose_rope(struct model *model, int max_context);
+/* The most values that a row has between the two GEMMs of any feed-forward. */
+int model_widest_mlp(const struct model *model);
 /* Every weight that is present, for a device's `load`. The caller frees the array. */
 struct weight **model_list_weights(struct model *model, int *n_weights);
 /* Closes the checkpoint's files, after a device's `load`; fails if one changed while it was open.

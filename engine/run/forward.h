@@ -1,4 +1,4 @@
-/* The forward pass of every architecture on every back end, and the device memory that it works
+/* The forward pass of every family on every back end, and the device memory that it works
  * in, which lasts until the device closes. The device's thread calls it. */
 #ifndef GANNET_ENGINE_RUN_FORWARD_H
 #define GANNET_ENGINE_RUN_FORWARD_H
@@ -10,14 +10,15 @@
 struct forward {
     struct device *device;
     const struct model *model;
-    struct rope rope;
+    struct rope ropes[SPEC_MAX_ROPES];
     struct history history;
+    /* Sized for the widest layer. */
     void *x;         /* [max_rows, hidden] */
     void *query;     /* [max_rows, n_query * size] */
     void *attended;  /* [max_rows, n_query * size] */
     void *activated; /* [max_rows, intermediate] */
     float *logits;   /* [max_logit_rows, logits_stride] */
-    char *cache;     /* [n_blocks] layers of n_pages */
+    char *cache;     /* each layer's n_pages in turn */
     int n_pages;
 };
 

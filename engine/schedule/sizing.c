@@ -123,8 +123,11 @@ static size_t gpu_weight_bytes(const struct model *model) {
 }
 
 static size_t kv_token_bytes(const struct model *model, enum dtype type) {
-    return (size_t)model->n_blocks * 2 * model->heads.n_kv * kv_run_bytes(type, model->heads.size) /
-           PAGE_TOKENS;
+    size_t page_bytes = 0;
+    for (int i = 0; i < model->n_layers; i++) {
+        page_bytes += kv_page_bytes(type, model->layers[i].attention.heads);
+    }
+    return page_bytes / PAGE_TOKENS;
 }
 
 void sizing_bound_context(const struct model *model, const struct engine_options *options,

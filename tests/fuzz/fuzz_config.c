@@ -12,6 +12,24 @@
 #include "tests/fuzz/harness.h"
 #include "text/chat/chat_template.h"
 
+static void check_layer(const struct model_spec *spec, const struct layer_spec *layer) {
+    const struct attention_spec *attention = &layer->attention;
+    struct heads heads = attention->heads;
+    REQUIRE(heads.n_kv >= 1 && heads.n_query % heads.n_kv == 0);
+    REQUIRE(heads.size >= 1 && heads.size <= ROPE_MAX_HEAD_SIZE);
+    REQUIRE(attention->window >= 0 && attention->score_scale > 0 && layer->mlp.intermediate >= 1);
+    REQUIRE(attention->query_scaling.beta == 0 || attention->query_scaling.period >= 1);
+    REQUIRE(attention->rope >= NO_ROPE && attention->rope < spec->n_ropes);
+    REQUIRE(attention->rope == NO_ROPE || spec->ropes[attention->rope].n_rotated <= heads.size);
+}
+
+static void check_rope(const struct rope_table *rope) {
+    REQUIRE(rope->n_rotated >= 2 && rope->n_rotated % 2 == 0 && isfinite(rope->gain));
+    for (int i = 0; i < rope->n_rotated / 2; i++) {
+        REQUIRE(isfinite(rope->frequencies[i]) && isfinite(rope->short_frequencies[i]));
+    }
+}
+
 static void check_model(void) {
     struct model_config config;
     struct error error = {0};
@@ -19,17 +37,19 @@ static void check_model(void) {
         fuzz_check_error(&error);
         return;
     }
-    REQUIRE(config.n_blocks >= 1 && config.n_blocks <= MODEL_MAX_BLOCKS);
-    REQUIRE(config.hidden >= 1 && config.intermediate >= 1 && config.vocabulary >= 1);
-    REQUIRE(config.max_context >= 1 && config.max_context <= ROPE_MAX_CONTEXT);
-    REQUIRE(config.heads.n_kv >= 1 && config.heads.n_query % config.heads.n_kv == 0);
-    REQUIRE(config.heads.size >= 1 && config.heads.size <= ROPE_MAX_HEAD_SIZE);
-    REQUIRE(config.epsilon >= 0 && config.n_eos_tokens <= MODEL_MAX_EOS_TOKENS);
+    const struct model_spec *spec = &config.spec;
+    REQUIRE(spec->n_layers >= 1 && spec->n_layers <= SPEC_MAX_LAYERS);
+    REQUIRE(spec->hidden >= 1 && spec->vocabulary >= 1 && spec->epsilon >= 0);
+    REQUIRE(spec->max_context >= 1 && spec->max_context <= ROPE_MAX_CONTEXT);
+    REQUIRE(config.n_eos_tokens <= MODEL_MAX_EOS_TOKENS);
     for (int i = 0; i < config.n_eos_tokens; i++) {
-        REQUIRE(config.eos_tokens[i] >= 0 && config.eos_tokens[i] < config.vocabulary);
+        REQUIRE(config.eos_tokens[i] >= 0 && config.eos_tokens[i] < spec->vocabulary);
     }
-    for (int i = 0; config.has_rope && i < config.heads.size / 2; i++) {
-        REQUIRE(isfinite(config.rope.frequencies[i]) && isfinite(config.rope.gain));
+    for (int i = 0; i < spec->n_layers; i++) {
+        check_layer(spec, &spec->layers[i]);
+    }
+    for (int i = 0; i < spec->n_ropes; i++) {
+        check_rope(&spec->ropes[i]);
     }
 }
 

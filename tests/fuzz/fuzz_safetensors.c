@@ -104,7 +104,7 @@ static void check_model(void) {
         }
     }
     free(weights);
-    REQUIRE(n_weights > model->n_blocks && model->weight_bytes > 0);
+    REQUIRE(n_weights > model->n_layers && model->weight_bytes > 0);
     model_close(model);
 }
 

@@ -27,19 +27,21 @@ enum {
 
 struct model *fake_model_new(void) {
     struct model model = {
-        .n_blocks = FAKE_BLOCKS,
         .hidden = 1,
-        .intermediate = 1,
         .vocabulary = FAKE_VOCABULARY,
         .max_context = FAKE_CONTEXT,
-        .heads = {1, 1, 1},
-        .blocks = memory_new(FAKE_BLOCKS, sizeof(struct model_block)),
+        .layers = memory_new(FAKE_LAYERS, sizeof(struct layer)),
+        .n_layers = FAKE_LAYERS,
     };
+    for (int i = 0; i < model.n_layers; i++) {
+        model.layers[i].attention = (struct attention_layer){.heads = {1, 1, 1}, .rope = NO_ROPE};
+        model.layers[i].mlp.intermediate = 1;
+    }
     return memory_copy(&model, 1, sizeof(model));
 }
 
 void fake_model_free(struct model *model) {
-    free(model->blocks);
+    free(model->layers);
     free(model);
 }
 
@@ -120,13 +122,13 @@ void fake_sample(const struct fake_logits *logits, const struct sample_row *row,
 
 /* The model after some tokens. */
 struct reading {
-    uint32_t seen[FAKE_BLOCKS];
+    uint32_t seen[FAKE_LAYERS];
     uint32_t x;
 };
 
 static void read_token(struct reading *reading, int32_t token) {
     reading->x = token;
-    for (int i = 0; i < FAKE_BLOCKS; i++) {
+    for (int i = 0; i < FAKE_LAYERS; i++) {
         reading->seen[i] = fake_see(reading->seen[i], reading->x);
         reading->x += fake_attend(reading->seen[i]);
         reading->x += fake_mlp(reading->x);

@@ -13,7 +13,7 @@ enum {
     /* Never drawn. From its position on, a sequence's logits are not finite. */
     FAKE_POISON = FAKE_VOCABULARY - 1,
     FAKE_CONTEXT = 256,
-    FAKE_BLOCKS = 2,
+    FAKE_LAYERS = 2,
 };
 
 /* A test may change its context, and its vocabulary up to MASK_WORD_BITS. */

@@ -201,7 +201,7 @@ bool safetensors_check_plain(const struct tensor *tensor, struct error *error) {
     return (tensor->has_supported_type && tensor->type != DTYPE_F8) ||
            error_set(error,
                      "%s: tensor %s has the type %s, which is not supported (BF16, F16 and F32 "
-                     "are, and F8_E4M3 for the blocks' matrices alone)",
+                     "are, and F8_E4M3 for the layers' matrices alone)",
                      tensor->path, tensor->name, tensor->type_name);
 }
 

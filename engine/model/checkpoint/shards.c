@@ -150,21 +150,50 @@ void shards_close(struct shards *shards) {
     free(shards);
 }
 
-const char *shards_path(const struct shards *shards) {
-    return shards->path;
-}
-
-const struct tensor *shards_find(const struct shards *shards, const char *name) {
+const struct tensor *shards_find(const struct shards *shards, const char *module,
+                                 const char *field) {
+    char *name = memory_format("%s.%s", module, field);
     struct tensor key = {.name = name};
-    return bsearch(&key, shards->tensors, shards->n_tensors, sizeof(key), compare_names);
+    const struct tensor *tensor =
+        bsearch(&key, shards->tensors, shards->n_tensors, sizeof(key), compare_names);
+    free(name);
+    return tensor;
 }
 
-const struct tensor *shards_claim(struct shards *shards, const char *name) {
-    const struct tensor *tensor = shards_find(shards, name);
+const struct tensor *shards_claim(struct shards *shards, const char *module, const char *field) {
+    const struct tensor *tensor = shards_find(shards, module, field);
     if (tensor) {
         shards->is_claimed[tensor - shards->tensors] = true;
     }
     return tensor;
+}
+
+static bool check_shape(const struct tensor *tensor, int n_rows, int n_columns,
+                        struct error *error) {
+    bool is_vector = n_columns == 0;
+    if (tensor->n_axes == (is_vector ? 1 : 2) && tensor->shape[0] == (uint64_t)n_rows &&
+        (is_vector || tensor->shape[1] == (uint64_t)n_columns)) {
+        return true;
+    }
+    struct buffer shapes = {0};
+    safetensors_write_shape(tensor, &shapes);
+    buffer_format(&shapes, ", but config.json implies [%d", n_rows);
+    if (!is_vector) {
+        buffer_format(&shapes, ", %d", n_columns);
+    }
+    error_set(error, "%s: tensor %s has the shape %s]", tensor->path, tensor->name, shapes.data);
+    buffer_free(&shapes);
+    return false;
+}
+
+const struct tensor *shards_require(struct shards *shards, const char *module, const char *field,
+                                    int n_rows, int n_columns, struct error *error) {
+    const struct tensor *tensor = shards_claim(shards, module, field);
+    if (!tensor) {
+        error_set(error, "%s: tensor %s.%s is missing", shards->path, module, field);
+        return NULL;
+    }
+    return check_shape(tensor, n_rows, n_columns, error) ? tensor : NULL;
 }
 
 void shards_skip(struct shards *shards, const char *const *globs) {

@@ -19,12 +19,15 @@ struct shards;
 
 struct shards *shards_open(const char *folder, struct error *error);
 void shards_close(struct shards *shards);
-/* The one file or the index: what to name when a tensor is missing. */
-const char *shards_path(const struct shards *shards);
-/* NULL if there is none. */
-const struct tensor *shards_find(const struct shards *shards, const char *name);
+/* The tensor "<module>.<field>", or NULL if there is none. */
+const struct tensor *shards_find(const struct shards *shards, const char *module,
+                                 const char *field);
 /* As shards_find, and counts the tensor as used. */
-const struct tensor *shards_claim(struct shards *shards, const char *name);
+const struct tensor *shards_claim(struct shards *shards, const char *module, const char *field);
+/* As shards_claim, but a missing tensor or another shape is an error. 0 columns ask for a vector.
+ */
+const struct tensor *shards_require(struct shards *shards, const char *module, const char *field,
+                                    int n_rows, int n_columns, struct error *error);
 /* Claims every tensor whose name matches one of the globs, a list that ends in NULL. */
 void shards_skip(struct shards *shards, const char *const *globs);
 /* The first by name that nothing has claimed, or NULL. */

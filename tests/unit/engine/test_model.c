@@ -112,7 +112,7 @@ static struct model *open_model(const char *config, const struct entry *entries,
 START_TEST(gpt2_matrices_are_transposed_in_their_own_type) {
     enum dtype type = _i == 0 ? DTYPE_F32 : DTYPE_F16;
     struct model *model = open_model(GPT2_CONFIG, GPT2, type);
-    const struct weight *down = &model->blocks[0].mlp_down.linear.matrix;
+    const struct weight *down = &model->layers[0].mlp.down.linear.matrix;
     ck_assert(down->n_rows == HIDDEN && down->n_columns == INNER && down->parts[0].type == type);
     float values[HIDDEN][INNER];
     dtype_convert(values, DTYPE_F32, down->parts[0].data, type, (size_t)HIDDEN * INNER);
@@ -132,11 +132,11 @@ END_TEST
 
 START_TEST(packed_and_tied_weights_are_not_copied) {
     struct model *model = open_model(LLAMA_CONFIG, LLAMA, DTYPE_F16);
-    const struct weight *qkv = &model->blocks[0].qkv.linear.matrix;
+    const struct weight *qkv = &model->layers[0].attention.qkv.linear.matrix;
     ck_assert(qkv->n_parts == 3 && qkv->n_rows == 8 && qkv->parts[1].n_rows == 2);
     ck_assert_ptr_eq(qkv->parts[1].data,
                      (const char *)qkv->parts[0].data + sizeof(uint16_t[HIDDEN][HIDDEN]));
-    ck_assert_int_eq(model->blocks[0].mlp_up.linear.matrix.n_parts, 2);
+    ck_assert_int_eq(model->layers[0].mlp.up.linear.matrix.n_parts, 2);
     ck_assert_ptr_eq(model->head.matrix.parts[0].data, model->embedding.tokens.parts[0].data);
     ck_assert_uint_eq(model->weight_bytes,
                       sizeof(uint16_t) * HIDDEN * (5 + 3 + 8 + HIDDEN + 3 * INNER));

@@ -15,29 +15,66 @@ static struct model_config read_config(const char *model_type, const char *setti
     return config;
 }
 
+static struct attention_spec read_attention(const char *model_type, const char *settings,
+                                            int layer) {
+    return read_config(model_type, settings).spec.layers[layer].attention;
+}
+
 START_TEST(each_family_has_its_own_defaults) {
     struct model_config gpt2 = read_config("gpt2", "");
-    ck_assert(gpt2.is_tied && gpt2.has_mlp_bias && !gpt2.has_rope);
-    ck_assert_int_eq(gpt2.intermediate, 3072);
+    const struct layer_spec *layer = &gpt2.spec.layers[0];
+    ck_assert(gpt2.spec.is_tied && layer->mlp.up.has_bias && layer->attention.rope == NO_ROPE);
+    ck_assert_int_eq(layer->mlp.intermediate, 3072);
     ck_assert_int_eq(gpt2.eos_tokens[0], 50256);
     struct model_config qwen2 = read_config("qwen2", "");
-    ck_assert(qwen2.has_qkv_bias && !qwen2.has_attention_out_bias && !qwen2.is_tied);
+    layer = &qwen2.spec.layers[0];
+    ck_assert(layer->attention.qkv.has_bias && !layer->attention.out.has_bias &&
+              !qwen2.spec.is_tied);
     ck_assert_int_eq(qwen2.n_eos_tokens, 0);
-    ck_assert_int_eq(read_config("qwen3", "'hidden_size': 1024").heads.size, 128);
-    ck_assert_int_eq(read_config("llama", "'hidden_size': 1024").heads.size, 32);
-    ck_assert_int_eq(read_config("mistral", "").heads.n_kv, 8);
-    ck_assert_int_eq(read_config("mistral", "'num_key_value_heads': null").heads.n_kv, 32);
+    ck_assert_int_eq(read_attention("qwen3", "'hidden_size': 1024", 0).heads.size, 128);
+    ck_assert_int_eq(read_attention("llama", "'hidden_size': 1024", 0).heads.size, 32);
+    ck_assert_int_eq(read_attention("mistral", "", 0).heads.n_kv, 8);
+    ck_assert_int_eq(read_attention("mistral", "'num_key_value_heads': null", 0).heads.n_kv, 32);
 }
 END_TEST
 
+static const struct {
+    const char *model_type;
+    const char *settings;
+    int layer;
+    int window;
+} WINDOWS[] = {
+    {"mistral", "", 0, 4096},
+    {"mistral", "'sliding_window': null", 0, 0},
+    {"llama", "'sliding_window': 8", 0, 0},
+    {"qwen2", "'sliding_window': 8", 31, 0},
+    {"qwen2", "'use_sliding_window': true", 27, 0},
+    {"qwen2", "'use_sliding_window': true", 28, 4096},
+    {"phi3", "", 0, 0},
+    {"phi3", "'sliding_window': 2047", 0, 2047},
+    {"olmo2", "'sliding_window': 8", 0, 0},
+    {"olmo3", "", 2, 4096},
+    {"olmo3", "", 3, 0},
+    {"smollm3", "'sliding_window': 8", 3, 0},
+    {"smollm3", "'sliding_window': 8, 'use_sliding_window': true", 2, 0},
+    {"smollm3", "'sliding_window': 8, 'use_sliding_window': true", 3, 8},
+    {"mistral3", "'text_config': {'sliding_window': 8}", 0, 8},
+};
+
 START_TEST(windows_follow_each_familys_rule) {
-    ck_assert_int_eq(read_config("mistral", "").windows[0], 4096);
-    ck_assert_int_eq(read_config("mistral", "'sliding_window': null").windows[0], 0);
-    ck_assert_int_eq(read_config("llama", "'sliding_window': 8").windows[0], 0);
-    ck_assert_int_eq(read_config("qwen2", "'sliding_window': 8").windows[31], 0);
-    struct model_config qwen2 = read_config("qwen2", "'use_sliding_window': true");
-    ck_assert_int_eq(qwen2.windows[27], 0);
-    ck_assert_int_eq(qwen2.windows[28], 4096);
+    struct attention_spec attention =
+        read_attention(WINDOWS[_i].model_type, WINDOWS[_i].settings, WINDOWS[_i].layer);
+    ck_assert_int_eq(attention.window, WINDOWS[_i].window);
+}
+END_TEST
+
+START_TEST(the_outer_config_outranks_text_config_for_eos) {
+    ck_assert_int_eq(read_config("mistral3", "'text_config': {}").eos_tokens[0], 2);
+    ck_assert_int_eq(read_config("mistral3", "'text_config': {'eos_token_id': 5}").eos_tokens[0],
+                     5);
+    struct model_config both =
+        read_config("mistral3", "'text_config': {'eos_token_id': 5}, 'eos_token_id': 6");
+    ck_assert(both.n_eos_tokens == 1 && both.eos_tokens[0] == 6);
 }
 END_TEST
 
@@ -84,9 +121,10 @@ START_TEST(rope_has_the_bits_of_transformers) {
                                    ROPES[_i].scaling);
     struct model_config config = read_config("llama", settings);
     free(settings);
-    ck_assert_mem_eq(config.rope.frequencies, ROPES[_i].frequencies, sizeof(ROPES[_i].frequencies));
-    ck_assert_float_eq(config.rope.gain, ROPES[_i].gain);
-    ck_assert_int_eq(config.max_context, ROPES[_i].max_context);
+    ck_assert_mem_eq(config.spec.ropes[0].frequencies, ROPES[_i].frequencies,
+                     sizeof(ROPES[_i].frequencies));
+    ck_assert_float_eq(config.spec.ropes[0].gain, ROPES[_i].gain);
+    ck_assert_int_eq(config.spec.max_context, ROPES[_i].max_context);
 }
 END_TEST
 
@@ -94,7 +132,8 @@ Suite *test_suite(void) {
     TCase *tests = tcase_create("config");
     tcase_add_checked_fixture(tests, scratch_setup, scratch_teardown);
     tcase_add_test(tests, each_family_has_its_own_defaults);
-    tcase_add_test(tests, windows_follow_each_familys_rule);
+    tcase_add_loop_test(tests, windows_follow_each_familys_rule, 0, COUNT_OF(WINDOWS));
+    tcase_add_test(tests, the_outer_config_outranks_text_config_for_eos);
     tcase_add_test(tests, generation_config_outranks_config_for_eos);
     tcase_add_loop_test(tests, rope_has_the_bits_of_transformers, 0, COUNT_OF(ROPES));
     Suite *suite = suite_create("model_config");

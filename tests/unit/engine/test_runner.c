@@ -1,4 +1,5 @@
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/memory.h"
 #include "tests/support/trial.h"
@@ -104,25 +105,27 @@ static struct model *make_real_model(float *numbers) {
         numbers[i] = (float)trial_random(&state, 2001) / 2000 - 0.5F;
     }
     struct model *model = fake_model_new();
-    model->hidden = model->intermediate = HIDDEN;
-    model->heads = (struct heads){2, 1, HEAD_SIZE};
-    model->rope_frequencies = numbers;
-    model->rope_gain = 1;
+    model->hidden = HIDDEN;
+    model->ropes[model->n_ropes++] = (struct rope_table){.n_rotated = HEAD_SIZE, .gain = 1};
+    memcpy(model->ropes[0].frequencies, numbers, sizeof(float[HEAD_SIZE / 2]));
     model->embedding.tokens = pick_weight(numbers, &state, FAKE_VOCABULARY, HIDDEN);
     model->head.matrix = pick_weight(numbers, &state, FAKE_VOCABULARY, HIDDEN);
     model->embedding.scale = model->head.scale = 1;
     model->head.norm = pick_norm(numbers, &state);
-    for (int i = 0; i < model->n_blocks; i++) {
-        struct model_block *block = &model->blocks[i];
-        block->qkv.norm = pick_norm(numbers, &state);
-        block->qkv.linear.matrix = pick_weight(numbers, &state, 4 * HEAD_SIZE, HIDDEN);
-        block->attention_out.linear.matrix = pick_weight(numbers, &state, HIDDEN, HIDDEN);
-        block->qkv.linear.matrix.pair_distance = HEAD_SIZE / 2;
-        block->attention_out.scale = block->mlp_down.scale = 1;
-        block->mlp_up.norm = pick_norm(numbers, &state);
-        block->mlp_up.linear.matrix = pick_weight(numbers, &state, 2 * HIDDEN, HIDDEN);
-        block->mlp_up.linear.matrix.pair_distance = HIDDEN;
-        block->mlp_down.linear.matrix = pick_weight(numbers, &state, HIDDEN, HIDDEN);
+    for (int i = 0; i < model->n_layers; i++) {
+        struct attention_layer *attention = &model->layers[i].attention;
+        struct mlp_layer *mlp = &model->layers[i].mlp;
+        *attention = (struct attention_layer){.heads = {2, 1, HEAD_SIZE}, .score_scale = 0.25F};
+        mlp->intermediate = HIDDEN;
+        attention->qkv.norm = pick_norm(numbers, &state);
+        attention->qkv.linear.matrix = pick_weight(numbers, &state, 4 * HEAD_SIZE, HIDDEN);
+        attention->out.linear.matrix = pick_weight(numbers, &state, HIDDEN, HIDDEN);
+        attention->qkv.linear.matrix.pair_distance = HEAD_SIZE / 2;
+        attention->out.scale = mlp->down.scale = 1;
+        mlp->up.norm = pick_norm(numbers, &state);
+        mlp->up.linear.matrix = pick_weight(numbers, &state, 2 * HIDDEN, HIDDEN);
+        mlp->up.linear.matrix.pair_distance = HIDDEN;
+        mlp->down.linear.matrix = pick_weight(numbers, &state, HIDDEN, HIDDEN);
     }
     return model;
 }

@@ -43,7 +43,11 @@ END_TEST
 
 START_TEST(a_default_context_is_no_more_than_the_card_could_hold) {
     /* 128 KiB a token, and weights that take 16 GiB. */
-    struct model model = {.n_blocks = 32, .heads = {32, 8, 128}, .n_parameters = 8 * GIB};
+    static struct layer layers[32];
+    struct model model = {.layers = layers, .n_layers = 32, .n_parameters = 8 * GIB};
+    for (int i = 0; i < model.n_layers; i++) {
+        layers[i].attention.heads = (struct heads){32, 8, 128};
+    }
     limits.max_context = 1 << 20;
     sizing_bound_context(&model, &(struct engine_options){.max_context = 1 << 20}, 24 * GIB,
                          &limits);

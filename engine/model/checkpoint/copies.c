@@ -1,0 +1,65 @@
+#include "engine/model/checkpoint/copies.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "base/memory.h"
+
+enum {
+    TRANSPOSE_TILE = 32,
+    HUGE_PAGE_BYTES = 2 << 20,
+};
+
+static char *add_copy(struct tensor_copies *copies, size_t n_bytes) {
+    char *copy = memory_resize(NULL, n_bytes, 1);
+    /* Page faults would otherwise take longer than the copying. */
+    size_t lead = -(uintptr_t)copy % HUGE_PAGE_BYTES;
+    if (n_bytes >= lead + HUGE_PAGE_BYTES) {
+        madvise(copy + lead, (n_bytes - lead) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES, MADV_HUGEPAGE);
+    }
+    copies->items =
+        memory_grow(copies->items, &copies->capacity, copies->count + 1, sizeof(void *));
+    copies->items[copies->count++] = copy;
+    return copy;
+}
+
+const void *copies_add(struct tensor_copies *copies, const struct tensor *tensor) {
+    char *copy = add_copy(copies, tensor->n_bytes);
+    memcpy(copy, tensor->data, tensor->n_bytes);
+    safetensors_evict(tensor);
+    return copy;
+}
+
+static inline void transpose(char *to, const char *from, size_t n_rows, size_t n_columns,
+                             size_t item_bytes) {
+    for (size_t first = 0; first < n_rows; first += TRANSPOSE_TILE) {
+        size_t end = first + TRANSPOSE_TILE < n_rows ? first + TRANSPOSE_TILE : n_rows;
+        for (size_t column = 0; column < n_columns; column++) {
+            for (size_t row = first; row < end; row++) {
+                memcpy(to + (column * n_rows + row) * item_bytes,
+                       from + (row * n_columns + column) * item_bytes, item_bytes);
+            }
+        }
+    }
+}
+
+const void *copies_add_transposed(struct tensor_copies *copies, const struct tensor *tensor) {
+    char *copy = add_copy(copies, tensor->n_bytes);
+    /* A constant size turns each memcpy into one move. */
+    if (tensor->type == DTYPE_F32) {
+        transpose(copy, tensor->data, tensor->shape[0], tensor->shape[1], sizeof(uint32_t));
+    } else {
+        transpose(copy, tensor->data, tensor->shape[0], tensor->shape[1], sizeof(uint16_t));
+    }
+    safetensors_evict(tensor);
+    return copy;
+}
+
+void copies_free(struct tensor_copies *copies) {
+    for (size_t i = 0; i < copies->count; i++) {
+        free(copies->items[i]);
+    }
+    free(copies->items);
+    *copies = (struct tensor_copies){0};
+}

@@ -1,0 +1,30 @@
+/* One layer as the forward pass runs it: a layer_spec with weights in place of names. Each of its
+ * two residual branches holds its own norms, since the ops fuse them into their GEMMs. */
+#ifndef GANNET_ENGINE_MODEL_LAYER_H
+#define GANNET_ENGINE_MODEL_LAYER_H
+
+#include "engine/model/spec/spec.h"
+
+struct attention_layer {
+    struct heads heads;
+    int window; /* 0 for full attention */
+    int rope;   /* which of the model's, or NO_ROPE */
+    float score_scale;
+    struct qkv_weights qkv;
+    struct projection_weights out;
+};
+
+struct mlp_layer {
+    int intermediate;
+    struct mlp_up_weights up;
+    struct projection_weights down;
+};
+
+struct layer {
+    enum mixer_kind mixer;
+    struct attention_layer attention;
+    enum feed_forward_kind feed_forward;
+    struct mlp_layer mlp;
+};
+
+#endif

@@ -1,0 +1,99 @@
+/* A model as data: what a family makes of config.json. It gives each layer's sizes and arithmetic,
+ * and the names of its tensors. No weight is needed to build one. Names are static strings without
+ * ".weight" or ".bias", and NULL stands for a part that the model lacks. */
+#ifndef GANNET_ENGINE_MODEL_SPEC_SPEC_H
+#define GANNET_ENGINE_MODEL_SPEC_SPEC_H
+
+#include "engine/model/spec/rope.h"
+#include "kernels/ops.h"
+
+enum {
+    SPEC_MAX_LAYERS = 512,
+    SPEC_MAX_ROPES = 2,
+    SPEC_MAX_ROOTS = 2,
+    NO_ROPE = -1,
+};
+
+/* One fused matrix, or the matrices that are stacked to make it. */
+struct linear_spec {
+    const char *names[MAX_WEIGHT_PARTS];
+    bool has_bias;
+};
+
+/* What surrounds a mixer or a feed-forward f: x += multiplier * norm_after(f(norm_before(x))). */
+struct branch_spec {
+    const char *norm_before;
+    const char *norm_after;
+    float multiplier;
+};
+
+/* What mixes information between tokens. */
+enum mixer_kind {
+    MIXER_ATTENTION,
+};
+
+struct attention_spec {
+    struct heads heads;
+    int window; /* keys that a query sees, itself included; 0 for full attention */
+    int rope;   /* which of the model's, or NO_ROPE */
+    float score_scale;
+    struct query_scaling query_scaling;
+    struct linear_spec qkv;
+    struct linear_spec out;
+    const char *query_norm; /* QK norm, before RoPE; both or neither */
+    const char *key_norm;
+    bool norms_across_heads; /* rather than over each head */
+};
+
+enum feed_forward_kind {
+    FEED_FORWARD_DENSE,
+};
+
+struct mlp_spec {
+    int intermediate;
+    enum activation activation;
+    struct linear_spec up; /* gate, then up, if the activation is gated */
+    struct linear_spec down;
+};
+
+struct layer_spec {
+    enum mixer_kind mixer;
+    struct branch_spec mixer_branch;
+    struct attention_spec attention;
+    enum feed_forward_kind feed_forward;
+    struct branch_spec feed_forward_branch;
+    struct mlp_spec mlp;
+};
+
+/* One of the places where a checkpoint may keep the model. */
+struct tensor_root {
+    const char *prefix; /* of every name but the head's */
+    const char *head;
+};
+
+struct model_spec {
+    int hidden;
+    int vocabulary;
+    int max_context;
+    int default_eos_token; /* for a config.json that names none; or NO_TOKEN */
+    float epsilon;
+    float embedding_multiplier;
+    float logit_multiplier;
+    bool is_tied;
+    bool has_layer_norms; /* LayerNorm, with a bias, rather than RMSNorm */
+    bool is_transposed;   /* the layers' matrices are stored as [inputs, outputs] */
+
+    struct tensor_root roots[SPEC_MAX_ROOTS]; /* the usual one first */
+    const char *token_embedding;
+    const char *position_embedding;
+    const char *final_norm;
+    const char *layer_list;     /* followed by a layer's index, and then by the names in its spec */
+    const char *const *skipped; /* globs, up to a NULL, of tensors that do not bear on the logits */
+
+    struct rope_table ropes[SPEC_MAX_ROPES];
+    int n_ropes;
+    struct layer_spec layers[SPEC_MAX_LAYERS];
+    int n_layers;
+};
+
+#endif
