@@ -14,11 +14,13 @@ struct json_limits {
     size_t max_values;
 };
 
-/* Accepts a leading BOM. Refuses, with the line and column, invalid UTF-8, bad escapes, trailing
- * text and input past the limits. The caller frees the tree with cJSON_Delete. */
+/* Accepts a leading BOM, and reads an escaped lone surrogate as U+FFFD. Refuses, with the line and
+ * column, invalid UTF-8, bad escapes, trailing text and input past the limits. The caller frees the
+ * tree with cJSON_Delete. */
 cJSON *json_parse(const char *text, size_t n_bytes, struct json_limits limits, struct error *error);
-/* A file whose top level is an object, under limits that fit a large tokenizer.json. Messages
- * start with the path. */
+/* A file whose top level is an object, under limits that fit a large tokenizer.json. It may hold
+ * NaN and Infinity, as Python's json writes them; the typed readers refuse those. Messages start
+ * with the path. */
 cJSON *json_read_file(const char *path, struct error *error);
 /* The same, with messages that leave the path out. */
 cJSON *json_read_unnamed_file(const char *path, struct error *error);

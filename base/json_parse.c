@@ -28,6 +28,7 @@ struct scan {
     char *end;
     char *at;
     struct json_limits limits;
+    bool takes_non_finite; /* NaN, Infinity and -Infinity, as Python writes them */
     int depth;
     size_t n_values;
     /* The first byte of the token before this one. */
@@ -118,7 +119,8 @@ static bool scan_escape(struct scan *scan) {
     if (is_high && is_low_surrogate(read_code_unit(scan->at + JSON_ESCAPE_BYTES))) {
         scan->at += JSON_ESCAPE_BYTES;
     } else if (is_high || is_low_surrogate(unit)) {
-        return refuse(scan, "an escape is half of a surrogate pair");
+        /* What is left of an emoji when JavaScript or Java cuts a string through it. */
+        memcpy(scan->at, "\\uFFFD", JSON_ESCAPE_BYTES);
     } else if (unit == 0) {
         memset(scan->at, JSON_NUL_MASK, JSON_ESCAPE_BYTES);
     }
@@ -157,6 +159,12 @@ static bool skip_digits(char **at) {
     return *at > start;
 }
 
+static void note_number(struct scan *scan, const char *spelling) {
+    scan->numbers = memory_grow(scan->numbers, &scan->numbers_capacity, scan->n_numbers + 1,
+                                sizeof *scan->numbers);
+    scan->numbers[scan->n_numbers++] = spelling;
+}
+
 static bool scan_number(struct scan *scan) {
     char *at = scan->at + (*scan->at == '-');
     bool valid = !(at[0] == '0' && isdigit((unsigned char)at[1])) && skip_digits(&at);
@@ -175,9 +183,7 @@ static bool scan_number(struct scan *scan) {
         error_set(scan->error, "a number has more than %d characters", MAX_NUMBER_BYTES);
         return locate(scan);
     }
-    scan->numbers = memory_grow(scan->numbers, &scan->numbers_capacity, scan->n_numbers + 1,
-                                sizeof *scan->numbers);
-    scan->numbers[scan->n_numbers++] = scan->at;
+    note_number(scan, scan->at);
     scan->at = at;
     return true;
 }
@@ -190,10 +196,30 @@ static bool scan_word(struct scan *scan) {
             return true;
         }
     }
-    if (strncmp(scan->at, "NaN", 3) == 0 || strncmp(scan->at, "Infinity", 8) == 0) {
+    return refuse_unexpected(scan);
+}
+
+/* The non-finite number that `text` starts with, or NULL. */
+static const char *find_non_finite(const char *text) {
+    static const char *const words[] = {"NaN", "Infinity", "-Infinity"};
+    for (size_t i = 0; i < COUNT_OF(words); i++) {
+        if (text[0] == words[i][0] && strncmp(text, words[i], strlen(words[i])) == 0) {
+            return words[i];
+        }
+    }
+    return NULL;
+}
+
+/* cJSON is shown a zero between spaces, and keep_spellings puts the value in its place. */
+static bool scan_non_finite(struct scan *scan, const char *word) {
+    if (!scan->takes_non_finite) {
         return refuse(scan, "NaN and Infinity are not allowed");
     }
-    return refuse_unexpected(scan);
+    note_number(scan, word);
+    memset(scan->at, ' ', strlen(word));
+    scan->at[1] = '0';
+    scan->at += strlen(word);
+    return true;
 }
 
 static bool scan_value(struct scan *scan) {
@@ -212,6 +238,10 @@ static bool scan_value(struct scan *scan) {
     }
     if (first == '"') {
         return scan_string(scan);
+    }
+    const char *non_finite = find_non_finite(scan->at);
+    if (non_finite != NULL) {
+        return scan_non_finite(scan, non_finite);
     }
     return first == '-' || isdigit((unsigned char)first) ? scan_number(scan) : scan_word(scan);
 }
@@ -264,6 +294,11 @@ static void keep_spellings(cJSON *value, const char *const *numbers, size_t *n_s
             continue;
         }
         const char *spelling = numbers[(*n_seen)++];
+        if (find_non_finite(spelling) != NULL) {
+            value->valuedouble = strtod(spelling, NULL);
+            value->valuestring = memory_format("%s", spelling);
+            continue;
+        }
         const char *after = spelling + 1;
         while (*after >= '0' && *after <= '9') {
             after++;
@@ -298,8 +333,8 @@ static bool is_utf16_or_32(const char *text, size_t n_bytes) {
                             memchr(text, '\0', 2));
 }
 
-cJSON *json_parse(const char *text, size_t n_bytes, struct json_limits limits,
-                  struct error *error) {
+static cJSON *parse(const char *text, size_t n_bytes, struct json_limits limits,
+                    bool takes_non_finite, struct error *error) {
     REQUIRE(limits.max_depth <= CJSON_NESTING_LIMIT);
     if (n_bytes >= 3 && memcmp(text, "\uFEFF", 3) == 0) {
         text += 3;
@@ -316,12 +351,21 @@ cJSON *json_parse(const char *text, size_t n_bytes, struct json_limits limits,
     char *copy = memory_resize(NULL, n_bytes + 1, 1);
     memcpy(copy, text, n_bytes);
     copy[n_bytes] = '\0';
-    struct scan scan = {
-        .text = copy, .end = copy + n_bytes, .at = copy, .limits = limits, .error = error};
+    struct scan scan = {.text = copy,
+                        .end = copy + n_bytes,
+                        .at = copy,
+                        .limits = limits,
+                        .takes_non_finite = takes_non_finite,
+                        .error = error};
     cJSON *tree = scan_text(&scan) ? build_tree(&scan) : NULL;
     free(scan.numbers);
     free(copy);
     return tree;
+}
+
+cJSON *json_parse(const char *text, size_t n_bytes, struct json_limits limits,
+                  struct error *error) {
+    return parse(text, n_bytes, limits, false, error);
 }
 
 static bool read_file(const char *path, struct buffer *text, struct error *error) {
@@ -344,7 +388,7 @@ cJSON *json_read_unnamed_file(const char *path, struct error *error) {
     struct json_limits limits = {.max_depth = MAX_FILE_DEPTH, .max_values = MAX_FILE_VALUES};
     struct buffer text = {0};
     cJSON *tree =
-        read_file(path, &text, error) ? json_parse(text.data, text.length, limits, error) : NULL;
+        read_file(path, &text, error) ? parse(text.data, text.length, limits, true, error) : NULL;
     buffer_free(&text);
     if (cJSON_IsObject(tree)) {
         return tree;

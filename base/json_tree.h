@@ -9,8 +9,8 @@ enum {
     JSON_NUL_MASK = 0xFF,
 };
 
-/* A number keeps its spelling in `valuestring` if it is whole but written like 1.0 or 1e3, or if
- * its size is at least this, where a double starts to skip integers. */
+/* A number keeps its spelling in `valuestring` if it is whole but written like 1.0 or 1e3, if it is
+ * not finite, or if its size is at least this, where a double starts to skip integers. */
 #define JSON_LEAST_LARGE_NUMBER 0x1p53
 
 #endif

@@ -43,9 +43,6 @@ static const char *const refusals[][2] = {
     {"\"\\u12", "bad escape"},
     {"\"\\x41\"", "bad escape"},
     {"\"\\", "bad escape"},
-    {"\"\\ud83d\"", "surrogate"},
-    {"\"\\ude00\\ud83d\"", "surrogate"},
-    {"\"\\ud83d\\u0041\"", "surrogate"},
     {"\"caf\xE9\"", "column 5: the text is not UTF-8"},
     {"\"\xC0\x80\"", "not UTF-8"},
     {"\"\xED\xA0\x80\"", "not UTF-8"},
@@ -219,6 +216,43 @@ START_TEST(file_errors_start_with_the_path) {
 }
 END_TEST
 
+static cJSON *read_as_file(const char *text, struct error *error) {
+    char path[] = "/tmp/gannet-json-XXXXXX";
+    int file = mkstemp(path);
+    ck_assert_int_eq(write(file, text, strlen(text)), strlen(text));
+    close(file);
+    cJSON *tree = json_read_file(path, error);
+    unlink(path);
+    return tree;
+}
+
+START_TEST(a_file_may_hold_what_python_writes) {
+    struct error error;
+    cJSON *tree = read_as_file("{\"a\":NaN,\"b\":Infinity,\"c\":-Infinity,\"d\":1.0}", &error);
+    ck_assert_double_nan(json_get(tree, "a")->valuedouble);
+    ck_assert(json_get(tree, "b")->valuedouble == INFINITY);
+    ck_assert(json_get(tree, "c")->valuedouble == -INFINITY);
+    ck_assert_str_eq(json_get(tree, "d")->valuestring, "1.0");
+    double number = 0;
+    uint64_t integer = 0;
+    ck_assert(!json_uint64(json_get(tree, "a"), &integer, &error));
+    ck_assert(!json_double(json_get(tree, "b"), 0, INFINITY, &number, &error));
+    ASSERT_SAYS(error, "not Infinity");
+    ck_assert_str_eq(error.param, "b");
+    cJSON_Delete(tree);
+    ck_assert_ptr_null(read_as_file("{\"a\":1NaN}", &error));
+    ck_assert_ptr_null(read_as_file("{\"a\":NaN1}", &error));
+    ck_assert_ptr_null(read_as_file("{NaN:1}", &error));
+}
+END_TEST
+
+START_TEST(a_lone_surrogate_is_a_replacement_character) {
+    cJSON *tree = parsed("\"\\ude00\\ud83d\\ud83d\\ude00\\ud83d\\u0041\\ud83d\"");
+    ck_assert_str_eq(tree->valuestring, "\uFFFD\uFFFD\U0001F600\uFFFDA\uFFFD");
+    cJSON_Delete(tree);
+}
+END_TEST
+
 START_TEST(written_strings_are_strict_json_on_one_line) {
     const char text[] = "a\0\"\\\n\x7F\u2028é\xFF\xE2";
     struct buffer out = {0};
@@ -272,6 +306,8 @@ Suite *test_suite(void) {
     tcase_add_test(cases, damaged_text_parses_or_fails_with_a_message);
     tcase_add_test(cases, a_parse_does_not_wait_for_another);
     tcase_add_test(cases, file_errors_start_with_the_path);
+    tcase_add_test(cases, a_file_may_hold_what_python_writes);
+    tcase_add_test(cases, a_lone_surrogate_is_a_replacement_character);
     tcase_add_test(cases, written_strings_are_strict_json_on_one_line);
     tcase_add_test(cases, written_floats_are_short_and_read_back);
     suite_add_tcase(suite, cases);
