@@ -11,6 +11,7 @@ enum {
     MAX_WARNED_KEY_BYTES = 64,
     MAX_ID_DIGITS = 9,
     MAX_BIAS = 100,
+    NO_TOKEN_LIMIT = -1, /* as the clients of llama.cpp, Ollama and LM Studio spell it */
 };
 
 static const double MAX_TEMPERATURE = 1e6;
@@ -37,6 +38,7 @@ static const char *const SHARED_NAMES[N_SHARED_FIELDS] = {
     [FIELD_INCLUDE_STOP_STR_IN_OUTPUT] = "include_stop_str_in_output",
     [FIELD_STOP_TOKEN_IDS] = "stop_token_ids",
     [FIELD_IGNORE_EOS] = "ignore_eos",
+    [FIELD_SKIP_SPECIAL_TOKENS] = "skip_special_tokens",
     [FIELD_CACHE_SALT] = "cache_salt",
     [FIELD_MESSAGES] = "messages",
     [FIELD_TOOLS] = "tools",
@@ -185,6 +187,11 @@ bool fields_read_tokens(const cJSON *value, int max_count, struct token_list *ou
            (read_ids(value, value->string, out, error) || error_blame(error, value->string));
 }
 
+bool fields_read_max_tokens(const cJSON *value, int min, int *out, struct error *error) {
+    return cJSON_GetNumberValue(value) == NO_TOKEN_LIMIT ||
+           json_int(value, min, INT_MAX, out, error);
+}
+
 static bool add_prompt(const cJSON *value, const char *name, struct completion *completion,
                        struct error *error) {
     struct prompt *prompt = &completion->prompts[completion->n_prompts++];
@@ -220,18 +227,20 @@ bool fields_read_prompts(const cJSON *value, struct completion *completion, stru
     return ok || error_blame(error, value->string);
 }
 
+/* The empty string, which a form sends for a blank field, is no stop. */
 static bool add_stop(const cJSON *item, const char *key, struct completion *completion,
                      struct error *error) {
-    struct buffer *stop = &completion->stops[completion->n_stops++];
-    if (!cJSON_IsString(item) || !json_text(item, stop, error)) {
+    if (!cJSON_IsString(item)) {
         return error_set_param(error, key, "%s must be a string or an array of strings", key);
     }
-    if (stop->length == 0 || stop->length > COMPLETION_MAX_STOP_BYTES) {
-        return error_set_param(error, key,
-                               "a string in %s has %zu bytes, and must have from 1 to %d", key,
-                               stop->length, COMPLETION_MAX_STOP_BYTES);
+    if (item->valuestring[0] == '\0') {
+        return true;
     }
-    return true;
+    struct buffer *stop = &completion->stops[completion->n_stops++];
+    REQUIRE(json_text(item, stop, error));
+    return stop->length <= COMPLETION_MAX_STOP_BYTES ||
+           error_set_param(error, key, "a string in %s has %zu bytes, and the limit is %d", key,
+                           stop->length, COMPLETION_MAX_STOP_BYTES);
 }
 
 static bool read_stops(const cJSON *value, struct completion *completion, struct error *error) {
@@ -366,9 +375,9 @@ static bool read_salt(const cJSON *value, struct completion *completion, struct 
         return false;
     }
     size_t n_bytes = strlen(salt);
-    if (n_bytes > REQUEST_MAX_SALT_BYTES) {
+    if (n_bytes > COMPLETION_MAX_SALT_BYTES) {
         return error_set_param(error, "cache_salt", "cache_salt has %zu bytes, and the limit is %d",
-                               n_bytes, REQUEST_MAX_SALT_BYTES);
+                               n_bytes, COMPLETION_MAX_SALT_BYTES);
     }
     completion->cache_salt = n_bytes > 0 ? memory_format("%s", salt) : NULL;
     return true;
@@ -377,11 +386,14 @@ static bool read_salt(const cJSON *value, struct completion *completion, struct 
 bool fields_read_options(const cJSON *const *values, struct completion *completion,
                          struct error *error) {
     bool stream = false;
+    bool skips_special_tokens = true;
     bool ok = json_bool(values[FIELD_STREAM], &stream, error) &&
+              json_bool(values[FIELD_SKIP_SPECIAL_TOKENS], &skips_special_tokens, error) &&
               read_sampling(values, completion, error) &&
               read_penalties(values, completion, error) &&
               read_stopping(values, completion, error) &&
               read_salt(values[FIELD_CACHE_SALT], completion, error);
     completion->stream |= stream;
+    completion->keeps_special_tokens = !skips_special_tokens;
     return ok;
 }

@@ -1,6 +1,6 @@
-/* What every dialect needs to read a body: sorting its keys into known fields, and reading the
- * options that they share. Any thread. Like json.h's readers, these leave their output alone where
- * a value is absent. */
+/* Request parsing that the dialects share: maps a body's keys to known fields, and reads the
+ * sampling and stopping parameters. Any thread. Like json.h's readers, these leave their output
+ * alone where a value is absent. */
 #ifndef GANNET_SERVER_API_FIELDS_H
 #define GANNET_SERVER_API_FIELDS_H
 
@@ -28,6 +28,7 @@ enum field {
     FIELD_INCLUDE_STOP_STR_IN_OUTPUT,
     FIELD_STOP_TOKEN_IDS,
     FIELD_IGNORE_EOS,
+    FIELD_SKIP_SPECIAL_TOKENS,
     FIELD_CACHE_SALT,
     /* For messages_read. */
     FIELD_MESSAGES,
@@ -75,6 +76,8 @@ cJSON *fields_parse_string(const cJSON *value, struct error *error);
  * set stays set. */
 bool fields_read_options(const cJSON *const *values, struct completion *completion,
                          struct error *error);
+/* A limit on new tokens, from `min` up; -1 is the same as none. */
+bool fields_read_max_tokens(const cJSON *value, int min, int *out, struct error *error);
 /* A string, or an array of token ids. */
 bool fields_read_prompt(const cJSON *value, struct completion *completion, struct error *error);
 /* One prompt, or an array of them. */

@@ -115,6 +115,15 @@ static void copy_extras(const cJSON *message, cJSON *copy) {
     }
 }
 
+/* A missing key is more often a misspelt one than an empty message. Clients that drop nulls leave
+ * it out of an assistant's turn that held only calls or reasoning. */
+static bool check_content(const cJSON *message, const cJSON *copy, struct error *error) {
+    return cJSON_GetObjectItemCaseSensitive(message, "content") != NULL ||
+           json_get(copy, "tool_calls") != NULL || json_get(copy, "reasoning_content") != NULL ||
+           error_set(error,
+                     "content is missing: give the text as {\"role\": ..., \"content\": \"text\"}");
+}
+
 static bool add_message(cJSON *messages, const cJSON *message, size_t *n_argument_bytes,
                         struct error *error) {
     const char *role = cJSON_GetStringValue(json_get(message, "role"));
@@ -133,7 +142,8 @@ static bool add_message(cJSON *messages, const cJSON *message, size_t *n_argumen
     if (calls != NULL && json_get(message, "content") == NULL) {
         replace_member(copy, "content", cJSON_CreateNull());
     }
-    return ok && (calls == NULL || open_calls(calls, n_argument_bytes, error));
+    return ok && check_content(message, copy, error) &&
+           (calls == NULL || open_calls(calls, n_argument_bytes, error));
 }
 
 static bool read_messages(const cJSON *value, struct chat *chat, struct error *error) {

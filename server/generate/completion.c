@@ -10,7 +10,8 @@
 
 enum {
     /* A seed of our choosing survives a client whose numbers are doubles. */
-    RANDOM_SEED_BITS = 53
+    RANDOM_SEED_BITS = 53,
+    USUAL_MAX_TOKENS = 1024,
 };
 
 struct completion completion_new(void) {
@@ -143,7 +144,8 @@ static bool prepare_tokens(const struct completion *completion, struct buffer *t
     if (!completion->echo) {
         buffer_free(text);
     } else if (text->length == 0) {
-        tokenizer_decode(model->tokenizer, prompt->ids, (size_t)prompt->count, true, text);
+        tokenizer_decode(model->tokenizer, prompt->ids, (size_t)prompt->count,
+                         !completion->keeps_special_tokens, text);
     }
     int n_kept = completion->truncate;
     if (n_kept > 0 && n_kept < prompt->count) {
@@ -155,37 +157,42 @@ static bool prepare_tokens(const struct completion *completion, struct buffer *t
     return true;
 }
 
+/* For a request that states no limit. */
+static int choose_max_tokens(const struct completion *completion,
+                             const struct served_model *model) {
+    int of_route = completion->default_max_tokens;
+    int of_server = model->default_max_tokens;
+    if (of_route == 0) {
+        return of_server > 0 ? of_server : USUAL_MAX_TOKENS;
+    }
+    return of_server > 0 ? MIN(of_route, of_server) : of_route;
+}
+
+/* The context is a limit like max_tokens: a reply that reaches either ends with "length". */
 static bool prepare_length(struct completion *completion, struct prompt *prompt,
                            const struct served_model *model, struct error *error) {
-    int context = model->info->max_context;
-    int n_prompt = prompt->tokens.count;
-    int room = context - n_prompt;
-    if (room < 1) {
-        completion->overflows_context = true;
-        return error_set_param(
-            error, input_param(completion),
-            "the prompt has %d tokens, but a context of %d tokens allows at most %d", n_prompt,
-            context, context - 1);
+    int max_tokens = completion->max_tokens;
+    if (max_tokens == MAX_TOKENS_UNSTATED) {
+        max_tokens = MAX(choose_max_tokens(completion, model), completion->min_tokens);
     }
-    prompt->max_tokens = completion->max_tokens;
-    if (prompt->max_tokens == MAX_TOKENS_UNSTATED) {
-        int usual = completion->default_max_tokens > 0 ? completion->default_max_tokens
-                                                       : model->default_max_tokens;
-        usual = MIN(usual, room);
-        prompt->max_tokens = MAX(usual, completion->min_tokens);
-    }
-    if (prompt->max_tokens > room) {
-        completion->overflows_context = true;
-        return error_set_param(error, input_param(completion),
-                               "the prompt's %d tokens and %d new tokens exceed the context of %d "
-                               "tokens; ask for at most %d",
-                               n_prompt, prompt->max_tokens, context, room);
-    }
-    if (completion->min_tokens > prompt->max_tokens) {
+    if (completion->min_tokens > max_tokens) {
         return error_set_param(error, "min_tokens",
                                "min_tokens is %d, but at most %d new tokens are asked for",
-                               completion->min_tokens, prompt->max_tokens);
+                               completion->min_tokens, max_tokens);
     }
+    int context = model->info->max_context;
+    int room = context - prompt->tokens.count;
+    int n_needed = MAX(completion->min_tokens, 1);
+    if (room < n_needed) {
+        completion->overflows_context = true;
+        /* Clients match the first sentence, which is OpenAI's, and then shorten their prompt. */
+        return error_set_param(error, input_param(completion),
+                               "This model's maximum context length is %d tokens. However, the "
+                               "prompt has %d tokens, and %s at least %d more",
+                               context, prompt->tokens.count,
+                               n_needed > 1 ? "min_tokens asks for" : "the reply needs", n_needed);
+    }
+    prompt->max_tokens = MIN(max_tokens, room);
     return true;
 }
 
@@ -221,18 +228,20 @@ static bool check_choices(const struct completion *completion, const struct engi
                            n_choices, completion->n, limit);
 }
 
+/* Counts only the tokens that are sure to come: a limit says nothing of a reply's length. */
 static bool check_reply_size(const struct completion *completion, struct error *error) {
     int64_t n_tokens = 0;
     size_t n_echoed_bytes = 0;
     for (int i = 0; i < completion->n_prompts; i++) {
         const struct prompt *prompt = &completion->prompts[i];
-        n_tokens += prompt->max_tokens + (completion->score_prompt ? prompt->tokens.count : 0);
+        n_tokens += completion->ignore_eos ? prompt->max_tokens : completion->min_tokens;
+        n_tokens += (completion->score_prompt ? prompt->tokens.count : 0);
         n_echoed_bytes += prompt->text.length * (size_t)completion->n;
     }
     int64_t n_logprobs = n_tokens * completion->n * (1 + completion->sampling.n_top_logprobs);
     if (completion->lists_logprobs && n_logprobs > COMPLETION_MAX_LOGPROBS) {
         return error_set_param(error, "logprobs",
-                               "the reply could hold %" PRId64
+                               "the reply would hold %" PRId64
                                " logprobs, and the limit is %d; ask for "
                                "fewer prompts, choices, tokens or top logprobs",
                                n_logprobs, COMPLETION_MAX_LOGPROBS);
@@ -322,6 +331,16 @@ static void prepare_sampling(struct completion *completion, int vocabulary) {
     }
 }
 
+/* The key's number comes first and ends at the colon, so no salt can spell another key's. */
+static void scope_salt_to_key(struct completion *completion) {
+    if (completion->key_number > 0) {
+        char *salt = completion->cache_salt;
+        completion->cache_salt =
+            memory_format("%d:%s", completion->key_number, salt != NULL ? salt : "");
+        free(salt);
+    }
+}
+
 static bool prepare_grammar(struct completion *completion, const struct served_model *model,
                             struct error *error) {
     if (completion->constraint.kind == CONSTRAINT_NONE &&
@@ -336,6 +355,7 @@ static bool prepare_grammar(struct completion *completion, const struct served_m
 bool completion_prepare(struct completion *completion, const struct served_model *model,
                         struct error *error) {
     prepare_sampling(completion, model->info->vocabulary);
+    scope_salt_to_key(completion);
     return check_choices(completion, model->info, error) &&
            prepare_biases(completion, model->info->vocabulary, error) &&
            prepare_stop_tokens(completion, model->info, error) && check_beams(completion, error) &&

@@ -12,6 +12,7 @@ enum {
     COMPLETION_MAX_STOP_BYTES = 1024,
     /* Leaves room for the model's EOS ids. */
     COMPLETION_MAX_STOP_TOKENS = REQUEST_MAX_STOP_TOKENS - MODEL_MAX_EOS_TOKENS,
+    COMPLETION_MAX_SALT_BYTES = 256,
     COMPLETION_MAX_N = 128,
     COMPLETION_MAX_BEAMS = 16,
     COMPLETION_MAX_CHOICES = 1024, /* prompts times n */
@@ -50,11 +51,12 @@ struct completion {
     int truncate;            /* keep this many of a prompt's last tokens; 0 is off */
     bool echo;               /* the reply repeats the prompt */
     bool score_prompt;
-    char *cache_salt;    /* optional */
+    int key_number;      /* of the API key that it came with; see keys_admit */
+    char *cache_salt;    /* optional; once prepared, it tells API keys apart too */
     bool lists_logprobs; /* the reply holds one for each token, so they count against the limit */
 
     int max_tokens;         /* may be MAX_TOKENS_UNSTATED; 0 only with `echo` */
-    int default_max_tokens; /* the dialect's own, if not 0; cut to what the context leaves */
+    int default_max_tokens; /* the route's own, if not 0 */
     int min_tokens;
     struct sampling sampling;
     float typical_p; /* 1 is off */
@@ -72,6 +74,7 @@ struct completion {
     int n_stops;
     bool keep_stop; /* what ended the text stays in it, unless that is EOS */
 
+    bool keeps_special_tokens; /* they are spelled in the text, but for a final EOS */
     bool stream;
     bool overflows_context; /* why it could not be prepared */
 };

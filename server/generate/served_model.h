@@ -1,4 +1,5 @@
-/* The model as requests see it. Read-only, so any thread may use it. */
+/* What requests need of the loaded model: its tokenizer, chat template, limits and defaults.
+ * Read-only, so any thread may use it. */
 #ifndef GANNET_SERVER_GENERATE_SERVED_MODEL_H
 #define GANNET_SERVER_GENERATE_SERVED_MODEL_H
 
@@ -14,7 +15,7 @@ struct served_model {
     const struct lexicon *lexicon;
     const struct chat_template *chat_template;
     const struct engine_info *info;
-    int default_max_tokens;
+    int default_max_tokens; /* --max-new-tokens; 0 leaves each route its own */
     /* From generation_config.json, over a temperature of 1 and everything else off. */
     struct sampling default_sampling;
 };

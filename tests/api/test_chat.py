@@ -80,7 +80,7 @@ def test_every_route_answers_as_it_does_for_the_rendered_prompt(server, padding)
         (user([part("one\0"), part("two")]), "[user]one\0\ntwo"),
         (user([]), "[user]"),
         (user(None), "[user]"),
-        ({"role": "assistant"}, "[assistant]"),
+        ({"role": "assistant", "content": None}, "[assistant]"),
         (user("hi", name="bird"), "[user bird]hi"),
         (user("hi", name=None), "[user]hi"),
         ({"role": "developer", "content": "hi"}, "[system]hi"),
@@ -108,7 +108,7 @@ def test_arguments_of_a_past_call(server, arguments, text):
 def test_a_template_that_tests_for_null_and_developer_sees_them(tmp_path):
     template = "{% for m in messages %}{{ m.role == 'developer' }} {{ m.content is none }},"
     with Server(save(tmp_path, template + "{% endfor %}A"), *FLAGS) as server:
-        prompt = prompt_of(server, {"role": "developer"}, calling("{}"))
+        prompt = prompt_of(server, {"role": "developer", "content": None}, calling("{}"))
     assert prompt == "True False,False True,A"
 
 
@@ -179,7 +179,7 @@ def test_invalid_request(server, body, words):
 
 @pytest.mark.parametrize("path", ["/generate", "/generate_stream"])
 def test_raise_exception_is_a_400(server, path):
-    status, reply = server.post(path, {"messages": [{"role": "judge"}]})
+    status, reply = server.post(path, {"messages": [{"role": "judge", "content": ""}]})
     assert (status, reply["error"]) == (400, 'chat template: no "judge" here')
 
 

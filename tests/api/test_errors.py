@@ -100,7 +100,7 @@ def test_bad_body(server, body, word):
         ("temperature", -1),
         ("top_p", 1.5),
         ("seed", 2**64),
-        ("stop", [""]),
+        ("stop", ["x" * 1025]),
         ("logit_bias", {"320": 1}),
         ("stop_token_ids", [320]),
         ("top_n_tokens", 21),
@@ -127,9 +127,8 @@ def test_edge_of_the_context(server):
     reply = server.generate("L" * 63)
     assert (reply["generated_text"], reply["finish_reason"]) == ("x", "length")
     for length in (64, 65, 100_000):
-        assert_refused(server, {"inputs": "L" * length}, 422, f"has {length} tokens", "of 64")
-    assert_refused(server, {"inputs": "L" * 60, "max_tokens": 5}, 422, "60", "of 64", "at most 4")
-    assert_refused(server, {"inputs": "L", "max_tokens": 2**31 - 1}, 422, "of 64")
+        assert_refused(server, {"inputs": "L" * length}, 422, f"has {length} tokens", "is 64")
+    assert_refused(server, {"inputs": "L" * 60, "min_tokens": 5}, 422, "60", "is 64")
 
 
 def test_a_neighbours_penalty_is_its_own(server):

@@ -245,7 +245,7 @@ def test_truncation(server, path, kept, expected):
 @both_routes
 def test_edge_of_the_context(server, path):
     assert outcome(server, path, "L" * (CONTEXT - 1)) == ("x", "length")
-    for length, options in [(CONTEXT, {}), (CONTEXT + 1, {}), (60, {"max_tokens": 5})]:
+    for length, options in [(CONTEXT, {}), (CONTEXT + 1, {}), (60, {"min_tokens": 5})]:
         error = refusal(server, path, body_for(path, "L" * length, stream=True, **options))
         assert error["code"] == "context_length_exceeded"
         assert error["param"] == ("prompt" if path == TEXT else "messages")
@@ -265,7 +265,7 @@ def test_tokenize_renders_messages_as_a_chat_does(server, llama):
     assert server.post("/tokenize", body) == (200, reply)
     count = llama.post("/tokenize", body_for(CHAT, "O"))[1]["count"]
     assert count == whole(llama, CHAT, "O")["usage"]["prompt_tokens"]
-    assert server.post("/tokenize", {"messages": [{"role": "judge"}]})[0] == 400
+    assert server.post("/tokenize", {"messages": [{"role": "judge", "content": ""}]})[0] == 400
     assert server.post("/tokenize", {"messages": []})[0] == 422
     assert server.post("/tokenize", body | {"prompt": "a"})[0] == 422
 
@@ -454,12 +454,12 @@ def test_harmless_and_unknown_keys(server, path):
         {"n": 129},
         {"best_of": 2},
         {"max_tokens": 0},
-        {"max_completion_tokens": -1},
+        {"max_completion_tokens": -7},
         {"min_tokens": 5, "max_tokens": 4},
         {"temperature": -1},
         {"top_p": 1.5},
         {"seed": -0.5},
-        {"stop": [""]},
+        {"stop": [1]},
         {"stop_token_ids": [9999]},
         {"logit_bias": {"9999": 1}},
         {"logprobs": 21},
@@ -471,7 +471,7 @@ def test_harmless_and_unknown_keys(server, path):
         {"function_call": "auto"},
         {"suffix": "x"},
         {"use_beam_search": True},
-        {"skip_special_tokens": False},
+        {"skip_special_tokens": "no"},
         {"guided_grammar": "root ::= x"},
         {"guided_choice": []},
         {"guided_choice": [1]},

@@ -178,7 +178,9 @@ def test_the_served_document_is_this_one(server):
 
 
 def test_every_route_is_documented():
-    rows = re.findall(r'\{\.path = "(.*?)"(.*?)\}', (ROOT / "server/api/routes.c").read_text(), re.S)
+    rows = re.findall(
+        r'\{\.path = "(.*?)"(.*?)\}', (ROOT / "server/api/routes.c").read_text(), re.S
+    )
     routes = {path for path, rest in rows if "is_unknown" not in rest}
     assert routes == {re.sub(r"\{.*", "", path) for path in OPERATIONS}
     manual = (ROOT / "docs/api.md").read_text()
@@ -227,8 +229,8 @@ def test_every_documented_option_is_read(server, path):
 
 def test_every_option_in_the_source_is_documented():
     source = "".join(
-        (ROOT / f"server/{name}.c").read_text()
-        for name in ("fields", "tgi_request", "openai_request")
+        (ROOT / f"server/api/{name}.c").read_text()
+        for name in ("fields", "tgi/tgi_request", "openai/openai_request")
     )
     known = set(re.findall(r'^    (?:\{|\[\w+\] = )?"(\w+)",', source, re.M))
     requests = ["GenerateParameters", "CompletionRequest", "ChatRequest"]
@@ -246,7 +248,7 @@ def test_refusals(server):
             exchange(server, path, {}, 400 if path.startswith("/v1/") else 422)
             exchange(server, path, b" " * (MAX_BODY_BYTES + 1), 413)
     for path in (COMPLETIONS, CHAT):
-        exchange(server, path, says("A", path) | {"max_tokens": 10**6}, 400)
+        exchange(server, path, says("A", path) | {"min_tokens": 10**6}, 400)
         exchange(server, path, says("N", path), 500)
     exchange(server, CHAT, says("refuse"), 400)
     exchange(server, "/generate", says("refuse"), 400)

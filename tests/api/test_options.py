@@ -87,7 +87,7 @@ def test_a_group_is_taken_whole_or_not_at_all_and_leaves_with_its_client(server)
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"inputs": "L", "max_tokens": 8000, "top_n_tokens": 20, "details": True}, "logprobs"),
+        ({"inputs": "L", "min_tokens": 8000, "top_n_tokens": 20, "details": True}, "logprobs"),
         ({"inputs": MARK * 400_000, "truncate": 1, "return_full_text": True}, "bytes of prompts"),
     ],
 )

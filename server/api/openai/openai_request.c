@@ -3,6 +3,7 @@
 #include <limits.h>
 #include <math.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "base/memory.h"
 #include "server/api/messages.h"
@@ -121,7 +122,6 @@ static const struct refusal {
     {"chat_template", NULL, "start the server with --chat-template"},
     {"documents", "[]", NULL},
     {"use_beam_search", "false", "use num_beams on /generate"},
-    {"skip_special_tokens", "true", NULL},
     {"truncation_side", "\"left\"", NULL},
     {"allowed_token_ids", NULL, NULL},
     {"bad_words", "[]", NULL},
@@ -298,16 +298,18 @@ static bool read_input(const cJSON *const *values, bool is_chat, struct completi
 static bool read_lengths(const cJSON *const *values, int context, struct completion *completion,
                          struct error *error) {
     int fewest = completion->echo ? 0 : 1;
-    if (!json_int(values[MAX_TOKENS], fewest, INT_MAX, &completion->max_tokens, error) ||
-        !json_int(values[MAX_COMPLETION_TOKENS], fewest, INT_MAX, &completion->max_tokens, error)) {
+    if (!fields_read_max_tokens(values[MAX_TOKENS], fewest, &completion->max_tokens, error) ||
+        !fields_read_max_tokens(values[MAX_COMPLETION_TOKENS], fewest, &completion->max_tokens,
+                                error)) {
         return false;
     }
     const cJSON *truncate = values[TRUNCATE_PROMPT_TOKENS];
     if (cJSON_GetNumberValue(truncate) != AUTOMATIC) {
         return json_int(truncate, 1, INT_MAX, &completion->truncate, error);
     }
-    int room = context - (completion->max_tokens > 1 ? completion->max_tokens : 1);
-    completion->truncate = room > 1 ? room : 1;
+    /* A limit that no prompt leaves room for is no limit, and must not cost the whole prompt. */
+    bool reserves = completion->max_tokens > 1 && completion->max_tokens < context;
+    completion->truncate = MAX(context - (reserves ? completion->max_tokens : 1), 1);
     return true;
 }
 

@@ -91,7 +91,7 @@ static bool read_generation(const cJSON *const *values, struct completion *compl
     completion->keep_stop = true;
     if (!fields_read_options(values, completion, error) ||
         !json_bool(values[DO_SAMPLE], &do_sample, error) ||
-        !json_int(values[MAX_NEW_TOKENS], 1, INT_MAX, &completion->max_tokens, error) ||
+        !fields_read_max_tokens(values[MAX_NEW_TOKENS], 1, &completion->max_tokens, error) ||
         !json_int(values[BEST_OF], 1, COMPLETION_MAX_N, &completion->n, error)) {
         return false;
     }

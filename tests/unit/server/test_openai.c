@@ -20,8 +20,8 @@ static struct order read_chat(const char *text) {
 }
 
 START_TEST(choices_begin_in_order_though_a_later_one_is_first) {
-    struct order order =
-        read_chat("{\"messages\": [{\"role\": \"user\"}], \"n\": 3, \"stream\": true}");
+    struct order order = read_chat(
+        "{\"messages\": [{\"role\": \"user\", \"content\": \"\"}], \"n\": 3, \"stream\": true}");
     order.completion.n_prompts = 1; /* as if rendered */
     struct reply_piece piece = {.part = REPLY_CONTENT, .text = {"x", 1}};
     struct buffer out = {0};

@@ -103,8 +103,7 @@ START_TEST(neighbouring_seeds_share_no_choice) {
 }
 
 static const char *const REFUSALS[][2] = {
-    {"'max_tokens': 62", "ask for at most 61"},
-    {"'min_tokens': 62", "ask for at most 61"},
+    {"'min_tokens': 62", "maximum context length is 64"},
     {"'min_tokens': 3, 'max_tokens': 2", "min_tokens is 3"},
     {"'max_tokens': 1.5", "max_tokens"},
     {"'typical_p': 0", "typical_p"},
