@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <poll.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
@@ -24,7 +25,7 @@ enum {
     NS_PER_SECOND = 1000000000,
 };
 
-static enum log_format line_format;
+static _Atomic enum log_format line_format;
 
 static struct {
     pthread_mutex_t mutex; /* guards the rest, and is not held while the writer writes */
@@ -163,7 +164,12 @@ static void *run_writer(void *context) {
 
 void log_start(void) {
     pthread_t thread;
+    sigset_t all;
+    sigset_t own;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &own);
     int code = pthread_create(&thread, NULL, run_writer, NULL);
+    pthread_sigmask(SIG_SETMASK, &own, NULL);
     if (code != 0) {
         log_error("cannot start the log's thread: %s", strerror(code));
         abort();
@@ -227,6 +233,15 @@ static void send_line(struct buffer *line, bool is_rare) {
 void log_fields(const char *message, const struct log_field *fields, size_t n_fields) {
     struct buffer line = spell_line("info", message, fields, n_fields);
     send_line(&line, false);
+}
+
+void log_print(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    char *text = memory_vformat(format, arguments);
+    va_end(arguments);
+    size_t length = strlen(text);
+    send_line(&(struct buffer){.data = text, .length = length, .capacity = length + 1}, false);
 }
 
 __attribute__((format(printf, 2, 0))) static void log_rare(const char *level, const char *format,

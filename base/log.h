@@ -14,11 +14,10 @@ enum log_format {
     LOG_JSON,
 };
 
-/* Before any other thread starts. */
 void log_set_format(enum log_format format);
 enum log_format log_get_format(void);
 
-/* Once. The thread inherits the caller's signal mask, and lasts as long as the process. */
+/* Once. The thread takes no signal, and lasts as long as the process. */
 void log_start(void);
 /* Waits, for two seconds at most, until the queue has been written. */
 void log_flush(void);
@@ -29,6 +28,10 @@ uint64_t log_count_dropped(void);
 void log_info(const char *format, ...) __attribute__((format(printf, 1, 2)));
 void log_warning(const char *format, ...) __attribute__((format(printf, 1, 2)));
 void log_error(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* Text as it is, such as a progress bar, in order with the lines. After log_start it never waits.
+ */
+void log_print(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 struct log_field {
     const char *name;

@@ -51,7 +51,7 @@ static const struct option OPTIONS[] = {
      offsetof(struct options, dtype), 0, 0,
      "The type of weights and KV cache on a GPU, and of the KV cache on the CPU."},
     {"quantize", "none|fp8", "none", OPTION_CHOICE, offsetof(struct options, quantize), 0, 0,
-     "fp8 converts the blocks' matrices while loading; an FP8 checkpoint needs no flag."},
+     "fp8 converts the layers' matrices while loading; an FP8 checkpoint needs no flag."},
     {"kv-dtype", "auto|fp8", "auto", OPTION_CHOICE, offsetof(struct options, kv_dtype), 0, 0,
      "fp8 keeps the KV cache in one byte a value; auto follows --dtype."},
     {"threads", "N", "0", OPTION_INTEGER, offsetof(struct options, threads), 0, 1024,
@@ -72,13 +72,13 @@ static const struct option OPTIONS[] = {
     {"no-prefix-cache", NULL, NULL, OPTION_SWITCH, offsetof(struct options, no_prefix_cache), 0, 0,
      "Compute every prompt in full, sharing no pages between requests."},
     {"no-speculation", NULL, NULL, OPTION_SWITCH, offsetof(struct options, no_speculation), 0, 0,
-     "Guess no tokens ahead."},
+     "Turn speculative decoding off."},
     {"max-guesses", "N", "7", OPTION_INTEGER, offsetof(struct options, max_guesses), 1, MAX_GUESSES,
-     "Most tokens guessed for a request in one step."},
+     "Most draft tokens for a request in one step."},
     {"draft-model", "FOLDER|ID", NULL, OPTION_TEXT, offsetof(struct options, draft_model), 0, 0,
-     "A small model with the same tokenizer, which guesses in place of lookup."},
-    {"max-new-tokens", "N", "1024", OPTION_INTEGER, offsetof(struct options, max_new_tokens), 1,
-     1 << 24, "Most tokens generated for a request that states no number of its own."},
+     "A small model with the same tokenizer, which drafts in place of prompt lookup."},
+    {"max-new-tokens", "N", "0", OPTION_INTEGER, offsetof(struct options, max_new_tokens), 0,
+     1 << 24, "Most tokens for a request that states no number; 0 leaves each route its default."},
     {"max-body-bytes", "N", "4194304", OPTION_INTEGER, offsetof(struct options, max_body_bytes), 1,
      1 << 30, "The largest request body; a larger one gets status 413."},
     {"max-held-bytes", "N", "1073741824", OPTION_INTEGER, offsetof(struct options, max_held_bytes),
@@ -109,6 +109,25 @@ static const struct option OPTIONS[] = {
     {"config", "FILE", NULL, OPTION_TEXT, offsetof(struct options, config), 0, 0,
      "A JSON object of options, with keys such as \"max_batch\"."},
 };
+
+_Static_assert(COUNT_OF(OPTIONS) <= 64, "options.stated has a bit for each");
+
+/* Variables of TGI and vLLM which, if passed over, would leave a moved server open, sharing its
+ * cache or serving another model. Each counts only if nothing above it has stated its option. */
+static const struct foreign_variable {
+    const char *name;
+    const char *option;
+    bool is_opposite; /* of a switch */
+} FOREIGN_VARIABLES[] = {
+    {"VLLM_API_KEY", "api-key", false},
+    {"API_KEY", "api-key", false},
+    {"MODEL_ID", "model", false},
+    {"PREFIX_CACHING", "no-prefix-cache", true},
+};
+
+static uint64_t bit_of(const struct option *option) {
+    return (uint64_t)1 << (option - OPTIONS);
+}
 
 static void *field_of(struct options *options, const struct option *option) {
     return (char *)options + option->offset;
@@ -168,6 +187,7 @@ static bool set_switch(bool *field, const char *text, struct error *error) {
 static bool set_option(struct options *options, const struct option *option, const char *text,
                        struct error *error) {
     void *field = field_of(options, option);
+    options->stated |= bit_of(option);
     if (holds_text(option)) {
         return set_text(field, option, text, error);
     }
@@ -219,7 +239,7 @@ static bool read_flags(struct options *options, char *const *arguments, struct e
         }
         bool is_joined = word[length] == '=';
         if (!is_joined && option->type == OPTION_SWITCH) {
-            *(bool *)field_of(options, option) = true;
+            REQUIRE(set_option(options, option, "true", error));
             continue;
         }
         if (!is_joined && (next[1] == NULL || strncmp(next[1], "--", 2) == 0)) {
@@ -259,6 +279,12 @@ static bool read_variables(struct options *options, char *const *environment, st
             (is_service_link(pair) && (option == NULL || !holds_text(option)))) {
             continue;
         }
+        if (option == NULL && memmem(pair, (size_t)length, "KEY", strlen("KEY")) != NULL) {
+            return error_set(error,
+                             "variable %.*s names no option; a key goes in GANNET_API_KEY, and a "
+                             "file of keys in GANNET_API_KEY_FILE",
+                             length, pair);
+        }
         if (option == NULL) {
             log_warning("variable %.*s names no option, and is ignored", length, pair);
         } else if (!set_option(options, option, equals + 1, error)) {
@@ -271,6 +297,7 @@ static bool read_variables(struct options *options, char *const *environment, st
 static bool read_member(struct options *options, const struct option *option, const cJSON *member,
                         struct error *error) {
     void *field = field_of(options, option);
+    options->stated |= bit_of(option);
     if (option->type == OPTION_INTEGER) {
         return json_int(member, (int)option->min, (int)option->max, field, error);
     }
@@ -322,15 +349,37 @@ static bool read_file(struct options *options, const char *path, struct error *e
     return ok;
 }
 
-/* `start` is the name and its equals sign. */
-static const char *find_variable(char *const *environment, const char *start) {
-    size_t length = strlen(start);
+static const char *find_variable(char *const *environment, const char *name) {
+    size_t length = strlen(name);
     for (char *const *next = environment; *next != NULL; next++) {
-        if (strncmp(*next, start, length) == 0 && (*next)[length] != '\0') {
-            return *next + length;
+        if (strncmp(*next, name, length) == 0 && (*next)[length] == '=') {
+            return *next + length + 1;
         }
     }
     return NULL;
+}
+
+static bool read_foreign_variables(struct options *options, char *const *environment,
+                                   struct error *error) {
+    for (size_t i = 0; i < COUNT_OF(FOREIGN_VARIABLES); i++) {
+        const struct foreign_variable *variable = &FOREIGN_VARIABLES[i];
+        const struct option *option = find_option(variable->option, strlen(variable->option));
+        const char *value = find_variable(environment, variable->name);
+        bool is_stated = (options->stated & bit_of(option)) != 0 ||
+                         (is_key(option) && options->api_key_file != NULL);
+        if (is_stated || value == NULL || (value[0] == '\0' && !is_key(option))) {
+            continue;
+        }
+        if (!set_option(options, option, value, error)) {
+            return error_prefix(error, "variable %s", variable->name);
+        }
+        if (variable->is_opposite) {
+            bool *field = field_of(options, option);
+            *field = !*field;
+        }
+        options->foreign |= 1U << i;
+    }
+    return true;
 }
 
 static bool check_together(const struct options *options, struct error *error) {
@@ -350,6 +399,7 @@ bool options_read(struct options *options, char *const *arguments, char *const *
             REQUIRE(set_option(options, &OPTIONS[i], OPTIONS[i].initial, error));
         }
     }
+    options->stated = 0;
     if (!read_flags(options, arguments, error)) {
         return false;
     }
@@ -360,14 +410,38 @@ bool options_read(struct options *options, char *const *arguments, char *const *
      * are read again on top of the rest. */
     const char *path = options->config != NULL
                            ? options->config
-                           : find_variable(environment, VARIABLE_PREFIX "CONFIG=");
-    return (path == NULL || read_file(options, path, error)) &&
+                           : find_variable(environment, VARIABLE_PREFIX "CONFIG");
+    return (path == NULL || path[0] == '\0' || read_file(options, path, error)) &&
            read_variables(options, environment, error) && read_flags(options, arguments, error) &&
-           check_together(options, error);
+           read_foreign_variables(options, environment, error) && check_together(options, error);
+}
+
+void options_log_foreign(const struct options *options) {
+    for (size_t i = 0; i < COUNT_OF(FOREIGN_VARIABLES); i++) {
+        if (options->foreign & (1U << i)) {
+            log_info("taking --%s from the variable %s", FOREIGN_VARIABLES[i].option,
+                     FOREIGN_VARIABLES[i].name);
+        }
+    }
+}
+
+void options_hide_key(char *const *arguments) {
+    for (char *const *next = arguments; *next != NULL; next++) {
+        char *word = *next;
+        size_t length = strcspn(word, "=");
+        const struct option *option =
+            strncmp(word, "--", 2) == 0 ? find_option(word + 2, length - 2) : NULL;
+        if (option != NULL && option->offset == offsetof(struct options, api_key)) {
+            char *key = word[length] == '=' ? word + length + 1 : next[1];
+            if (key != NULL) {
+                memset(key, '*', strlen(key));
+            }
+        }
+    }
 }
 
 bool options_ask_for_json(char *const *arguments, char *const *environment) {
-    const char *format = find_variable(environment, VARIABLE_PREFIX "LOG_FORMAT=");
+    const char *format = find_variable(environment, VARIABLE_PREFIX "LOG_FORMAT");
     for (char *const *next = arguments; *next != NULL; next++) {
         if (strcmp(*next, "--log-format") == 0) {
             format = next[1];
@@ -402,11 +476,13 @@ void options_write_help(struct buffer *out) {
         buffer_format(out, "\n      %s\n", option->help);
     }
     buffer_append_text(
-        out, "  --probe\n"
-             "      Ask the server that these options describe for /ready, and exit with 0 or 1.\n"
-             "  --help, --version\n\n"
-             "Each option is also a variable and a key of the --config file: --max-batch 8,\n"
-             "GANNET_MAX_BATCH=8 or {\"max_batch\": 8}. Flags outrank variables, which outrank\n"
-             "the file. A switch is true or false there: GANNET_NO_SPECULATION=true.\n"
-             "Downloads honour HF_TOKEN, HF_HOME, HF_ENDPOINT and HF_HUB_OFFLINE.\n");
+        out,
+        "  --probe\n"
+        "      Ask the server that these options describe for /ready, and exit with 0 or 1.\n"
+        "  --help, --version\n\n"
+        "Each option is also a variable and a key of the --config file: --max-batch 8,\n"
+        "GANNET_MAX_BATCH=8 or {\"max_batch\": 8}. Flags outrank variables, which outrank\n"
+        "the file. A switch is true or false there: GANNET_NO_SPECULATION=true.\n"
+        "Below all three rank vLLM's VLLM_API_KEY and TGI's API_KEY, MODEL_ID and PREFIX_CACHING.\n"
+        "Downloads honour HF_TOKEN, HF_HOME, HF_ENDPOINT and HF_HUB_OFFLINE.\n");
 }

@@ -3,6 +3,8 @@
 #ifndef GANNET_CONFIG_OPTIONS_H
 #define GANNET_CONFIG_OPTIONS_H
 
+#include <stdint.h>
+
 #include "base/buffer.h"
 #include "base/error.h"
 
@@ -52,12 +54,19 @@ struct options {
     char *api_key_file; /* likewise */
     char *cors_origins; /* likewise */
     char *log_format;
+
+    uint64_t stated;  /* a bit for each row of that table which some source has set */
+    unsigned foreign; /* a bit for each variable of TGI or vLLM that was taken */
 };
 
 /* Both lists end in NULL: the words after the program's name, and NAME=value pairs. A message names
  * the option and its source. The caller frees the options even after a failure. */
 bool options_read(struct options *options, char *const *arguments, char *const *environment,
                   struct error *error);
+/* Names in the log each variable of TGI or vLLM that was taken. */
+void options_log_foreign(const struct options *options);
+/* Overwrites the value of --api-key, which `ps` would show to every user of the machine. */
+void options_hide_key(char *const *arguments);
 /* A first look at the flags and variables, for what options_read itself has to log. */
 bool options_ask_for_json(char *const *arguments, char *const *environment);
 void options_free(struct options *options);

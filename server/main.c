@@ -1,4 +1,5 @@
-/* Reads the options, and does what they ask. */
+/* The entry point: reads the options, then serves, probes or prints the help. */
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -19,6 +20,7 @@ static int report(const struct error *error, int status) {
 
 static int start_server(const struct options *options) {
     log_set_format(strcmp(options->log_format, "json") == 0 ? LOG_JSON : LOG_TEXT);
+    options_log_foreign(options);
     struct keys keys = {0};
     struct cors cors = {0};
     struct error error;
@@ -38,13 +40,26 @@ static int print_help(void) {
     return EXIT_SUCCESS;
 }
 
+/* Or a socket or a download would take a closed stream's number, and the log be written into it. */
+static void open_standard_streams(void) {
+    for (int descriptor = STDIN_FILENO; descriptor <= STDERR_FILENO; descriptor++) {
+        if (fcntl(descriptor, F_GETFD) < 0) {
+            REQUIRE(open("/dev/null", O_RDWR) == descriptor);
+        }
+    }
+}
+
 int main(int n_words, char **words) {
     struct options options;
     struct error error;
     int status = EXIT_SUCCESS;
     char **arguments = n_words > 0 ? words + 1 : words;
     log_set_format(options_ask_for_json(arguments, environ) ? LOG_JSON : LOG_TEXT);
-    if (!options_read(&options, arguments, environ, &error)) {
+    open_standard_streams();
+    log_start();
+    bool ok = options_read(&options, arguments, environ, &error);
+    options_hide_key(arguments);
+    if (!ok) {
         status = report(&error, EXIT_USAGE);
     } else if (options.command == COMMAND_HELP) {
         status = print_help();
@@ -58,5 +73,6 @@ int main(int n_words, char **words) {
         status = start_server(&options);
     }
     options_free(&options);
+    log_flush();
     return status;
 }

@@ -1,7 +1,6 @@
 #include "server/serve.h"
 
 #include <signal.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -98,11 +97,13 @@ static void on_signal(void *context) {
     struct program *program = context;
     struct signalfd_siginfo received;
     REQUIRE(read(program->signals, &received, sizeof(received)) == sizeof(received));
-    if (program->was_signalled) {
+    /* A terminal that closes may send SIGHUP twice, and systemd can send one after its SIGTERM. */
+    bool counts = received.ssi_signo != SIGHUP;
+    if (counts && program->was_signalled) {
         log_warning("a second signal: exiting at once");
         _exit(EXIT_SIGNAL_BASE + (int)received.ssi_signo);
     }
-    program->was_signalled = true;
+    program->was_signalled |= counts;
     const struct options *options = program->options;
     double delay = program->service.engine != NULL ? options->drain_delay_seconds : 0;
     if (program->service.phase != PHASE_SERVING) {
@@ -116,17 +117,46 @@ static void on_signal(void *context) {
     }
 }
 
-/* Comes before any thread, so that all inherit the mask. Process 1 too gets a blocked signal. */
+/* Comes before any thread but the log's, so that all inherit the mask. Process 1 too gets a blocked
+ * signal. */
 static void watch_signals(struct program *program) {
     (void)signal(SIGPIPE, SIG_IGN);
     sigset_t set;
     sigemptyset(&set);
     sigaddset(&set, SIGINT);
     sigaddset(&set, SIGTERM);
+    struct sigaction inherited;
+    REQUIRE(sigaction(SIGHUP, NULL, &inherited) == 0);
+    if (inherited.sa_handler != SIG_IGN) { /* under nohup it stays ignored */
+        sigaddset(&set, SIGHUP);
+    }
     pthread_sigmask(SIG_BLOCK, &set, NULL);
     program->signals = signalfd(-1, &set, SFD_CLOEXEC);
     program->on_signal = (struct task){.run = on_signal, .context = program};
     loop_watch(program->loop, program->signals, EPOLLIN, &program->on_signal);
+}
+
+static void run_detached(void *(*run)(void *context), void *context) {
+    pthread_t thread;
+    REQUIRE(pthread_create(&thread, NULL, run, context) == 0);
+    pthread_detach(thread);
+}
+
+/* Not through stdio, which the exit would wait to flush. */
+static void *write_hint(void *context) {
+    char *hint = context;
+    ssize_t n_written = write(STDOUT_FILENO, hint, strlen(hint));
+    (void)n_written; /* nothing depends on a hint */
+    free(hint);
+    return NULL;
+}
+
+/* On a thread of its own, since standard output may be a full pipe or a stopped terminal. */
+static void show_hint(const struct program *program) {
+    const char *key =
+        program->service.keys->count > 0 ? " -H \"Authorization: Bearer $API_KEY\"" : "";
+    run_detached(write_hint, memory_format("\nTry:\n  curl -N %s/generate_stream%s -d '%s'\n\n",
+                                           program->listener.local_url, key, EXAMPLE_BODY));
 }
 
 static void on_loaded(void *context) {
@@ -151,14 +181,9 @@ static void on_loaded(void *context) {
         .default_sampling = loader->default_sampling,
     };
     log_info("%s is ready in %.2f s", program->options->model, system_seconds() - program->started);
-    if (log_get_format() != LOG_TEXT) {
-        return; /* a collector reads both streams, and expects JSON */
+    if (log_get_format() == LOG_TEXT) { /* a collector reads both streams, and expects JSON */
+        show_hint(program);
     }
-    const char *key =
-        program->service.keys->count > 0 ? " -H \"Authorization: Bearer $API_KEY\"" : "";
-    printf("\nTry:\n  curl -N %s/generate_stream%s -d '%s'\n\n", program->listener.local_url, key,
-           EXAMPLE_BODY);
-    (void)fflush(stdout);
 }
 
 static bool start_listening(struct program *program, struct error *error) {
@@ -166,6 +191,7 @@ static bool start_listening(struct program *program, struct error *error) {
     if (!listener_open(listener, program->options->host, program->options->port, error)) {
         return false;
     }
+    program->service.is_loopback = listener->is_loopback;
     program->service.max_connections =
         listener_allow_connections(program->options->max_connections);
     struct http_options options = {
@@ -247,10 +273,7 @@ static void *exit_later(void *context) {
 
 /* Neither a step, a worker's job nor a model that is loading can be interrupted. */
 static void bound_clean_up(int status) {
-    pthread_t thread;
-    REQUIRE(pthread_create(&thread, NULL, exit_later, memory_copy(&status, 1, sizeof(status))) ==
-            0);
-    pthread_detach(thread);
+    run_detached(exit_later, memory_copy(&status, 1, sizeof(status)));
 }
 
 static void stop_service(struct program *program) {
@@ -279,9 +302,9 @@ int serve(const struct options *options, const struct keys *keys, const struct c
     program.service = (struct service){.version = GANNET_VERSION,
                                        .keys = keys,
                                        .cors = cors,
+                                       .host = options->host,
                                        .max_queue_seconds = options->max_queue_seconds};
     watch_signals(&program);
-    log_start();
     struct error error;
     if (start_listening(&program, &error)) {
         start_service(&program);
@@ -293,6 +316,5 @@ int serve(const struct options *options, const struct keys *keys, const struct c
     }
     loop_free(program.loop);
     close(program.signals);
-    log_flush();
     return program.exit_status;
 }

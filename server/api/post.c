@@ -158,6 +158,7 @@ void post_start(const struct service *service, struct post_action action, struct
     post->arrival_seconds = system_seconds();
     *body = (struct buffer){0};
     post->order = (struct order){.dialect = action.dialect, .completion = completion_new()};
+    post->order.completion.key_number = action.key_number;
     if (post->n_body_bytes > MAX_INLINE_BODY_BYTES) {
         hand_to_worker(post);
         return;

@@ -11,6 +11,7 @@ struct post_action {
     bool (*answer)(const cJSON *body, const struct served_model *model, struct buffer *out,
                    enum failure *failure, struct error *error);
     bool (*is_slow)(const cJSON *body); /* optional: whether `answer` is, on a short body */
+    int key_number;                     /* of the request's API key; see keys_admit */
 };
 
 /* Takes the body's memory, and sees the exchange through. */

@@ -1,14 +1,17 @@
 #include "server/api/routes.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 
+#include "base/memory.h"
 #include "server/api/openai/openai.h"
 #include "server/api/post.h"
 #include "server/api/tgi/tgi.h"
 #include "server/api/tokenize.h"
 #include "server/ui/assets.h"
 
+static const char OPENAI_BASE[] = "/v1";
 static const char SHUTTING_DOWN[] = "the server is shutting down";
 
 struct asset {
@@ -32,7 +35,7 @@ struct route {
     const char *path;
     bool is_prefix;
     bool is_unknown;
-    bool is_public; /* it needs no key */
+    bool is_public; /* it needs no key, and answers any Origin and Host */
     const struct dialect *dialect;
     const struct asset *asset;
     /* Answers in every state of the server. */
@@ -114,7 +117,6 @@ static void get_model(const struct service *service, struct buffer *out) {
     openai_write_model(&service->model, out);
 }
 
-/* The first that matches is taken, and the last matches all. */
 static const struct route ROUTES[] = {
     {.path = "/generate", .dialect = &TGI_GENERATE},
     {.path = "/generate_stream", .dialect = &TGI_GENERATE_STREAM},
@@ -135,9 +137,9 @@ static const struct route ROUTES[] = {
     {.path = "/v1/chat/completions", .dialect = &OPENAI_CHAT},
     {.path = "/v1/models", .dialect = &OPENAI_CHAT, .get = get_models},
     {.path = "/v1/models/", .is_prefix = true, .dialect = &OPENAI_CHAT, .get = get_model},
-    {.path = "/v1/", .is_prefix = true, .is_unknown = true, .dialect = &OPENAI_CHAT},
-    {.path = "", .is_prefix = true, .is_unknown = true, .dialect = &TGI_GENERATE},
 };
+static const struct route UNKNOWN_OPENAI = {.is_unknown = true, .dialect = &OPENAI_CHAT};
+static const struct route UNKNOWN = {.is_unknown = true, .dialect = &TGI_GENERATE};
 
 /* ---- Dispatch ---- */
 
@@ -149,17 +151,56 @@ static const char *allowed_methods(const struct route *route) {
     return is_get(route) ? "GET, HEAD" : "POST";
 }
 
-static bool matches(const struct route *route, const char *path) {
-    return route->is_prefix ? strncmp(route->path, path, strlen(route->path)) == 0
-                            : strcmp(route->path, path) == 0;
+static const struct route *look_up(const char *path) {
+    for (size_t i = 0; i < COUNT_OF(ROUTES); i++) {
+        const struct route *route = &ROUTES[i];
+        if (route->is_prefix ? strncmp(route->path, path, strlen(route->path)) == 0
+                             : strcmp(route->path, path) == 0) {
+            return route;
+        }
+    }
+    return NULL;
+}
+
+/* A copy without doubled slashes or a final one. */
+static char *tidy_slashes(const char *path) {
+    char *tidy = memory_new(strlen(path) + 1, 1);
+    size_t length = 0;
+    for (const char *next = path; *next != '\0'; next++) {
+        if (*next != '/' || (next[1] != '/' && (next[1] != '\0' || length == 0))) {
+            tidy[length++] = *next;
+        }
+    }
+    return tidy;
+}
+
+static const char *skip_openai_bases(const char *path) {
+    size_t length = strlen(OPENAI_BASE);
+    while (strncmp(path, OPENAI_BASE, length) == 0 &&
+           (path[length] == '/' || path[length] == '\0')) {
+        path += length;
+    }
+    return path;
+}
+
+/* Forgives a client's base URL that has a slash too many, or /v1 twice or not at all. A public
+ * route has one spelling, by which a proxy can shut it off. */
+static const struct route *guess_route(const char *path) {
+    char *tidy = tidy_slashes(path);
+    const char *rest = skip_openai_bases(tidy);
+    char *under_base = memory_format("%s%s", OPENAI_BASE, rest);
+    const struct route *route = look_up(under_base);
+    if (route == NULL) {
+        route = rest != tidy ? &UNKNOWN_OPENAI : look_up(tidy);
+    }
+    free(under_base);
+    free(tidy);
+    return route != NULL && !route->is_public ? route : &UNKNOWN;
 }
 
 static const struct route *find_route(const char *path) {
-    const struct route *route = ROUTES;
-    while (!matches(route, path)) {
-        route++;
-    }
-    return route;
+    const struct route *route = look_up(path);
+    return route != NULL && !route->is_prefix ? route : guess_route(path);
 }
 
 static bool allows(const struct route *route, const char *method) {
@@ -169,12 +210,22 @@ static bool allows(const struct route *route, const char *method) {
     return strcmp(method, "POST") == 0;
 }
 
+static bool check_access(const struct service *service, const struct exchange *exchange,
+                         enum failure *failure, struct error *error) {
+    if (service->keys->count == 0) {
+        *failure = FAILURE_UNAUTHORIZED;
+        return cors_admit(service->cors, service->host, service->is_loopback, exchange, error);
+    }
+    int key_number = 0;
+    *failure = FAILURE_UNAUTHORIZED;
+    return keys_admit(service->keys, http_find_header(exchange, "Authorization"), &key_number,
+                      error);
+}
+
 static bool check_request(const struct service *service, const struct route *route,
                           struct exchange *exchange, const struct http_request *request,
                           enum failure *failure, struct error *error) {
-    if (!route->is_public &&
-        !keys_admit(service->keys, http_find_header(exchange, "Authorization"), error)) {
-        *failure = FAILURE_UNAUTHORIZED;
+    if (!route->is_public && !check_access(service, exchange, failure, error)) {
         return false;
     }
     if (route->is_unknown) {
@@ -239,5 +290,9 @@ void routes_handle(void *context, struct exchange *exchange, const char *path,
     const struct route *route = find_route(path);
     struct post_action action = {
         .dialect = route->dialect, .answer = route->post, .is_slow = route->is_slow};
-    post_start(context, action, exchange, body);
+    const struct service *service = context;
+    struct error error;
+    REQUIRE(keys_admit(service->keys, http_find_header(exchange, "Authorization"),
+                       &action.key_number, &error));
+    post_start(service, action, exchange, body);
 }

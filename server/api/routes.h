@@ -1,4 +1,5 @@
-/* Which path does what, and who may ask it when. Called on the loop's thread. */
+/* The route table, and the checks on a request's headers: CORS, the API key, the method and the
+ * server's state. Called on the HTTP thread. */
 #ifndef GANNET_SERVER_API_ROUTES_H
 #define GANNET_SERVER_API_ROUTES_H
 

@@ -1,4 +1,5 @@
-/* What the routes work with. serve.c owns it, and changes it only between requests. */
+/* The server's state as the routes see it: access rules, the engine and the shutdown phase. serve.c
+ * owns it, and changes it only on the HTTP thread. */
 #ifndef GANNET_SERVER_API_SERVICE_H
 #define GANNET_SERVER_API_SERVICE_H
 
@@ -17,6 +18,8 @@ struct service {
     const char *version;
     const struct keys *keys;
     const struct cors *cors;
+    const char *host; /* --host */
+    bool is_loopback; /* only this machine can connect */
     int max_connections;
     double max_queue_seconds; /* zero is no limit */
     struct workers *workers;

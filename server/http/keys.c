@@ -114,7 +114,9 @@ static bool are_equal(const volatile char *left, const char *right) {
     return difference == 0;
 }
 
-bool keys_admit(const struct keys *keys, const char *authorization, struct error *error) {
+bool keys_admit(const struct keys *keys, const char *authorization, int *number,
+                struct error *error) {
+    *number = 0;
     if (keys->count == 0) {
         return true;
     }
@@ -126,9 +128,8 @@ bool keys_admit(const struct keys *keys, const char *authorization, struct error
     size_t length = trim(&key, strlen(key));
     char padded[KEYS_MAX_KEY_BYTES] = {0};
     memcpy(padded, key, length <= sizeof(padded) ? length : 0);
-    size_t n_equal = 0;
     for (size_t i = 0; i < keys->count; i++) {
-        n_equal += are_equal(keys->padded[i], padded);
+        *number = are_equal(keys->padded[i], padded) ? (int)i + 1 : *number;
     }
-    return n_equal > 0 || error_set(error, "the API key is not valid");
+    return *number > 0 || error_set(error, "the API key is not valid");
 }

@@ -1,4 +1,4 @@
-/* The keys that open the server. No message holds a key. Read-only once read. */
+/* API keys, checked as bearer tokens. No error message holds a key. Read-only once read. */
 #ifndef GANNET_SERVER_HTTP_KEYS_H
 #define GANNET_SERVER_HTTP_KEYS_H
 
@@ -21,8 +21,9 @@ struct keys {
 bool keys_read(struct keys *keys, const char *key, const char *path, struct error *error);
 void keys_free(struct keys *keys);
 
-/* `authorization` is the header's value, or NULL. The time taken depends on no key's bytes or
- * length. */
-bool keys_admit(const struct keys *keys, const char *authorization, struct error *error);
+/* `authorization` is the header's value, or NULL. Sets `number` to which key it is, from 1, or to 0
+ * if the server has none. The time taken depends on no key's bytes or length. */
+bool keys_admit(const struct keys *keys, const char *authorization, int *number,
+                struct error *error);
 
 #endif

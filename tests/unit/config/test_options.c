@@ -42,6 +42,24 @@ static struct options read_valid(struct sources sources) {
     return options;
 }
 
+START_TEST(other_servers_variables_rank_last) {
+    struct sources sources = {
+        .variables = {"API_KEY=a", "VLLM_API_KEY=v", "MODEL_ID=m", "PREFIX_CACHING=0"}};
+    struct options options = read_valid(sources);
+    ck_assert_str_eq(options.api_key, "v");
+    ck_assert_str_eq(options.model, "m");
+    ck_assert(options.no_prefix_cache);
+    options_free(&options);
+
+    sources.file = "{\"api_key_file\": \"f\", \"model\": \"own\", \"no_prefix_cache\": false}";
+    options = read_valid(sources);
+    ck_assert_ptr_null(options.api_key);
+    ck_assert_str_eq(options.model, "own");
+    ck_assert(!options.no_prefix_cache);
+    options_free(&options);
+}
+END_TEST
+
 START_TEST(defaults) {
     struct options options = read_valid((struct sources){0});
     ck_assert_int_eq(options.command, COMMAND_SERVE);
@@ -155,6 +173,7 @@ START_TEST(mistakes_are_named) {
 Suite *test_suite(void) {
     TCase *cases = tcase_create("options");
     tcase_add_test(cases, defaults);
+    tcase_add_test(cases, other_servers_variables_rank_last);
     tcase_add_loop_test(cases, sources_rank, 0, COUNT_OF(PORTS));
     tcase_add_test(cases, every_type);
     tcase_add_loop_test(cases, switches, 0, COUNT_OF(SWITCHES));
