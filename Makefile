@@ -4,7 +4,10 @@ make run        install what is missing, build and serve; MODEL=id-or-folder ARG
 make install    build, and copy the server and its systemd unit to $$(DESTDIR)$$(PREFIX)
 make uninstall  remove them, but not the settings
 make deb        install what is missing and build a Debian package in $(BUILD)
-make test       install what is missing and run the tests that need no GPU
+make test       install what is missing and run the tests that need neither a GPU nor PyTorch
+make test-parity   compare whole models with transformers; installs PyTorch (5 GB)
+make test-sanitized  run the Check suites and the API and text tests under ASan and UBSan
+make test-bench    try the benchmarks on a tiny model; installs PyTorch
 make test-clients  run the openai and huggingface_hub packages against the server
 make unit       run the Check suites alone; installs nothing
 make faults     inject faults into downloads and the device; part of make test
@@ -25,7 +28,7 @@ BUILD=folder    where everything goes
 PREFIX=folder   where to install, by default /usr/local; also DESTDIR and SYSCONFDIR
 NVCC=path       the CUDA compiler; empty builds for the CPU alone
 CUDA_ARCH=list  what to compile for, by default '80 90a'; 80 also adds PTX for newer cards
-PYTHON=path     a Python that has tests/requirements.txt; the tests then install nothing
+PYTHON=path     a Python that has tests/requirements*.txt; the tests then install nothing
 SANITIZE=list   passed to -fsanitize
 WERROR=1        treat warnings as errors
 endef
@@ -33,7 +36,6 @@ endef
 BUILD ?= build
 CUDA_ARCH ?= 80 90a
 CFLAGS ?= -O2 -g
-NVCC_OPTIMIZE ?= -O3
 PREFIX ?= /usr/local
 SYSCONFDIR ?= $(if $(filter /usr,$(PREFIX)),,$(PREFIX))/etc
 PYTHON ?= $(BUILD)/venv/bin/python
@@ -42,8 +44,8 @@ MAKEFLAGS += --no-builtin-rules --no-print-directory
 .DELETE_ON_ERROR:
 .SECONDARY:
 .PHONY: all run test unit test-clients test-gpu bench bench-kernels library lint clean help FORCE
-.PHONY: libraries programs gpu-programs sm80-programs op-suites python pytest sanitized-tests
-.PHONY: install uninstall deb test-image
+.PHONY: libraries programs gpu-programs sm80-programs op-suites python torch-python pytest
+.PHONY: install uninstall deb test-image test-parity test-sanitized test-bench
 all: $(BUILD)/gannet
 
 # ---- Compilers and flags
@@ -83,7 +85,7 @@ CUDA_LIBS = -L"$(CUDA_ROOT)/lib64" -L"$(CUDA_ROOT)/lib" -lcudart_static -ldl -lr
 	-Wl,--enable-new-dtags,-rpath,'$(RUNPATH)'
 # Every later card can compile the PTX of sm_80, but none that of sm_90a.
 PTX := -gencode arch=compute_80,code=compute_80
-NVCC_FLAGS := -std=c++17 $(NVCC_OPTIMIZE) -I. -Xcompiler -fPIC,-Wall,-Wextra \
+NVCC_FLAGS := -std=c++17 -O3 -I. -Xcompiler -fPIC,-Wall,-Wextra \
 	$(if $(WERROR),-Werror all-warnings -Xcompiler -Werror) \
 	$(foreach arch,$(CUDA_ARCH),-gencode arch=compute_$(arch),code=sm_$(arch)) \
 	$(if $(filter 80,$(CUDA_ARCH)),$(PTX))
@@ -183,11 +185,14 @@ $(call executables,tests/fuzz/fuzz_*.c): %: %.c.o $(call objects,$(FUZZED_SOURCE
 $(BUILD)/text/grammar/%.o: private C_FLAGS += \
 	$(if $(findstring fuzzer,$(SANITIZE)),-fno-sanitize-coverage=trace-cmp)
 
+# PyTorch has an environment of its own, so that no other test comes to depend on it.
 $(BUILD)/venv/installed: tests/requirements.txt
-	@echo 'Installing $< into $(@D) (5 GB, most of it PyTorch)'
+$(BUILD)/venv-torch/installed: tests/requirements-torch.txt tests/requirements.txt
+$(BUILD)/venv/installed $(BUILD)/venv-torch/installed:
+	@echo 'Installing $^ into $(@D)'
 	@python3 -m venv $(@D)
 	@$(@D)/bin/python -m pip install --quiet --disable-pip-version-check uv==0.13.15
-	@$(@D)/bin/uv pip install --quiet --python $(@D) -r $<
+	@$(@D)/bin/uv pip install --quiet --python $(@D) $(addprefix -r ,$^)
 	@touch $@
 
 # Packages are compiled at their first import. Unless that is kept, each one costs seconds more.
@@ -202,13 +207,18 @@ JOBS = $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
 SANITIZED := BUILD=$(BUILD)/sanitized NVCC= SANITIZE=address,undefined CFLAGS='-O1 -g1'
 SANITIZED_PYTEST_ARGS := tests/api tests/text --ignore tests/api/test_openapi.py \
 	--ignore tests/api/test_page.py
-PYTEST_ARGS := --ignore tests/gpu --ignore tests/clients --ignore tests/kubernetes
-# Runs share the cores, where PyTorch's threads would spin waiting for each other.
-PYTEST = BUILD_DIR=$(BUILD) OMP_NUM_THREADS=1 $(PYTHON) -m pytest -o cache_dir=$(BUILD)/pytest
+PYTEST_ARGS := $(addprefix --ignore tests/,benchmarks clients gpu kubernetes parity)
 OWN_PYTHON := $(filter file,$(origin PYTHON))
+TORCH_PYTHON := $(if $(OWN_PYTHON),$(BUILD)/venv-torch/bin/python,$(PYTHON))
+# Runs share the cores, where NumPy's and PyTorch's threads would spin waiting for each other.
+pytest_in = BUILD_DIR=$(BUILD) OMP_NUM_THREADS=1 $1 -m pytest -o cache_dir=$(BUILD)/pytest
+PYTEST = $(call pytest_in,$(PYTHON))
 INSTALL_FOR_TESTS := $(if $(OWN_PYTHON),scripts/install-packages.sh build test,:)
 
 python: $(if $(OWN_PYTHON),$(BUILD)/venv/installed)
+	@:
+
+torch-python: $(if $(OWN_PYTHON),$(BUILD)/venv-torch/installed)
 	@:
 
 BENCH_PROGRAMS := $(BUILD)/bench/grammar $(BUILD)/bench/load $(BUILD)/bench/schedule
@@ -254,17 +264,30 @@ unit: $(UNIT_TESTS)
 	@echo 'The Check suites in $(BUILD):'
 	@status=0; for suite in $^; do $$suite || status=1; done; exit $$status
 
-pytest: programs $(FAULTY_SERVER)
-	$(PYTEST) --durations=5 $(PYTEST_ARGS)
+# Tests often wait for a server's timer, so there are more workers than a small machine has cores.
+pytest: python programs $(FAULTY_SERVER)
+	$(PYTEST) --numprocesses 3 --dist loadfile --durations 5 $(PYTEST_ARGS)
 
-sanitized-tests:
-	@$(MAKE) $(SANITIZED) PYTHON=$(PYTHON) PYTEST_ARGS='$(SANITIZED_PYTEST_ARGS)' pytest unit
-
-# Each build is tested as soon as it is ready, and each run's output is printed whole at its end.
+# The two kinds run side by side, and the output of each is printed whole at its end.
+TEST_BOTH = $(JOBS) --keep-going --output-sync=target pytest unit
 test:
-	@$(INSTALL_FOR_TESTS) browser bench
+	@$(INSTALL_FOR_TESTS) browser
+	@$(MAKE) $(TEST_BOTH)
+
+test-sanitized:
+	@$(INSTALL_FOR_TESTS)
 	@$(MAKE) python
-	@$(MAKE) $(JOBS) --keep-going --output-sync=target sanitized-tests pytest unit
+	@$(MAKE) $(SANITIZED) PYTHON=$(PYTHON) PYTEST_ARGS='$(SANITIZED_PYTEST_ARGS)' $(TEST_BOTH)
+
+test-parity:
+	@$(INSTALL_FOR_TESTS)
+	@$(MAKE) $(JOBS) torch-python $(BUILD)/gannet $(call executables,tests/tools/*.c)
+	$(call pytest_in,$(TORCH_PYTHON)) tests/parity
+
+test-bench:
+	@$(INSTALL_FOR_TESTS) bench
+	@$(MAKE) $(JOBS) torch-python $(BUILD)/gannet $(BENCH_PROGRAMS)
+	$(call pytest_in,$(TORCH_PYTHON)) tests/benchmarks
 
 test-clients:
 	@$(INSTALL_FOR_TESTS)
@@ -281,12 +304,12 @@ faults:
 test-replicas:
 	@$(INSTALL_FOR_TESTS)
 	@$(MAKE) $(JOBS) python $(BUILD)/gannet
-	REQUIRE_PROGRAMS=1 RESTARTS=$(or $(RESTARTS),100) $(PYTEST) -s tests/deploy/test_replicas.py
+	FAIL_SKIPS=1 RESTARTS=$(or $(RESTARTS),100) $(PYTEST) -s tests/deploy/test_replicas.py
 
 test-kubernetes:
 	@$(INSTALL_FOR_TESTS)
 	@$(MAKE) $(JOBS) python $(BUILD)/gannet
-	REQUIRE_PROGRAMS=1 $(PYTEST) -s tests/kubernetes tests/deploy/test_manifests.py
+	FAIL_SKIPS=1 $(PYTEST) -s tests/kubernetes tests/deploy/test_manifests.py
 
 .PHONY: soak soak-threads
 SOAK = PYTHONPATH=tests $(PYTHON) -m soak
@@ -303,20 +326,20 @@ soak-threads: python
 test-gpu:
 	@$(INSTALL_FOR_TESTS)
 	@$(if $(OWN_PYTHON),$(PREPARE_GPU))
-	@$(MAKE) $(JOBS) python gpu-programs
-	PYTHON=$(PYTHON) scripts/test-gpu.sh $(BUILD) $(BUILD)/sm80
+	@$(MAKE) $(JOBS) torch-python gpu-programs
+	PYTHON=$(TORCH_PYTHON) scripts/test-gpu.sh $(BUILD) $(BUILD)/sm80
 
 bench:
 	@$(INSTALL_FOR_TESTS) bench
 	@$(if $(OWN_PYTHON),$(PREPARE_GPU))
-	@$(MAKE) $(JOBS) python $(BUILD)/gannet $(BENCH_PROGRAMS)
-	BUILD_DIR=$(BUILD) $(PYTHON) -m bench.run $(BENCH_ARGS)
+	@$(MAKE) $(JOBS) torch-python $(BUILD)/gannet $(BENCH_PROGRAMS)
+	BUILD_DIR=$(BUILD) $(TORCH_PYTHON) -m bench.run $(BENCH_ARGS)
 
 bench-kernels:
 	@$(INSTALL_FOR_TESTS)
 	@$(if $(OWN_PYTHON),$(PREPARE_GPU))
-	@$(MAKE) $(JOBS) python library
-	BUILD_DIR=$(BUILD) $(PYTHON) -m bench.kernels.run $(BENCH_ARGS)
+	@$(MAKE) $(JOBS) torch-python library
+	BUILD_DIR=$(BUILD) $(TORCH_PYTHON) -m bench.kernels.run $(BENCH_ARGS)
 
 FUZZ_TARGETS ?= $(patsubst tests/fuzz/fuzz_%.c,%,$(wildcard tests/fuzz/fuzz_*.c))
 FUZZ_PROGRAMS := $(FUZZ_TARGETS:%=$(BUILD)/fuzz/tests/fuzz/fuzz_%)

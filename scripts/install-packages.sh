@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Usage: install-packages.sh GROUP...
-# The groups are build, run, cuda, deb, image, test, browser, proxy, bench, fuzz and lint.
+# The groups are build, run, cuda, deb, image, test, browser, deploy, proxy, bench, fuzz and lint.
 # Installs the Debian or Ubuntu packages that those groups lack. It looks for what a package
 # provides, not for its name, so tools that were installed another way count.
 set -euo pipefail
@@ -42,9 +42,6 @@ for group in "$@"; do
     test)
         need dpkg-dev hash dpkg-shlibdeps
         need check pkg-config --exists check
-        # torch.compile builds against Python.h.
-        need python3-dev python3 -c \
-            'import sysconfig; open(sysconfig.get_path("include") + "/Python.h")'
         need_pip
         ;;
     deb)
@@ -62,11 +59,17 @@ for group in "$@"; do
             need chromium-headless-shell hash chromium-headless-shell
         fi
         ;;
+    deploy)
+        need systemd hash systemd-analyze
+        ;;
     proxy)
         need nginx-light env PATH="$PATH:/usr/sbin" nginx -v
         ;;
     bench)
         need wrk hash wrk
+        # torch.compile builds against Python.h.
+        need python3-dev python3 -c \
+            'import sysconfig; open(sysconfig.get_path("include") + "/Python.h")'
         ;;
     fuzz)
         need clang hash clang

@@ -20,7 +20,8 @@ lint_run_lines() {
 }
 
 check clang-format clang-format --dry-run --Werror "${c_files[@]}" "${other_files[@]}"
-check shellcheck shellcheck scripts/*.sh packaging/*.sh packaging/debian/* .ci/run
+check includes "$python" scripts/check_includes.py
+check shellcheck shellcheck {packaging,scripts,tests}/**/*.sh packaging/debian/* .ci/run
 check "shellcheck of the Dockerfile" lint_run_lines
 if hash hadolint 2>/dev/null; then
     # Debian removes old versions, so a pinned package would soon break the build.

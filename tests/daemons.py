@@ -12,11 +12,10 @@ from harness import ROOT, TIMEOUT_S, wait_until
 
 
 def find_program(name):
-    """Skips the test if there is no such program, or fails it if REQUIRE_PROGRAMS is set."""
+    """Skips the test if there is no such program."""
     path = shutil.which(name, path=f"{ROOT / 'build'}:{os.environ['PATH']}:/usr/sbin")
     if path is None:
-        give_up = pytest.fail if os.environ.get("REQUIRE_PROGRAMS") else pytest.skip
-        give_up(f"{name} is not installed")
+        pytest.skip(f"{name} is not installed")
     return path
 
 

@@ -120,18 +120,34 @@ def test_every_gpu_stage_runs_and_any_failure_counts(tmp_path, tools, racecheck_
     assert ("racecheck" in result.stderr) == bool(racecheck_status)
 
 
-CI_PARTS = ["test", "test-clients", "soak-threads", "fuzz", "lint"]
+CI_TESTS = ["test", "test-parity", "test-clients", "test-bench", "test-sanitized"]
+CI_PARTS = [*CI_TESTS, "soak-threads", "fuzz", "lint"]
+
+
+def run_ci(top, tools, make):
+    (top / ".ci").mkdir()
+    (top / "build").mkdir()
+    for name in ["cat", "nice"]:
+        (tools / name).symlink_to(shutil.which(name))
+    for name in ["install-packages", "fetch-promtool", "fetch-oldest-cuda"]:
+        stand_in(top / f"scripts/{name}.sh", "")
+    stand_in(top / "scripts/find-nvcc.sh", 'echo "$1"')
+    stand_in(tools / "make", make)
+    return run(shutil.copy(ROOT / ".ci/run", top / ".ci"), path=tools)
 
 
 @pytest.mark.parametrize("failing", [None, *CI_PARTS])
 def test_every_part_of_ci_runs_and_any_failure_counts(tmp_path, tools, failing):
-    for folder in [".ci", "build"]:
-        (tmp_path / folder).mkdir()
-    script = shutil.copy(ROOT / ".ci/run", tmp_path / ".ci")
-    stand_in(tmp_path / "scripts/install-packages.sh", "")
-    stand_in(tmp_path / "scripts/fetch-promtool.sh", "")
-    stand_in(tmp_path / "scripts/find-nvcc.sh", "echo nvcc")
-    stand_in(tools / "make", f'echo "$1"; [ "$1" != {failing} ]')
-    result = run(script, path=f"{tools}:{os.environ['PATH']}")
+    result = run_ci(tmp_path, tools, f'echo "$1"; [ "$1" != {failing} ]')
     assert result.stdout.split() == ["python", *CI_PARTS]
     assert result.returncode == bool(failing)
+
+
+@pytest.mark.parametrize("has_micromamba", [True, False])
+def test_ci_compiles_with_the_oldest_toolkit_or_says_so(tmp_path, tools, has_micromamba):
+    if has_micromamba:
+        stand_in(tools / "micromamba", "")
+    result = run_ci(tmp_path, tools, 'echo "$* $WERROR $FAIL_SKIPS"')
+    folder = "cuda-oldest" if has_micromamba else "cuda"
+    assert f"test NVCC=build/{folder}/bin/nvcc 1 1" in result.stdout.splitlines()
+    assert ("does not try the oldest" in result.stderr) != has_micromamba
