@@ -1,6 +1,7 @@
 """What `make install` and `make deb` make of the built server, and the files that start it."""
 
 import re
+import shlex
 import shutil
 import subprocess
 
@@ -90,6 +91,25 @@ def test_the_package_names_its_libraries_and_serves(tmp_path):
     assert (root / conffile[1:]).is_file()
     assert f"\nEnvironmentFile={conffile}\n" in (root / "usr" / UNIT).read_text()
     check_serves(root / "usr/bin/gannet", tmp_path)
+
+
+@pytest.mark.parametrize("minors", [[], [0, 3]])
+def test_the_unit_asks_for_every_device_file(tmp_path, minors):
+    """Runs its ExecStartPre lines with a helper that notes its arguments."""
+    helper = tmp_path / "helper"
+    helper.write_text(f'#!/bin/sh\necho "$@" >>{tmp_path}/calls\n')
+    helper.chmod(0o755)
+    for minor in minors:
+        gpu = tmp_path / f"gpus/0000:0{minor}:00.0"
+        gpu.mkdir(parents=True)
+        (gpu / "information").write_text(f"IRQ: \t 42\nDevice Minor: \t {minor}\nExcluded: No\n")
+    unit = (ROOT / "packaging/gannet.service.in").read_text()
+    unit = unit.replace("/usr/bin/nvidia-modprobe", str(helper))
+    unit = unit.replace("/proc/driver/nvidia", str(tmp_path))
+    for line in re.findall(r"(?m)^ExecStartPre=-\+(.*)", unit):
+        run(*shlex.split(line))
+    calls = (tmp_path / "calls").read_text().splitlines()
+    assert calls == ["-c 255", *(f"-c {minor}" for minor in minors), "-c 0 -u"]
 
 
 @needs("systemd-analyze")
