@@ -385,6 +385,11 @@ def chain(length, link):
     return ref(0) | {"$defs": {str(i): link(ref(i + 1)) for i in range(length)} | {length: {}}}
 
 
+def notes(count):
+    return {f"x-{i}": 0 for i in range(count)}
+
+
+LONG = "a" * 100000
 HOSTILE = {
     "long chain": (chain(300, lambda rest: record(a=rest)), "deep"),
     "long alias": (chain(300, lambda rest: rest), "deep"),
@@ -392,6 +397,24 @@ HOSTILE = {
     "product": ({"allOf": [{"anyOf": [{}, {}, {}]}] * 30}, "complex"),
     "wide": (record(**{f"p{i}": NULL for i in range(20000)}), "complex"),
     "wide oneOf": ({"oneOf": [{"const": i} for i in range(5000)]}, "complex"),
+    # Each of these costs the product of two sizes, though it makes few terms.
+    "references through a wide object": (
+        {"$defs": {"a": notes(20000) | {"b": NULL}}, "prefixItems": [ref("a/b")] * 1000},
+        "complex",
+    ),
+    "long constants in many branches": (
+        {
+            "allOf": [
+                {"anyOf": [{}] * 5000},
+                {"const": LONG + "b"},
+                {"anyOf": [{"const": LONG + "c"}]},
+            ]
+        }
+        | {"anyOf": [{}]},
+        "complex",
+    ),
+    "patterns that ignore case": ({"anyOf": [{"pattern": "(?i)^" + "a" * 100}] * 100}, "complex"),
+    "patterns with categories": ({"anyOf": [{"pattern": r"^\p{Zl}" * 100}] * 100}, "complex"),
 }
 
 
@@ -401,9 +424,16 @@ def test_a_schema_past_the_limits_is_refused(ask, name):
     assert words in ask(schema)["error"]
 
 
+def test_a_wide_definition_is_read_once_for_all_its_references(ask):
+    schema = {"$defs": {"a": notes(100000) | NULL}, "prefixItems": [ref("a")] * 8000}
+    assert accepted(ask, schema, ["[null,null]", "[1]"]) == ["[null,null]"]
+
+
 def test_large_but_plain_schemas_fit(ask):
     assert accepted(ask, {"enum": [f"name {i}" for i in range(5000)]}, ['"name 4999"'])
     optional = {"type": "object", "properties": {f"p{i}": STRING for i in range(500)}}
     assert accepted(ask, optional, ['{"p7":"","p499":""}'])
+    dates = record(**{f"p{i}": {"pattern": r"^\d{4}-\d\d-\w+$"} for i in range(300)})
+    assert "error" not in ask(dates)
     counted = {"type": "array", "maxItems": 10**12, "items": STRING | {"maxLength": 10**9}}
     assert accepted(ask, counted, ['["a"]'])

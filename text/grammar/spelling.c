@@ -155,6 +155,12 @@ term rules_character(struct rules *rules, const struct character_range *ranges, 
     if (n_ranges == 0 || !terms_charge(rules, n_ranges)) {
         return TERM_NOTHING;
     }
+    uint32_t first = ranges[0].first;
+    if (n_ranges == 1 && first == ranges[0].last && first >= ' ' && first < N_ASCII &&
+        first != '"' && first != '\\') {
+        /* Most characters of names and literals, which every spelling leaves as they are. */
+        return rules_bytes(rules, &(char){(char)first}, 1);
+    }
     struct speller speller = {.rules = rules};
     speller.ranges = memory_copy(ranges, n_ranges, sizeof *ranges);
     speller.n_ranges = merge_ranges(speller.ranges, n_ranges);

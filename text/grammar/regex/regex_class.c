@@ -31,6 +31,8 @@ static struct {
     size_t n_runs;
     struct fold folds[MAX_FOLDS];
     size_t n_folds;
+    struct range_list digits; /* Python's \d */
+    struct range_list word;   /* and \w */
 } unicode;
 static pthread_once_t unicode_once = PTHREAD_ONCE_INIT;
 
@@ -42,7 +44,7 @@ static const struct character_range SHARED_SPACES[] = {
     {0x2028, 0x2029}, {0x202F, 0x202F}, {0x205F, 0x205F}, {0x3000, 0x3000},
 };
 
-static void read_unicode(void) {
+static void read_tables(void) {
     int previous = -1;
     for (int32_t character = 0; character <= LAST_CHARACTER; character++) {
         int category = (int)utf8proc_category(character);
@@ -134,7 +136,6 @@ static bool holds(const struct range_list *list, uint32_t character) {
 
 /* Adds the categories whose names start with `prefix`; false if there are none. */
 static bool add_category(struct range_list *list, const char *prefix, size_t n_bytes) {
-    pthread_once(&unicode_once, read_unicode);
     bool found = false;
     for (size_t i = 0; i < unicode.n_runs; i++) {
         if (memcmp(unicode.runs[i].category, prefix, n_bytes) == 0) {
@@ -144,6 +145,19 @@ static bool add_category(struct range_list *list, const char *prefix, size_t n_b
         }
     }
     return found;
+}
+
+static void read_unicode(void) {
+    read_tables();
+    add_category(&unicode.digits, "Nd", 2);
+    add_category(&unicode.word, "L", 1);
+    add_category(&unicode.word, "N", 1);
+    add(&unicode.word, '_', '_');
+    /* A validator with a later Unicode may know an unassigned character as a letter or digit. */
+    add_category(&unicode.digits, "Cn", 2);
+    add_category(&unicode.word, "Cn", 2);
+    tidy(&unicode.digits);
+    tidy(&unicode.word);
 }
 
 void regex_class_free(struct regex_class *class) {
@@ -183,21 +197,20 @@ void regex_class_add_shorthand(struct regex_class *class, char letter) {
         return;
     }
     add(ecma, '0', '9');
-    if (letter == 'd') {
-        add_category(python, "Nd", 2);
-    } else {
-        regex_class_add_range(class, '_', '_');
+    if (letter == 'w') {
         add(ecma, 'A', 'Z');
+        add(ecma, '_', '_');
         add(ecma, 'a', 'z');
-        add_category(python, "L", 1);
-        add_category(python, "N", 1);
     }
-    /* A validator with a later Unicode may know an unassigned character as a letter or digit. */
-    add_category(python, "Cn", 2);
-    tidy(python);
+    pthread_once(&unicode_once, read_unicode);
+    const struct range_list *ranges = letter == 'd' ? &unicode.digits : &unicode.word;
+    for (size_t i = 0; i < ranges->count; i++) {
+        add(python, ranges->at[i].first, ranges->at[i].last);
+    }
 }
 
 bool regex_class_add_category(struct regex_class *class, const char *name, size_t n_bytes) {
+    pthread_once(&unicode_once, read_unicode);
     return (n_bytes == 1 || n_bytes == 2) &&
            add_category(&class->readings[REGEX_PYTHON], name, n_bytes) &&
            add_category(&class->readings[REGEX_ECMA], name, n_bytes);

@@ -6,9 +6,12 @@
 #include <utf8proc.h>
 
 enum {
-    /* Work is counted in the ranges of Unicode classes. */
-    MAX_WORK = 1 << 18,
-    WORK_PER_CASE_FOLD = 64,
+    /* A pattern's classes, which bounds their memory. */
+    MAX_RANGES = 1 << 18,
+    RANGE_STEPS = 8,
+    /* Each of these reads a whole Unicode table. */
+    CATEGORY_STEPS = 2000,
+    CASE_FOLD_STEPS = 3000,
     NOT_A_CHARACTER = -1,
 };
 
@@ -45,11 +48,15 @@ bool regex_is_one_of(char byte, const char *set) {
     return byte != '\0' && strchr(set, byte) != NULL;
 }
 
-static bool spend(struct regex_reader *reader, size_t work) {
-    reader->work += work;
-    return reader->work <= MAX_WORK ||
-           regex_refuse(reader, reader->at,
-                        "there are too many Unicode classes or letters under (?i)");
+static bool count_class(struct regex_reader *reader, const struct regex_class *class,
+                        size_t n_steps) {
+    size_t n_ranges = regex_class_size(class);
+    reader->n_ranges += n_ranges;
+    return (reader->n_ranges <= MAX_RANGES &&
+            rules_spend(reader->rules, n_steps + RANGE_STEPS * n_ranges)) ||
+           regex_refuse(
+               reader, reader->at,
+               "it is too complex: there are too many Unicode classes or letters under (?i)");
 }
 
 static bool read_literal(struct regex_reader *reader, int32_t *out) {
@@ -123,7 +130,7 @@ static bool read_class_escape(struct regex_reader *reader, char letter, struct r
     if (letter != lower) {
         regex_class_negate(&named);
     }
-    ok = ok && spend(reader, regex_class_size(&named));
+    ok = ok && count_class(reader, &named, lower == 'p' ? CATEGORY_STEPS : 0);
     regex_class_absorb(class, &named);
     return ok;
 }
@@ -208,7 +215,7 @@ static bool apply_case(struct regex_reader *reader, struct regex_class *class) {
         return true;
     }
     regex_class_ignore_case(class);
-    return spend(reader, WORK_PER_CASE_FOLD + regex_class_size(class));
+    return count_class(reader, class, CASE_FOLD_STEPS);
 }
 
 /* From after the opening bracket. */

@@ -21,7 +21,7 @@ struct regex_reader {
     struct regex_flags flags;
     bool is_forbidding; /* inside a negative look-ahead */
     int depth;
-    size_t work;
+    size_t n_ranges; /* of its Unicode classes so far */
     struct error *error;
 };
 

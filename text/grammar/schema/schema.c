@@ -54,6 +54,9 @@ static term make_choices(struct compiler *compiler, struct conjunction *conjunct
 /* Joins by halves, so that a long enum makes no long chain. */
 static term of_each_choice(struct compiler *compiler, struct conjunction *conjunction, int index,
                            struct node **choices, size_t n_choices) {
+    if (compiler->has_failed) {
+        return TERM_NOTHING;
+    }
     if (n_choices > 1) {
         size_t half = n_choices / 2;
         term one = of_each_choice(compiler, conjunction, index, choices, half);
@@ -69,7 +72,7 @@ static term of_each_choice(struct compiler *compiler, struct conjunction *conjun
 
 /* The choices before `start` are made. May leave more nodes in the conjunction. */
 static term make_choices(struct compiler *compiler, struct conjunction *conjunction, int start) {
-    struct limits limits = conjunction_limits(conjunction);
+    struct limits limits = conjunction_limits(compiler, conjunction);
     if (compiler->depth == MAX_DEPTH) {
         schema_fail(compiler, conjunction->nodes[conjunction->count - 1]->source,
                     "it lies more than %d schemas deep", MAX_DEPTH);

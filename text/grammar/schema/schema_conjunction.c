@@ -1,6 +1,5 @@
 /* What several schemas ask of one value together, and proofs that nothing meets them all. */
 #include <math.h>
-#include <string.h>
 
 #include "text/grammar/schema/schema_node.h"
 
@@ -38,17 +37,18 @@ static void narrow(struct count_range *range, struct count_range other) {
     range->max = other.max < range->max ? other.max : range->max;
 }
 
-static bool are_different_strings(const cJSON *one, const cJSON *other) {
+static bool are_different_strings(struct compiler *compiler, const cJSON *one, const cJSON *other) {
     return cJSON_IsString(one) && cJSON_IsString(other) &&
-           strcmp(one->valuestring, other->valuestring) != 0;
+           !schema_is_same_text(compiler, one->valuestring, other->valuestring);
 }
 
 /* A type whose bounds cross is left out of `types`. */
-struct limits conjunction_limits(const struct conjunction *conjunction) {
+struct limits conjunction_limits(struct compiler *compiler, const struct conjunction *conjunction) {
     struct limits all = conjunction->nodes[0]->limits;
     for (int i = 1; i < conjunction->count; i++) {
         const struct limits *limits = &conjunction->nodes[i]->limits;
-        all.types &= are_different_strings(all.constant, limits->constant) ? 0 : limits->types;
+        all.types &=
+            are_different_strings(compiler, all.constant, limits->constant) ? 0 : limits->types;
         all.constant = all.constant ? all.constant : limits->constant;
         all.value.min = fmax(all.value.min, limits->value.min);
         all.value.max = fmin(all.value.max, limits->value.max);
@@ -102,7 +102,7 @@ static struct node *schema_of_member(struct compiler *compiler, const struct nod
     schema_spend(compiler, 1 + object->properties.count);
     /* Backwards, because the last of a repeated key counts. */
     for (size_t i = object->properties.count; name && i-- > 0;) {
-        if (strcmp(object->properties.items[i].name, name) == 0) {
+        if (schema_is_same_text(compiler, object->properties.items[i].name, name)) {
             return object->properties.items[i].value;
         }
     }
@@ -151,7 +151,7 @@ static bool may_be_object(struct compiler *compiler, const struct conjunction *o
 
 static bool may_have_a_type(struct compiler *compiler, const struct conjunction *conjunction,
                             int depth) {
-    struct limits limits = conjunction_limits(conjunction);
+    struct limits limits = conjunction_limits(compiler, conjunction);
     if (depth == 0 || limits.types & ~(unsigned)(TYPE_ARRAY | TYPE_OBJECT)) {
         return limits.types != 0;
     }

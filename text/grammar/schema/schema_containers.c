@@ -1,6 +1,5 @@
 /* Arrays and objects, and the white space inside them. */
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/memory.h"
 #include "text/grammar/schema/schema_node.h"
@@ -85,7 +84,7 @@ static void list_members(struct compiler *compiler, struct object *object,
         const struct property *property = &properties->items[i];
         size_t at = 0;
         while (at < object->n_members &&
-               strcmp(object->members[at].property->name, property->name) != 0) {
+               !schema_is_same_text(compiler, object->members[at].property->name, property->name)) {
             at++;
         }
         if (at == object->n_members) {
@@ -135,7 +134,7 @@ static void spell_members(struct compiler *compiler, const struct conjunction *c
         object->members[i].text = member_text(compiler, conjunction, key, property->name);
     }
     struct conjunction other = conjunction_of_member(compiler, conjunction, NULL);
-    if (!wants_others(conjunction, object) || conjunction_limits(&other).types == 0) {
+    if (!wants_others(conjunction, object) || conjunction_limits(compiler, &other).types == 0) {
         return;
     }
     /* A second member of the same name would replace the first, under another schema. */

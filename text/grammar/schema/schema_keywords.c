@@ -263,7 +263,8 @@ static void read_one(struct compiler *compiler, struct node *node, const cJSON *
     choice->is_exclusive = true;
     read_list(compiler, node, value, &choice->choices);
     /* Pydantic does not list a tag that has a default as required, yet cannot parse without it. */
-    const cJSON *tag = json_get(json_get(node->source, "discriminator"), "propertyName");
+    const cJSON *tag =
+        schema_get(compiler, json_get(node->source, "discriminator"), "propertyName");
     if (cJSON_IsString(tag)) {
         choice->tag = schema_node_of_types(compiler, tag, TYPE_ANY);
         add_property(compiler, &choice->tag->required, tag, NULL);

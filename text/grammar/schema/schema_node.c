@@ -9,6 +9,8 @@
 
 enum {
     NODE_STEPS = 256,
+    MEMBER_STEPS = 4,
+    BYTES_PER_STEP = 64, /* of a string comparison */
     /* Of a longer path the end is shown, which leaves room for the cause. */
     MAX_PATH_BYTES = 300,
 };
@@ -75,6 +77,23 @@ bool schema_spend(struct compiler *compiler, size_t n_steps) {
         schema_fail(compiler, compiler->root, "it is too large or too complex to enforce");
     }
     return !compiler->has_failed;
+}
+
+const cJSON *schema_get(struct compiler *compiler, const cJSON *object, const char *key) {
+    if (compiler->has_failed || !cJSON_IsObject(object)) {
+        return NULL;
+    }
+    size_t member_steps = MEMBER_STEPS + strlen(key) / BYTES_PER_STEP;
+    bool ok = schema_spend(compiler, member_steps * (size_t)cJSON_GetArraySize(object));
+    return ok ? json_get(object, key) : NULL;
+}
+
+bool schema_is_same_text(struct compiler *compiler, const char *one, const char *other) {
+    /* The caller has counted one step. */
+    if (compiler->has_failed || strncmp(one, other, BYTES_PER_STEP) != 0) {
+        return false;
+    }
+    return schema_spend(compiler, 2 * strlen(one) / BYTES_PER_STEP) && strcmp(one, other) == 0;
 }
 
 struct node *schema_node_new(struct compiler *compiler, const cJSON *source) {

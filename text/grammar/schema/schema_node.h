@@ -133,6 +133,10 @@ bool schema_fail(struct compiler *compiler, const cJSON *place, const char *form
 bool schema_fail_with(struct compiler *compiler, const cJSON *place, const struct error *cause);
 /* Counts work, in steps of about one comparison. False after any failure. */
 bool schema_spend(struct compiler *compiler, size_t n_steps);
+/* json_get and strcmp, with their cost counted. Their inputs are met again and again, so the length
+ * of the schema does not bound it. After a failure they give NULL and false. */
+const cJSON *schema_get(struct compiler *compiler, const cJSON *object, const char *key);
+bool schema_is_same_text(struct compiler *compiler, const char *one, const char *other);
 
 /* A node that allows anything. */
 struct node *schema_node_new(struct compiler *compiler, const cJSON *source);
@@ -162,7 +166,7 @@ void schema_check_cycles(struct compiler *compiler);
 /* These two take a node with all that must hold with it, or NULL for none. */
 struct conjunction conjunction_of(struct compiler *compiler, struct node *node);
 void conjunction_add(struct compiler *compiler, struct conjunction *conjunction, struct node *node);
-struct limits conjunction_limits(const struct conjunction *conjunction);
+struct limits conjunction_limits(struct compiler *compiler, const struct conjunction *conjunction);
 /* The first node with choices from `start` on, or the count. */
 int conjunction_next_choice(const struct conjunction *conjunction, int start);
 size_t conjunction_prefix_length(const struct conjunction *conjunction);

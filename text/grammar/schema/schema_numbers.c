@@ -16,6 +16,8 @@ enum {
     /* The least double has 323 zeros after its point, and any has at most 17 digits that count. */
     DECIMAL_BYTES = 352,
     DIGIT_STEPS = 32,
+    PRINT_STEPS = 32, /* to print a double and read it back, and more for each digit */
+    PRINTED_DIGIT_STEPS = 4,
 };
 
 /* With two digits of exponent, every text that is not zero lies between these. */
@@ -38,14 +40,19 @@ struct span {
     int max_fraction;
 };
 
-static struct decimal decimal_of(double value) {
+static bool reads_back(struct compiler *compiler, const char *text, double value) {
+    schema_spend(compiler, PRINT_STEPS + PRINTED_DIGIT_STEPS * strlen(text));
+    return strtod(text, NULL) == value;
+}
+
+static struct decimal decimal_of(struct compiler *compiler, double value) {
     struct decimal decimal = {0};
     char *text = decimal.digits;
     /* The fewest places that read back, skipping those that can only be zeros. */
     int n_places = value > 0 && value < 1 ? (int)-log10(value) : 0;
     do {
         snprintf(text, DECIMAL_BYTES, "%.*f", n_places++, value);
-    } while (strtod(text, NULL) != value);
+    } while (!reads_back(compiler, text, value));
     decimal.n_whole = (int)strcspn(text, ".");
     if (text[decimal.n_whole] == '.') {
         memmove(text + decimal.n_whole, text + decimal.n_whole + 1, (size_t)n_places);
@@ -124,8 +131,8 @@ static term magnitudes(struct compiler *compiler, double least, double most, boo
     if (least > most) {
         return TERM_NOTHING;
     }
-    struct decimal low = decimal_of(fabs(least));
-    struct decimal high = decimal_of(fabs(most));
+    struct decimal low = decimal_of(compiler, fabs(least));
+    struct decimal high = decimal_of(compiler, fabs(most));
     struct span span = {.rules = rules, .low = &low, .high = &high, .n_whole = low.n_whole};
     span.max_fraction = has_fraction ? (int)fmax(MAX_DIGITS, high.n_digits - high.n_whole) : 0;
     int max_whole = (int)fmax(MAX_DIGITS, low.n_whole + 1);
@@ -166,11 +173,12 @@ static bool is_inexact(const cJSON *number) {
 }
 
 /* Only an inexact number is sure to have kept its spelling, and only that tells two apart. */
-static bool are_same(const cJSON *one, const cJSON *other) {
-    return !is_inexact(one) || strcmp(one->valuestring, other->valuestring) == 0;
+static bool are_same(struct compiler *compiler, const cJSON *one, const cJSON *other) {
+    return !is_inexact(one) || schema_is_same_text(compiler, one->valuestring, other->valuestring);
 }
 
-static term spell_constant(struct rules *rules, const cJSON *constant) {
+static term spell_constant(struct compiler *compiler, const cJSON *constant) {
+    struct rules *rules = compiler->rules;
     if (is_inexact(constant)) {
         return schema_literal(rules, constant->valuestring);
     }
@@ -180,7 +188,7 @@ static term spell_constant(struct rules *rules, const cJSON *constant) {
     int n_digits = snprintf(text, sizeof text, "%.0f", fabs(trunc(value)));
     do {
         snprintf(text, sizeof text, "%.*g", n_digits++, value);
-    } while (strtod(text, NULL) != value);
+    } while (!reads_back(compiler, text, value));
     return schema_literal(rules, text);
 }
 
@@ -192,14 +200,14 @@ term schema_number(struct compiler *compiler, const struct conjunction *conjunct
     for (int i = 0; i < conjunction->count; i++) {
         const struct node *node = conjunction->nodes[i];
         const cJSON *own = node->limits.constant;
-        if (!own || !are_same(own, constant)) {
+        if (!own || !are_same(compiler, own, constant)) {
             intersect(&range, node->limits.value);
         }
         intersect(&range, node->format_range);
     }
     if (constant) {
         bool fits = range.min <= constant->valuedouble && constant->valuedouble <= range.max;
-        return fits ? spell_constant(rules, constant) : TERM_NOTHING;
+        return fits ? spell_constant(compiler, constant) : TERM_NOTHING;
     }
     bool has_fraction = limits->types & TYPE_FRACTION;
     term positive = magnitudes(compiler, fmax(range.min, 0), range.max, has_fraction);

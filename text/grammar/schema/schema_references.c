@@ -8,11 +8,12 @@
 enum {
     MAX_HEIGHT = 32,
     BEING_MEASURED = -1,
+    ITEM_STEPS = 4,
 };
 
 /* Such a schema is a document of its own, and "#" means something else inside it. */
-static bool starts_own_base(const struct compiler *compiler, const cJSON *schema) {
-    const cJSON *id = json_get(schema, "$id");
+static bool starts_own_base(struct compiler *compiler, const cJSON *schema) {
+    const cJSON *id = schema_get(compiler, schema, "$id");
     return schema != compiler->root && cJSON_IsString(id) && id->valuestring[0] != '#';
 }
 
@@ -49,14 +50,15 @@ static const char *read_step(const char *at, struct buffer *step) {
     return at;
 }
 
-static const cJSON *take_step(const cJSON *value, const char *step) {
+static const cJSON *take_step(struct compiler *compiler, const cJSON *value, const char *step) {
     if (!cJSON_IsArray(value)) {
-        return json_get(value, step);
+        return schema_get(compiler, value, step);
     }
     char *end;
     long index = strtol(step, &end, 10);
     bool is_index = isdigit((unsigned char)step[0]) && !*end && index <= INT_MAX;
-    return is_index ? cJSON_GetArrayItem(value, (int)index) : NULL;
+    bool ok = is_index && schema_spend(compiler, ITEM_STEPS * (size_t)cJSON_GetArraySize(value));
+    return ok ? cJSON_GetArrayItem(value, (int)index) : NULL;
 }
 
 static const cJSON *follow(struct compiler *compiler, const char *fragment, bool *has_own_base) {
@@ -66,9 +68,9 @@ static const cJSON *follow(struct compiler *compiler, const char *fragment, bool
     const cJSON *value = strlen(pointer.data) == pointer.length ? compiler->root : NULL;
     for (const char *at = pointer.data; value && *at;) {
         at = read_step(at, &step);
-        schema_spend(compiler, 4 * (size_t)cJSON_GetArraySize(value));
-        value = take_step(value, step.data);
-        *has_own_base |= starts_own_base(compiler, value);
+        value = take_step(compiler, value, step.data);
+        /* The target's own `$id` is looked for only once, when it gets its node. */
+        *has_own_base |= *at && starts_own_base(compiler, value);
     }
     buffer_free(&pointer);
     buffer_free(&step);
@@ -83,7 +85,7 @@ static struct node *target_node(struct compiler *compiler, const cJSON *source, 
         }
     }
     struct node *node = schema_node_new(compiler, source);
-    node->has_own_base = has_own_base;
+    node->has_own_base = has_own_base || starts_own_base(compiler, source);
     schema_nodes_add(&compiler->targets, node);
     return node;
 }
