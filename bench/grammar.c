@@ -91,7 +91,9 @@ static bool follow(struct rig *rig, struct matcher matcher, const struct encodin
     for (size_t i = 0; i < text->n_tokens; i++) {
         int32_t id = text->ids[i];
         double start = now_us();
-        bool ok = matcher_fill_mask(matcher, rig->mask) && matcher_advance(&matcher, id);
+        bool ok = matcher_fill_mask(matcher, rig->mask);
+        matcher_compact(&matcher);
+        ok = ok && matcher_advance(&matcher, id);
         double us = now_us() - start;
         if (!ok || !(rig->mask[id / 32] >> id % 32 & 1)) {
             return error_set(error, "token %zu of the text is not allowed", i);

@@ -1,16 +1,33 @@
-/* A sequence's place in its grammar, and the mask being built for it. The engine's thread uses it,
- * though any may make one. */
+/* Guided decoding for one sequence: its state in a grammar, and the token mask being built for it.
+ * It has a fork of the grammar to itself, which sees the same calls (mask, advance, mask, ...)
+ * whatever was drafted, since the calls for rejected draft tokens are rolled back. So it passes the
+ * grammar's limits, or does not, by its own text alone. The engine's thread uses it, though any may
+ * make one. */
 #ifndef GANNET_ENGINE_DECODE_GUIDE_H
 #define GANNET_ENGINE_DECODE_GUIDE_H
 
 #include "engine/decode/request.h"
 #include "text/grammar/grammar.h"
 
+/* A draft token whose advance and mask are done, under checkpoints. */
+struct guide_draft {
+    int32_t token;
+    struct matcher matcher; /* past it */
+    int before_advance;
+    int before_mask;
+};
+
 struct guide {
-    struct matcher matcher; /* past the committed tokens */
+    struct matcher matcher; /* past the accepted tokens */
+    bool is_forked;         /* not until it runs, so that a waiting sequence holds no caches */
     enum finish failure;    /* why there is no mask, or FINISH_NONE */
     struct mask_progress progress;
     uint32_t *mask;
+    bool has_mask; /* a finished one, for `matcher` */
+    struct guide_draft *drafts;
+    size_t draft_capacity;
+    int n_drafts;
+    int n_accepted; /* of the drafts */
 };
 
 /* Takes a share of the grammar. */
@@ -24,11 +41,11 @@ void guide_free(struct guide *guide);
 bool guide_fill_mask(struct guide *guide, const struct request *request, double deadline_seconds,
                      uint32_t *mask, int n_words);
 /* Writes a mask for the draw after each guess. One that cannot be finished in time is empty. */
-void guide_fill_guess_masks(const struct guide *guide, const struct request *request,
+void guide_fill_guess_masks(struct guide *guide, const struct request *request,
                             const int32_t *guesses, int n_guesses, double deadline_seconds,
                             uint32_t *masks, int n_words);
 /* How many of the guesses the grammar allows, with more to come after them. */
-int guide_count_allowed(const struct guide *guide, const int32_t *guesses, int n_guesses);
+int guide_count_allowed(struct guide *guide, const int32_t *guesses, int n_guesses);
 /* Moves past a drawn token, and says if that ends the text. */
 enum finish guide_accept(struct guide *guide, int32_t token);
 

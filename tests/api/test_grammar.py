@@ -155,6 +155,23 @@ def test_constrained_and_plain_requests_do_not_change_each_other(server):
         assert list(pool.map(text, range(4))) == alone
 
 
+@pytest.mark.parametrize("flags", [[], ["--no-speculation"]])
+def test_choices_do_not_share_their_limits(tmp_path, flags):
+    folder = RandomWeights(WORDS).save(tmp_path)
+    body = {"guided_regex": r"(.{1,100}\.){1,10}", "seed": 1, "max_tokens": 60}
+    prompts = [f"Prompt {i}" for i in range(12)]
+
+    def texts(server, **fields):
+        status, reply = server.post("/v1/completions", body | fields)
+        assert status == 200, reply
+        return [choice["text"] for choice in reply["choices"]]
+
+    with Server(folder, *flags) as server:
+        alone = [text for prompt in prompts for text in texts(server, prompt=prompt)]
+        assert texts(server, prompt=prompts) == alone
+        assert texts(server, prompt=prompts[0], n=32)[0] == alone[0]
+
+
 class Size(enum.Enum):
     SMALL = "s"
     LARGE = "l"

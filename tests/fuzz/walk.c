@@ -61,6 +61,7 @@ int32_t walk_step(struct matcher *matcher, unsigned *seed) {
     if (!matcher_fill_mask(*matcher, mask)) {
         return -1;
     }
+    matcher_compact(matcher);
     int32_t token = pick(mask, seed);
     REQUIRE(token >= 0 || matcher_may_end(*matcher));
     struct matcher before = *matcher;

@@ -10,6 +10,7 @@ enum {
     ROW_WORK = 24,
     MAX_COMPARED_PAIRS = 512,
     MAX_COMPARING_WORK = 30000,
+    RESERVED_WORK = 600000,
 };
 
 static row_id add_row(struct automaton *automaton, term id) {
@@ -20,19 +21,22 @@ static row_id add_row(struct automaton *automaton, term id) {
             memory_resize(automaton->next, automaton->row_capacity, sizeof *automaton->next);
     }
     row_id row = automaton->n_rows++;
-    automaton->rows[row] = (struct row){.id = id};
+    automaton->rows[row] = (struct row){.id = id, .epoch = automaton->epoch};
     memset(automaton->next[row], ROW_UNKNOWN, sizeof *automaton->next);
-    automaton->rules->nodes[id].row = row;
+    automaton->rules->notes[id].row = row;
     return row;
 }
 
-void automaton_clear(struct automaton *automaton) {
-    for (size_t row = 0; row < automaton->n_rows; row++) {
-        automaton->rules->nodes[automaton->rows[row].id].row = ROW_UNKNOWN;
+static void forget_rows(struct automaton *automaton, size_t n_kept) {
+    while (automaton->n_rows > n_kept) {
+        automaton->rules->notes[automaton->rows[--automaton->n_rows].id].row = ROW_UNKNOWN;
     }
-    automaton->n_rows = 0;
-    automaton->n_successors = 0;
-    automaton->n_visits = 0;
+}
+
+void automaton_clear(struct automaton *automaton) {
+    forget_rows(automaton, 0);
+    automaton_free(automaton);
+    *automaton = (struct automaton){.rules = automaton->rules};
     while (automaton->n_rows <= ROW_DEAD) {
         add_row(automaton, TERM_NOTHING);
     }
@@ -42,12 +46,56 @@ void automaton_free(struct automaton *automaton) {
     free(automaton->rows);
     free(automaton->next);
     free(automaton->successors);
+    free(automaton->journal);
+}
+
+size_t automaton_count_bytes(const struct automaton *automaton) {
+    return automaton->row_capacity * (sizeof *automaton->rows + sizeof *automaton->next) +
+           automaton->successor_capacity * sizeof *automaton->successors +
+           automaton->journal_capacity * sizeof *automaton->journal;
+}
+
+struct automaton_checkpoint automaton_checkpoint(struct automaton *automaton) {
+    automaton->epoch++;
+    return (struct automaton_checkpoint){automaton->n_rows, automaton->n_successors,
+                                         automaton->n_saved};
+}
+
+void automaton_journal_row(struct automaton *automaton, row_id row) {
+    if (!automaton->rules->has_checkpoints || automaton->rows[row].epoch == automaton->epoch) {
+        return;
+    }
+    automaton->journal = memory_grow(automaton->journal, &automaton->journal_capacity,
+                                     automaton->n_saved + 1, sizeof *automaton->journal);
+    struct saved_row *saved = &automaton->journal[automaton->n_saved++];
+    saved->index = row;
+    saved->row = automaton->rows[row];
+    memcpy(saved->next, automaton->next[row], sizeof saved->next);
+    automaton->rows[row].epoch = automaton->epoch;
+}
+
+void automaton_roll_back(struct automaton *automaton,
+                         const struct automaton_checkpoint *checkpoint) {
+    while (automaton->n_saved > checkpoint->n_saved) {
+        const struct saved_row *saved = &automaton->journal[--automaton->n_saved];
+        automaton->rows[saved->index] = saved->row;
+        memcpy(automaton->next[saved->index], saved->next, sizeof saved->next);
+    }
+    forget_rows(automaton, checkpoint->n_rows);
+    automaton->n_successors = checkpoint->n_successors;
+}
+
+void automaton_drop_journal(struct automaton *automaton) {
+    free(automaton->journal);
+    automaton->journal = NULL;
+    automaton->n_saved = 0;
+    automaton->journal_capacity = 0;
 }
 
 row_id automaton_row(struct automaton *automaton, term id) {
     struct rules *rules = automaton->rules;
-    if (rules->nodes[id].row != ROW_UNKNOWN) {
-        return rules->nodes[id].row;
+    if (rules->notes[id].row != ROW_UNKNOWN) {
+        return rules->notes[id].row;
     }
     rules->is_spent |= automaton->n_rows == MAX_ROWS;
     return terms_charge(rules, ROW_WORK) ? add_row(automaton, id) : ROW_DEAD;
@@ -56,7 +104,8 @@ row_id automaton_row(struct automaton *automaton, term id) {
 row_id automaton_learn(struct automaton *automaton, row_id from, uint8_t byte) {
     struct rules *rules = automaton->rules;
     term id = automaton->rows[from].id;
-    if (!byte_set_has(&rules->nodes[id].first, byte)) {
+    automaton_journal_row(automaton, from);
+    if (!byte_set_has(&terms_node(rules, id)->first, byte)) {
         automaton->next[from][byte] = ROW_DEAD;
         return ROW_DEAD;
     }
@@ -71,6 +120,11 @@ row_id automaton_learn(struct automaton *automaton, row_id from, uint8_t byte) {
         }
     }
     return to;
+}
+
+int64_t automaton_shortcut_floor(const struct automaton *automaton, int64_t max_work) {
+    int64_t floor = automaton->rules->work_left - max_work;
+    return floor > RESERVED_WORK ? floor : RESERVED_WORK;
 }
 
 struct comparison {
@@ -101,7 +155,7 @@ static bool compare_next(struct automaton *automaton, struct comparison *compari
 
 int automaton_agreement(struct automaton *automaton, row_id one, row_id other, int max_bytes) {
     struct comparison comparison = {{{one, other}}, 1, ++automaton->n_visits};
-    int64_t least_work = automaton->rules->work_left - MAX_COMPARING_WORK;
+    int64_t least_work = automaton_shortcut_floor(automaton, MAX_COMPARING_WORK);
     int index = 0;
     for (int n_bytes = 0; n_bytes < max_bytes; n_bytes++) {
         for (int stop = comparison.n_pairs; index < stop; index++) {

@@ -20,11 +20,11 @@ static int compare_pairs(const void *one, const void *other) {
 }
 
 /* Brings together the repeats of one item before one tail, by their least count. */
-static int compare_counts(const void *one, const void *other, void *nodes) {
+static int compare_counts(const void *one, const void *other, void *rules) {
     const struct term_pair *a = one;
     const struct term_pair *b = other;
-    const struct term_node *a_head = (const struct term_node *)nodes + a->head;
-    const struct term_node *b_head = (const struct term_node *)nodes + b->head;
+    const struct term_node *a_head = terms_node(rules, a->head);
+    const struct term_node *b_head = terms_node(rules, b->head);
     if (a->tail != b->tail) {
         return a->tail - b->tail;
     }
@@ -36,8 +36,8 @@ static int compare_counts(const void *one, const void *other, void *nodes) {
 
 /* The repeat that matches what these two do, or TERM_NOTHING if there is none. */
 static term unite_counts(struct rules *rules, term fewer, term more) {
-    const struct term_node *a = &rules->nodes[fewer];
-    const struct term_node *b = &rules->nodes[more];
+    const struct term_node *a = terms_node(rules, fewer);
+    const struct term_node *b = terms_node(rules, more);
     if (a->left != b->left || (uint64_t)b->min_count > (uint64_t)(uint32_t)a->max_count + 1) {
         return TERM_NOTHING;
     }
@@ -51,12 +51,12 @@ static void merge_counts(struct rules *rules, size_t first) {
     size_t first_repeat = stop;
     for (size_t i = stop; i-- > first;) {
         struct term_pair pair = pairs[i];
-        if (rules->nodes[pair.head].kind == KIND_REPEAT) {
+        if (terms_node(rules, pair.head)->kind == KIND_REPEAT) {
             pairs[i] = pairs[--first_repeat];
             pairs[first_repeat] = pair;
         }
     }
-    qsort_r(pairs + first_repeat, stop - first_repeat, sizeof *pairs, compare_counts, rules->nodes);
+    qsort_r(pairs + first_repeat, stop - first_repeat, sizeof *pairs, compare_counts, rules);
     rules->found.count = first_repeat;
     for (size_t i = first_repeat; i < stop;) {
         struct term_pair merged = pairs[i++];
@@ -78,10 +78,10 @@ static void spread(struct rules *rules, size_t first) {
     while (rules->found.count > first) {
         pair_push(&rules->pending, TERM_EMPTY, rules->found.pairs[--rules->found.count].tail);
     }
-    uint32_t visit = ++rules->n_visits;
+    uint32_t visit = terms_new_visit(rules);
     while (rules->pending.count > base) {
         term id = rules->pending.pairs[--rules->pending.count].tail;
-        struct term_node *node = &rules->nodes[id];
+        struct term_node *node = terms_node(rules, id);
         if (node->visit == visit || node->is_dead || !terms_charge(rules, SORT_WORK)) {
             continue;
         }
@@ -101,9 +101,9 @@ static void spread(struct rules *rules, size_t first) {
 static void shorten_heads(struct rules *rules, size_t first) {
     for (size_t i = first; i < rules->found.count; i++) {
         struct term_pair *pair = &rules->found.pairs[i];
-        while (rules->nodes[pair->head].kind == KIND_JOIN && !rules->is_spent) {
-            pair->tail = rules_join(rules, rules->nodes[pair->head].right, pair->tail);
-            pair->head = rules->nodes[pair->head].left;
+        while (terms_node(rules, pair->head)->kind == KIND_JOIN && !rules->is_spent) {
+            pair->tail = rules_join(rules, terms_node(rules, pair->head)->right, pair->tail);
+            pair->head = terms_node(rules, pair->head)->left;
         }
     }
 }
@@ -142,31 +142,31 @@ term terms_choose(struct rules *rules, size_t first, int n_levels) {
 
 /* Makes the term another name for its factored form. */
 static void factor(struct rules *rules, term id) {
-    size_t n_nodes = rules->n_nodes;
+    size_t n_terms = rules->n_terms;
     pair_push(&rules->found, TERM_EMPTY, id);
     spread(rules, 0);
     term factored = gather(rules, 0, FACTORED_LEVELS);
     /* Only a new term is sure not to lead back here. */
-    if (!rules->is_spent && (size_t)factored >= n_nodes) {
-        rules->nodes[id].kind = KIND_ALIAS;
-        rules->nodes[id].left = factored;
-        rules->nodes[id].right = TERM_NOTHING;
+    if (!rules->is_spent && (size_t)factored >= n_terms) {
+        terms_node(rules, id)->kind = KIND_ALIAS;
+        terms_node(rules, id)->left = factored;
+        terms_node(rules, id)->right = TERM_NOTHING;
     }
 }
 
 void terms_factor(struct rules *rules, term start) {
-    size_t n_nodes = rules->n_nodes;
-    bool *is_whole = memory_new(n_nodes, sizeof *is_whole); /* used other than in a wider choice */
-    uint8_t *widths = memory_new(n_nodes, sizeof *widths);
+    size_t n_terms = rules->n_terms;
+    bool *is_whole = memory_new(n_terms, sizeof *is_whole); /* used other than in a wider choice */
+    uint8_t *widths = memory_new(n_terms, sizeof *widths);
     is_whole[start] = true;
-    for (size_t id = 0; id < n_nodes; id++) {
-        const struct term_node *node = &rules->nodes[id];
+    for (size_t id = 0; id < n_terms; id++) {
+        const struct term_node *node = terms_node(rules, id);
         bool is_choice = node->kind == KIND_EITHER && !node->is_open;
         is_whole[node->left] |= !is_choice;
         is_whole[node->right] |= !is_choice;
     }
-    for (size_t id = 0; id < n_nodes; id++) {
-        const struct term_node *node = &rules->nodes[id];
+    for (size_t id = 0; id < n_terms; id++) {
+        const struct term_node *node = terms_node(rules, id);
         bool is_choice = node->kind == KIND_EITHER && !node->is_open;
         int width = is_choice ? widths[node->left] + widths[node->right] : 1;
         widths[id] = is_whole[id] ? 1 : width < MIN_FACTORED ? width : MIN_FACTORED;

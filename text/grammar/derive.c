@@ -9,7 +9,7 @@ enum {
 };
 
 static bool may_start(const struct rules *rules, term id, int symbol, struct byte_set *alike) {
-    const struct term_node *node = &rules->nodes[id];
+    const struct term_node *node = terms_node(rules, id);
     if (symbol >= N_BYTES) {
         return node->may_start_with_token;
     }
@@ -25,7 +25,7 @@ static term repeat_once_less(struct rules *rules, const struct term_node *node) 
 
 /* Looks for the symbol at the start of `at.head`, which may start with it. */
 static void descend(struct rules *rules, struct term_pair at, int symbol, struct byte_set *alike) {
-    struct term_node node = rules->nodes[at.head];
+    struct term_node node = *terms_node(rules, at.head);
     switch (node.kind) {
     case KIND_BYTE:
     case KIND_TOKEN:
@@ -34,7 +34,8 @@ static void descend(struct rules *rules, struct term_pair at, int symbol, struct
         }
         break;
     case KIND_JOIN:
-        if (rules->nodes[node.left].may_be_empty && may_start(rules, node.right, symbol, alike)) {
+        if (terms_node(rules, node.left)->may_be_empty &&
+            may_start(rules, node.right, symbol, alike)) {
             pair_push(&rules->pending, node.right, at.tail);
         }
         if (may_start(rules, node.left, symbol, alike)) {
@@ -70,13 +71,13 @@ term terms_derive(struct rules *rules, term from, int symbol, struct byte_set *a
         return TERM_NOTHING;
     }
     rules->derive_depth++;
-    uint32_t visit = ++rules->n_visits;
+    uint32_t visit = terms_new_visit(rules);
     size_t pending_base = rules->pending.count;
     size_t found_base = rules->found.count;
     pair_push(&rules->pending, from, TERM_EMPTY);
     while (rules->pending.count > pending_base && terms_charge(rules, 2)) {
         struct term_pair at = rules->pending.pairs[--rules->pending.count];
-        struct term_node *node = &rules->nodes[at.head];
+        struct term_node *node = terms_node(rules, at.head);
         if (node->visit != visit || node->visited_with != at.tail) {
             node->visit = visit;
             node->visited_with = at.tail;
@@ -90,16 +91,16 @@ term terms_derive(struct rules *rules, term from, int symbol, struct byte_set *a
 }
 
 term terms_derive_sides(struct rules *rules, term from, int symbol, struct byte_set *alike) {
-    term left = terms_derive(rules, rules->nodes[from].left, symbol, alike);
+    term left = terms_derive(rules, terms_node(rules, from)->left, symbol, alike);
     if (left == TERM_NOTHING) {
         return TERM_NOTHING;
     }
-    term right = terms_derive(rules, rules->nodes[from].right, symbol, alike);
-    return terms_combine(rules, rules->nodes[from].kind, left, right);
+    term right = terms_derive(rules, terms_node(rules, from)->right, symbol, alike);
+    return terms_combine(rules, terms_node(rules, from)->kind, left, right);
 }
 
 struct symbols terms_first_symbols(const struct rules *rules, term id) {
-    const struct term_node *node = &rules->nodes[id];
+    const struct term_node *node = terms_node(rules, id);
     return (struct symbols){node->first, node->may_start_with_token ? rules->n_tokens : 0};
 }
 

@@ -1,5 +1,5 @@
 /* A matcher's state is the term for the text that may still follow. Each call on a matcher draws
- * on the grammar's allowance of work, which every call tops up: one hard place can take several
+ * on its grammar's allowance of work, which every call tops up: one hard place can take several
  * calls' worth, but a grammar that is hard everywhere soon runs out. */
 #include "text/grammar/grammar.h"
 
@@ -11,45 +11,66 @@
 #include "text/grammar/masks.h"
 
 enum {
-    MAX_TERMS = 1 << 19,
     MAX_FACTORED_TERMS = 320000,
+    MAX_OWN_TERMS = 1 << 18,
     MAX_SAVED_WORK = 1200000,
     WORK_PER_CALL = 100000,
     MAX_IDLE_ROWS = 3072,
-    MIN_TERMS_TO_COLLECT = 24000,
+    MIN_TERMS_TO_COMPACT = 24000,
+};
+
+struct checkpoint {
+    struct terms_checkpoint terms;
+    struct automaton_checkpoint automaton;
+    size_t n_mask_changes;
 };
 
 struct grammar {
     atomic_int n_owners;
+    struct grammar *parent; /* of a fork; the first grammar owns `compiled` */
     const struct lexicon *lexicon;
-    struct rules *rules;
+    struct rules *compiled;
     term start;
-    size_t n_built_terms;
-    size_t collect_at_terms;
+
+    struct rules *rules; /* a fork of `compiled`, for the derivatives */
+    size_t compact_at_terms;
     struct automaton automaton;
     struct mask_cache masks;
+    struct checkpoint *checkpoints;
+    int n_checkpoints;
+    size_t checkpoint_capacity;
 };
 
-static void plan_collection(struct grammar *grammar) {
-    size_t n_terms = grammar->rules->n_terms;
-    grammar->collect_at_terms = n_terms + n_terms / 2 + MIN_TERMS_TO_COLLECT;
+static void plan_compaction(struct grammar *grammar) {
+    const struct rules *rules = grammar->rules;
+    size_t n_own = rules->n_terms - rules->n_shared;
+    grammar->compact_at_terms = rules->n_terms + n_own / 2 + MIN_TERMS_TO_COMPACT;
 }
 
-/* Between calls only matchers' states matter, so this is when the caches can be dropped. */
 static void begin_call(struct grammar *grammar) {
     struct rules *rules = grammar->rules;
-    bool collects = rules->n_terms >= grammar->collect_at_terms;
-    if (collects || grammar->automaton.n_rows > MAX_IDLE_ROWS) {
+    bool is_crowded = grammar->automaton.n_rows > MAX_IDLE_ROWS;
+    rules->is_spent = is_crowded && rules->has_checkpoints;
+    if (is_crowded && !rules->has_checkpoints) {
         automaton_clear(&grammar->automaton);
-    }
-    if (collects) {
-        mask_cache_free(&grammar->masks);
-        terms_collect(rules, grammar->n_built_terms);
-        plan_collection(grammar);
     }
     int64_t work = (rules->work_left > 0 ? rules->work_left : 0) + WORK_PER_CALL;
     rules->work_left = work < MAX_SAVED_WORK ? work : MAX_SAVED_WORK;
-    rules->is_spent = false;
+}
+
+static struct grammar *open_grammar(struct rules *compiled, term start,
+                                    const struct lexicon *lexicon) {
+    struct grammar *grammar = memory_new(1, sizeof *grammar);
+    atomic_init(&grammar->n_owners, 1);
+    grammar->lexicon = lexicon;
+    grammar->compiled = compiled;
+    grammar->start = start;
+    grammar->rules = terms_fork(compiled, MAX_OWN_TERMS);
+    grammar->rules->work_left = MAX_SAVED_WORK;
+    grammar->automaton.rules = grammar->rules;
+    automaton_clear(&grammar->automaton);
+    plan_compaction(grammar);
+    return grammar;
 }
 
 static bool check_rules(struct rules *rules, const struct lexicon *lexicon, struct error *error) {
@@ -69,7 +90,7 @@ static bool check_rules(struct rules *rules, const struct lexicon *lexicon, stru
 }
 
 static bool check_start(struct grammar *grammar, struct error *error) {
-    if (grammar->rules->nodes[grammar->start].is_dead) {
+    if (terms_node(grammar->rules, grammar->start)->is_dead) {
         return error_set(error, "the grammar matches no text");
     }
     if (matcher_is_complete(matcher_start(grammar))) {
@@ -87,22 +108,18 @@ struct grammar *grammar_new(struct rules *rules, term start, const struct lexico
     rules->max_terms = MAX_FACTORED_TERMS;
     terms_factor(rules, start);
     rules->is_cancelled = NULL;
-    struct grammar *grammar = memory_new(1, sizeof *grammar);
-    atomic_init(&grammar->n_owners, 1);
-    grammar->lexicon = lexicon;
-    grammar->rules = rules;
-    grammar->start = start;
-    grammar->n_built_terms = rules->n_nodes;
-    grammar->automaton.rules = rules;
-    automaton_clear(&grammar->automaton);
-    plan_collection(grammar);
-    rules->max_terms = MAX_TERMS;
-    rules->work_left = MAX_SAVED_WORK;
+    struct grammar *grammar = open_grammar(rules, start, lexicon);
     if (!check_start(grammar, error)) {
         grammar_release(grammar);
         return NULL;
     }
     return grammar;
+}
+
+struct grammar *grammar_fork(struct grammar *grammar) {
+    struct grammar *fork = open_grammar(grammar->compiled, grammar->start, grammar->lexicon);
+    fork->parent = grammar_share(grammar);
+    return fork;
 }
 
 struct grammar *grammar_share(struct grammar *grammar) {
@@ -119,6 +136,12 @@ void grammar_release(struct grammar *grammar) {
     mask_cache_free(&grammar->masks);
     automaton_free(&grammar->automaton);
     rules_free(grammar->rules);
+    free(grammar->checkpoints);
+    if (grammar->parent) {
+        grammar_release(grammar->parent);
+    } else {
+        rules_free(grammar->compiled);
+    }
     free(grammar);
 }
 
@@ -126,12 +149,41 @@ size_t grammar_count_bytes(const struct grammar *grammar) {
     if (!grammar) {
         return 0;
     }
-    const struct rules *rules = grammar->rules;
-    const struct automaton *automaton = &grammar->automaton;
-    return rules->node_capacity * sizeof *rules->nodes + rules->n_slots * sizeof *rules->slots +
-           rules->token_capacity * sizeof *rules->tokens +
-           (rules->pending.capacity + rules->found.capacity) * sizeof(struct term_pair) +
-           automaton->row_capacity * (sizeof *automaton->rows + sizeof *automaton->next);
+    return (grammar->parent ? 0 : terms_count_bytes(grammar->compiled)) +
+           terms_count_bytes(grammar->rules) + automaton_count_bytes(&grammar->automaton) +
+           mask_cache_count_bytes(&grammar->masks, grammar->lexicon);
+}
+
+int grammar_checkpoint(struct grammar *grammar) {
+    grammar->checkpoints = memory_grow(grammar->checkpoints, &grammar->checkpoint_capacity,
+                                       grammar->n_checkpoints + 1, sizeof *grammar->checkpoints);
+    grammar->checkpoints[grammar->n_checkpoints] = (struct checkpoint){
+        .terms = terms_checkpoint(grammar->rules),
+        .automaton = automaton_checkpoint(&grammar->automaton),
+        .n_mask_changes = grammar->masks.n_changes,
+    };
+    grammar->rules->has_checkpoints = true;
+    return grammar->n_checkpoints++;
+}
+
+void grammar_roll_back(struct grammar *grammar, int checkpoint) {
+    REQUIRE(checkpoint < grammar->n_checkpoints);
+    const struct checkpoint *saved = &grammar->checkpoints[checkpoint];
+    mask_cache_roll_back(&grammar->masks, saved->n_mask_changes);
+    automaton_roll_back(&grammar->automaton, &saved->automaton);
+    terms_roll_back(grammar->rules, &saved->terms);
+    grammar->n_checkpoints = checkpoint;
+    if (checkpoint == 0) {
+        grammar_commit(grammar);
+    }
+}
+
+void grammar_commit(struct grammar *grammar) {
+    grammar->n_checkpoints = 0;
+    grammar->rules->has_checkpoints = false;
+    grammar->rules->decided.count = 0;
+    automaton_drop_journal(&grammar->automaton);
+    mask_cache_drop_journal(&grammar->masks);
 }
 
 struct matcher matcher_start(struct grammar *grammar) {
@@ -161,16 +213,15 @@ bool matcher_advance(struct matcher *matcher, int32_t token) {
     }
     begin_call(grammar);
     term rest = derive_token(grammar, matcher->state, token);
-    if (rest == TERM_NOTHING) {
+    if (rest == TERM_NOTHING || grammar->rules->is_spent) {
         return false;
     }
-    grammar->rules->nodes[rest].is_held = true;
     matcher->state = rest;
     return true;
 }
 
 bool matcher_may_end(struct matcher matcher) {
-    return matcher.grammar->rules->nodes[matcher.state].may_be_empty;
+    return terms_node(matcher.grammar->rules, matcher.state)->may_be_empty;
 }
 
 bool matcher_is_complete(struct matcher matcher) {
@@ -189,6 +240,24 @@ bool matcher_is_complete(struct matcher matcher) {
     return true;
 }
 
+bool grammar_needs_compaction(const struct grammar *grammar) {
+    return grammar->rules->n_terms >= grammar->compact_at_terms ||
+           grammar->automaton.n_rows > MAX_IDLE_ROWS;
+}
+
+void matcher_compact(struct matcher *matcher) {
+    struct grammar *grammar = matcher->grammar;
+    REQUIRE(grammar->n_checkpoints == 0);
+    if (grammar_needs_compaction(grammar)) {
+        automaton_clear(&grammar->automaton);
+    }
+    if (grammar->rules->n_terms >= grammar->compact_at_terms) {
+        mask_cache_free(&grammar->masks);
+        matcher->state = terms_compact(grammar->rules, matcher->state);
+        plan_compaction(grammar);
+    }
+}
+
 bool matcher_fill_mask(struct matcher matcher, uint32_t *mask) {
     return matcher_work_on_mask(matcher, INFINITY, &(struct mask_progress){0}, mask);
 }
@@ -200,7 +269,6 @@ bool matcher_work_on_mask(struct matcher matcher, double deadline_seconds,
     if (!progress->is_paused) {
         begin_call(grammar);
     }
-    grammar->rules->is_spent = false;
     mask_fill(&grammar->masks, &grammar->automaton, grammar->lexicon, matcher.state,
               deadline_seconds, progress, mask);
     if (grammar->rules->is_spent) {

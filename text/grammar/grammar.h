@@ -1,8 +1,12 @@
 /* Holds generated tokens to a language: which tokens may come next, as a bit mask. A token is
  * allowed only if the text can still be completed after it, so a matcher never meets a dead end.
  *
- * Any thread may make a grammar, share it and release it. Its matchers fill its caches, so one
- * thread at a time uses all of them. */
+ * Matchers fill their grammar's caches and draw on its allowance of work. A fork shares only the
+ * compiled terms, so whether a call passes a limit depends on the earlier calls on that fork alone,
+ * less those that were rolled back. Pauses make no difference.
+ *
+ * Any thread may make, share and release a grammar. One thread at a time uses the matchers of a
+ * grammar and of all its forks. */
 #ifndef GANNET_TEXT_GRAMMAR_GRAMMAR_H
 #define GANNET_TEXT_GRAMMAR_GRAMMAR_H
 
@@ -23,13 +27,24 @@ struct grammar;
  * text or only the empty one. */
 struct grammar *grammar_new(struct rules *rules, term start, const struct lexicon *lexicon,
                             struct error *error);
+/* The same language, with empty caches and a full allowance. */
+struct grammar *grammar_fork(struct grammar *grammar);
 /* One more owner. Harmless for NULL, as is releasing. */
 struct grammar *grammar_share(struct grammar *grammar);
 void grammar_release(struct grammar *grammar);
-/* The memory of its tables, before any other thread has a matcher in it; 0 for NULL. */
+/* The memory that it does not share with a parent, before any other thread has a matcher in it; 0
+ * for NULL. */
 size_t grammar_count_bytes(const struct grammar *grammar);
 
-/* A place in a grammar: a plain value, which lasts as long as the grammar and is copied freely. */
+/* For speculation: a point to which the caches and the allowance can be put back exactly. Until
+ * grammar_commit, a call fails where it would have had to flush a cache. */
+int grammar_checkpoint(struct grammar *grammar);
+/* Drops this checkpoint, the later ones, and the matchers that have moved since. */
+void grammar_roll_back(struct grammar *grammar, int checkpoint);
+/* Drops all checkpoints, and keeps what was done. */
+void grammar_commit(struct grammar *grammar);
+
+/* A place in a grammar: a plain value, which is copied freely. */
 struct matcher {
     struct grammar *grammar;
     int32_t state;
@@ -51,12 +66,21 @@ struct mask_progress {
     bool is_paused;
     bool is_plain;
     int known_bytes;
+    term id;
     uint32_t next_node;
+    uint32_t n_steps;
 };
 
-/* As matcher_fill_mask, but it may pause once system_seconds() has passed the deadline. A call with
- * the same matcher, progress and mask then goes on, and always gets further. */
+/* As matcher_fill_mask, but it may pause once system_seconds() has passed the deadline. The next
+ * call on the grammar must then have the same matcher, progress and mask, and gets further. */
 bool matcher_work_on_mask(struct matcher matcher, double deadline_seconds,
                           struct mask_progress *progress, uint32_t *mask);
+
+/* Whether matcher_compact has anything to do. */
+bool grammar_needs_compaction(const struct grammar *grammar);
+/* Flushes caches that have grown large, after which the grammar's other matchers are invalid. A
+ * long text needs this after each mask to stay within the limit on memory. Not under a checkpoint.
+ */
+void matcher_compact(struct matcher *matcher);
 
 #endif

@@ -14,7 +14,37 @@ enum {
     SLICE_STEPS = 1024,      /* between looks at the clock */
 };
 
+void mask_cache_roll_back(struct mask_cache *cache, size_t n_changes) {
+    while (cache->n_changes > n_changes) {
+        const struct mask_change *change = &cache->journal[--cache->n_changes];
+        if (change->was_replaced) {
+            free(change->entry->words);
+        }
+        *change->entry = change->before;
+        cache->last_walked = change->last_walked;
+    }
+}
+
+void mask_cache_drop_journal(struct mask_cache *cache) {
+    for (size_t i = 0; i < cache->n_changes; i++) {
+        if (cache->journal[i].was_replaced) {
+            free(cache->journal[i].before.words);
+        }
+    }
+    cache->n_changes = 0;
+}
+
+size_t mask_cache_count_bytes(const struct mask_cache *cache, const struct lexicon *lexicon) {
+    size_t n_masks = 0;
+    for (int i = 0; i < N_CACHED_MASKS; i++) {
+        n_masks += cache->masks[i].words != NULL;
+    }
+    return n_masks * lexicon->mask_words * sizeof(uint32_t);
+}
+
 void mask_cache_free(struct mask_cache *cache) {
+    mask_cache_drop_journal(cache);
+    free(cache->journal);
     for (int i = 0; i < N_CACHED_MASKS; i++) {
         free(cache->masks[i].words);
     }
@@ -33,12 +63,29 @@ static struct cached_mask *find_mask(struct mask_cache *cache, term id) {
     return oldest;
 }
 
+/* Makes the entry the most recently used, with these words: its own, or new ones that it takes. */
+static void use_entry(struct mask_cache *cache, const struct rules *rules,
+                      struct cached_mask *entry, term id, uint32_t *words) {
+    bool is_replaced = words != entry->words;
+    if (rules->has_checkpoints) {
+        cache->journal = memory_grow(cache->journal, &cache->journal_capacity, cache->n_changes + 1,
+                                     sizeof *cache->journal);
+        cache->journal[cache->n_changes++] =
+            (struct mask_change){entry, *entry, cache->last_walked, is_replaced};
+    } else if (is_replaced) {
+        free(entry->words);
+    }
+    entry->id = id;
+    entry->last_use = ++cache->n_uses;
+    entry->words = words;
+}
+
 /* No token is long enough to see a far limit on a count. Without it, the many places in a long
  * string share one mask. */
 static term drop_far_counts(struct rules *rules, term id, int horizon) {
-    struct term_node stack = rules->nodes[id];
+    struct term_node stack = *terms_node(rules, id);
     bool is_join = stack.kind == KIND_JOIN;
-    struct term_node head = is_join ? rules->nodes[stack.left] : stack;
+    struct term_node head = is_join ? *terms_node(rules, stack.left) : stack;
     if (head.kind != KIND_REPEAT || (head.max_count <= horizon && head.min_count <= horizon)) {
         return id;
     }
@@ -52,7 +99,7 @@ static term drop_far_counts(struct rules *rules, term id, int horizon) {
 static int find_reach(struct automaton *automaton, term id) {
     term rest = id;
     for (int i = 0; i < MAX_LONE_PROOFS; i++) {
-        struct term_node choice = automaton->rules->nodes[rest];
+        struct term_node choice = *terms_node(automaton->rules, rest);
         bool is_last = choice.kind != KIND_EITHER;
         term alternative = is_last ? rest : choice.left;
         if (alternative != id &&
@@ -72,7 +119,7 @@ static int find_reach(struct automaton *automaton, term id) {
 static int copy_short_tokens(const struct mask_cache *cache, struct automaton *automaton,
                              const struct lexicon *lexicon, row_id row, uint32_t *mask) {
     const struct cached_mask *like = cache->last_walked;
-    const struct byte_set *first = &automaton->rules->nodes[automaton->rows[row].id].first;
+    const struct byte_set *first = &terms_node(automaton->rules, automaton->rows[row].id)->first;
     int n_ascii = __builtin_popcountll(first->words[0]) + __builtin_popcountll(first->words[1]);
     if (!like || n_ascii < MIN_COMPARED_BYTES) {
         memset(mask, 0, lexicon->mask_words * sizeof *mask);
@@ -87,53 +134,55 @@ static int copy_short_tokens(const struct mask_cache *cache, struct automaton *a
     return n_bytes;
 }
 
-/* Adds the trie's tokens that the row takes, from `next_node` on, but for those of up to
- * `known_bytes`. Returns the number of steps. */
-static size_t walk(struct automaton *automaton, const struct trie *trie, row_id from,
-                   double deadline_seconds, struct mask_progress *progress, uint32_t *mask) {
-    row_id path[MAX_TOKEN_BYTES + 1] = {from};
+/* Adds the trie's tokens that the row at the start of `path` takes, from `next_node` on, but for
+ * those of up to `known_bytes`. */
+static void walk(struct automaton *automaton, const struct trie *trie, row_id *path,
+                 double deadline_seconds, struct mask_progress *progress, uint32_t *mask) {
     const struct trie_node *nodes = trie->nodes;
     const struct trie_node *stop = nodes + trie->n_nodes;
-    const struct mask_progress start = *progress;
-    size_t n_steps = 0;
-    for (const struct trie_node *node = nodes; node < stop; n_steps++) {
-        if (n_steps % SLICE_STEPS == 0 && (node - nodes > start.next_node || !start.is_paused) &&
-            system_seconds() > deadline_seconds) {
-            progress->is_paused = true;
-            progress->next_node = node - nodes;
-            return n_steps;
+    const struct trie_node *node = nodes + progress->next_node;
+    int known_bytes = progress->known_bytes;
+    uint32_t n_steps = progress->n_steps;
+    /* A walk that goes on after a pause takes a slice whatever the time. */
+    bool is_late = !progress->is_paused && system_seconds() > deadline_seconds;
+    while (node < stop && !is_late) {
+        for (uint32_t end = n_steps + SLICE_STEPS; node < stop && n_steps < end; n_steps++) {
+            row_id to = node->longest_bytes <= known_bytes
+                            ? ROW_DEAD
+                            : automaton_step(automaton, path[node->depth], node->byte);
+            if (to == ROW_DEAD) {
+                node = nodes + node->after;
+            } else {
+                path[node->depth + 1] = to;
+                mask[node->token / 32] |= (uint32_t)node->is_token << node->token % 32;
+                node++;
+            }
         }
-        row_id to = node->longest_bytes <= start.known_bytes || node->after <= start.next_node
-                        ? ROW_DEAD
-                        : automaton_step(automaton, path[node->depth], node->byte);
-        if (to == ROW_DEAD) {
-            node = nodes + node->after;
-        } else {
-            path[node->depth + 1] = to;
-            mask[node->token / 32] |= (uint32_t)node->is_token << node->token % 32;
-            node++;
-        }
+        is_late = node < stop && system_seconds() > deadline_seconds;
     }
-    progress->is_paused = false;
-    return n_steps;
+    progress->is_paused = node < stop;
+    progress->next_node = node - nodes;
+    progress->n_steps = n_steps;
 }
 
 /* Starts the mask with all that is known without a walk. */
-static struct mask_progress begin_mask(const struct mask_cache *cache, struct automaton *automaton,
+static struct mask_progress begin_mask(struct mask_cache *cache, struct automaton *automaton,
                                        const struct lexicon *lexicon, term id, uint32_t *mask) {
     row_id row = automaton_row(automaton, id);
+    cache->path[0] = row;
     int reach = find_reach(automaton, id);
-    if (reach == NOT_PLAIN) {
-        return (struct mask_progress){.known_bytes =
-                                          copy_short_tokens(cache, automaton, lexicon, row, mask)};
+    struct mask_progress progress = {.id = id, .is_plain = reach != NOT_PLAIN};
+    if (progress.is_plain) {
+        memcpy(mask, lexicon->plain_masks + reach * lexicon->mask_words,
+               lexicon->mask_words * sizeof *mask);
+    } else {
+        progress.known_bytes = copy_short_tokens(cache, automaton, lexicon, row, mask);
     }
-    memcpy(mask, lexicon->plain_masks + reach * lexicon->mask_words,
-           lexicon->mask_words * sizeof *mask);
-    return (struct mask_progress){.is_plain = true};
+    return progress;
 }
 
 static void allow_special_tokens(struct rules *rules, term id, uint32_t *mask) {
-    for (size_t i = 0; rules->nodes[id].may_start_with_token && i < rules->n_tokens; i++) {
+    for (size_t i = 0; terms_node(rules, id)->may_start_with_token && i < rules->n_tokens; i++) {
         struct byte_set alike = {0};
         if (terms_derive(rules, id, N_BYTES + rules->tokens[i], &alike) != TERM_NOTHING) {
             mask_allow(mask, rules->tokens[i]);
@@ -145,29 +194,28 @@ void mask_fill(struct mask_cache *cache, struct automaton *automaton, const stru
                term id, double deadline_seconds, struct mask_progress *progress, uint32_t *mask) {
     struct rules *rules = automaton->rules;
     size_t n_bytes = lexicon->mask_words * sizeof *mask;
-    id = drop_far_counts(rules, id, lexicon->longest_bytes + 1);
-    if (rules->is_spent) {
-        return;
-    }
-    struct cached_mask *cached = find_mask(cache, id);
-    if (cached->id == id) {
-        cached->last_use = ++cache->n_uses;
-        memcpy(mask, cached->words, n_bytes);
-        progress->is_paused = false;
-        return;
-    }
     if (!progress->is_paused) {
+        id = drop_far_counts(rules, id, lexicon->longest_bytes + 1);
+        if (rules->is_spent) {
+            return;
+        }
+        struct cached_mask *cached = find_mask(cache, id);
+        if (cached->id == id) {
+            use_entry(cache, rules, cached, id, cached->words);
+            memcpy(mask, cached->words, n_bytes);
+            return;
+        }
         *progress = begin_mask(cache, automaton, lexicon, id, mask);
     }
-    size_t n_steps = walk(automaton, progress->is_plain ? &lexicon->not_plain : &lexicon->all,
-                          automaton_row(automaton, id), deadline_seconds, progress, mask);
+    walk(automaton, progress->is_plain ? &lexicon->not_plain : &lexicon->all, cache->path,
+         deadline_seconds, progress, mask);
     if (progress->is_paused) {
         return;
     }
-    allow_special_tokens(rules, id, mask);
-    if ((n_steps >= MIN_CACHED_STEPS || progress->next_node > 0) && !rules->is_spent) {
-        free(cached->words);
-        *cached = (struct cached_mask){id, ++cache->n_uses, memory_copy(mask, n_bytes, 1)};
-        cache->last_walked = progress->is_plain ? cache->last_walked : cached;
+    allow_special_tokens(rules, progress->id, mask);
+    if (progress->n_steps >= MIN_CACHED_STEPS && !rules->is_spent) {
+        struct cached_mask *entry = find_mask(cache, progress->id);
+        use_entry(cache, rules, entry, progress->id, memory_copy(mask, n_bytes, 1));
+        cache->last_walked = progress->is_plain ? cache->last_walked : entry;
     }
 }

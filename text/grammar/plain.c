@@ -128,6 +128,7 @@ static enum plain_fate find_fate(struct automaton *automaton, row_id from) {
     if (automaton->rules->is_spent) {
         return PLAIN_TAKES_SOME;
     }
+    automaton_journal_row(automaton, from);
     struct row *row = &automaton->rows[from];
     row->plain_fate = fate;
     row->first_successor = first;
@@ -164,7 +165,10 @@ int plain_reach(struct automaton *automaton, row_id from) {
     struct proof proof = {.rows = {from}, .n_rows = 1, .first_visit = automaton->n_visits + 1};
     automaton->n_visits += MAX_PLAIN_LENGTH + 1;
     automaton->rows[from].visit = proof.first_visit;
-    int64_t least_work = automaton->rules->work_left - MAX_PROOF_WORK;
+    int64_t least_work = automaton_shortcut_floor(automaton, MAX_PROOF_WORK);
+    if (automaton->rules->work_left < least_work) {
+        return NOT_PLAIN;
+    }
     size_t first = 0;
     for (int length = 0; length < MAX_PLAIN_LENGTH && first < proof.n_rows; length++) {
         size_t stop = proof.n_rows;

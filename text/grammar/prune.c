@@ -25,13 +25,25 @@ struct search {
     size_t heap_capacity;
 };
 
-static bool is_undecided(const struct term_node *node) {
+static bool is_undecided(const struct rules *rules, term id) {
+    const struct term_node *node = terms_node(rules, id);
     return (node->kind == KIND_BOTH || node->kind == KIND_EXCEPT) && !node->may_be_empty &&
-           !node->is_live && !node->is_dead;
+           rules->notes[id].emptiness == EMPTINESS_UNKNOWN;
+}
+
+static bool is_dead(const struct rules *rules, term id) {
+    return id == TERM_NOTHING || rules->notes[id].emptiness == EMPTINESS_DEAD;
+}
+
+static void decide(struct rules *rules, term id, enum emptiness emptiness) {
+    rules->notes[id].emptiness = emptiness;
+    if (rules->has_checkpoints) {
+        pair_push(&rules->decided, id, TERM_EMPTY);
+    }
 }
 
 static void enqueue(struct search *search, struct rules *rules, term id, int32_t parent) {
-    const struct term_node *node = &rules->nodes[id];
+    const struct term_node *node = terms_node(rules, id);
     search->places = memory_grow(search->places, &search->place_capacity, search->n_places + 1,
                                  sizeof *search->places);
     search->heap = memory_grow(search->heap, &search->heap_capacity, search->n_queued + 1,
@@ -62,8 +74,8 @@ static void dequeue(struct search *search) {
 
 /* The index of a place that leads to an end, or -1. */
 static int32_t find_end(struct search *search, struct rules *rules, term from) {
-    uint32_t visit = ++rules->n_visits;
-    rules->nodes[from].visit = visit;
+    uint32_t visit = terms_new_visit(rules);
+    terms_node(rules, from)->visit = visit;
     enqueue(search, rules, from, -1);
     while (search->n_queued > 0 && terms_charge(rules, PLACE_WORK)) {
         int32_t index = (uint32_t)search->heap[0];
@@ -73,11 +85,11 @@ static int32_t find_end(struct search *search, struct rules *rules, term from) {
             dequeue(search);
             continue;
         }
-        struct term_node *node = &rules->nodes[next];
-        if (node->is_dead || node->visit == visit) {
+        struct term_node *node = terms_node(rules, next);
+        if (is_dead(rules, next) || node->visit == visit) {
             continue;
         }
-        if (!is_undecided(node)) {
+        if (!is_undecided(rules, next)) {
             return index;
         }
         node->visit = visit;
@@ -87,17 +99,17 @@ static int32_t find_end(struct search *search, struct rules *rules, term from) {
 }
 
 term terms_prune(struct rules *rules, term combined) {
-    if (is_undecided(&rules->nodes[combined])) {
+    if (is_undecided(rules, combined)) {
         struct search search = {0};
         int32_t end = find_end(&search, rules, combined);
         for (int32_t i = end; i >= 0 && !rules->is_spent; i = search.places[i].parent) {
-            rules->nodes[search.places[i].id].is_live = true;
+            decide(rules, search.places[i].id, EMPTINESS_LIVE);
         }
         for (size_t i = 0; end < 0 && !rules->is_spent && i < search.n_places; i++) {
-            rules->nodes[search.places[i].id].is_dead = true;
+            decide(rules, search.places[i].id, EMPTINESS_DEAD);
         }
         free(search.places);
         free(search.heap);
     }
-    return rules->is_spent || rules->nodes[combined].is_dead ? TERM_NOTHING : combined;
+    return rules->is_spent || is_dead(rules, combined) ? TERM_NOTHING : combined;
 }

@@ -76,7 +76,7 @@ term rules_repeat(struct rules *rules, term item, int min_count, int max_count) 
     struct term_node shape = {
         .kind = KIND_REPEAT,
         .left = item,
-        .min_count = rules->nodes[item].may_be_empty ? 0 : min_count,
+        .min_count = terms_node(rules, item)->may_be_empty ? 0 : min_count,
         .max_count = max_count,
     };
     return terms_intern(rules, shape);
@@ -91,13 +91,13 @@ term terms_combine(struct rules *rules, enum term_kind kind, term left, term rig
         return is_both ? left : TERM_NOTHING;
     }
     if (left == TERM_EMPTY) {
-        return rules->nodes[right].may_be_empty == is_both ? TERM_EMPTY : TERM_NOTHING;
+        return terms_node(rules, right)->may_be_empty == is_both ? TERM_EMPTY : TERM_NOTHING;
     }
     return pair(rules, kind, left, right);
 }
 
 static term combine_closed(struct rules *rules, enum term_kind kind, term left, term right) {
-    if (rules->nodes[left].is_open || rules->nodes[right].is_open) {
+    if (terms_node(rules, left)->is_open || terms_node(rules, right)->is_open) {
         rules->intersects_declared = true;
         return TERM_NOTHING;
     }
@@ -120,7 +120,7 @@ term rules_declare(struct rules *rules) {
 
 void rules_define(struct rules *rules, term declared, term definition) {
     if (!rules->is_spent) {
-        REQUIRE(rules->nodes[declared].kind == KIND_DECLARED);
-        rules->nodes[declared].left = definition;
+        REQUIRE(terms_node(rules, declared)->kind == KIND_DECLARED);
+        terms_node(rules, declared)->left = definition;
     }
 }

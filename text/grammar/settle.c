@@ -14,27 +14,27 @@ struct uses {
 };
 
 static term used_part(const struct rules *rules, int32_t use) {
-    return use % 2 ? rules->nodes[use / 2].right : rules->nodes[use / 2].left;
+    return use % 2 ? terms_node(rules, use / 2)->right : terms_node(rules, use / 2)->left;
 }
 
 /* Whether the user's texts may start in this part. */
 static bool is_leading(const struct rules *rules, int32_t use) {
-    const struct term_node *user = &rules->nodes[use / 2];
-    return use % 2 == 0 || user->kind != KIND_JOIN || rules->nodes[user->left].may_be_empty;
+    const struct term_node *user = terms_node(rules, use / 2);
+    return use % 2 == 0 || user->kind != KIND_JOIN || terms_node(rules, user->left)->may_be_empty;
 }
 
 /* Whether that changed its being dead or its matching the empty text: at most twice a term. */
 static bool update(struct rules *rules, term id) {
-    struct term_node before = rules->nodes[id];
+    struct term_node before = *terms_node(rules, id);
     terms_summarize(rules, id);
-    return before.is_dead != rules->nodes[id].is_dead ||
-           before.may_be_empty != rules->nodes[id].may_be_empty;
+    return before.is_dead != terms_node(rules, id)->is_dead ||
+           before.may_be_empty != terms_node(rules, id)->may_be_empty;
 }
 
 static void spread_life(struct rules *rules, const struct uses *uses) {
     size_t n_queued = 0;
-    for (size_t id = 0; id < rules->n_nodes; id++) {
-        if (rules->nodes[id].kind == KIND_DECLARED && update(rules, id)) {
+    for (size_t id = 0; id < rules->n_terms; id++) {
+        if (terms_node(rules, id)->kind == KIND_DECLARED && update(rules, id)) {
             uses->queue[n_queued++] = id;
         }
     }
@@ -49,15 +49,16 @@ static void spread_life(struct rules *rules, const struct uses *uses) {
 
 /* Summarizes each open term after its leading parts. False if they form a cycle. */
 static bool spread_first_bytes(struct rules *rules, const struct uses *uses) {
-    uint8_t *n_awaited = memory_new(rules->n_nodes, sizeof *n_awaited);
+    uint8_t *n_awaited = memory_new(rules->n_terms, sizeof *n_awaited);
     size_t n_open = 0;
     size_t n_queued = 0;
-    for (size_t id = 0; id < rules->n_nodes; id++) {
+    for (size_t id = 0; id < rules->n_terms; id++) {
         for (size_t use = 2 * id; use < 2 * id + 2; use++) {
-            n_awaited[id] += rules->nodes[used_part(rules, use)].is_open && is_leading(rules, use);
+            n_awaited[id] +=
+                terms_node(rules, used_part(rules, use))->is_open && is_leading(rules, use);
         }
-        n_open += rules->nodes[id].is_open;
-        if (rules->nodes[id].is_open && n_awaited[id] == 0) {
+        n_open += terms_node(rules, id)->is_open;
+        if (terms_node(rules, id)->is_open && n_awaited[id] == 0) {
             uses->queue[n_queued++] = id;
         }
     }
@@ -75,13 +76,13 @@ static bool spread_first_bytes(struct rules *rules, const struct uses *uses) {
 
 bool terms_settle(struct rules *rules, struct error *error) {
     struct uses uses = {
-        .first = memory_new(rules->n_nodes, sizeof *uses.first),
-        .next = memory_new(2 * rules->n_nodes, sizeof *uses.next),
-        .queue = memory_new(2 * rules->n_nodes, sizeof *uses.queue),
+        .first = memory_new(rules->n_terms, sizeof *uses.first),
+        .next = memory_new(2 * rules->n_terms, sizeof *uses.next),
+        .queue = memory_new(2 * rules->n_terms, sizeof *uses.queue),
     };
-    for (size_t use = 0; use < 2 * rules->n_nodes; use++) {
+    for (size_t use = 0; use < 2 * rules->n_terms; use++) {
         term part = used_part(rules, use);
-        if (rules->nodes[part].is_open) {
+        if (terms_node(rules, part)->is_open) {
             uses.next[use] = uses.first[part];
             uses.first[part] = use;
         }

@@ -13,17 +13,58 @@ enum {
     NEW_TERM_WORK = 8,
 };
 
-struct rules *rules_new(void) {
+/* Makes room for `n_own` nodes, or shrinks to that. */
+static void reserve_nodes(struct rules *rules, size_t n_own) {
+    rules->node_capacity = n_own;
+    rules->nodes = memory_resize(rules->nodes, n_own, sizeof *rules->nodes);
+    rules->notes = memory_resize(rules->notes, rules->n_shared + n_own, sizeof *rules->notes);
+}
+
+static struct rules *new_store(size_t n_shared) {
     struct rules *rules = memory_new(1, sizeof *rules);
-    rules->nodes = memory_grow(NULL, &rules->node_capacity, FIRST_SLOTS / 2, sizeof *rules->nodes);
-    rules->nodes[TERM_NOTHING] = (struct term_node){.kind = KIND_CONSTANT, .is_dead = true};
-    rules->nodes[TERM_EMPTY] = (struct term_node){.kind = KIND_CONSTANT, .may_be_empty = true};
-    rules->n_nodes = rules->n_terms = TERM_EMPTY + 1;
+    rules->n_shared = rules->n_terms = n_shared;
+    reserve_nodes(rules, FIRST_SLOTS / 2);
     rules->n_slots = FIRST_SLOTS;
     rules->slots = memory_new(rules->n_slots, sizeof *rules->slots);
+    return rules;
+}
+
+static term append_node(struct rules *rules, const struct term_node *node) {
+    size_t n_own = rules->n_terms - rules->n_shared;
+    if (n_own == rules->node_capacity) {
+        reserve_nodes(rules, 2 * n_own);
+    }
+    rules->nodes[n_own] = *node;
+    rules->notes[rules->n_terms] = (struct term_note){0};
+    return rules->n_terms++;
+}
+
+struct rules *rules_new(void) {
+    struct rules *rules = new_store(0);
+    append_node(rules, &(struct term_node){.kind = KIND_CONSTANT, .is_dead = true});
+    append_node(rules, &(struct term_node){.kind = KIND_CONSTANT, .may_be_empty = true});
     rules->max_terms = MAX_BUILT_TERMS;
     rules->work_left = MAX_BUILD_WORK;
     return rules;
+}
+
+struct rules *terms_fork(struct rules *base, size_t max_own_terms) {
+    struct rules *rules = new_store(base->n_terms);
+    rules->base = base;
+    rules->shared_nodes = base->nodes;
+    memcpy(rules->notes, base->notes, base->n_terms * sizeof *rules->notes);
+    rules->max_terms = base->n_terms + max_own_terms;
+    rules->tokens = base->tokens;
+    rules->n_tokens = base->n_tokens;
+    return rules;
+}
+
+size_t terms_count_bytes(const struct rules *rules) {
+    size_t n_pairs = rules->pending.capacity + rules->found.capacity + rules->decided.capacity;
+    return rules->node_capacity * sizeof *rules->nodes +
+           (rules->n_shared + rules->node_capacity) * sizeof *rules->notes +
+           rules->n_slots * sizeof *rules->slots + rules->token_capacity * sizeof *rules->tokens +
+           n_pairs * sizeof(struct term_pair);
 }
 
 void rules_free(struct rules *rules) {
@@ -32,7 +73,11 @@ void rules_free(struct rules *rules) {
     }
     free(rules->nodes);
     free(rules->slots);
-    free(rules->tokens);
+    free(rules->notes);
+    if (!rules->base) {
+        free(rules->tokens);
+    }
+    free(rules->decided.pairs);
     free(rules->pending.pairs);
     free(rules->found.pairs);
     free(rules);
@@ -78,14 +123,14 @@ static int64_t summarize_parts(struct term_node *node, const struct term_node *l
 }
 
 void terms_summarize(struct rules *rules, term id) {
-    struct term_node *node = &rules->nodes[id];
+    struct term_node *node = terms_node(rules, id);
     if (node->kind == KIND_BYTE || node->kind == KIND_TOKEN) {
         node->may_start_with_token = node->kind == KIND_TOKEN;
         node->distance = 1;
         return;
     }
-    const struct term_node *left = &rules->nodes[node->left];
-    const struct term_node *right = &rules->nodes[node->right];
+    const struct term_node *left = terms_node(rules, node->left);
+    const struct term_node *right = terms_node(rules, node->right);
     node->first = left->first;
     node->may_start_with_token = left->may_start_with_token;
     node->is_open = node->kind == KIND_DECLARED || left->is_open || right->is_open;
@@ -108,60 +153,69 @@ static bool has_shape(const struct term_node *node, const struct term_node *shap
            (node->kind != KIND_BYTE || !memcmp(&node->first, &shape->first, sizeof node->first));
 }
 
-static size_t home_slot(const struct rules *rules, const struct term_node *shape) {
+static uint64_t hash_shape(const struct term_node *shape) {
     uint64_t hash = mix(shape->kind, (uint64_t)shape->left << 32 | (uint64_t)shape->right << 4);
     hash = mix(hash, (uint64_t)shape->min_count << 32 | (uint32_t)shape->max_count);
     for (int i = 0; shape->kind == KIND_BYTE && i < BYTE_SET_WORDS; i++) {
         hash = mix(hash, shape->first.words[i]);
     }
-    return hash & (rules->n_slots - 1);
+    return hash;
+}
+
+/* The slot that holds `sought`, or a free one for TERM_NOTHING, on the probe path of the term. */
+static term *probe_for(const struct rules *rules, term id, term sought) {
+    size_t slot = hash_shape(terms_node(rules, id)) & (rules->n_slots - 1);
+    while (rules->slots[slot] != sought) {
+        slot = (slot + 1) & (rules->n_slots - 1);
+    }
+    return &rules->slots[slot];
 }
 
 static void fill_slots(struct rules *rules, size_t n_slots) {
     free(rules->slots);
     rules->slots = memory_new(n_slots, sizeof *rules->slots);
     rules->n_slots = n_slots;
-    for (size_t id = TERM_EMPTY + 1; id < rules->n_nodes; id++) {
-        if (rules->nodes[id].kind == KIND_UNUSED) {
-            continue;
-        }
-        size_t slot = home_slot(rules, &rules->nodes[id]);
-        while (rules->slots[slot]) {
-            slot = (slot + 1) & (n_slots - 1);
-        }
-        rules->slots[slot] = id;
+    for (size_t id = rules->base ? rules->n_shared : TERM_EMPTY + 1; id < rules->n_terms; id++) {
+        *probe_for(rules, id, TERM_NOTHING) = id;
     }
 }
 
-static term take_node(struct rules *rules) {
-    rules->n_terms++;
-    term id = rules->first_unused;
-    if (id) {
-        rules->first_unused = rules->nodes[id].left;
-        return id;
+/* The slot of the shape among the store's own nodes, or the free one where it belongs. */
+static inline term *find_slot(const struct rules *store, const struct term_node *shape,
+                              uint64_t hash, int64_t *work) {
+    size_t slot = hash & (store->n_slots - 1);
+    while (store->slots[slot] &&
+           !has_shape(&store->nodes[store->slots[slot] - store->n_shared], shape)) {
+        slot = (slot + 1) & (store->n_slots - 1);
+        *work += LOOKUP_WORK;
     }
-    rules->nodes =
-        memory_grow(rules->nodes, &rules->node_capacity, rules->n_nodes + 1, sizeof *rules->nodes);
-    return rules->n_nodes++;
+    return &store->slots[slot];
 }
 
 term terms_intern(struct rules *rules, struct term_node shape) {
-    size_t slot = home_slot(rules, &shape);
-    for (; terms_charge(rules, LOOKUP_WORK) && rules->slots[slot];
-         slot = (slot + 1) & (rules->n_slots - 1)) {
-        if (has_shape(&rules->nodes[rules->slots[slot]], &shape)) {
-            return rules->slots[slot];
-        }
-    }
-    rules->is_spent |= rules->n_terms >= rules->max_terms;
-    if (!terms_charge(rules, NEW_TERM_WORK)) {
+    if (rules->is_spent) {
         return TERM_NOTHING;
     }
-    term id = take_node(rules);
-    rules->nodes[id] = shape;
-    rules->slots[slot] = id;
+    uint64_t hash = hash_shape(&shape);
+    int64_t work = LOOKUP_WORK;
+    term *slot = NULL;
+    if ((size_t)shape.left < rules->n_shared && (size_t)shape.right < rules->n_shared) {
+        slot = find_slot(rules->base, &shape, hash, &work);
+    }
+    if (!slot || !*slot) {
+        slot = find_slot(rules, &shape, hash, &work);
+    }
+    if (*slot) {
+        return terms_charge(rules, work) ? *slot : TERM_NOTHING;
+    }
+    rules->is_spent = rules->n_terms >= rules->max_terms;
+    if (!terms_charge(rules, work + NEW_TERM_WORK)) {
+        return TERM_NOTHING;
+    }
+    term id = append_node(rules, &shape);
+    *slot = id;
     terms_summarize(rules, id);
-    if (rules->n_terms * 2 > rules->n_slots) {
+    if ((rules->n_terms - rules->n_shared) * 2 > rules->n_slots) {
         fill_slots(rules, rules->n_slots * 2);
     }
     return id;
@@ -174,34 +228,68 @@ term terms_byte(struct rules *rules, struct byte_set bytes) {
     return terms_intern(rules, (struct term_node){.kind = KIND_BYTE, .first = bytes});
 }
 
-void terms_collect(struct rules *rules, size_t n_kept) {
-    struct term_node *nodes = rules->nodes;
-    uint32_t reached = ++rules->n_visits;
-    term *queue = memory_resize(NULL, rules->n_terms, sizeof *queue);
-    size_t n_reached = 0;
-    for (size_t id = n_kept; id < rules->n_nodes; id++) {
-        if (nodes[id].is_held) {
-            nodes[id].visit = reached;
-            queue[n_reached++] = id;
+/* `moves` has an entry for each of the store's own terms. */
+static term moved_id(const struct rules *rules, const term *moves, term id) {
+    return (size_t)id < rules->n_shared ? id : moves[id - rules->n_shared];
+}
+
+static void keep_term(const struct rules *rules, term *moves, term id) {
+    if ((size_t)id >= rules->n_shared) {
+        moves[id - rules->n_shared] = id;
+    }
+}
+
+/* Mark and compact. A term comes after its parts, so each takes one pass. */
+term terms_compact(struct rules *rules, term root) {
+    size_t n_own = rules->n_terms - rules->n_shared;
+    term *moves = memory_new(n_own + 1, sizeof *moves);
+    keep_term(rules, moves, root);
+    for (size_t i = n_own; i-- > 0;) {
+        if (moves[i]) {
+            keep_term(rules, moves, rules->nodes[i].left);
+            keep_term(rules, moves, rules->nodes[i].right);
         }
     }
-    for (size_t i = 0; i < n_reached; i++) {
-        term parts[] = {nodes[queue[i]].left, nodes[queue[i]].right};
-        for (size_t j = 0; j < COUNT_OF(parts); j++) {
-            if ((size_t)parts[j] >= n_kept && nodes[parts[j]].visit != reached) {
-                nodes[parts[j]].visit = reached;
-                queue[n_reached++] = parts[j];
-            }
+    size_t n_kept = 0;
+    for (size_t i = 0; i < n_own; i++) {
+        if (moves[i]) {
+            struct term_node *node = &rules->nodes[n_kept];
+            *node = rules->nodes[i];
+            node->left = moved_id(rules, moves, node->left);
+            node->right = moved_id(rules, moves, node->right);
+            moves[i] = rules->n_shared + n_kept++;
+            rules->notes[moves[i]] = rules->notes[rules->n_shared + i];
         }
     }
-    free(queue);
-    rules->first_unused = TERM_NOTHING;
-    for (size_t id = rules->n_nodes - 1; id >= n_kept; id--) {
-        if (nodes[id].visit != reached) {
-            nodes[id] = (struct term_node){.kind = KIND_UNUSED, .left = rules->first_unused};
-            rules->first_unused = id;
-        }
+    root = moved_id(rules, moves, root);
+    free(moves);
+    rules->n_terms = rules->n_shared + n_kept;
+    size_t n_slots = FIRST_SLOTS;
+    while (n_slots < 2 * n_kept) {
+        n_slots *= 2;
     }
-    rules->n_terms = n_kept + n_reached;
-    fill_slots(rules, rules->n_slots);
+    reserve_nodes(rules, n_slots / 2);
+    fill_slots(rules, n_slots);
+    return root;
+}
+
+struct terms_checkpoint terms_checkpoint(const struct rules *rules) {
+    return (struct terms_checkpoint){rules->n_terms, rules->n_slots, rules->decided.count,
+                                     rules->work_left};
+}
+
+void terms_roll_back(struct rules *rules, const struct terms_checkpoint *checkpoint) {
+    while (rules->decided.count > checkpoint->n_decided) {
+        term id = rules->decided.pairs[--rules->decided.count].head;
+        rules->notes[id].emptiness = EMPTINESS_UNKNOWN;
+    }
+    if (rules->n_slots != checkpoint->n_slots) {
+        rules->n_terms = checkpoint->n_terms;
+        fill_slots(rules, checkpoint->n_slots);
+    }
+    while (rules->n_terms > checkpoint->n_terms) {
+        term id = --rules->n_terms;
+        *probe_for(rules, id, id) = TERM_NOTHING;
+    }
+    rules->work_left = checkpoint->work_left;
 }

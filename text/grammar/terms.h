@@ -14,7 +14,6 @@ enum {
 };
 
 enum term_kind {
-    KIND_UNUSED,
     KIND_CONSTANT, /* TERM_NOTHING or TERM_EMPTY */
     KIND_BYTE,     /* one byte of `first` */
     KIND_TOKEN,
@@ -39,14 +38,24 @@ struct term_node {
     uint32_t visit;    /* the last traversal that came here */
     term visited_with; /* and what was to follow the term then */
     uint16_t distance; /* a guess at the length of its shortest text */
-    uint16_t row;      /* in the automaton, or 0 */
     uint8_t kind;
     bool may_be_empty : 1;
     bool may_start_with_token : 1;
     bool is_dead : 1; /* known to match no text */
-    bool is_live : 1; /* an intersection or exception that is known to match some */
     bool is_open : 1; /* reaches a declared term */
-    bool is_held : 1; /* a matcher has stood here */
+};
+
+/* Whether an intersection or exception matches any text. */
+enum emptiness {
+    EMPTINESS_UNKNOWN,
+    EMPTINESS_LIVE,
+    EMPTINESS_DEAD,
+};
+
+/* What one store has learnt of a term, whose node it may share with other stores. */
+struct term_note {
+    uint16_t row; /* in the automaton, or 0 */
+    uint8_t emptiness;
 };
 
 struct term_pair {
@@ -68,14 +77,17 @@ static inline void pair_push(struct pair_stack *stack, term head, term tail) {
     stack->pairs[stack->count++] = (struct term_pair){head, tail};
 }
 
+/* Ids below `n_shared` name the nodes of `base`, of which a fork writes only the visit marks. */
 struct rules {
-    struct term_node *nodes;
-    size_t n_nodes;
+    struct rules *base; /* NULL unless this is a fork */
+    struct term_node *shared_nodes;
+    size_t n_shared;
+    struct term_node *nodes; /* its own, each after its parts */
+    struct term_note *notes; /* by id */
+    size_t n_terms;          /* the shared ones too */
     size_t node_capacity;
-    term first_unused; /* a list through `left` */
-    size_t n_terms;
     size_t max_terms;
-    term *slots; /* a hash table; TERM_NOTHING marks a free slot */
+    term *slots; /* a hash table of its own nodes; TERM_NOTHING marks a free slot */
     size_t n_slots;
     int32_t *tokens; /* those that rules_token was given */
     size_t n_tokens;
@@ -92,7 +104,29 @@ struct rules {
     int derive_depth;
     struct pair_stack pending;
     struct pair_stack found;
+
+    bool has_checkpoints;      /* so changes here and in the caches above are journaled */
+    struct pair_stack decided; /* the journal: heads whose emptiness has become known */
 };
+
+struct terms_checkpoint {
+    size_t n_terms;
+    size_t n_slots;
+    size_t n_decided;
+    int64_t work_left;
+};
+
+static inline struct term_node *terms_node(const struct rules *rules, term id) {
+    size_t n_shared = rules->n_shared;
+    return (size_t)id < n_shared ? &rules->shared_nodes[id] : &rules->nodes[id - n_shared];
+}
+
+/* A mark that no node has. Forks count together, since they mark the same nodes. */
+static inline uint32_t terms_new_visit(struct rules *rules) {
+    uint32_t *n_visits = rules->base ? &rules->base->n_visits : &rules->n_visits;
+    *n_visits += 1 + (*n_visits == UINT32_MAX);
+    return *n_visits;
+}
 
 static inline bool terms_are_cancelled(const struct rules *rules) {
     return rules->is_cancelled && atomic_load_explicit(rules->is_cancelled, memory_order_relaxed);
@@ -110,8 +144,16 @@ term terms_intern(struct rules *rules, struct term_node shape);
 term terms_byte(struct rules *rules, struct byte_set bytes);
 /* Works out what a node knows of its texts from what its parts know. */
 void terms_summarize(struct rules *rules, term id);
-/* Frees the terms from `n_kept` on that no held term reaches. The others keep their ids. */
-void terms_collect(struct rules *rules, size_t n_kept);
+
+/* A store that starts with all of `base`, which must outlive it and get no more terms. */
+struct rules *terms_fork(struct rules *base, size_t max_own_terms);
+/* Frees a fork's own terms that `root` does not reach, renumbers the rest, and returns the root's
+ * new id. No term may have a row. */
+term terms_compact(struct rules *rules, term root);
+struct terms_checkpoint terms_checkpoint(const struct rules *rules);
+/* Leaves even the hash table's layout as it was, because probes count as work. */
+void terms_roll_back(struct rules *rules, const struct terms_checkpoint *checkpoint);
+size_t terms_count_bytes(const struct rules *rules);
 
 /* Completes what open terms know, once all are defined. */
 bool terms_settle(struct rules *rules, struct error *error);

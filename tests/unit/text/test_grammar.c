@@ -6,23 +6,12 @@
 #include "base/json.h"
 #include "base/memory.h"
 #include "tests/support/backtracking.h"
+#include "tests/support/random_lexicon.h"
 #include "tests/support/tiny_tokenizer.h"
 #include "tests/support/trial.h"
 #include "tests/unit/suite.h"
 #include "text/grammar/grammar.h"
-#include "text/tokenizer/byte_level.h"
-
-/* Ids below 256 are single bytes. The longer tokens are seeded runs of PIECES. */
-enum {
-    SPECIAL = 256,
-    N_TOKENS = 2400,
-    VOCABULARY = N_TOKENS + 9,
-    MASK_WORDS = (VOCABULARY + 31) / 32,
-};
-
-static const char *const PIECES[] = {"a",  "b",  "c",    "a",      "b",         "c", " ",
-                                     "é",  "€",  "😀",    "\"",     "[",         "]", "n",
-                                     "\\", "\n", "\x7f", "\u2028", "\U000F0000"};
+#include "text/grammar/schema/schema.h"
 
 static struct lexicon *lexicon;
 static struct rules *rules;
@@ -33,46 +22,8 @@ static int draw(int bound) {
     return trial_random(&seed, bound);
 }
 
-static void draw_token(struct buffer *bytes) {
-    bool is_long = draw(8) == 0;
-    for (int n = 2 + draw(is_long ? 60 : 5); n > 0; n--) {
-        buffer_append_text(bytes, PIECES[draw(is_long ? 9 : COUNT_OF(PIECES))]);
-    }
-    bytes->length -= draw(8) == 0;
-    buffer_consume(bytes, bytes->length > 2 && draw(8) == 0);
-}
-
 static void open_lexicon(void) {
-    struct buffer json = {0};
-    buffer_append_text(&json, "{\"added_tokens\":[{\"content\":\"<s>\",\"special\":true}],"
-                              "\"decoder\":{\"type\":\"ByteLevel\"},"
-                              "\"model\":{\"type\":\"BPE\",\"merges\":[],\"vocab\":{\"<s>\":256");
-    for (int id = 0; id < N_TOKENS;) {
-        struct buffer bytes = {0};
-        struct buffer spelling = {0};
-        struct buffer key = {0};
-        if (id < SPECIAL) {
-            buffer_append(&bytes, &(uint8_t){id}, 1);
-        } else {
-            draw_token(&bytes);
-        }
-        byte_level_spell(bytes.data, bytes.length, &spelling);
-        buffer_append_text(&key, ",");
-        json_write_string(&key, spelling.data, spelling.length);
-        if (!strstr(json.data, key.data)) {
-            buffer_format(&json, "%s:%d", key.data, id);
-            id += id + 1 == SPECIAL ? 2 : 1;
-        }
-        buffer_free(&bytes);
-        buffer_free(&spelling);
-        buffer_free(&key);
-    }
-    buffer_append_text(&json, "}}}");
-    struct tokenizer *tokenizer = tokenizer_from_bytes(json.data, json.length, &error);
-    ck_assert_msg(tokenizer, "%s", error.message);
-    lexicon = lexicon_new(tokenizer, VOCABULARY);
-    tokenizer_close(tokenizer);
-    buffer_free(&json);
+    lexicon = random_lexicon_new();
 }
 
 static void close_lexicon(void) {
@@ -346,26 +297,25 @@ START_TEST(test_each_character_has_one_spelling) {
 }
 END_TEST
 
-START_TEST(test_a_long_string_keeps_its_exact_length_and_old_places) {
+START_TEST(test_a_long_string_keeps_its_exact_length_through_compactions) {
     const int length = 10000;
     rules = rules_new();
     struct matcher matcher =
         start(quoted(rules_both(rules, containing(text("abc")), any(_i * length, length))));
     ck_assert(feed(&matcher, "\""));
-    struct matcher halfway = matcher;
     uint32_t mask[MASK_WORDS];
     for (int i = 0; i < length - 4; i += 4) {
         REQUIRE(i % 40 || matcher_fill_mask(matcher, mask));
+        matcher_compact(&matcher);
         REQUIRE(feed(&matcher, "é\\n€x"));
-        halfway = i == length / 2 ? matcher : halfway;
+        REQUIRE(i != length / 2 || accepts(matcher, "xxxxxabc\"") == !_i);
     }
     ck_assert(accepts(matcher, "xabc\""));
     ck_assert(accepts(matcher, "abc\"") == !_i);
     ck_assert(!accepts(matcher, "xabcx\""));
     check_masks(matcher, 3);
     ck_assert(feed(&matcher, "x") && !feed(&matcher, "x"));
-    ck_assert(accepts(halfway, "xxxxxabc\"") == !_i);
-    check_masks(halfway, 2);
+    ck_assert_uint_lt(grammar_count_bytes(matcher.grammar), 16 << 20);
     grammar_release(matcher.grammar);
 }
 END_TEST
@@ -494,6 +444,51 @@ START_TEST(test_refusal) {
 }
 END_TEST
 
+START_TEST(test_the_cancel_flag_stops_a_search_at_once) {
+    atomic_bool is_cancelled = false;
+    rules = rules_new();
+    rules_set_cancel_flag(rules, &is_cancelled);
+    term even = star(text("ab"));
+    ck_assert_int_ne(rules_both(rules, even, any(10, 10)), TERM_NOTHING);
+    is_cancelled = true;
+    ck_assert_int_eq(rules_both(rules, even, any(20, 20)), TERM_NOTHING);
+    ck_assert(!rules_spend(rules, 0));
+    ck_assert_ptr_null(grammar_new(rules, even, lexicon, &error));
+}
+END_TEST
+
+START_TEST(test_the_cancel_flag_is_not_read_after_compiling) {
+    atomic_bool is_cancelled = false;
+    rules = rules_new();
+    rules_set_cancel_flag(rules, &is_cancelled);
+    struct matcher matcher = start(star(text("ab")));
+    is_cancelled = true;
+    ck_assert(accepts(matcher, "abab"));
+    grammar_release(matcher.grammar);
+}
+END_TEST
+
+START_TEST(test_the_schemas_of_a_grammar_share_one_cap) {
+    struct buffer json = {0};
+    buffer_append_text(&json, "{\"type\":\"null\"");
+    for (int i = 0; i < 10000; i++) {
+        buffer_format(&json, ",\"x-%d\":0", i);
+    }
+    buffer_append_text(&json, "}");
+    cJSON *schema = cJSON_Parse(json.data);
+    rules = rules_new();
+    int n_read = 0;
+    for (term value; n_read < 100 && schema_read(rules, schema, &value, &error);) {
+        n_read++;
+    }
+    ck_assert(n_read > 10 && n_read < 100);
+    ck_assert_ptr_nonnull(strstr(error.message, "too complex"));
+    rules_free(rules);
+    cJSON_Delete(schema);
+    buffer_free(&json);
+}
+END_TEST
+
 START_TEST(test_tokens_with_the_same_bytes_are_all_allowed) {
     struct tokenizer *tokenizer = tiny_tokenizer_open();
     struct lexicon *tiny = lexicon_new(tokenizer, TINY_SIZE);
@@ -535,13 +530,16 @@ Suite *test_suite(void) {
     tcase_add_test(cases, test_random_terms_match_as_backtracking_does);
     tcase_add_loop_test(cases, test_masks_in_strings_match_trying_each_token, 0, 9);
     tcase_add_test(cases, test_each_character_has_one_spelling);
-    tcase_add_loop_test(cases, test_a_long_string_keeps_its_exact_length_and_old_places, 0, 2);
+    tcase_add_loop_test(cases, test_a_long_string_keeps_its_exact_length_through_compactions, 0, 2);
     tcase_add_test(cases, test_alternatives_stay_open_through_deep_nesting);
     tcase_add_loop_test(cases, test_counts_merge_only_without_a_gap, 0, 8);
     tcase_add_test(cases, test_a_wide_choice_keeps_its_words);
     tcase_add_test(cases, test_long_chains_use_no_stack);
     tcase_add_test(cases, test_a_grammar_that_is_hard_everywhere_runs_out);
     tcase_add_loop_test(cases, test_refusal, 0, COUNT_OF(REFUSALS));
+    tcase_add_test(cases, test_the_cancel_flag_stops_a_search_at_once);
+    tcase_add_test(cases, test_the_cancel_flag_is_not_read_after_compiling);
+    tcase_add_test(cases, test_the_schemas_of_a_grammar_share_one_cap);
     tcase_add_test(cases, test_tokens_with_the_same_bytes_are_all_allowed);
     tcase_add_test(cases, test_memory_is_counted_with_the_terms);
     suite_add_tcase(suite, cases);
