@@ -8,17 +8,17 @@ import functools
 import itertools
 import json
 import random
-import subprocess
+import unicodedata
 from pathlib import Path
 
 import pytest
 from huggingface_hub import hf_hub_download
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models
 from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
 from tokenizers import processors as post
 
-from harness import BUILD, TIMEOUT_S
+from tokenizer_cases import ask, awkward_texts, drive, train
 
 SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
@@ -30,50 +30,13 @@ TEKKEN_PATTERN = (
     rf"[^\r\n\p{{L}}\p{{N}}]?{UPPER}*{LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{UPPER}+{LOWER}*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + SPACES
 )
-
-FRAGMENTS = [
-    *["the", " the", "go", " go", " on", "Hello", " world", "HTTPServer", "camelCase", "aaaaaaa"],
-    *["'s", "'S", "'ll", "'LL", "'Re", "'\u017f", "\u2019s", "don't", "...", "?!", "/", "_", "\\"],
-    *[" ", " ", "  ", "     ", "\t", "\n", "\n\n", "\r\n", " \n ", "\x0b", "\x0c", "\x1c", "\x85"],
-    *["\xa0", "\xad", "\u180e", "\u2003", "\u200b", "\u200d", "\u2028", "\u3000", "\ufeff"],
-    *["0", "12", "12345", "3.14", "\xb2", "\xbd", "\u0663\u0664", "\u2167", "\u24b6", "\x00"],
-    *["\xf1", "n\u0303", "\u0301", "a\u0323\u0307", "q\u0307\u0323", "\u1e0b\u0323", "\u212b"],
-    *["\u0344", "\u0958", "\u0f73", "\u09c7\u09be", "\ufb01", "\u01c5", "\u1f82", "\U0001d160"],
-    *["\u1100", "\u1161", "\u11a8", "\u11a7", "\uac00", "한국어", "日本語", "привет", "مرحبا"],
-    *["हिन्दी", "ไทย", "€", "😀", "👩\u200d👩\u200d👧", "\ufffd", "\U0010ffff", "▁", "▁▁", "Ġ"],
-    *["<s>", "</s>", "<unk>", "<0x41>", "<t>", "<t", "<t>>", "<|endoftext|>", "<|im_start|>", "<|"],
-]
-# Blocks whose properties are the same in every Unicode version that the libraries may have.
-BLOCKS = [(0x20, 0x7F), (0, 0x250), (0x300, 0x370), (0x1E00, 0x2070), (0x3041, 0x3100)]
-
-
-def awkward_texts(count, seed):
-    rng = random.Random(seed)
-
-    def fragment():
-        if rng.random() < 0.15:
-            return chr(rng.randrange(*rng.choice(BLOCKS)))
-        return rng.choice(FRAGMENTS) * rng.choice([1, 1, 1, 1, 2, 9])
-
-    return ["".join(fragment() for _ in range(rng.randrange(14))) for _ in range(count)]
-
-
-@functools.cache
-def train(byte_level):
-    """A vocabulary and its merges. Words are not split, so that a wrong split changes the ids."""
-    tokenizer = Tokenizer(models.BPE())
-    if byte_level:
-        tokenizer.pre_tokenizer = pre.ByteLevel(add_prefix_space=False, use_regex=False)
-        alphabet = {"initial_alphabet": pre.ByteLevel.alphabet()}
-    else:
-        tokenizer.pre_tokenizer = pre.Metaspace(split=False)
-        reserved = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
-        alphabet = {"special_tokens": reserved, "limit_alphabet": 150}
-    trainer = trainers.BpeTrainer(vocab_size=3000, show_progress=False, **alphabet)
-    corpus = [text.replace("<0x", "") for text in awkward_texts(3000, seed=0)]
-    tokenizer.train_from_iterator(corpus, trainer)
-    model = json.loads(tokenizer.to_str())["model"]
-    return model["vocab"], [tuple(merge) for merge in model["merges"]]
+SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+O200K_PATTERN = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{UPPER}*{LOWER}+{SUFFIX}|"
+    rf"[^\r\n\p{{L}}\p{{N}}]?{UPPER}+{LOWER}*{SUFFIX}|"
+    r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + SPACES
+)
+BEHAVIORS = ["isolated", "removed", "merged_with_previous", "merged_with_next", "contiguous"]
 
 
 def template(tokenizer, single):
@@ -133,6 +96,17 @@ FAMILIES = {
     "trimmed": lambda: byte_level([pre.ByteLevel(add_prefix_space=False)], trim_offsets=True),
     "keep-matches": lambda: byte_level(split_by(r"\p{L}+|\d", "removed", invert=True)),
     "drop-matches": lambda: byte_level([pre.Split("...", "removed"), pre.ByteLevel()]),
+    "olmo": lambda: byte_level(split_by(LLAMA3_PATTERN, "removed", invert=True)),
+    "granite": lambda: byte_level([pre.Digits(True), pre.ByteLevel(add_prefix_space=False)]),
+    "phi4-mini": lambda: byte_level(split_by(O200K_PATTERN, "removed", invert=True)),
+    "falcon": lambda: byte_level(
+        [
+            pre.Punctuation("contiguous"),
+            pre.ByteLevel(add_prefix_space=False),
+            pre.Digits(),
+            pre.Split(Regex("[0-9][0-9][0-9]"), "isolated"),
+        ]
+    ),
     "llama2": sentencepiece,
     "fused-unknown": lambda: sentencepiece(byte_fallback=False),
     "unfused-unknown": lambda: sentencepiece(byte_fallback=False, fuse_unk=False),
@@ -151,21 +125,6 @@ def save(folder, description):
 
 def describe(tokenizer):
     return json.loads(tokenizer.to_str())
-
-
-def drive(folder, requests=()):
-    return subprocess.run(
-        [BUILD / "tests/tools/tokenize", folder],
-        input="".join(json.dumps(request) + "\n" for request in requests).encode(),
-        capture_output=True,
-        timeout=TIMEOUT_S,
-    )
-
-
-def ask(folder, requests):
-    result = drive(folder, requests)
-    assert result.returncode == 0, result.stderr.decode()
-    return zip(requests, map(json.loads, result.stdout.splitlines()), strict=True)
 
 
 def check_encoding(folder, texts, has_true_offsets=lambda text: True):
@@ -223,9 +182,42 @@ def test_long_runs(family, tmp_path):
     check_encoding(tmp_path, [f"x{run * 3000}y" for run in runs])
 
 
-@pytest.mark.parametrize("pattern", [r"\s", r"\S", r"[x\s]", r"[^\s]", r"[\S]", r"[^\S\n]"])
-def test_which_characters_are_spaces(pattern, tmp_path):
-    codes = [*range(0x3100), 0xE000, 0xFEFF, 0xFFFF, 0x1F600, 0xE0020, 0x10FFFF]
+def check_steps(folder, *steps):
+    steps = [*steps, pre.ByteLevel(add_prefix_space=False, use_regex=False)]
+    check_encoding(save(folder, describe(byte_level(steps))), awkward_texts(200, seed=9))
+
+
+@pytest.mark.parametrize("invert", [False, True])
+@pytest.mark.parametrize("behavior", BEHAVIORS)
+def test_split(behavior, invert, tmp_path):
+    matches_empty = [r"\b", "a*", r"(?=(\d{3})+(?!\d))", r"\B|e", "^| $"]
+    for pattern in [r"\s", r"\d{1,3}(?=(?:\d{3})*\b)", r"\A.|.\z", *matches_empty]:
+        check_steps(tmp_path, pre.Split(Regex(pattern), behavior, invert))
+    check_steps(tmp_path, pre.Split(".", behavior, invert))
+
+
+SIMPLE_STEPS = {
+    "bert": pre.BertPreTokenizer(),
+    "delimiter": pre.CharDelimiterSplit("."),
+    "fixed-length": pre.FixedLength(3),
+    "whitespace": pre.Whitespace(),
+    "whitespace-split": pre.WhitespaceSplit(),
+    **{f"punctuation-{behavior}": pre.Punctuation(behavior) for behavior in BEHAVIORS},
+}
+
+
+@pytest.mark.parametrize("name", SIMPLE_STEPS)
+def test_simple_pre_tokenizer(name, tmp_path):
+    check_steps(tmp_path, SIMPLE_STEPS[name])
+
+
+@pytest.mark.parametrize(
+    "pattern", [r"\s", r"\S", r"[x\s]", r"[^\s]", r"[\S]", r"[^\S\n]", r"\w", r"\W", r"[^\w]"]
+)
+def test_character_classes(pattern, tmp_path):
+    codes = [*range(0x3100), 0xE000, 0xFEFF, 0xFFFF, 0x1F130, 0x1F600, 0xE0020, 0x10FFFF]
+    if "w" in pattern.lower():
+        codes = [code for code in codes if unicodedata.ucd_3_2_0.category(chr(code)) != "Cn"]
     save(tmp_path, describe(byte_level(split_by(pattern, "removed"))))
     check_encoding(tmp_path, ["".join(map(chr, codes))])
 
@@ -345,13 +337,13 @@ def changed(path, value):
         (["normalizer"], replace_step("", Regex=" +"), "Regex"),
         (["normalizer"], replace_step("12345", String="a"), "times as long"),
         (["normalizer", "normalizers"], [{"type": "NFC"}] * 9, "more than 8 steps"),
-        (["pre_tokenizer"], {"type": "Whitespace"}, "Whitespace"),
-        (["pre_tokenizer"], split_step("a", "Contiguous"), "Contiguous"),
+        (["pre_tokenizer"], {"type": "UnicodeScripts"}, "UnicodeScripts"),
+        (["pre_tokenizer"], split_step("a", "Doubled"), "Doubled"),
+        (["pre_tokenizer"], split_step(r"[\Wa]"), r"\W"),
         (["pre_tokenizer"], split_step(r"a\h"), r"\h"),
         (["pre_tokenizer"], split_step(r"\p{Han}"), "Han"),
         (["pre_tokenizer"], split_step("[a-z&&[^b]]"), "&&"),
         (["pre_tokenizer"], split_step("a{1,3}+"), "{1,3}+"),
-        (["pre_tokenizer"], split_step("a*"), "empty text"),
         (["pre_tokenizer"], split_step("(a"), "parenthesis"),
         (["pre_tokenizer", "pretokenizers", 0], {"type": "ByteLevel"}, "after ByteLevel"),
         (["pre_tokenizer", "pretokenizers", 1, "prepend_scheme"], "twice", "twice"),

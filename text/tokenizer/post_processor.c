@@ -2,6 +2,7 @@
 
 #include "base/memory.h"
 #include "text/tokenizer/split/section.h"
+#include "text/tokenizer/vocabulary.h"
 
 static bool read_byte_level(void *target, const cJSON *step, struct error *error) {
     struct post_processor *processor = target;
@@ -63,6 +64,17 @@ bool post_processor_read(struct post_processor *processor, const cJSON *root, in
     static const struct section section = {"post_processor", "processors", types, COUNT_OF(types)};
     *processor = (struct post_processor){.n_known_ids = n_known_ids};
     return section_read(&section, root, processor, error);
+}
+
+void post_processor_surround(struct post_processor *processor, int32_t before, int32_t after) {
+    REQUIRE(processor->n_ids == 0);
+    if (before != NO_TOKEN) {
+        processor->ids[processor->n_ids++] = before;
+    }
+    processor->n_ids_before = processor->n_ids;
+    if (after != NO_TOKEN) {
+        processor->ids[processor->n_ids++] = after;
+    }
 }
 
 struct token_range post_processor_trim(const struct post_processor *processor, const char *text,

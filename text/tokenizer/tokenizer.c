@@ -1,14 +1,16 @@
-/* A text's way: added tokens are cut out, the rest is normalized, normalized added tokens are cut
- * out of that, the pre-tokenizer cuts what is left into words, and each word is merged. The file's
- * "truncation" and "padding" are left to the caller, as transformers leaves them. */
+/* The pipeline of `tokenizers`: split out the added tokens, normalize the rest, split out the
+ * normalized added tokens, pre-tokenize what is left into words, and run BPE on each word. The
+ * file's "truncation" and "padding" are left to the caller, as transformers leaves them. */
 #include "text/tokenizer/tokenizer.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/folder.h"
 #include "base/memory.h"
 #include "text/tokenizer/bpe.h"
 #include "text/tokenizer/decoder.h"
+#include "text/tokenizer/files/vocab_merges.h"
 #include "text/tokenizer/post_processor.h"
 #include "text/tokenizer/split/pre_tokenizer.h"
 #include "text/unicode/characters.h"
@@ -21,6 +23,7 @@ struct tokenizer {
     struct post_processor post_processor;
     struct decoder decoder;
     bool *is_added; /* by id */
+    int32_t eos_id;
 };
 
 static void mark_added(struct tokenizer *tokenizer) {
@@ -30,30 +33,91 @@ static void mark_added(struct tokenizer *tokenizer) {
     }
 }
 
-static bool read_sections(struct tokenizer *tokenizer, const cJSON *root, struct error *error) {
+/* The id of the token with a role such as "eos_token", or NO_TOKEN. Each is an added token. */
+static int32_t find_special(const struct tokenizer *tokenizer,
+                            const struct tokenizer_config *config, const char *role) {
+    struct buffer text = {0};
+    struct error ignored;
+    REQUIRE(json_text(tokenizer_config_token(config, role), &text, &ignored));
+    int32_t id = NO_TOKEN;
+    for (size_t i = 0; id == NO_TOKEN && i < tokenizer->added.n_tokens; i++) {
+        const struct added_token *token = &tokenizer->added.tokens[i];
+        if (token->content.length == text.length &&
+            memcmp(token->content.data, text.data, text.length) == 0) {
+            id = token->id;
+        }
+    }
+    buffer_free(&text);
+    return id;
+}
+
+static bool read_sections(struct tokenizer *tokenizer, cJSON *root,
+                          const struct tokenizer_config *config, struct error *error) {
     const struct vocabulary *vocabulary = &tokenizer->bpe.vocabulary;
     return normalizer_read(&tokenizer->normalizer, root, error) &&
            pre_tokenizer_read(&tokenizer->pre_tokenizer, root, error) &&
            bpe_read(&tokenizer->bpe, root, tokenizer->pre_tokenizer.is_byte_level, error) &&
+           tokenizer_config_add_tokens(config, root, vocabulary, error) &&
            added_tokens_read(&tokenizer->added, root, vocabulary, &tokenizer->normalizer, error) &&
            decoder_read(&tokenizer->decoder, root, vocabulary, &tokenizer->added, error) &&
            post_processor_read(&tokenizer->post_processor, root, tokenizer->decoder.n_ids, error);
 }
 
-struct tokenizer *tokenizer_open(const char *folder, struct error *error) {
+static bool read_tokenizer_json(struct tokenizer *tokenizer, const char *folder,
+                                const struct tokenizer_config *config, struct error *error) {
     char *path = memory_format("%s/" FILE_TOKENIZER, folder);
     cJSON *root = json_read_file(path, error);
-    struct tokenizer *tokenizer = root ? memory_new(1, sizeof *tokenizer) : NULL;
-    if (tokenizer && !read_sections(tokenizer, root, error)) {
-        error_prefix(error, "%s", path);
+    bool ok =
+        root && (read_sections(tokenizer, root, config, error) || error_prefix(error, "%s", path));
+    cJSON_Delete(root);
+    free(path);
+    return ok;
+}
+
+/* This layout has no post-processor, only the flags "add_bos_token" and "add_eos_token". */
+static bool read_vocab_merges(struct tokenizer *tokenizer, const char *folder,
+                              struct tokenizer_config *config, struct error *error) {
+    cJSON *root = vocab_merges_convert(folder, config, error);
+    bool ok = root && (read_sections(tokenizer, root, config, error) ||
+                       error_prefix(error, "%s: " FILE_VOCABULARY " and " FILE_MERGES, folder));
+    cJSON_Delete(root);
+    if (ok) {
+        bool adds_bos = cJSON_IsTrue(json_get(config->settings, "add_bos_token"));
+        bool adds_eos = cJSON_IsTrue(json_get(config->settings, "add_eos_token"));
+        post_processor_surround(&tokenizer->post_processor,
+                                adds_bos ? find_special(tokenizer, config, "bos_token") : NO_TOKEN,
+                                adds_eos ? find_special(tokenizer, config, "eos_token") : NO_TOKEN);
+    }
+    return ok;
+}
+
+static bool read_folder(struct tokenizer *tokenizer, const char *folder,
+                        struct tokenizer_config *config, struct error *error) {
+    if (folder_has(folder, FILE_TOKENIZER)) {
+        return read_tokenizer_json(tokenizer, folder, config, error);
+    }
+    if (folder_has(folder, FILE_VOCABULARY)) {
+        return read_vocab_merges(tokenizer, folder, config, error);
+    }
+    return error_set(error,
+                     "%s/" FILE_TOKENIZER ": No such file, and no " FILE_VOCABULARY
+                     "; transformers' save_pretrained converts other tokenizers, such as "
+                     "tokenizer.model",
+                     folder);
+}
+
+struct tokenizer *tokenizer_open(const char *folder, struct error *error) {
+    struct tokenizer *tokenizer = memory_new(1, sizeof *tokenizer);
+    struct tokenizer_config config;
+    if (tokenizer_config_read(folder, &config, error) &&
+        read_folder(tokenizer, folder, &config, error)) {
+        mark_added(tokenizer);
+        tokenizer->eos_id = find_special(tokenizer, &config, "eos_token");
+    } else {
         tokenizer_close(tokenizer);
         tokenizer = NULL;
     }
-    if (tokenizer) {
-        mark_added(tokenizer);
-    }
-    cJSON_Delete(root);
-    free(path);
+    tokenizer_config_free(&config);
     return tokenizer;
 }
 
@@ -71,6 +135,10 @@ void tokenizer_close(struct tokenizer *tokenizer) {
 
 int tokenizer_size(const struct tokenizer *tokenizer) {
     return tokenizer->decoder.n_ids;
+}
+
+int32_t tokenizer_eos(const struct tokenizer *tokenizer) {
+    return tokenizer->eos_id;
 }
 
 bool tokenizer_is_special(const struct tokenizer *tokenizer, int32_t id) {
@@ -163,14 +231,19 @@ static void add_merged(struct encoder *encoder, int32_t id, struct piece source)
     }
 }
 
-static void add_word(void *context, struct piece piece) {
+static bool add_word(void *context, struct piece piece, struct error *error) {
     struct encoder *encoder = context;
+    const atomic_bool *cancel = encoder->options.cancel;
+    if (cancel && atomic_load_explicit(cancel, memory_order_relaxed)) {
+        return error_set(error, "tokenizing was cancelled");
+    }
     struct bpe_word *word = &encoder->word;
     bpe_encode(&encoder->tokenizer->bpe, piece.data, piece.length, word);
     for (size_t i = 0; i < word->n_symbols; i++) {
         size_t stop = i + 1 < word->n_symbols ? word->symbols[i + 1].start : piece.length;
         add_merged(encoder, word->symbols[i].id, piece_slice(piece, word->symbols[i].start, stop));
     }
+    return true;
 }
 
 /* Adds the trie's tokens, and has `add_between` add the text around them. */

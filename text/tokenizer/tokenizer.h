@@ -1,25 +1,21 @@
-/* tokenizer.json: text to the ids that Hugging Face `tokenizers` gives, and ids back to bytes.
+/* A BPE tokenizer: text to the ids that Hugging Face `tokenizers` gives, and ids back to bytes.
  * Read-only once open, so any number of threads may use one tokenizer at a time. */
 #ifndef GANNET_TEXT_TOKENIZER_TOKENIZER_H
 #define GANNET_TEXT_TOKENIZER_TOKENIZER_H
 
+#include <stdatomic.h>
 #include <stddef.h>
 #include <stdint.h>
 
 #include "base/buffer.h"
 #include "base/error.h"
+#include "text/tokenizer/token_range.h"
 
 enum {
     TOKENIZER_MAX_TEXT_BYTES = 64 << 20
 };
 
 struct tokenizer;
-
-/* Where a token came from, in bytes of the original text; empty for one that was added. */
-struct token_range {
-    uint32_t start;
-    uint32_t stop;
-};
 
 struct encoding {
     int32_t *ids;
@@ -38,14 +34,18 @@ struct encode_options {
     bool add_special_tokens; /* what the post-processor adds, BOS for one */
     bool with_ranges;
     struct added_filter filter;
+    const atomic_bool *cancel; /* optional; once it is set, the call fails at the next word */
 };
 
-/* Reads the folder's tokenizer.json. A part that is not supported is refused by name. */
+/* Reads the folder's tokenizer.json, or else its vocab.json and merges.txt, and the added tokens of
+ * the files beside them. A part that is not supported is refused by name. */
 struct tokenizer *tokenizer_open(const char *folder, struct error *error);
 void tokenizer_close(struct tokenizer *tokenizer);
 
 /* One more than the largest id. A model's vocabulary may be larger. */
 int tokenizer_size(const struct tokenizer *tokenizer);
+/* The id of the "eos_token" of tokenizer_config.json, or -1. */
+int32_t tokenizer_eos(const struct tokenizer *tokenizer);
 bool tokenizer_is_special(const struct tokenizer *tokenizer, int32_t id);
 /* The bytes that a token stands for in mid-text, maybe not UTF-8; none for an unknown id. */
 const char *tokenizer_bytes(const struct tokenizer *tokenizer, int32_t id, size_t *n_bytes);

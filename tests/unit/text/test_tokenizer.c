@@ -34,6 +34,21 @@ START_TEST(test_ids_and_ranges) {
 }
 END_TEST
 
+START_TEST(test_cancel) {
+    struct tokenizer *tokenizer = tiny_tokenizer_open();
+    atomic_bool cancel = false;
+    struct encode_options options = {.cancel = &cancel};
+    struct encoding encoding;
+    struct error error;
+    ck_assert(tokenizer_encode(tokenizer, "on on", 5, options, &encoding, &error));
+    encoding_free(&encoding);
+    cancel = true;
+    ck_assert(!tokenizer_encode(tokenizer, "on on", 5, options, &encoding, &error));
+    ck_assert_ptr_nonnull(strstr(error.message, "cancelled"));
+    tokenizer_close(tokenizer);
+}
+END_TEST
+
 START_TEST(test_bad_texts_are_refused) {
     struct tokenizer *tokenizer = tiny_tokenizer_open();
     struct encoding encoding;
@@ -141,6 +156,7 @@ Suite *test_suite(void) {
     Suite *suite = suite_create("tokenizer");
     TCase *cases = tcase_create("all");
     tcase_add_test(cases, test_ids_and_ranges);
+    tcase_add_test(cases, test_cancel);
     tcase_add_test(cases, test_bad_texts_are_refused);
     tcase_add_test(cases, test_ids_to_text);
     tcase_add_test(cases, test_byte_level_alphabet);

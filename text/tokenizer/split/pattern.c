@@ -4,12 +4,32 @@
 #include <string.h>
 
 #include "base/buffer.h"
+#include "base/memory.h"
 
 /* Unicode's White_Space and the rest, as the insides of a class. PCRE2's own \s includes U+180E,
  * which is no longer a space, and it knows \p{White_Space} only from 10.40 on. */
-static const char SPACES[] = "\\p{Zs}\\t-\\r\\x85\\p{Zl}\\p{Zp}";
-static const char NOT_SPACES[] = "\\p{L}\\p{M}\\p{N}\\x00-\\x08\\x0E-\\x1F\\x7F-\\x84\\x86-\\x9F"
-                                 "\\p{P}\\p{S}\\p{Cf}\\p{Co}\\p{Cn}";
+#define SPACES "\\p{Zs}\\t-\\r\\x85\\p{Zl}\\p{Zp}"
+#define NOT_SPACES                                                                                 \
+    "\\p{L}\\p{M}\\p{N}\\x00-\\x08\\x0E-\\x1F\\x7F-\\x84\\x86-\\x9F\\p{P}\\p{S}\\p{Cf}\\p{Co}\\p{" \
+    "Cn}"
+/* Outside a class, Oniguruma also takes Latin-1's superscripts and fractions for word characters.
+ */
+#define WORD_INSIDE PATTERN_WORD_CHARACTERS "\\xB2\\xB3\\xB9\\xBC-\\xBE"
+#define WORD "[" WORD_INSIDE "]"
+
+/* Escapes that the two libraries read differently. NULL stands for no translation. */
+static const struct escape {
+    char letter;
+    const char *alone;
+    const char *in_class;
+} ESCAPES[] = {
+    {'s', "[" SPACES "]", SPACES},
+    {'S', "[^" SPACES "]", NOT_SPACES},
+    {'w', WORD, PATTERN_WORD_CHARACTERS},
+    {'W', "[^" WORD_INSIDE "]", NULL},
+    {'b', "(?(?<=" WORD ")(?!" WORD ")|(?=" WORD "))", NULL},
+    {'B', "(?(?<=" WORD ")(?=" WORD ")|(?!" WORD "))", NULL},
+};
 
 static bool starts_with(const char *text, const char *prefix) {
     return strncmp(text, prefix, strlen(prefix)) == 0;
@@ -26,8 +46,8 @@ static size_t shared_escape_length(const char *text) {
         bool is_category = text[2] == '{' && text[length] == '}' && length <= strlen("\\p{Lu");
         return is_category ? length + 1 : 0;
     }
-    bool is_shared =
-        !isalnum((unsigned char)text[1]) || strchr("dDfnrt", text[1]) || starts_with(text, "\\x{");
+    bool is_shared = !isalnum((unsigned char)text[1]) || strchr("AdDfnrtz", text[1]) ||
+                     starts_with(text, "\\x{");
     return is_shared ? 2 : 0;
 }
 
@@ -49,14 +69,22 @@ static size_t shared_length(const char *text, bool in_class) {
     return starts_with(text, "(*") ? 0 : 1;
 }
 
+static const char *translate_escape(const char *text, bool in_class) {
+    for (size_t i = 0; text[0] == '\\' && i < COUNT_OF(ESCAPES); i++) {
+        if (text[1] == ESCAPES[i].letter) {
+            return in_class ? ESCAPES[i].in_class : ESCAPES[i].alone;
+        }
+    }
+    return NULL;
+}
+
 static bool translate(const char *source, struct buffer *out, struct error *error) {
     bool in_class = false;
     for (const char *at = source; *at;) {
         size_t length = 2;
-        if (starts_with(at, "\\s")) {
-            buffer_format(out, in_class ? "%s" : "[%s]", SPACES);
-        } else if (starts_with(at, "\\S")) {
-            buffer_format(out, in_class ? "%s" : "[^%s]", in_class ? NOT_SPACES : SPACES);
+        const char *translation = translate_escape(at, in_class);
+        if (translation) {
+            buffer_append_text(out, translation);
         } else {
             length = shared_length(at, in_class);
             if (length == 0) {
@@ -83,13 +111,6 @@ static pcre2_code *compile(const char *text, uint32_t options, struct error *err
                                      &status, &offset, NULL);
     if (!code) {
         pattern_error(status, error);
-        return NULL;
-    }
-    uint32_t matches_empty = 0;
-    pcre2_pattern_info(code, PCRE2_INFO_MATCHEMPTY, &matches_empty);
-    if (matches_empty) {
-        error_set(error, "a pattern that matches an empty text is not supported");
-        pcre2_code_free(code);
         return NULL;
     }
     /* Where the system forbids a JIT, pcre2_match interprets the pattern, with equal results. */

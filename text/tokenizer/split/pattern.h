@@ -8,7 +8,13 @@
 
 #include "base/error.h"
 
-/* The result never matches an empty text. The caller frees it with pcre2_code_free. */
+/* Unicode's Alphabetic, marks, digits and connectors, as the inside of a class. PCRE2's own \w
+ * lacks the marks, and has every kind of number. The ranges are the enclosed letters. */
+#define PATTERN_WORD_CHARACTERS                                                                    \
+    "\\p{L}\\p{M}\\p{Nd}\\p{Nl}\\p{Pc}\\x{24B6}-\\x{24E9}\\x{1F130}-\\x{1F149}"                    \
+    "\\x{1F150}-\\x{1F169}\\x{1F170}-\\x{1F189}"
+
+/* The caller frees the result with pcre2_code_free. */
 pcre2_code *pattern_compile(const char *source, bool is_literal, struct error *error);
 /* Puts PCRE2's words for one of its error codes in `error`, and returns false. */
 bool pattern_error(int code, struct error *error);

@@ -1,5 +1,5 @@
-/* The "pre_tokenizer" section: cuts normalized text into the words that merges stay within.
- * Read-only once read. */
+/* The "pre_tokenizer" section of tokenizer.json: splits normalized text into words. BPE merges
+ * never cross a word's edge. Read-only once read. */
 #ifndef GANNET_TEXT_TOKENIZER_SPLIT_PRE_TOKENIZER_H
 #define GANNET_TEXT_TOKENIZER_SPLIT_PRE_TOKENIZER_H
 
@@ -7,13 +7,22 @@
 #include "text/tokenizer/split/piece.h"
 #include "text/tokenizer/split/section.h"
 
-/* A Metaspace step if it has a mark; otherwise it cuts at the pattern, if it has one. */
+/* What becomes of a pattern's matches: SplitDelimiterBehavior in `tokenizers`. */
+enum split_behavior {
+    SPLIT_ISOLATED,
+    SPLIT_REMOVED,
+    SPLIT_MERGED_WITH_PREVIOUS,
+    SPLIT_MERGED_WITH_NEXT,
+    SPLIT_CONTIGUOUS,
+};
+
+/* A Metaspace step if it has a mark; otherwise it splits at the pattern, if it has one. */
 struct split_step {
     struct metaspace metaspace;
     pcre2_code *pattern;
+    enum split_behavior behavior;
+    bool invert; /* the text between the matches takes their part */
     bool add_prefix_space;
-    bool drop_matches;
-    bool drop_gaps;
 };
 
 struct pre_tokenizer {
@@ -21,6 +30,8 @@ struct pre_tokenizer {
     int n_steps;
     pcre2_match_context *limits;
     bool is_byte_level; /* the vocabulary spells a word byte by byte */
+    /* The index of the first step after ByteLevel, or 0. Such steps see words in its alphabet. */
+    int first_spelled_step;
 };
 
 /* Takes a zeroed struct, which must be freed even after a failure. */
@@ -31,13 +42,16 @@ void pre_tokenizer_free(struct pre_tokenizer *pre_tokenizer);
 /* One thread's use of a pre-tokenizer. The caller fills the first three fields, the rest zeroed. */
 struct splitter {
     const struct pre_tokenizer *pre_tokenizer;
-    void (*on_word)(void *context, struct piece word); /* in order; never an empty one */
+    /* Called in order, and never with an empty word. */
+    bool (*on_word)(void *context, struct piece word, struct error *error);
     void *context;
     pcre2_match_data *match;
     struct draft drafts[SECTION_MAX_STEPS];
+    struct draft spelled;
+    struct draft unspelled;
 };
 
-/* Fails only if a pattern passes PCRE2's limits. */
+/* Fails if `on_word` does, or a pattern passes PCRE2's limits. */
 bool splitter_run(struct splitter *splitter, struct piece piece, struct error *error);
 void splitter_free(struct splitter *splitter);
 
