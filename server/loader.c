@@ -1,8 +1,8 @@
 #include "server/loader.h"
 
 #include <stdlib.h>
+#include <string.h>
 
-#include "engine/model/config.h"
 #include "engine/model/default_sampling.h"
 #include "engine/model/hub/hub.h"
 #include "text/tokenizer/draft_tokenizer.h"
@@ -11,16 +11,34 @@ struct tokenizer_opening {
     const char *folder;
     struct tokenizer *tokenizer;
     struct lexicon *lexicon;
+    struct model_config config;
     struct error error;
 };
 
+/* A fine-tune often names its end-of-turn token only in the tokenizer's files. */
+static bool add_tokenizer_eos(struct model_config *config, int32_t id, struct error *error) {
+    bool is_new = id >= 0 && id < config->spec.vocabulary;
+    for (int i = 0; i < config->n_eos_tokens; i++) {
+        is_new = is_new && config->eos_tokens[i] != id;
+    }
+    if (!is_new) {
+        return true;
+    }
+    if (config->n_eos_tokens == MODEL_MAX_EOS_TOKENS) {
+        return error_set(error, "with the tokenizer's eos_token, there are more than %d EOS ids",
+                         MODEL_MAX_EOS_TOKENS);
+    }
+    config->eos_tokens[config->n_eos_tokens++] = id;
+    return true;
+}
+
 static void *open_tokenizer(void *context) {
     struct tokenizer_opening *opening = context;
+    struct model_config *config = &opening->config;
     opening->tokenizer = tokenizer_open(opening->folder, &opening->error);
-    struct model_config config;
-    if (opening->tokenizer != NULL &&
-        model_config_read(opening->folder, &config, &opening->error)) {
-        opening->lexicon = lexicon_new(opening->tokenizer, config.spec.vocabulary);
+    if (opening->tokenizer != NULL && model_config_read(opening->folder, config, &opening->error) &&
+        add_tokenizer_eos(config, tokenizer_eos(opening->tokenizer), &opening->error)) {
+        opening->lexicon = lexicon_new(opening->tokenizer, config->spec.vocabulary);
     }
     return NULL;
 }
@@ -57,6 +75,10 @@ static void open_folder(struct loader *loader, const char *folder, const char *d
     loader->tokenizer = opening.tokenizer;
     loader->lexicon = opening.lexicon;
     if (loader->engine != NULL) {
+        memcpy(loader->eos_tokens, opening.config.eos_tokens, sizeof loader->eos_tokens);
+        loader->info = *engine_info(loader->engine);
+        loader->info.eos_tokens = loader->eos_tokens;
+        loader->info.n_eos_tokens = opening.config.n_eos_tokens;
         loader->default_sampling = default_sampling_read(folder);
         loader->error = opening.error;
     }

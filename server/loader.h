@@ -7,6 +7,7 @@
 #include <stdatomic.h>
 
 #include "engine/engine.h"
+#include "engine/model/config.h"
 #include "server/http/loop.h"
 #include "text/chat/chat_template.h"
 #include "text/grammar/grammar.h"
@@ -26,6 +27,8 @@ struct loader {
     struct engine *engine;
     struct tokenizer *tokenizer;
     struct lexicon *lexicon;
+    struct engine_info info; /* the engine's, with the EOS ids below */
+    int32_t eos_tokens[MODEL_MAX_EOS_TOKENS];
     struct sampling default_sampling;
     struct error error;
 

@@ -176,7 +176,7 @@ static void on_loaded(void *context) {
         .tokenizer = loader->tokenizer,
         .lexicon = loader->lexicon,
         .chat_template = loader->chat_template,
-        .info = engine_info(loader->engine),
+        .info = &loader->info,
         .default_max_tokens = program->options->max_new_tokens,
         .default_sampling = loader->default_sampling,
     };
