@@ -4,6 +4,8 @@ Weights redirect to a second server, which plays the storage; small files redire
 """
 
 import hashlib
+import json
+import re
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -33,7 +35,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub = self.server.hub
-        name = self.path.rpartition("/")[2]
+        name = re.sub(r"^/(.*?/resolve/[^/]*/|cache/)?", "", self.path)
         is_storage = self.server is hub.storage
         hub.seen.append(
             Seen(
@@ -43,6 +45,13 @@ class Handler(BaseHTTPRequestHandler):
         if is_storage and self.command == "GET" and (mishap := next(hub.mishaps, None)):
             with suppress(ConnectionError):
                 self.wfile.write(mishap)
+        elif not is_storage and hub.faults.get(name):
+            if fault := hub.faults[name].pop(0):
+                self.reply(*fault)
+        elif self.path == f"/api/models/{REPOSITORY}" and hub.lists_files:
+            body = json.dumps({"siblings": [{"rfilename": name} for name in hub.files]}).encode()
+            self.reply(200, {"Content-Length": len(body)})
+            self.wfile.write(body)
         elif is_storage or self.path.startswith("/cache/"):
             self.send_file(hub, name, is_storage)
         elif not self.path.startswith(f"/{REPOSITORY}/resolve/"):
@@ -86,7 +95,8 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class MockHub:
-    def __init__(self, files):
+    def __init__(self, files, tls=None):
+        self.tls = tls  # an ssl.SSLContext, for the Hub itself
         self.files = files
         self.commit = COMMIT
         self.token = None  # makes the repository gated
@@ -95,6 +105,8 @@ class MockHub:
         self.release = threading.Event()
         self.honours_ranges = True
         self.mishaps = iter([])  # raw replies that the storage gives to its next downloads
+        self.faults = {}  # by file, the next replies: (status, headers), or None to hang up
+        self.lists_files = True
         self.storage_host = "localhost"  # the Hub itself is 127.0.0.1
         self.seen = []
 
@@ -102,10 +114,12 @@ class MockHub:
         self.front, self.storage = (
             ThreadingHTTPServer(("127.0.0.1", 0), Handler) for _ in range(2)
         )
+        if self.tls:
+            self.front.socket = self.tls.wrap_socket(self.front.socket, server_side=True)
         for server in self.front, self.storage:
             server.hub = self
             threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        self.url = f"http://127.0.0.1:{self.front.server_port}"
+        self.url = f"{'https' if self.tls else 'http'}://127.0.0.1:{self.front.server_port}"
         return self
 
     def __exit__(self, *exception):

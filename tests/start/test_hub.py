@@ -3,8 +3,12 @@
 import json
 import os
 import pty
+import shutil
+import ssl
 import subprocess
+import time
 from contextlib import contextmanager, suppress
+from email.utils import formatdate
 from pathlib import Path
 
 import huggingface_hub
@@ -17,6 +21,7 @@ from scripted import api_script
 
 WEIGHTS = "model.safetensors"
 CUT_AT = 50_000
+CA_VARIABLES = ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"]
 
 
 @pytest.fixture
@@ -31,7 +36,9 @@ def hub(tmp_path):
 
 @pytest.fixture
 def env(hub, tmp_path):
-    unset = dict.fromkeys(["HF_TOKEN", "HF_TOKEN_PATH", "HF_HUB_CACHE", "HF_HUB_OFFLINE"], "")
+    names = ["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "HF_HUB_CACHE"]
+    names += ["HUGGINGFACE_HUB_CACHE", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]
+    unset = dict.fromkeys(names + CA_VARIABLES + ["SSL_CERT_DIR"], "")
     return unset | {"HF_HOME": tmp_path / "home", "HF_ENDPOINT": hub.url + "/", "no_proxy": "*"}
 
 
@@ -126,9 +133,179 @@ def test_unreachable_hub(hub, env, cache, tmp_path):
 def test_offline(hub, env):
     offline = env | {"HF_HUB_OFFLINE": "TRUE"}
     assert "HF_HUB_OFFLINE" in refusal(offline)
+    assert "TRANSFORMERS_OFFLINE" in refusal(env | {"TRANSFORMERS_OFFLINE": "1"})
     assert hub.seen == []
     serve(env | {"HF_HUB_OFFLINE": "0"})
     serve(offline)
+
+
+def test_snapshot_without_a_ref(hub, env, cache, tmp_path):
+    for name in hub.files:
+        path = huggingface_hub.hf_hub_download(
+            REPOSITORY, name, revision=COMMIT, cache_dir=cache, endpoint=hub.url, token=False
+        )
+    snapshot = Path(path).parent
+    assert not list(cache.glob("*/refs/main"))
+    offline = env | {"HF_HUB_OFFLINE": "1"}
+    assert str(snapshot) in serve(offline)
+    hub.close()
+    assert refusal(env).endswith(f"name its folder, {snapshot}")
+    shutil.copytree(snapshot, snapshot.with_name("f" * 40))
+    line = refusal(offline)
+    assert "2 snapshots" in line and str(snapshot) in line
+
+
+@pytest.mark.parametrize("status", [408, 429, 500, 502, 503, 504])
+def test_passing_failure_is_retried(hub, env, status):
+    hub.faults = {name: [(status, {"Retry-After": 0})] for name in hub.files}
+    hub.mishaps = iter([b"HTTP/1.1 %d Busy\r\nRetry-After: 0\r\n\r\n" % status])
+    assert serve(env).count("retrying in 0 s") == len(hub.files) + 1
+
+
+@pytest.mark.parametrize("fault", [(429, {"Retry-After": 1}), (503, {}), None])
+def test_retry_waits(hub, env, fault):
+    hub.faults = {"config.json": [fault]}
+    began = time.monotonic()
+    assert "retrying in 1 s" in serve(env)
+    assert time.monotonic() - began >= 1
+
+
+@pytest.mark.parametrize("form", ["seconds", "date", "rate limit"])
+def test_sigterm_ends_a_long_wait(hub, env, form):
+    headers = {
+        "seconds": {"Retry-After": 250},
+        "date": {"Retry-After": formatdate(time.time() + 250, usegmt=True)},
+        "rate limit": {"RateLimit": '"resolvers";r=0;t=250'},
+    }
+    hub.faults = {"config.json": [(429, headers[form])]}
+    with start(env, wait=False) as server:
+        server.wait_for_log(r"retrying in 2\d\d s")
+    assert len(hub.seen) == 1
+
+
+def test_retries_end(hub, env):
+    hub.faults = {"config.json": [(503, {"Retry-After": 0})] * 9}
+    assert "HTTP 503" in refusal(env)
+    assert len(hub.seen) == 5
+    hub.faults = {"config.json": [(429, {"Retry-After": 3600})]}
+    assert "not waiting 3600 s" in refusal(env)
+
+
+def test_usable_cache_does_not_wait(hub, env, cache):
+    serve(env)
+    os.unlink(cached(cache, "tokenizer_config.json"))
+    hub.faults = {"config.json": [(429, {"Retry-After": 100})]}
+    assert "using the cached" in serve(env)
+
+
+def test_older_variables_come_second(hub, env, tmp_path):
+    hub.token = "hf_right"
+    old, new = tmp_path / "old", tmp_path / "new"
+    serve(env | {"HUGGING_FACE_HUB_TOKEN": "hf_right", "HUGGINGFACE_HUB_CACHE": old})
+    assert cached(old, WEIGHTS)
+    env |= {"HUGGING_FACE_HUB_TOKEN": "hf_wrong", "HUGGINGFACE_HUB_CACHE": old}
+    serve(env | {"HF_TOKEN": "hf_right", "HF_HUB_CACHE": new})
+    assert cached(new, WEIGHTS)
+
+
+def test_private_certificate(hub, env, tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "trusted/certificate.pem"
+    certificate.parent.mkdir()
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=hub"
+    flags = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    subprocess.run([*command.split(), *flags], check=True, capture_output=True)
+    subprocess.run(["openssl", "rehash", certificate.parent], check=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    with MockHub(hub.files, tls) as private:
+        env["HF_ENDPOINT"] = private.url
+        assert "SSL_CERT_FILE" in refusal(env)
+        paths = dict.fromkeys(CA_VARIABLES, certificate) | {"SSL_CERT_DIR": certificate.parent}
+        for name, path in paths.items():
+            serve(env | {name: path, "HF_HOME": tmp_path / name})
+
+
+def test_plain_404_is_asked_about_again(hub, env, cache):
+    hub.faults = {"tokenizer_config.json": [(404, {})]}
+    assert "plain 404 for tokenizer_config.json" in serve(env)
+    assert cached(cache, "tokenizer_config.json") is None
+    serve(env)
+    assert cached_bytes(cache, "tokenizer_config.json") == b"{}"
+
+
+def test_empty_markers_are_checked_once(hub, env, cache):
+    serve(env)
+    os.unlink(cached(cache, "tokenizer_config.json"))
+    (markers,) = cache.glob("*/.no_exist/*")
+    for name in "tokenizer_config.json", "generation_config.json":
+        (markers / name).write_bytes(b"")
+    serve(env)
+    assert cached_bytes(cache, "tokenizer_config.json") == b"{}"
+    assert cached(cache, "generation_config.json") is huggingface_hub._CACHED_NO_EXIST
+    hub.seen.clear()
+    serve(env)
+    assert hub.seen == []
+
+
+def test_wrong_bytes_of_the_right_length(hub, env, cache):
+    data = hub.files[WEIGHTS]
+    hub.mishaps = iter([cut_reply(hub) + bytes([1]) * (len(data) - CUT_AT)])
+    assert "SHA-256" in refusal(env)
+    serve(env)
+    assert cached_bytes(cache, WEIGHTS) == data
+
+
+def test_tool_template_is_fetched(hub, env, cache):
+    name = "additional_chat_templates/tool_use.jinja"
+    hub.files |= {"chat_template.jinja": b"plain", name: b"tools"}
+    serve(env)
+    assert cached_bytes(cache, name) == b"tools"
+
+
+def test_vocabulary_merges_and_added_tokens_are_fetched(hub, env):
+    vocab = json.loads(hub.files.pop("tokenizer.json"))["model"]["vocab"]
+    hub.files |= {
+        "vocab.json": json.dumps(vocab).encode(),
+        "merges.txt": b"#version: 0.2\na b\n",
+        "added_tokens.json": json.dumps({"<new>": len(vocab)}).encode(),
+        "tokenizer_config.json": b'{"tokenizer_class": "GPT2Tokenizer"}',
+    }
+    for _ in range(2):
+        hub.seen.clear()
+        with start(env) as server:
+            _, reply = server.post("/tokenize", {"prompt": "ab<new>"})
+            assert reply["tokens"] == [vocab["ab"], len(vocab)]
+    assert hub.seen == []
+
+
+@pytest.mark.parametrize(
+    ("name", "keeps_config", "remedy"),
+    [
+        ("pytorch_model.bin", True, "save_pretrained"),
+        ("tiny-Q4_K_M.gguf", True, "safetensors checkpoint that it was made from"),
+        ("tiny-Q4_K_M.gguf", False, "safetensors checkpoint that it was made from"),
+        ("adapter_model.safetensors", False, "merge_and_unload"),
+        ("model-00001-of-00002.safetensors", True, "copy the index"),
+    ],
+)
+def test_checkpoint_of_another_kind(hub, env, tmp_path, name, keeps_config, remedy):
+    del hub.files[WEIGHTS]
+    hub.files = (hub.files if keeps_config else {}) | {name: b"x"}
+    folder = tmp_path / "local"
+    folder.mkdir()
+    for file, data in hub.files.items():
+        (folder / file).write_bytes(data)
+    for model in REPOSITORY, folder:
+        line = refusal(env, model)
+        assert f"found {name}" in line and remedy in line
+    is_safetensors = name.endswith(".safetensors")
+    assert ("name the folder" if is_safetensors else remedy) in refusal(env, folder / name)
+
+
+def test_mirror_that_lists_no_files(hub, env):
+    hub.lists_files = False
+    hub.files["pytorch_model.bin"] = hub.files.pop(WEIGHTS)
+    assert "save_pretrained" in refusal(env)
 
 
 def test_shards(hub, env):
@@ -181,7 +358,10 @@ def test_index_cannot_name_a_file_outside_its_folder(hub, env, tmp_path, name):
     del hub.files[WEIGHTS]
     hub.files[f"{WEIGHTS}.index.json"] = json.dumps(index).encode()
     assert "within the folder" in refusal(env)
-    assert hub.seen[-1].name == f"{WEIGHTS}.index.json"
+    assert [seen.name for seen in hub.seen[-2:]] == [
+        f"{WEIGHTS}.index.json",
+        f"api/models/{REPOSITORY}",
+    ]
 
     folder = tmp_path / "local"
     folder.mkdir()
@@ -232,8 +412,8 @@ def test_cut_download_is_not_used_and_is_resumed(hub, env, cache, honours_ranges
     [
         (b"403 Forbidden\r\n\r\n", "refused with HTTP 403", True),
         (b"404 Not Found\r\n\r\n", "refused with HTTP 404", True),
-        (b"429 Too Many Requests\r\n\r\n", "refused with HTTP 429", True),
-        (b"503 Service Unavailable\r\n\r\n", "refused with HTTP 503", True),
+        (b"429 Too Many Requests\r\nRetry-After: 999\r\n\r\n", "refused with HTTP 429", True),
+        (b"503 Service Unavailable\r\nRetry-After: 999\r\n\r\n", "refused with HTTP 503", True),
         (b"200 OK\r\nContent-Length: 7\r\n\r\nSign in", "offered 7 bytes", True),
         (b"206 Partial Content\r\nContent-Length: 4\r\n\r\ntail", "offered 4 bytes", True),
         (b"200 OK\r\n\r\nSign in", "ended after 7 of", False),
@@ -263,14 +443,17 @@ def small_disk(folder, options):
 @pytest.mark.parametrize("place", ["first file", "weights", "reference"])
 def test_full_disk(hub, env, tmp_path, place):
     page = os.sysconf("SC_PAGE_SIZE")
-    needed = sum(-(-len(data) // page) for data in hub.files.values()) * page
+    serve(env)
+    markers = list(env["HF_HOME"].glob("hub/*/.no_exist/*/*"))
+    needed = (sum(-(-len(data) // page) for data in hub.files.values()) + len(markers)) * page
     room = {"first file": 0, "weights": needed // 2, "reference": needed}[place]
     with small_disk(tmp_path, f"size={needed + page}") as disk:
         env |= {"HF_HUB_CACHE": disk}
         (disk / "ballast").write_bytes(bytes(needed + page - room))
         line = refusal(env)
         assert "No space left on device" in line and "HF_HOME" in line
-        assert "HF_HUB_OFFLINE" in refusal(env | {"HF_HUB_OFFLINE": "1"})
+        if place != "reference":
+            assert "HF_HUB_OFFLINE" in refusal(env | {"HF_HUB_OFFLINE": "1"})
         (disk / "ballast").unlink()
         serve(env)
         assert (hub.weight_downloads()[-1].range is not None) == (place == "weights")

@@ -6,22 +6,26 @@
 #include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 #include <sys/stat.h>
 
 #include "base/folder.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "engine/model/checkpoint/foreign.h"
 #include "engine/model/checkpoint/shards.h"
 #include "engine/model/config.h"
 #include "engine/model/hub/hub_cache.h"
+#include "text/tokenizer/files/tokenizer_config.h"
 #include "text/tokenizer/tokenizer.h"
 
 enum {
-    MAX_REPOSITORY_BYTES = 200,
-    PATIENCE_SECONDS = 60,
-    BRIEF_PATIENCE_SECONDS = 3, /* when the cache will do */
+    MAX_REPOSITORY_BYTES = 200
 };
+
+/* The Hub's rate limits are counted over five minutes. */
+static const struct hub_timeouts TIMEOUTS = {.silence_seconds = 60, .max_wait_seconds = 300};
+/* For when the cache will do. */
+static const struct hub_timeouts BRIEF_TIMEOUTS = {.silence_seconds = 3, .max_wait_seconds = 1};
 
 static const char *const OPTIONAL_FILES[] = {
     FILE_GENERATION_CONFIG,
@@ -31,75 +35,15 @@ static const char *const OPTIONAL_FILES[] = {
 };
 
 struct walk {
+    const struct hub_settings *settings;
+    const char *repository;
     struct hub_cache cache;
     struct hub_client *client; /* NULL while only the cache is searched */
     bool has_doubts;           /* the cache lacks an optional file that the Hub may have */
+    bool has_failed_transfer;
     const atomic_bool *stop;
     struct error *error;
 };
-
-/* NULL if it is unset or empty. */
-static const char *variable(const char *name) {
-    const char *value = getenv(name);
-    return value && value[0] ? value : NULL;
-}
-
-static char *expand_home(const char *path) {
-    const char *home = variable("HOME");
-    if (strncmp(path, "~/", 2) == 0) {
-        return memory_format("%s%s", home ? home : ".", path + 1);
-    }
-    return memory_format("%s", path);
-}
-
-/* The path in the variable `name`, or else `leaf` in Hugging Face's home folder. */
-static char *find_path(const char *name, const char *leaf) {
-    const char *own = variable(name);
-    const char *home = variable("HF_HOME");
-    const char *caches = variable("XDG_CACHE_HOME");
-    if (own) {
-        return expand_home(own);
-    }
-    char *path = home ? memory_format("%s/%s", home, leaf)
-                      : memory_format("%s/huggingface/%s", caches ? caches : "~/.cache", leaf);
-    char *expanded = expand_home(path);
-    free(path);
-    return expanded;
-}
-
-/* Only its first word, so that a pasted line end never reaches a header. */
-static char *find_token(void) {
-    const char *blanks = " \t\r\n";
-    const char *token = variable("HF_TOKEN");
-    token = token ? token + strspn(token, blanks) : "";
-    if (token[0]) {
-        return memory_format("%.*s", (int)strcspn(token, blanks), token);
-    }
-    char *path = find_path("HF_TOKEN_PATH", "token");
-    char *saved = hub_cache_read_word(path);
-    free(path);
-    return saved;
-}
-
-static char *find_endpoint(void) {
-    const char *given = variable("HF_ENDPOINT");
-    char *endpoint = memory_format("%s", given ? given : "https://huggingface.co");
-    for (size_t length = strlen(endpoint); length > 0 && endpoint[length - 1] == '/'; length--) {
-        endpoint[length - 1] = '\0';
-    }
-    return endpoint;
-}
-
-static bool is_offline(void) {
-    static const char *const yes[] = {"1", "on", "yes", "true"};
-    const char *value = variable("HF_HUB_OFFLINE");
-    for (size_t i = 0; value && i < COUNT_OF(yes); i++) {
-        if (strcasecmp(value, yes[i]) == 0) {
-            return true;
-        }
-    }
-    return false;
-}
 
 /* NAME or OWNER/NAME, by the Hub's rules. */
 static bool is_repository(const char *text) {
@@ -121,15 +65,16 @@ static enum hub_answer obtain(struct walk *walk, const char *name) {
     }
     if (!walk->client) {
         error_set(walk->error, "%s is not in %s", name, cache->snapshot);
-        return HUB_ABSENT;
+        return HUB_NOT_FOUND;
     }
     struct hub_file file;
     enum hub_answer answer =
         hub_client_describe(walk->client, cache->commit, name, &file, walk->error);
     if (answer == HUB_FOUND &&
         !hub_cache_add(cache, walk->client, &file, walk->stop, walk->error)) {
-        return HUB_FAILED;
+        answer = HUB_FAILED;
     }
+    walk->has_failed_transfer = answer == HUB_FAILED;
     return answer;
 }
 
@@ -138,20 +83,21 @@ static bool obtain_optional(struct walk *walk, const char *name) {
         return true;
     }
     enum hub_answer answer = obtain(walk, name);
-    if (answer != HUB_ABSENT) {
-        return answer == HUB_FOUND;
-    }
-    if (walk->client) {
+    if (answer == HUB_ABSENT) {
         return hub_cache_mark_absent(&walk->cache, name, walk->error);
     }
-    walk->has_doubts = true;
-    return true;
+    if (answer == HUB_NOT_FOUND && walk->client) {
+        log_info("%s gave a plain 404 for %s, so the next start will ask for it again",
+                 walk->settings->endpoint, name);
+    }
+    walk->has_doubts = walk->has_doubts || answer == HUB_NOT_FOUND;
+    return answer != HUB_FAILED;
 }
 
 /* `remark` ends the message for a repository that lacks the file. */
 static bool obtain_required(struct walk *walk, const char *name, const char *remark) {
     enum hub_answer answer = obtain(walk, name);
-    if (answer == HUB_ABSENT && walk->client) {
+    if (answer != HUB_FOUND && answer != HUB_FAILED && walk->client) {
         return error_set(walk->error, "the repository has no %s; %s", name, remark);
     }
     return answer == HUB_FOUND;
@@ -159,15 +105,13 @@ static bool obtain_required(struct walk *walk, const char *name, const char *rem
 
 static bool obtain_weights(struct walk *walk) {
     enum hub_answer answer = obtain(walk, FILE_WEIGHTS);
-    if (answer != HUB_ABSENT) {
+    if (answer == HUB_FOUND || answer == HUB_FAILED) {
         return answer == HUB_FOUND;
     }
     if (!walk->client && !folder_has(walk->cache.snapshot, FILE_WEIGHTS_INDEX)) {
         return false;
     }
-    if (!obtain_required(walk, FILE_WEIGHTS_INDEX,
-                         "nor has it " FILE_WEIGHTS
-                         ", and weights in other formats are not supported")) {
+    if (!obtain_required(walk, FILE_WEIGHTS_INDEX, FOREIGN_ADVICE)) {
         return false;
     }
     struct shard_names shards;
@@ -180,13 +124,21 @@ static bool obtain_weights(struct walk *walk) {
 }
 
 static bool obtain_tokenizer(struct walk *walk) {
-    if (!obtain_required(walk, FILE_TOKENIZER, "tokenizers in other formats are not supported")) {
+    const char *snapshot = walk->cache.snapshot;
+    if (!obtain_optional(walk, FILE_TOKENIZER) ||
+        (tokenizer_config_is_legacy(snapshot) && !obtain_optional(walk, FILE_ADDED_TOKENS))) {
         return false;
+    }
+    const char *remark = "tokenizers in other formats are not supported";
+    if (!folder_has(snapshot, FILE_TOKENIZER) && !(obtain_required(walk, FILE_VOCABULARY, remark) &&
+                                                   obtain_required(walk, FILE_MERGES, remark))) {
+        return error_prefix(walk->error, walk->client ? "no %s" : "%s is not in the cache",
+                            FILE_TOKENIZER);
     }
     if (!walk->client) {
         return true; /* no download is at stake, and a restart should read it only once */
     }
-    struct tokenizer *tokenizer = tokenizer_open(walk->cache.snapshot, walk->error);
+    struct tokenizer *tokenizer = tokenizer_open(snapshot, walk->error);
     bool ok = tokenizer != NULL;
     tokenizer_close(tokenizer);
     return ok;
@@ -197,7 +149,7 @@ static bool obtain_tokenizer(struct walk *walk) {
 static bool obtain_all(struct walk *walk) {
     struct model_config config;
     if (obtain(walk, FILE_CONFIG) != HUB_FOUND ||
-        !model_config_read(walk->cache.snapshot, &config, walk->error) || !obtain_tokenizer(walk)) {
+        !model_config_read(walk->cache.snapshot, &config, walk->error)) {
         return false;
     }
     for (size_t i = 0; i < COUNT_OF(OPTIONAL_FILES); i++) {
@@ -205,69 +157,132 @@ static bool obtain_all(struct walk *walk) {
             return false;
         }
     }
-    return obtain_weights(walk);
+    if (folder_has(walk->cache.snapshot, FILE_CHAT_TEMPLATE) &&
+        !obtain_optional(walk, FILE_TOOL_TEMPLATE)) {
+        return false;
+    }
+    return obtain_tokenizer(walk) && obtain_weights(walk);
+}
+
+/* If the repository is of a kind that we do not read, that replaces the message. */
+static void explain_repository(struct walk *walk) {
+    struct file_names files = hub_client_list(walk->client);
+    foreign_check(&files, walk->error);
+    file_names_free(&files);
 }
 
 /* A snapshot that is usable stays at its commit, and only gains optional files. */
-static bool download(struct walk *walk, const char *repository, bool is_usable) {
-    char *endpoint = find_endpoint();
-    char *token = find_token();
-    walk->client =
-        hub_client_open(endpoint, repository, token,
-                        is_usable ? BRIEF_PATIENCE_SECONDS : PATIENCE_SECONDS, walk->stop);
+static bool download(struct walk *walk, bool is_usable) {
+    walk->client = hub_client_open(walk->settings, walk->repository,
+                                   is_usable ? BRIEF_TIMEOUTS : TIMEOUTS, walk->stop);
     const char *revision = is_usable ? walk->cache.commit : "main";
     struct hub_file first;
-    bool ok =
-        hub_client_describe(walk->client, revision, FILE_CONFIG, &first, walk->error) == HUB_FOUND;
-    if (ok && !is_usable) {
+    enum hub_answer answer =
+        hub_client_describe(walk->client, revision, FILE_CONFIG, &first, walk->error);
+    walk->has_failed_transfer = answer == HUB_FAILED;
+    if (answer == HUB_FOUND && !is_usable) {
         hub_cache_select(&walk->cache, first.commit);
-        log_info("fetching %s from %s into %s", repository, endpoint, walk->cache.folder);
+        log_info("fetching %s from %s into %s", walk->repository, walk->settings->endpoint,
+                 walk->cache.folder);
     }
-    ok = ok && obtain_all(walk) && (is_usable || hub_cache_publish(&walk->cache, walk->error));
+    bool ok = answer == HUB_FOUND && obtain_all(walk);
+    if (!ok && !is_usable && !walk->has_failed_transfer) {
+        explain_repository(walk);
+    }
     hub_client_close(walk->client);
-    free(token);
-    free(endpoint);
-    return ok;
+    walk->client = NULL;
+    return ok && (is_usable || hub_cache_publish(&walk->cache, walk->error));
 }
 
-static bool resolve(struct walk *walk, const char *repository) {
-    error_set(walk->error, "it is not a folder, and %s has no snapshot", walk->cache.folder);
-    bool is_usable = walk->cache.snapshot && obtain_all(walk);
-    if (is_offline()) {
-        return is_usable || error_prefix(walk->error, "HF_HUB_OFFLINE forbids a download");
+/* A download by commit leaves a snapshot and no refs/main. */
+static void select_only_snapshot(struct walk *walk) {
+    struct file_names commits = hub_cache_list_commits(&walk->cache);
+    const char *folder = walk->cache.folder;
+    if (commits.count == 0) {
+        error_set(walk->error, "it is not a folder, and %s has no snapshot", folder);
+    } else if (commits.count == 1) {
+        hub_cache_select(&walk->cache, commits.names[0]);
+        log_info("the cache has no refs/main; using its only snapshot, %s", walk->cache.snapshot);
+    } else {
+        error_set(walk->error,
+                  "the cache has %zu snapshots and no refs/main; name the folder of one, such as "
+                  "%s/snapshots/%s",
+                  commits.count, folder, commits.names[0]);
     }
-    if ((is_usable && !walk->has_doubts) || download(walk, repository, is_usable)) {
+    file_names_free(&commits);
+}
+
+static bool resolve_offline(struct walk *walk) {
+    if (!walk->cache.snapshot) {
+        select_only_snapshot(walk);
+    }
+    const char *snapshot = walk->cache.snapshot;
+    return (snapshot && foreign_check_folder(snapshot, walk->error) && obtain_all(walk)) ||
+           error_prefix(walk->error, "%s forbids a download", walk->settings->offline_variable);
+}
+
+/* After a failed download. The snapshot may be of any revision, so using it is left to the user. */
+static void suggest_snapshot(struct walk *walk) {
+    struct error failure = *walk->error;
+    struct file_names commits = hub_cache_list_commits(&walk->cache);
+    bool is_whole = false;
+    for (size_t i = 0; i < commits.count && !is_whole; i++) {
+        hub_cache_select(&walk->cache, commits.names[i]);
+        is_whole = obtain_all(walk);
+    }
+    file_names_free(&commits);
+    *walk->error = failure;
+    if (is_whole) {
+        error_set(walk->error, "%s; to serve a cached revision, name its folder, %s",
+                  failure.message, walk->cache.snapshot);
+    }
+}
+
+static bool resolve_online(struct walk *walk) {
+    bool is_usable = walk->cache.snapshot && obtain_all(walk);
+    if ((is_usable && !walk->has_doubts) || download(walk, is_usable)) {
         return true;
     }
     if (is_usable) {
-        log_warning("using the cached %s without checking for its optional files: %s", repository,
-                    walk->error->message);
+        log_warning("using the cached %s without checking for its optional files: %s",
+                    walk->repository, walk->error->message);
+    } else {
+        suggest_snapshot(walk);
     }
     return is_usable;
 }
 
+static char *resolve_repository(const char *repository, const atomic_bool *stop,
+                                struct error *error) {
+    struct hub_settings settings = hub_settings_read();
+    struct walk walk = {
+        .settings = &settings,
+        .repository = repository,
+        .cache = hub_cache_open(settings.cache_root, repository),
+        .stop = stop,
+        .error = error,
+    };
+    bool ok = settings.offline_variable ? resolve_offline(&walk) : resolve_online(&walk);
+    char *folder = ok ? memory_format("%s", walk.cache.snapshot) : NULL;
+    hub_cache_close(&walk.cache);
+    hub_settings_free(&settings);
+    return folder;
+}
+
 char *hub_resolve(const char *model, const atomic_bool *stop, struct error *error) {
     struct stat status;
-    if (stat(model, &status) == 0) {
-        if (S_ISDIR(status.st_mode)) {
-            return memory_format("%s", model);
-        }
-        error_set(error, "%s is a file; name the folder that holds %s", model, FILE_CONFIG);
-        return NULL;
-    }
-    if (!is_repository(model)) {
-        error_set(error, "%s: no such folder, and not a Hub id such as owner/name", model);
-        return NULL;
-    }
-    char *root = find_path("HF_HUB_CACHE", "hub");
-    struct walk walk = {.cache = hub_cache_open(root, model), .stop = stop, .error = error};
     char *folder = NULL;
-    if (resolve(&walk, model)) {
-        folder = memory_format("%s", walk.cache.snapshot);
+    if (stat(model, &status) == 0) {
+        bool ok = S_ISDIR(status.st_mode) ? foreign_check_folder(model, error)
+                                          : foreign_refuse_file(model, error);
+        folder = ok ? memory_format("%s", model) : NULL;
+    } else if (is_repository(model)) {
+        folder = resolve_repository(model, stop, error);
     } else {
+        error_set(error, "no such folder, and not a Hub id such as owner/name");
+    }
+    if (!folder) {
         error_prefix(error, "%s", model);
     }
-    hub_cache_close(&walk.cache);
-    free(root);
     return folder;
 }

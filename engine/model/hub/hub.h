@@ -1,5 +1,6 @@
-/* Finds a model's folder, downloading it into the standard Hugging Face cache if it must. Called
- * at start by one thread. A file appears under its final name only when it is whole. */
+/* Resolves --model to a checkpoint's folder, downloading a Hub id into the standard Hugging Face
+ * cache if it must. Called at start by one thread. A file appears under its final name only when it
+ * is whole. */
 #ifndef GANNET_ENGINE_MODEL_HUB_HUB_H
 #define GANNET_ENGINE_MODEL_HUB_HUB_H
 

@@ -41,7 +41,7 @@ static int create(const char *path, struct error *error) {
     if (!make_parents(path, error)) {
         return -1;
     }
-    int descriptor = open(path, O_WRONLY | O_CREAT | O_CLOEXEC, FILE_MODE);
+    int descriptor = open(path, O_RDWR | O_CREAT | O_CLOEXEC, FILE_MODE);
     if (descriptor < 0) {
         report(path, error);
     }
@@ -72,17 +72,6 @@ static int lock(const struct hub_cache *cache, const struct hub_file *file, cons
     return descriptor;
 }
 
-char *hub_cache_read_word(const char *path) {
-    FILE *file = fopen(path, "re");
-    if (!file) {
-        return NULL;
-    }
-    char word[4096];
-    bool has_word = fscanf(file, "%4095s", word) == 1;
-    (void)fclose(file);
-    return has_word ? memory_format("%s", word) : NULL;
-}
-
 struct hub_cache hub_cache_open(const char *root, const char *repository) {
     const char *slash = strchr(repository, '/');
     char *name =
@@ -93,7 +82,7 @@ struct hub_cache hub_cache_open(const char *root, const char *repository) {
         .locks = memory_format("%s/.locks/%s", root, name),
     };
     char *path = memory_format("%s/refs/main", cache.folder);
-    char *commit = hub_cache_read_word(path);
+    char *commit = file_read_word(path);
     if (commit && hub_is_id(commit)) {
         hub_cache_select(&cache, commit);
     }
@@ -115,17 +104,31 @@ void hub_cache_select(struct hub_cache *cache, const char *commit) {
     cache->snapshot = memory_format("%s/snapshots/%s", cache->folder, commit);
 }
 
-/* `draft` is a pattern for mkostemp. */
-static bool write_ref(const char *path, char *draft, const char *commit, struct error *error) {
-    int descriptor = mkostemp(draft, O_CLOEXEC);
+struct file_names hub_cache_list_commits(const struct hub_cache *cache) {
+    char *path = memory_format("%s/snapshots", cache->folder);
+    struct file_names entries = folder_list(path);
+    struct file_names commits = {0};
+    for (size_t i = 0; i < entries.count; i++) {
+        if (hub_is_id(entries.names[i])) {
+            file_names_add(&commits, entries.names[i]);
+        }
+    }
+    file_names_free(&entries);
+    free(path);
+    return commits;
+}
+
+/* `temporary` is a pattern for mkostemp. */
+static bool write_ref(const char *path, char *temporary, const char *commit, struct error *error) {
+    int descriptor = mkostemp(temporary, O_CLOEXEC);
     if (descriptor < 0) {
         return report(path, error);
     }
     bool ok = fchmod(descriptor, REF_MODE) == 0 && dprintf(descriptor, "%s", commit) > 0 &&
-              rename(draft, path) == 0;
+              rename(temporary, path) == 0;
     if (!ok) {
         report(path, error);
-        unlink(draft);
+        unlink(temporary);
     }
     close(descriptor);
     return ok;
@@ -134,10 +137,10 @@ static bool write_ref(const char *path, char *draft, const char *commit, struct 
 bool hub_cache_publish(const struct hub_cache *cache, struct error *error) {
     char *path = memory_format("%s/refs/main", cache->folder);
     /* Not in refs/, where every file counts as a branch. */
-    char *draft = memory_format("%s/blobs/main.XXXXXX", cache->folder);
-    bool ok = make_parents(path, error) && make_parents(draft, error) &&
-              write_ref(path, draft, cache->commit, error);
-    free(draft);
+    char *temporary = memory_format("%s/blobs/main.XXXXXX", cache->folder);
+    bool ok = make_parents(path, error) && make_parents(temporary, error) &&
+              write_ref(path, temporary, cache->commit, error);
+    free(temporary);
     free(path);
     return ok;
 }
@@ -148,7 +151,8 @@ static char *absence_path(const struct hub_cache *cache, const char *name) {
 
 bool hub_cache_knows_absent(const struct hub_cache *cache, const char *name) {
     char *path = absence_path(cache, name);
-    bool is_marked = access(path, F_OK) == 0;
+    struct stat status;
+    bool is_marked = stat(path, &status) == 0 && status.st_size > 0;
     free(path);
     return is_marked;
 }
@@ -156,8 +160,13 @@ bool hub_cache_knows_absent(const struct hub_cache *cache, const char *name) {
 bool hub_cache_mark_absent(const struct hub_cache *cache, const char *name, struct error *error) {
     char *path = absence_path(cache, name);
     int descriptor = create(path, error);
+    bool ok = descriptor >= 0;
+    if (ok) {
+        ok = dprintf(descriptor, "EntryNotFound\n") > 0 || report(path, error);
+        close(descriptor);
+    }
     free(path);
-    return descriptor >= 0 && close(descriptor) == 0;
+    return ok;
 }
 
 static bool download_blob(struct hub_client *client, const struct hub_file *file, const char *blob,
@@ -181,10 +190,17 @@ static bool link_blob(const struct hub_cache *cache, const struct hub_file *file
         return true;
     }
     char *path = memory_format("%s/%s", cache->snapshot, file->name);
-    char *target = memory_format("../../blobs/%s", file->etag);
+    struct buffer target = {0};
+    for (const char *slash = strchr(file->name, '/'); slash; slash = strchr(slash + 1, '/')) {
+        buffer_append_text(&target, "../");
+    }
+    buffer_format(&target, "../../blobs/%s", file->etag);
+    char *marker = absence_path(cache, file->name);
+    unlink(marker);
     unlink(path); /* a link whose target is gone */
-    bool ok = make_parents(path, error) && (symlink(target, path) == 0 || report(path, error));
-    free(target);
+    bool ok = make_parents(path, error) && (symlink(target.data, path) == 0 || report(path, error));
+    free(marker);
+    buffer_free(&target);
     free(path);
     return ok;
 }

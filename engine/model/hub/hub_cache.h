@@ -24,17 +24,17 @@ struct hub_cache {
 struct hub_cache hub_cache_open(const char *root, const char *repository);
 void hub_cache_close(struct hub_cache *cache);
 void hub_cache_select(struct hub_cache *cache, const char *commit);
+/* The commits that have a snapshot, whole or not. */
+struct file_names hub_cache_list_commits(const struct hub_cache *cache);
 /* Writes refs/main. */
 bool hub_cache_publish(const struct hub_cache *cache, struct error *error);
 
+/* Our markers hold a line of text, and only those count. An empty one may be huggingface_hub's, or
+ * one that gannet 0.1.0 wrote after a proxy's 404, and nothing tells the two apart. */
 bool hub_cache_knows_absent(const struct hub_cache *cache, const char *name);
 bool hub_cache_mark_absent(const struct hub_cache *cache, const char *name, struct error *error);
 /* Links the file into the snapshot, first downloading its blob unless that is there. */
 bool hub_cache_add(const struct hub_cache *cache, struct hub_client *client,
                    const struct hub_file *file, const atomic_bool *stop, struct error *error);
-
-/* A small file's first word, such as a commit or a token; NULL if there is none. The caller frees
- * it. */
-char *hub_cache_read_word(const char *path);
 
 #endif

@@ -1,20 +1,25 @@
-/* One repository on the Hub, through its /resolve/ route alone, which mirrors serve too. The token
- * goes to the endpoint's own host and port and follows no redirect elsewhere. One thread. */
+/* An HTTP client for one repository on the Hub. Files come through the /resolve/ route, which
+ * mirrors serve too. Transient failures are retried with exponential backoff, heeding Retry-After.
+ * The token goes to the endpoint's own host and port and follows no redirect elsewhere.
+ * One thread. */
 #ifndef GANNET_ENGINE_MODEL_HUB_HUB_CLIENT_H
 #define GANNET_ENGINE_MODEL_HUB_HUB_CLIENT_H
 
 #include <stdatomic.h>
 #include <stdint.h>
 
-#include "base/error.h"
+#include "base/folder.h"
+#include "engine/model/hub/hub_settings.h"
 
 enum {
     HUB_ID_BYTES = 128
 };
 
+/* All but the first come with a message. */
 enum hub_answer {
     HUB_FOUND,
-    HUB_ABSENT, /* with a message, for a caller that needs the file */
+    HUB_ABSENT,    /* the Hub says that the commit has no such file */
+    HUB_NOT_FOUND, /* any other 404, which may be a mirror's or a proxy's passing fault */
     HUB_FAILED,
 };
 
@@ -24,6 +29,7 @@ struct hub_file {
     char commit[HUB_ID_BYTES];
     char etag[HUB_ID_BYTES];
     int64_t n_bytes;
+    bool has_sha256; /* a Git LFS file, whose etag is the SHA-256 of its bytes */
 };
 
 /* Whether a commit or an etag is safe as a file's name. */
@@ -31,16 +37,24 @@ bool hub_is_id(const char *text);
 
 struct hub_client;
 
-/* Borrows its arguments; `token` may be NULL. A server is given up on once it has been silent for
- * `patience_seconds`. */
-struct hub_client *hub_client_open(const char *endpoint, const char *repository, const char *token,
-                                   long patience_seconds, const atomic_bool *stop);
+struct hub_timeouts {
+    long silence_seconds;  /* a server that is silent for this long is given up on */
+    long max_wait_seconds; /* a request that would have to wait longer is not retried */
+};
+
+/* Borrows its arguments. */
+struct hub_client *hub_client_open(const struct hub_settings *settings, const char *repository,
+                                   struct hub_timeouts timeouts, const atomic_bool *stop);
 void hub_client_close(struct hub_client *client);
 
 enum hub_answer hub_client_describe(struct hub_client *client, const char *revision,
                                     const char *name, struct hub_file *file, struct error *error);
-/* Completes the file that is open at `descriptor`, carrying on from the bytes that it has. */
+/* Completes the file that is open for reading and writing at `descriptor`, resuming from the bytes
+ * that it has. Checks its size and, if there is one, its SHA-256. */
 bool hub_client_download(struct hub_client *client, const struct hub_file *file, int descriptor,
                          struct error *error);
+/* The files of the main branch, asked for once. Empty on any failure: not every mirror has the
+ * route. */
+struct file_names hub_client_list(struct hub_client *client);
 
 #endif

@@ -1,7 +1,6 @@
 #include "engine/model/hub/progress.h"
 
 #include <math.h>
-#include <stdio.h>
 #include <unistd.h>
 
 #include "base/log.h"
@@ -21,8 +20,8 @@ static void show(struct progress *progress, int64_t n_bytes) {
     double share = total > 0 ? done / total : 1;
     if (progress->has_bar) {
         int width = (int)sizeof(FULL_BAR) - 1;
-        (void)fprintf(stderr, "\r  [%-*.*s] %3d%%  %.0f of %.0f MB  %6.1f MB/s", width,
-                      (int)(share * width), FULL_BAR, (int)(share * 100), done, total, speed);
+        log_print("\r  [%-*.*s] %3d%%  %.0f of %.0f MB  %6.1f MB/s", width, (int)(share * width),
+                  FULL_BAR, (int)(share * 100), done, total, speed);
     } else {
         log_info("%s: %d%%, %.0f of %.0f MB, %.1f MB/s", progress->name, (int)(share * 100), done,
                  total, speed);
@@ -49,6 +48,6 @@ void progress_update(struct progress *progress, int64_t n_bytes) {
 void progress_end(struct progress *progress, int64_t n_bytes) {
     if (progress->has_bar) {
         show(progress, n_bytes);
-        (void)fputc('\n', stderr);
+        log_print("\n");
     }
 }
