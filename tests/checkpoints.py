@@ -73,9 +73,9 @@ def store_different_head(tensors):
 def spell_as_first_gpt2(tensors):
     for name in list(tensors):
         tensors[name.removeprefix("transformer.")] = tensors.pop(name)
-    for block in range(2):
-        tensors[f"h.{block}.attn.bias"] = np.tril(np.ones((1, 1, 8, 8), bool))
-        tensors[f"h.{block}.attn.masked_bias"] = np.array(-1e4, np.float32)
+    for layer in range(2):
+        tensors[f"h.{layer}.attn.bias"] = np.tril(np.ones((1, 1, 8, 8), bool))
+        tensors[f"h.{layer}.attn.masked_bias"] = np.array(-1e4, np.float32)
 
 
 def enlarge_queries_and_keys(tensors):
@@ -94,7 +94,62 @@ LLAMA3_ROPE = {
 }
 YARN_ROPE = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 YARN_OPTIONS = {"beta_fast": 8, "beta_slow": 2, "mscale": 2.0, "mscale_all_dim": 0.5}
+MINISTRAL_ROPE = YARN_ROPE | {
+    "rope_type": "yarn",
+    "rope_theta": 1e6,
+    "factor": 16.0,
+    "original_max_position_embeddings": 32,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.3,
+}
 QWEN_WINDOW = {"sliding_window": 20, "max_window_layers": 1}
+LONGROPE_SHORT_CONTEXT = 64
+# transformers takes the long factors only for a sequence beyond the short context.
+LONGROPE_LENGTHS = (65, 130, 300)
+
+
+def phi3(heads, kv_heads, size, rope_type=None, **settings):
+    if rope_type:
+        pairs = range(int(size * settings.get("partial_rotary_factor", 1)) // 2)
+        settings["rope_scaling"] = {
+            "type": rope_type,
+            "short_factor": [1 + i / 32 for i in pairs],
+            "long_factor": [1.5 + i / 4 for i in pairs],
+        }
+        settings["original_max_position_embeddings"] = LONGROPE_SHORT_CONTEXT
+    return decoder("phi3", heads, kv_heads, size, pad_token_id=0, **settings)
+
+
+def mistral3(text_config, **settings):
+    vision = {
+        "model_type": "pixtral",
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "head_dim": 8,
+        "image_size": 8,
+        "patch_size": 2,
+    }
+    return {
+        "model_type": "mistral3",
+        "architectures": ["Mistral3ForConditionalGeneration"],
+        "text_config": text_config,
+        "vision_config": vision,
+    } | settings
+
+
+def spell_as_in_memory(tensors):
+    for name in list(tensors):
+        if name.startswith("language_model."):
+            bare = name.removeprefix("language_model.")
+            tensors[bare.replace("model.", "model.language_model.")] = tensors.pop(name)
+        else:
+            tensors[f"model.{name}"] = tensors.pop(name)
+
+
+MINISTRAL3 = decoder("ministral3", 4, 2, 32, head_dim=128, rope_parameters=MINISTRAL_ROPE)
 
 CASES = {
     "qwen2-14-2-tied": Case(decoder("qwen2", 14, 2, 64, tie_word_embeddings=True, rope_theta=1e6)),
@@ -161,7 +216,100 @@ CASES = {
     "gpt2-bare-names-mask-buffers": Case(
         gpt2(n_inner=None), "float32", edit_tensors=spell_as_first_gpt2
     ),
+    "phi3-window": Case(phi3(2, 2, 96, sliding_window=70)),
+    "phi3-longrope": Case(phi3(2, 2, 96, "longrope"), prompt_lengths=LONGROPE_LENGTHS),
+    "phi3-partial-longrope-tied": Case(
+        phi3(3, 1, 128, "longrope", partial_rotary_factor=0.75, tie_word_embeddings=True),
+        prompt_lengths=LONGROPE_LENGTHS,
+    ),
+    "phi3-v5-partial": Case(phi3(4, 2, 64, partial_rotary_factor=0.5), verbatim=False),
+    "granite-tied": Case(
+        decoder(
+            "granite",
+            4,
+            2,
+            64,
+            embedding_multiplier=12.0,
+            attention_multiplier=0.05,
+            residual_multiplier=0.22,
+            logits_scaling=4.0,
+            tie_word_embeddings=True,
+        )
+    ),
+    "granite-biases": Case(
+        decoder(
+            "granite",
+            2,
+            1,
+            128,
+            attention_multiplier=0.03,
+            residual_multiplier=0.5,
+            attention_bias=True,
+            mlp_bias=True,
+        )
+    ),
+    "olmo2-biases": Case(decoder("olmo2", 2, 2, 128, attention_bias=True, rope_theta=5e5)),
+    "olmo3-windows-and-yarn": Case(
+        decoder(
+            "olmo3",
+            4,
+            2,
+            64,
+            num_hidden_layers=4,
+            sliding_window=70,
+            rope_theta=5e5,
+            rope_scaling=YARN_ROPE | {"rope_type": "yarn", "attention_factor": 1.2},
+        )
+    ),
+    "olmo3-v5-rope-by-layer-type": Case(
+        decoder(
+            "olmo3",
+            2,
+            1,
+            128,
+            sliding_window=20,
+            layer_types=["full_attention", "sliding_attention"],
+            rope_parameters={
+                "full_attention": YARN_ROPE | {"rope_type": "yarn", "rope_theta": 1e5},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 1e3},
+            },
+        ),
+        verbatim=False,
+    ),
+    "smollm3-every-fourth": Case(
+        decoder("smollm3", 2, 1, 128, num_hidden_layers=4, pad_token_id=0, bos_token_id=1)
+    ),
+    "smollm3-listed-window": Case(
+        decoder(
+            "smollm3",
+            4,
+            2,
+            64,
+            no_rope_layers=[0, 1],
+            use_sliding_window=True,
+            sliding_window=20,
+            tie_word_embeddings=False,
+            pad_token_id=0,
+            bos_token_id=1,
+        )
+    ),
+    "ministral3": Case(MINISTRAL3),
+    "mistral3-ministral3": Case(mistral3(MINISTRAL3, tie_word_embeddings=False)),
+    "mistral3-mistral-tied-as-in-memory": Case(
+        mistral3(decoder("mistral", head_dim=64, sliding_window=None)),
+        edit_tensors=spell_as_in_memory,
+    ),
 }
+
+# One case for each way in which a layer's arithmetic can differ from Llama's.
+SAME_BITS_CASES = [
+    "phi3-window",
+    "phi3-partial-longrope-tied",
+    "granite-tied",
+    "olmo3-windows-and-yarn",
+    "smollm3-listed-window",
+    "ministral3",
+]
 
 
 def write_tokenizer(folder):
@@ -177,6 +325,11 @@ def write_tokenizer(folder):
 def linear(name, n_outputs, n_inputs, has_bias):
     bias = {f"{name}.bias": (n_outputs,)} if has_bias else {}
     return {f"{name}.weight": (n_outputs, n_inputs)} | bias
+
+
+def fuse(layer, module, whole, parts):
+    shapes = [layer.pop(f"{module}.{part}_proj.weight") for part in parts]
+    layer[f"{module}.{whole}_proj.weight"] = (sum(rows for rows, _ in shapes), shapes[0][1])
 
 
 def llama_layout(config):
@@ -199,11 +352,19 @@ def llama_layout(config):
     }
     if family == "qwen3":
         layer |= {f"self_attn.{x}_norm.weight": (size,) for x in "qk"}
+    if family.startswith("olmo"):
+        layer["post_feedforward_layernorm.weight"] = layer.pop("input_layernorm.weight")
+        layer["self_attn.q_norm.weight"] = (heads * size,)
+        layer["self_attn.k_norm.weight"] = (kv_heads * size,)
+    if family == "phi3":
+        fuse(layer, "self_attn", "qkv", ["q", "k", "v"])
+        fuse(layer, "mlp", "gate_up", ["gate", "up"])
     embedding = (config["vocab_size"], hidden)
     shapes = {"model.embed_tokens.weight": embedding, "model.norm.weight": (hidden,)}
     for i in range(config["num_hidden_layers"]):
         shapes |= {f"model.layers.{i}.{name}": shape for name, shape in layer.items()}
-    return shapes | ({} if config.get("tie_word_embeddings") else {"lm_head.weight": embedding})
+    is_tied = config.get("tie_word_embeddings", family == "smollm3")
+    return shapes | ({} if is_tied else {"lm_head.weight": embedding})
 
 
 def gpt2_layout(config):
@@ -228,9 +389,21 @@ def gpt2_layout(config):
 
 
 # For each model_type, a function from its config to the shape of each tensor.
-LAYOUTS = dict.fromkeys(["llama", "mistral", "qwen2", "qwen3"], llama_layout) | {
-    "gpt2": gpt2_layout
-}
+LAYOUTS = dict.fromkeys(
+    [
+        "granite",
+        "llama",
+        "ministral3",
+        "mistral",
+        "olmo2",
+        "olmo3",
+        "phi3",
+        "qwen2",
+        "qwen3",
+        "smollm3",
+    ],
+    llama_layout,
+) | {"gpt2": gpt2_layout}
 
 
 def random_tensor(name, shape, generator):
@@ -295,6 +468,7 @@ class Fp8Format:
     scale_shape: tuple | None = None  # in place of the grid's two axes
     spared: tuple = ()  # modules that stay as they are
     has_static_scales: bool = False  # of inputs and of the KV cache
+    input_scale_name: str = "input_scale"
 
 
 def compressed_tensors(strategy, disk_format, ignore=(), **weights):
@@ -342,6 +516,15 @@ FP8_FORMATS = {
         scale_shape=(),
         spared=SPARED,
         has_static_scales=True,
+    ),
+    "fp8-mistral": Fp8Format(
+        {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None},
+        "tensor",
+        scale_name="weight_scale_inv",
+        scale_type="bfloat16",
+        scale_shape=(),
+        has_static_scales=True,
+        input_scale_name="activation_scale",
     ),
     "fp8-block": Fp8Format(
         {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [FP8_BLOCK] * 2},
@@ -398,14 +581,14 @@ def write_fp8(source, folder, name):
     widened = dict(stored)
     for key in widened:
         module = key.removesuffix(".weight")
-        if not module.endswith("_proj") or module in form.spared:
+        if not module.endswith("_proj") or module in form.spared or "vision_tower" in module:
             continue
         stored[key], scales, widened[key] = quantize(stored[key], form.strategy, form.scale_type)
         shape = scales.shape if form.scale_shape is None else form.scale_shape
         stored[f"{module}.{form.scale_name}"] = scales.reshape(shape)
         types |= {key: FP8, f"{module}.{form.scale_name}": form.scale_type}
         if form.has_static_scales:
-            stored[f"{module}.input_scale"] = np.array(0.37, np.float32)
+            stored[f"{module}.{form.input_scale_name}"] = np.array(0.37, np.float32)
             if module.endswith(("k_proj", "v_proj")):
                 stored[module.replace("_proj", "_scale")] = np.array(0.21, np.float32)
 

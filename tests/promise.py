@@ -191,6 +191,20 @@ class Trial:
         assert reply["details"]["tokens"] == tokens[n_given:N_TOKENS], "the next turn differs"
 
 
+def run_briefly(serve, model, vocabulary):
+    """Batching, chunked prefill, prefix hits, lookup and preemption, in a few dozen requests."""
+    with serve(model, *SMALL, *PLAIN) as server:
+        trial = Trial(server, vocabulary)
+        trial.check_scores(server)
+    with serve(model, *SMALL) as server:
+        trial.run_guesses(server, "lookup")
+        trial.run_wave(server, 16, 4, 4)
+    with serve(model, "--kv-tokens", 1024, "--max-batch", 32, "--max-step-tokens", 61) as server:
+        trial.run_starved(server)
+        server.wait_for_idle()
+    assert trial.counts["hits"] > 0, trial.counts
+
+
 def run(serve, model, scratch):
     """`serve(model, *flags)` starts a server. Returns counts of what happened."""
     vocabulary = json.loads((model / "config.json").read_text())["vocab_size"]

@@ -61,10 +61,16 @@ def trace(server, prompt, n_tokens, score_prompt=True, **parameters):
     )
 
 
+def model_class(config):
+    if hasattr(config, "vision_config"):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
 def layout(folder, dtype):
     """How transformers saves the model of this config: each tensor's shape, and config.json."""
     config = transformers.AutoConfig.from_pretrained(folder)
-    model = transformers.AutoModelForCausalLM.from_config(config).to(getattr(torch, dtype))
+    model = model_class(config).from_config(config).to(getattr(torch, dtype))
     with tempfile.TemporaryDirectory() as saved:
         model.save_pretrained(saved)
         tensors, _ = tensor_files.load(Path(saved, "model.safetensors"))
@@ -73,7 +79,8 @@ def layout(folder, dtype):
 
 
 def load(folder, dtype=torch.float32, device="cpu"):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
+    config = transformers.AutoConfig.from_pretrained(folder)
+    return model_class(config).from_pretrained(folder, dtype=dtype).to(device)
 
 
 @torch.inference_mode()

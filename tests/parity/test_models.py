@@ -1,6 +1,8 @@
 """Whole models on the CPU against transformers. Both back ends share the loader and the forward
 pass, so only an outside reference shows their mistakes."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import transformers
@@ -39,6 +41,33 @@ def test_logprobs_match_transformers(name, tmp_path):
     folder = checkpoints.build(case, tmp_path)
     answers, _ = ask(case, folder, *(case.cpu_flags or ("--dtype", "float32")))
     assert_close_to_transformers(case, answers, folder)
+
+
+@pytest.mark.parametrize("rope_type", ["longrope", "yarn"])
+def test_a_short_context_takes_the_short_factors_of_longrope(rope_type, tmp_path):
+    config = checkpoints.phi3(2, 1, 64, rope_type)
+    case = checkpoints.Case(config, prompt_lengths=(1, 50))
+    folder = checkpoints.build(case, tmp_path)
+    answers, _ = ask(case, folder, "--max-context", checkpoints.LONGROPE_SHORT_CONTEXT)
+    assert_close_to_transformers(case, answers, folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        ("mistral3-ministral3", "fp8-mistral"),
+        ("phi3-window", "fp8-block"),
+        ("olmo3-windows-and-yarn", "as-quantize"),
+        ("granite-biases", "compressed-tensor"),
+    ],
+)
+def test_families_in_fp8(name, form, tmp_path):
+    case = replace(checkpoints.CASES[name], prompt_lengths=(1, 130))
+    source = checkpoints.build(case, tmp_path / "source")
+    folder, twin = checkpoints.write_fp8(source, tmp_path, form)
+    answers, info = ask(case, folder)
+    assert info["quantization"] == "fp8"
+    assert_close_to_transformers(case, answers, twin)
 
 
 @pytest.fixture(scope="module")
