@@ -3,12 +3,11 @@
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "base/memory.h"
 
 enum {
-    MAX_WARNINGS = 16,
-    MAX_WARNED_KEY_BYTES = 64,
     MAX_ID_DIGITS = 9,
     MAX_BIAS = 100,
     NO_TOKEN_LIMIT = -1, /* as the clients of llama.cpp, Ollama and LM Studio spell it */
@@ -52,31 +51,36 @@ static const char *const SHARED_NAMES[N_SHARED_FIELDS] = {
 /* ---- Keys ---- */
 
 static void warn_unknown(struct warnings *warnings, const cJSON *member) {
-    warnings->count++;
-    if (warnings->count > MAX_WARNINGS) {
+    int index = warnings->count++;
+    if (index >= FIELDS_MAX_WARNINGS) {
         return;
     }
     struct buffer key = {0};
-    struct buffer text = {0};
     json_key(member, &key);
-    buffer_append_text(&text, "unknown key ignored: ");
-    buffer_append(&text, key.data,
-                  key.length < MAX_WARNED_KEY_BYTES ? key.length : MAX_WARNED_KEY_BYTES);
-    buffer_append_text(&warnings->json, warnings->count > 1 ? "," : "");
-    json_write_string(&warnings->json, text.data, text.length);
+    size_t length = MIN(key.length, FIELDS_MAX_WARNED_KEY_BYTES);
+    memcpy(warnings->keys[index].bytes, length > 0 ? key.data : "", length);
+    warnings->keys[index].length = (unsigned char)length;
     buffer_free(&key);
-    buffer_free(&text);
 }
 
-void fields_write_warnings(const struct warnings *warnings, struct buffer *out) {
+void fields_write_warnings(const struct warnings *warnings, struct json_writer *json) {
     if (warnings->count == 0) {
         return;
     }
-    buffer_format(out, ",\"warnings\":[%s", warnings->json.data);
-    if (warnings->count > MAX_WARNINGS) {
-        buffer_format(out, ",\"%d more unknown keys ignored\"", warnings->count - MAX_WARNINGS);
+    struct buffer text = {0};
+    json_open_array(json, "warnings");
+    for (int i = 0; i < MIN(warnings->count, FIELDS_MAX_WARNINGS); i++) {
+        buffer_append_text(&text, "unknown key ignored: ");
+        buffer_append(&text, warnings->keys[i].bytes, warnings->keys[i].length);
+        json_put_text(json, NULL, text.data, text.length);
+        buffer_clear(&text);
     }
-    buffer_append_text(out, "]");
+    if (warnings->count > FIELDS_MAX_WARNINGS) {
+        buffer_format(&text, "%d more unknown keys ignored", warnings->count - FIELDS_MAX_WARNINGS);
+        json_put_string(json, NULL, text.data);
+    }
+    json_close_array(json);
+    buffer_free(&text);
 }
 
 /* cJSON_Compare would take two large seeds for one, and its time doubles with each level of nested

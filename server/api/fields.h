@@ -5,6 +5,7 @@
 #define GANNET_SERVER_API_FIELDS_H
 
 #include "base/json.h"
+#include "base/json_writer.h"
 #include "server/generate/completion.h"
 
 extern const struct json_limits FIELDS_BODY_LIMITS;
@@ -47,9 +48,18 @@ struct field_name {
     int field;
 };
 
-/* The unknown keys of one body. A zeroed struct has none. */
+enum {
+    FIELDS_MAX_WARNINGS = 16,
+    FIELDS_MAX_WARNED_KEY_BYTES = 64,
+};
+
+/* The unknown keys of one body: how many, and the starts of the first few. A zeroed struct has
+ * none. */
 struct warnings {
-    struct buffer json; /* strings with commas between; the first few only */
+    struct {
+        char bytes[FIELDS_MAX_WARNED_KEY_BYTES];
+        unsigned char length;
+    } keys[FIELDS_MAX_WARNINGS];
     int count;
 };
 
@@ -66,8 +76,8 @@ int fields_find(const struct fields *fields, const char *key);
 /* Files one member of an object under its field, or among the warnings. Fails if the field already
  * has another value. */
 bool fields_add(const struct fields *fields, const cJSON *member, struct error *error);
-/* Appends `,"warnings":[...]`, or nothing if there are none. */
-void fields_write_warnings(const struct warnings *warnings, struct buffer *out);
+/* The member `warnings`, if there are any. */
+void fields_write_warnings(const struct warnings *warnings, struct json_writer *json);
 
 /* The JSON that a string spells, for cJSON_Delete, under the limits of a body. */
 cJSON *fields_parse_string(const cJSON *value, struct error *error);

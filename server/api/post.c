@@ -7,11 +7,13 @@
 #include "base/memory.h"
 #include "base/system.h"
 #include "server/api/fields.h"
+#include "server/api/reply.h"
 
 enum {
     /* A body this small is read in less time than a trip to a worker and back takes. */
     MAX_INLINE_BODY_BYTES = 2048,
     MIN_JOB_BYTES = 32 * MAX_INLINE_BODY_BYTES, /* what such a body can grow to as a tree */
+    MAX_SMALL_JOB_BODY_BYTES = 16 << 10,        /* tokenized in a few milliseconds */
 };
 
 /* A POST on its way. Reading and preparing it may run on a worker, and so leave the exchange alone.
@@ -29,21 +31,23 @@ struct post {
     bool ok;
     enum failure failure;
     struct error error;
-    struct buffer answer; /* of an action with `answer` */
-    struct order order;   /* of one without */
+    struct answer answer; /* of an action with `answer` */
+    struct completion completion;
+    void *state;         /* the dialect's, once it has read the completion */
+    struct reply *reply; /* which takes those two, once they are prepared */
 };
 
 static bool read_object(struct post *post, const cJSON *body) {
     const struct served_model *model = &post->service->model;
-    struct order *order = &post->order;
     if (!cJSON_IsObject(body)) {
         return error_set(&post->error, "the body must be a JSON object");
     }
     if (post->action.answer != NULL) {
-        return post->action.answer(body, model, &post->answer, &post->failure, &post->error);
+        return post->action.answer(body, model, &post->is_abandoned, &post->answer, &post->failure,
+                                   &post->error);
     }
-    order->reply = order->dialect->read(body, model, &order->completion, &post->error);
-    return order->reply != NULL;
+    post->state = post->action.dialect->read(body, model, &post->completion, &post->error);
+    return post->state != NULL;
 }
 
 static cJSON *parse_body(struct post *post) {
@@ -60,10 +64,10 @@ static void read_body(struct post *post, cJSON *body) {
     buffer_free(&post->body);
 }
 
-static void prepare_order(struct post *post) {
+static void prepare_reply(struct post *post) {
     const struct served_model *model = &post->service->model;
-    struct completion *completion = &post->order.completion;
-    if (post->order.reply == NULL || atomic_load(&post->is_abandoned)) {
+    struct completion *completion = &post->completion;
+    if (post->state == NULL || atomic_load(&post->is_abandoned)) {
         return;
     }
     if (completion->chat.messages != NULL && !completion_render(completion, model, &post->error)) {
@@ -74,6 +78,10 @@ static void prepare_order(struct post *post) {
     post->ok = completion_prepare(completion, model, &post->error);
     post->failure = completion->overflows_context ? FAILURE_CONTEXT : FAILURE_INVALID;
     completion_drop_trees(completion);
+    if (post->ok) {
+        post->reply = reply_new(post->service, post->action.dialect, completion, post->state);
+        post->state = NULL;
+    }
 }
 
 static void work(void *context) {
@@ -86,36 +94,29 @@ static void work(void *context) {
                       "the body waited more than %g seconds to be read; try again later", limit);
         return;
     }
-    if (post->order.reply == NULL && !atomic_load(&post->is_abandoned)) {
+    if (post->state == NULL && !atomic_load(&post->is_abandoned)) {
         read_body(post, parse_body(post));
     }
-    prepare_order(post);
+    prepare_reply(post);
 }
 
-static void submit(struct post *post) {
-    const struct service *service = post->service;
-    if (!http_hold(post->exchange,
-                   post->n_body_bytes + completion_count_bytes(&post->order.completion))) {
-        return;
-    }
-    enum submit_result result = relay_submit(service->relay, service->engine, &service->model,
-                                             &post->order, post->exchange);
-    if (result == SUBMIT_ACCEPTED) {
-        post->order = (struct order){0};
-    } else if (result == SUBMIT_QUEUE_FULL) {
-        http_refuse(post->exchange, FAILURE_OVERLOADED, "the queue is full; try again shortly");
-    } else {
-        http_refuse(post->exchange, FAILURE_GENERATION, "the device has failed");
+static void send_answer(struct exchange *exchange, struct answer answer) {
+    http_own(exchange, answer.release, answer.data);
+    if (http_hold(exchange, answer.n_bytes)) {
+        answer.write(answer.data, http_json(exchange));
+        http_reply_json(exchange);
     }
 }
 
 static void answer_post(struct post *post) {
     if (!post->ok) {
-        http_refuse(post->exchange, post->failure, post->error.message);
+        http_refuse_error(post->exchange, post->failure, &post->error);
     } else if (post->action.answer != NULL) {
-        http_reply(post->exchange, HTTP_OK, (struct http_header){0}, &post->answer);
+        send_answer(post->exchange, post->answer);
+        post->answer.data = NULL;
     } else {
-        submit(post);
+        reply_start(post->reply, post->exchange, post->n_body_bytes);
+        post->reply = NULL;
     }
 }
 
@@ -124,21 +125,29 @@ static void finish_post(void *context) {
     if (!atomic_load(&post->is_abandoned)) {
         answer_post(post);
     }
+    if (post->answer.data != NULL) {
+        post->answer.release(post->answer.data);
+    }
     buffer_free(&post->body);
-    buffer_free(&post->answer);
-    order_free(&post->order);
+    completion_free(&post->completion);
+    free(post->state);
+    reply_free(post->reply);
     free(post);
 }
 
 static void abandon_post(void *context) {
     struct post *post = context;
     atomic_store(&post->is_abandoned, true);
+    if (workers_cancel(post->service->workers, &post->job)) {
+        finish_post(post);
+    }
 }
 
 static void hand_to_worker(struct post *post) {
     post->job = (struct job){.work = work,
                              .done = {.run = finish_post, .context = post},
-                             .n_bytes = MAX(post->n_body_bytes, MIN_JOB_BYTES)};
+                             .n_bytes = MAX(post->n_body_bytes, MIN_JOB_BYTES),
+                             .is_small = post->n_body_bytes <= MAX_SMALL_JOB_BODY_BYTES};
     http_on_gone(post->exchange, abandon_post, post);
     if (!workers_run(post->service->workers, &post->job)) {
         post->failure = FAILURE_OVERLOADED;
@@ -157,8 +166,8 @@ void post_start(const struct service *service, struct post_action action, struct
     post->n_body_bytes = body->length;
     post->arrival_seconds = system_seconds();
     *body = (struct buffer){0};
-    post->order = (struct order){.dialect = action.dialect, .completion = completion_new()};
-    post->order.completion.key_number = action.key_number;
+    post->completion = completion_new();
+    post->completion.key_number = action.key_number;
     if (post->n_body_bytes > MAX_INLINE_BODY_BYTES) {
         hand_to_worker(post);
         return;
@@ -170,10 +179,10 @@ void post_start(const struct service *service, struct post_action action, struct
         return;
     }
     read_body(post, tree);
-    if (post->ok && completion_is_slow(&post->order.completion)) {
+    if (post->ok && completion_is_slow(&post->completion)) {
         hand_to_worker(post);
         return;
     }
-    prepare_order(post);
+    prepare_reply(post);
     finish_post(post);
 }

@@ -1,15 +1,16 @@
-/* A body's way from bytes to an answer or an order. Called on the loop's thread; a worker reads a
- * large body, renders messages and compiles grammars. */
+/* Parses a POST body, then replies at once or submits a request to the engine. Called on the event
+ * loop's thread; a worker parses a large body, renders messages and compiles grammars, and gives
+ * that up if the client leaves. */
 #ifndef GANNET_SERVER_API_POST_H
 #define GANNET_SERVER_API_POST_H
 
+#include "server/api/answer.h"
+#include "server/api/dialect.h"
 #include "server/api/service.h"
 
 struct post_action {
     const struct dialect *dialect;
-    /* Answers from the body alone, on any thread. Without it, the body orders a generation. */
-    bool (*answer)(const cJSON *body, const struct served_model *model, struct buffer *out,
-                   enum failure *failure, struct error *error);
+    answerer *answer;                   /* without it, the body asks for a generation */
     bool (*is_slow)(const cJSON *body); /* optional: whether `answer` is, on a short body */
     int key_number;                     /* of the request's API key; see keys_admit */
 };

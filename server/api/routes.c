@@ -1,6 +1,5 @@
 #include "server/api/routes.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -40,10 +39,9 @@ struct route {
     const struct asset *asset;
     /* Answers in every state of the server. */
     void (*probe)(const struct service *service, struct exchange *exchange);
-    void (*get)(const struct service *service, struct buffer *out);
+    void (*get)(const struct service *service, struct json_writer *json);
     /* These two are those of post_action. */
-    bool (*post)(const cJSON *body, const struct served_model *model, struct buffer *out,
-                 enum failure *failure, struct error *error);
+    answerer *post;
     bool (*is_slow)(const cJSON *body);
 };
 
@@ -69,15 +67,19 @@ static void probe_health(const struct service *service, struct exchange *exchang
         http_refuse(exchange, FAILURE_UNAVAILABLE, error.message);
         return;
     }
-    struct buffer out = {0};
-    buffer_format(&out,
-                  "{\"waiting\":%d,\"running\":%d,\"kv_pages\":%d,\"kv_pages_held\":%d,"
-                  "\"kv_pages_cached\":%d,\"preemptions\":%" PRIu64 ",\"steps\":%" PRIu64
-                  ",\"guesses\":%" PRIu64 ",\"guesses_kept\":%" PRIu64 "}",
-                  status.n_waiting, status.n_running, status.n_pages, status.n_pages_held,
-                  status.n_pages_cached, status.n_preemptions, status.n_steps, status.n_guesses,
-                  status.n_guesses_kept);
-    http_reply(exchange, HTTP_OK, (struct http_header){0}, &out);
+    struct json_writer *json = http_json(exchange);
+    json_open_object(json, NULL);
+    json_put_count(json, "waiting", (uint64_t)status.n_waiting);
+    json_put_count(json, "running", (uint64_t)status.n_running);
+    json_put_count(json, "kv_pages", (uint64_t)status.n_pages);
+    json_put_count(json, "kv_pages_held", (uint64_t)status.n_pages_held);
+    json_put_count(json, "kv_pages_cached", (uint64_t)status.n_pages_cached);
+    json_put_count(json, "preemptions", status.n_preemptions);
+    json_put_count(json, "steps", status.n_steps);
+    json_put_count(json, "guesses", status.n_guesses);
+    json_put_count(json, "guesses_kept", status.n_guesses_kept);
+    json_close_object(json);
+    http_reply_json(exchange);
 }
 
 static void probe_ready(const struct service *service, struct exchange *exchange) {
@@ -100,21 +102,21 @@ static void probe_metrics(const struct service *service, struct exchange *exchan
 
 /* ---- The table ---- */
 
-static void get_info(const struct service *service, struct buffer *out) {
-    tgi_write_info(&service->model, service->version, out);
+static void get_info(const struct service *service, struct json_writer *json) {
+    tgi_write_info(&service->model, service->version, json);
 }
 
-static void get_tokenizer_info(const struct service *service, struct buffer *out) {
-    tokenize_write_info(&service->model, out);
+static void get_tokenizer_info(const struct service *service, struct json_writer *json) {
+    tokenize_write_info(&service->model, json);
 }
 
-static void get_models(const struct service *service, struct buffer *out) {
-    openai_write_models(&service->model, out);
+static void get_models(const struct service *service, struct json_writer *json) {
+    openai_write_models(&service->model, json);
 }
 
 /* As in a body, any name reaches the one model. */
-static void get_model(const struct service *service, struct buffer *out) {
-    openai_write_model(&service->model, out);
+static void get_model(const struct service *service, struct json_writer *json) {
+    openai_write_model(&service->model, json);
 }
 
 static const struct route ROUTES[] = {
@@ -279,9 +281,8 @@ void routes_screen(void *context, struct exchange *exchange, const struct http_r
     } else if (route->asset != NULL) {
         http_reply_asset(exchange, route->asset->type, route->asset->header, route->asset->text);
     } else if (route->get != NULL) {
-        struct buffer out = {0};
-        route->get(service, &out);
-        http_reply(exchange, HTTP_OK, (struct http_header){0}, &out);
+        route->get(service, http_json(exchange));
+        http_reply_json(exchange);
     }
 }
 

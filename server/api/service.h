@@ -3,7 +3,7 @@
 #ifndef GANNET_SERVER_API_SERVICE_H
 #define GANNET_SERVER_API_SERVICE_H
 
-#include "server/api/relay.h"
+#include "server/generate/relay.h"
 #include "server/http/cors.h"
 #include "server/http/keys.h"
 #include "server/http/workers.h"

@@ -15,30 +15,71 @@ enum {
 
 static const char *const SPECIAL_TOKENS[] = {"bos_token", "eos_token", "pad_token", "unk_token"};
 
-static void write_ranges(const struct encoding *encoding, const char *text, struct buffer *out) {
-    buffer_append_text(out, "[");
-    for (size_t i = 0; i < encoding->n_tokens; i++) {
-        struct token_range range = encoding->ranges[i];
-        buffer_append_text(out, i > 0 ? ",{\"id\":" : "{\"id\":");
-        buffer_append_number(out, (uint64_t)encoding->ids[i], 0);
-        buffer_append_text(out, ",\"text\":");
-        json_write_string(out, text + range.start, range.stop - range.start);
-        buffer_append_text(out, ",\"start\":");
-        buffer_append_number(out, range.start, 0);
-        buffer_append_text(out, ",\"stop\":");
-        buffer_append_number(out, range.stop, 0);
-        buffer_append_text(out, "}");
-    }
-    buffer_append_text(out, "]");
+/* The data of an answer. */
+struct tokenized {
+    struct buffer text; /* only if the reply shows it */
+    struct encoding encoding;
+    int max_context;
+};
+
+static void release(void *data) {
+    struct tokenized *tokenized = data;
+    buffer_free(&tokenized->text);
+    encoding_free(&tokenized->encoding);
+    free(tokenized);
 }
 
-static void write_ids(const struct encoding *encoding, int max_context, struct buffer *out) {
-    buffer_append_text(out, "{\"tokens\":[");
-    for (size_t i = 0; i < encoding->n_tokens; i++) {
-        buffer_append_text(out, i > 0 ? "," : "");
-        buffer_append_number(out, (uint64_t)encoding->ids[i], 0);
-    }
-    buffer_format(out, "],\"count\":%zu,\"max_model_len\":%d}", encoding->n_tokens, max_context);
+static struct answer make_answer(struct tokenized tokenized,
+                                 void (*write)(const void *data, struct json_writer *json)) {
+    const struct encoding *encoding = &tokenized.encoding;
+    size_t n_token_bytes =
+        sizeof(*encoding->ids) + (encoding->ranges != NULL ? sizeof(*encoding->ranges) : 0);
+    return (struct answer){.data = memory_copy(&tokenized, 1, sizeof(tokenized)),
+                           .n_bytes = tokenized.text.length + encoding->n_tokens * n_token_bytes,
+                           .write = write,
+                           .release = release};
+}
+
+static void write_range(struct json_writer *json, void *state, size_t index) {
+    const struct tokenized *tokenized = *(const void **)state;
+    struct token_range range = tokenized->encoding.ranges[index];
+    json_open_object(json, NULL);
+    json_put_count(json, "id", (uint64_t)tokenized->encoding.ids[index]);
+    json_put_slice(json, "text", (struct json_slice){&tokenized->text, range.start, range.stop});
+    json_put_count(json, "start", range.start);
+    json_put_count(json, "stop", range.stop);
+    json_close_object(json);
+}
+
+static void write_ranges(const void *data, struct json_writer *json) {
+    const struct tokenized *tokenized = data;
+    json_open_array(json, NULL);
+    json_repeat(json, tokenized->encoding.n_tokens, write_range, &data, sizeof(data));
+    json_close_array(json);
+}
+
+static void write_id(struct json_writer *json, void *state, size_t index) {
+    const struct encoding *encoding = state;
+    json_put_count(json, NULL, (uint64_t)encoding->ids[index]);
+}
+
+static void write_ids(const void *data, struct json_writer *json) {
+    const struct tokenized *tokenized = data;
+    const struct encoding *encoding = &tokenized->encoding;
+    json_open_object(json, NULL);
+    json_open_array(json, "tokens");
+    json_repeat(json, encoding->n_tokens, write_id, encoding, sizeof(*encoding));
+    json_close_array(json);
+    json_put_count(json, "count", encoding->n_tokens);
+    json_put_count(json, "max_model_len", (uint64_t)tokenized->max_context);
+    json_close_object(json);
+}
+
+static void write_text(const void *data, struct json_writer *json) {
+    const struct buffer *text = &((const struct tokenized *)data)->text;
+    json_open_object(json, NULL);
+    json_put_slice(json, "prompt", (struct json_slice){text, 0, text->length});
+    json_close_object(json);
 }
 
 /* The prompt that a chat with this body would be given. */
@@ -62,7 +103,6 @@ static bool render(const cJSON *body, const struct served_model *model, struct b
         completion.prompts[0].text = (struct buffer){0};
     }
     completion_free(&completion);
-    buffer_free(&unused.json);
     return ok;
 }
 
@@ -76,8 +116,8 @@ bool tokenize_is_slow(const cJSON *body) {
     return json_get(body, "messages") != NULL || (text && strlen(text) > MAX_QUICK_TEXT_BYTES);
 }
 
-bool tokenize_encode(const cJSON *body, const struct served_model *model, struct buffer *out,
-                     enum failure *failure, struct error *error) {
+bool tokenize_encode(const cJSON *body, const struct served_model *model, const atomic_bool *cancel,
+                     struct answer *answer, enum failure *failure, struct error *error) {
     const cJSON *inputs = json_get(body, "inputs");
     const cJSON *value = find_text(body);
     bool is_chat = json_get(body, "messages") != NULL;
@@ -88,27 +128,27 @@ bool tokenize_encode(const cJSON *body, const struct served_model *model, struct
     if (value != NULL && is_chat) {
         return error_set(error, "give either %s or messages, not both", value->string);
     }
-    struct encode_options options = {.add_special_tokens = !is_chat, .with_ranges = inputs != NULL};
+    struct encode_options options = {
+        .add_special_tokens = !is_chat, .with_ranges = inputs != NULL, .cancel = cancel};
     struct buffer text = {0};
     struct encoding encoding;
     bool ok =
         json_bool(json_get(body, "add_special_tokens"), &options.add_special_tokens, error) &&
         (is_chat ? render(body, model, &text, failure, error) : json_text(value, &text, error)) &&
         tokenizer_encode(model->tokenizer, text.data, text.length, options, &encoding, error);
-    if (ok) {
-        if (inputs != NULL) {
-            write_ranges(&encoding, text.data, out);
-        } else {
-            write_ids(&encoding, model->info->max_context, out);
-        }
-        encoding_free(&encoding);
+    if (!ok || inputs == NULL) {
+        buffer_free(&text);
     }
-    buffer_free(&text);
+    if (ok) {
+        *answer = make_answer((struct tokenized){text, encoding, model->info->max_context},
+                              inputs != NULL ? write_ranges : write_ids);
+    }
     return ok;
 }
 
-bool tokenize_decode(const cJSON *body, const struct served_model *model, struct buffer *out,
-                     enum failure *failure, struct error *error) {
+bool tokenize_decode(const cJSON *body, const struct served_model *model, const atomic_bool *cancel,
+                     struct answer *answer, enum failure *failure, struct error *error) {
+    (void)cancel;
     (void)failure;
     const cJSON *value = json_get(body, "tokens");
     if (value == NULL) {
@@ -121,30 +161,19 @@ bool tokenize_decode(const cJSON *body, const struct served_model *model, struct
     if (ok) {
         struct buffer text = {0};
         tokenizer_decode(model->tokenizer, tokens.ids, (size_t)tokens.count, false, &text);
-        buffer_append_text(out, "{\"prompt\":");
-        json_write_string(out, text.data, text.length);
-        buffer_append_text(out, "}");
-        buffer_free(&text);
+        *answer = make_answer((struct tokenized){.text = text}, write_text);
     }
     free(tokens.ids);
     return ok;
 }
 
-static void write_member(const char *key, const char *text, struct buffer *out) {
-    buffer_format(out, ",\"%s\":", key);
-    if (text != NULL) {
-        json_write_string(out, text, strlen(text));
-    } else {
-        buffer_append_text(out, "null");
-    }
-}
-
-void tokenize_write_info(const struct served_model *model, struct buffer *out) {
-    buffer_format(out, "{\"model_max_length\":%d", model->info->max_context);
+void tokenize_write_info(const struct served_model *model, struct json_writer *json) {
+    json_open_object(json, NULL);
+    json_put_count(json, "model_max_length", (uint64_t)model->info->max_context);
     for (size_t i = 0; i < COUNT_OF(SPECIAL_TOKENS); i++) {
         const char *name = SPECIAL_TOKENS[i];
-        write_member(name, chat_template_token(model->chat_template, name), out);
+        json_put_string(json, name, chat_template_token(model->chat_template, name));
     }
-    write_member("chat_template", chat_template_source(model->chat_template, false), out);
-    buffer_append_text(out, "}");
+    json_put_string(json, "chat_template", chat_template_source(model->chat_template, false));
+    json_close_object(json);
 }

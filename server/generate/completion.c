@@ -1,6 +1,5 @@
 #include "server/generate/completion.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
@@ -228,30 +227,6 @@ static bool check_choices(const struct completion *completion, const struct engi
                            n_choices, completion->n, limit);
 }
 
-/* Counts only the tokens that are sure to come: a limit says nothing of a reply's length. */
-static bool check_reply_size(const struct completion *completion, struct error *error) {
-    int64_t n_tokens = 0;
-    size_t n_echoed_bytes = 0;
-    for (int i = 0; i < completion->n_prompts; i++) {
-        const struct prompt *prompt = &completion->prompts[i];
-        n_tokens += completion->ignore_eos ? prompt->max_tokens : completion->min_tokens;
-        n_tokens += (completion->score_prompt ? prompt->tokens.count : 0);
-        n_echoed_bytes += prompt->text.length * (size_t)completion->n;
-    }
-    int64_t n_logprobs = n_tokens * completion->n * (1 + completion->sampling.n_top_logprobs);
-    if (completion->lists_logprobs && n_logprobs > COMPLETION_MAX_LOGPROBS) {
-        return error_set_param(error, "logprobs",
-                               "the reply would hold %" PRId64
-                               " logprobs, and the limit is %d; ask for "
-                               "fewer prompts, choices, tokens or top logprobs",
-                               n_logprobs, COMPLETION_MAX_LOGPROBS);
-    }
-    return n_echoed_bytes <= COMPLETION_MAX_ECHO_BYTES ||
-           error_set_param(error, "echo",
-                           "the reply would repeat %zu bytes of prompts, and the limit is %d",
-                           n_echoed_bytes, COMPLETION_MAX_ECHO_BYTES);
-}
-
 static int compare_biases(const void *left, const void *right) {
     return ((const struct token_bias *)left)->token - ((const struct token_bias *)right)->token;
 }
@@ -359,8 +334,7 @@ bool completion_prepare(struct completion *completion, const struct served_model
     return check_choices(completion, model->info, error) &&
            prepare_biases(completion, model->info->vocabulary, error) &&
            prepare_stop_tokens(completion, model->info, error) && check_beams(completion, error) &&
-           prepare_prompts(completion, model, error) && check_reply_size(completion, error) &&
-           prepare_grammar(completion, model, error);
+           prepare_prompts(completion, model, error) && prepare_grammar(completion, model, error);
 }
 
 void completion_drop_trees(struct completion *completion) {
@@ -412,7 +386,7 @@ struct request completion_request(const struct completion *completion, int choic
         .n_prompt = prompt->tokens.count,
         .max_tokens = MAX(prompt->max_tokens, 1), /* a token that nobody asked for is dropped */
         .min_tokens = completion->min_tokens,
-        .score_prompt = completion->score_prompt,
+        .score_prompt = completion->score_prompt && choice % completion->n == 0,
         .sampling = completion->sampling,
         .typical_p = completion->typical_p < 1 ? completion->typical_p : 0,
         .grammar = completion->grammar,

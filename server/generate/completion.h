@@ -16,9 +16,6 @@ enum {
     COMPLETION_MAX_N = 128,
     COMPLETION_MAX_BEAMS = 16,
     COMPLETION_MAX_CHOICES = 1024, /* prompts times n */
-    /* These two bound a reply's size, over all its choices. */
-    COMPLETION_MAX_LOGPROBS = 3000000,
-    COMPLETION_MAX_ECHO_BYTES = 64 << 20,
 
     MAX_TOKENS_UNSTATED = -1,
 };
@@ -50,10 +47,10 @@ struct completion {
     bool add_special_tokens; /* to a text; a chat template spells its own */
     int truncate;            /* keep this many of a prompt's last tokens; 0 is off */
     bool echo;               /* the reply repeats the prompt */
-    bool score_prompt;
-    int key_number;      /* of the API key that it came with; see keys_admit */
-    char *cache_salt;    /* optional; once prepared, it tells API keys apart too */
-    bool lists_logprobs; /* the reply holds one for each token, so they count against the limit */
+    bool score_prompt;       /* once for each prompt, by its first choice */
+    int key_number;          /* of the API key that it came with; see keys_admit */
+    char *cache_salt;        /* optional; once prepared, it tells API keys apart too */
+    bool lists_logprobs;     /* the reply holds one for each token */
 
     int max_tokens;         /* may be MAX_TOKENS_UNSTATED; 0 only with `echo` */
     int default_max_tokens; /* the route's own, if not 0 */

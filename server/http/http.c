@@ -83,6 +83,7 @@ static void check_peer(struct peer *peer, double now_seconds) {
     bool has_left =
         peer->hang_up_seconds > 0 && now_seconds > peer->hang_up_seconds + HANG_UP_SECONDS;
     if (exchange != NULL && exchange->is_received) {
+        http_check_silence(exchange, now_seconds);
         http_check_backlog(exchange, now_seconds);
     } else if (is_late && exchange != NULL) {
         http_end_late_upload(exchange);
@@ -137,7 +138,11 @@ struct http *http_start(struct loop *loop, const struct http_options *options,
     struct http *http = memory_new(1, sizeof(*http));
     http->loop = loop;
     http->options = *options;
+    if (options->keep_alive_seconds == 0) {
+        http->options.keep_alive_seconds = HTTP_KEEP_ALIVE_SECONDS;
+    }
     http->is_listening = true;
+    TAILQ_INIT(&http->paused);
     unsigned unreached = (unsigned)options->max_connections + HTTP_MAX_SURPLUS_CONNECTIONS + 1;
     // clang-format off
     http->daemon = MHD_start_daemon(
@@ -178,9 +183,11 @@ void http_turn(struct http *http, int timeout_ms) {
     if (MHD_get_timeout(http->daemon, &due_ms) == MHD_YES && due_ms < (unsigned)timeout_ms) {
         timeout_ms = (int)due_ms;
     }
-    loop_turn(http->loop, timeout_ms);
+    loop_turn(http->loop, TAILQ_EMPTY(&http->paused) ? timeout_ms : 0);
     accept_the_rest(http);
+    http_resume_paused(http);
     MHD_run(http->daemon);
+    http_shed(http);
     check_peers(http);
 }
 
@@ -194,6 +201,9 @@ void http_stop(struct http *http, double max_seconds) {
     do {
         http_turn(http, LAST_TURNS_MS);
     } while (http->n_exchanges > 0 && system_seconds() < deadline_seconds);
+    while (!TAILQ_EMPTY(&http->paused)) {
+        http_resume_paused(http); /* the library cannot stop with a suspended connection */
+    }
     loop_unwatch(http->loop, daemon_descriptor(http));
     MHD_stop_daemon(http->daemon);
     free(http);

@@ -1,29 +1,88 @@
-/* A connection with nothing to send is suspended, or it would spin. The library then ignores its
- * socket, which is why the loop watches that for a hang-up. */
+/* The library asks for the next piece of a reply when the socket has taken the last, and only then
+ * is that piece serialized. A connection with nothing to send is suspended, or it would spin. The
+ * library then ignores its socket, which is why the loop watches that for a hang-up. */
 #include <string.h>
 #include <sys/param.h>
 #include <sys/socket.h>
 
 #include "base/memory.h"
+#include "base/system.h"
 #include "server/http/http_state.h"
+#include "server/http/sse.h"
 
 enum {
-    STREAM_BLOCK_BYTES = 4096, /* used only where there is no chunking: HTTP/1.0 */
-    /* About what a socket takes unread. A whole reply up to this size is left to the library; a
-     * longer one is handed over in such blocks, so that its progress shows. */
-    SMALL_BYTES = 64 << 10,
+    BLOCK_BYTES = 4096, /* the library's buffer where there is no chunking: HTTP/1.0 */
+    /* A stream that keeps up writes short pieces, and never waits for a turn. */
+    SHORT_PIECE_BYTES = 4 << 10,
+    LONG_PIECE_BYTES = 24 << 10, /* fits the library's buffer for a chunk */
+    LONG_PIECES_PER_TURN = 8,
 };
 
 static const char JSON_TYPE[] = "application/json";
-static const char BLANK_LINE[] = "\n\n";
+static const char KEEP_ALIVE[] = ": keep-alive\n\n";
 
 /* ---- Waiting ---- */
 
 static void resume(struct exchange *exchange) {
+    if (exchange->is_paused) {
+        exchange->is_paused = false;
+        TAILQ_REMOVE(&exchange->http->paused, exchange, pause_link);
+    }
     if (exchange->is_suspended) {
         exchange->is_suspended = false;
         MHD_resume_connection(exchange->connection);
     }
+}
+
+/* A paused one keeps its place in the line. */
+static void wake(struct exchange *exchange) {
+    if (!exchange->is_paused) {
+        resume(exchange);
+    }
+}
+
+void http_suspend(struct exchange *exchange) {
+    exchange->stalled_seconds = 0;
+    if (!exchange->is_suspended) {
+        exchange->is_suspended = true;
+        MHD_suspend_connection(exchange->connection);
+    }
+}
+
+/* Round-robin among the long replies. Returns false, having paused it, if it must wait. */
+static bool take_turn(struct exchange *exchange) {
+    struct http *http = exchange->http;
+    if (exchange->has_turn) {
+        exchange->has_turn = false;
+        return true;
+    }
+    if (http->n_turn_pieces < LONG_PIECES_PER_TURN) {
+        http->n_turn_pieces++;
+        return true;
+    }
+    if (!exchange->is_paused) {
+        exchange->is_paused = true;
+        TAILQ_INSERT_TAIL(&http->paused, exchange, pause_link);
+    }
+    http_suspend(exchange);
+    return false;
+}
+
+void http_resume_paused(struct http *http) {
+    http->n_turn_pieces = 0;
+    while (http->n_turn_pieces < LONG_PIECES_PER_TURN && !TAILQ_EMPTY(&http->paused)) {
+        struct exchange *exchange = TAILQ_FIRST(&http->paused);
+        exchange->has_turn = true;
+        http->n_turn_pieces++;
+        resume(exchange);
+    }
+}
+
+/* ---- Ownership ---- */
+
+void http_on_gone(struct exchange *exchange, void (*gone)(void *context), void *context) {
+    exchange->gone = gone;
+    exchange->gone_context = context;
 }
 
 static void take_from_handler(struct exchange *exchange) {
@@ -38,58 +97,79 @@ void http_notice_gone(struct exchange *exchange) {
         exchange->record.outcome = OUTCOME_DISCONNECTED;
         exchange->is_gone = true;
         take_from_handler(exchange);
-        resume(exchange);
     }
+    resume(exchange);
 }
 
-void http_suspend(struct exchange *exchange) {
-    if (!exchange->is_suspended) {
-        exchange->is_suspended = true;
-        MHD_suspend_connection(exchange->connection);
-    }
+void http_own(struct exchange *exchange, void (*release)(void *data), void *data) {
+    exchange->release = release;
+    exchange->data = data;
 }
 
-void http_on_gone(struct exchange *exchange, void (*gone)(void *context), void *context) {
-    exchange->gone = gone;
-    exchange->gone_context = context;
+void http_release(struct exchange *exchange) {
+    json_writer_free(&exchange->json);
+    exchange->is_writing = false;
+    exchange->source = NULL;
+    if (exchange->release != NULL) {
+        exchange->release(exchange->data);
+        exchange->release = NULL;
+    }
+    http_recount(exchange, 0);
 }
 
 /* ---- Sending ---- */
 
-void http_recount_held(struct exchange *exchange) {
-    exchange->http->n_held_bytes -= exchange->n_held_bytes;
-    exchange->n_held_bytes = exchange->n_request_bytes + exchange->out.length;
-    exchange->http->n_held_bytes += exchange->n_held_bytes;
+/* Serializes until `out` has this much. Returns false if there is no more for now. */
+static bool fill(struct exchange *exchange, size_t n_wanted) {
+    struct buffer *out = &exchange->out;
+    while (out->length < n_wanted) {
+        if (!exchange->is_writing &&
+            (exchange->source == NULL || !exchange->source(exchange->data, &exchange->json))) {
+            return false;
+        }
+        exchange->is_writing = !json_writer_read(&exchange->json, n_wanted - out->length, out);
+    }
+    return true;
 }
 
-static size_t count_unsent(const struct exchange *exchange) {
-    return exchange->out.length - exchange->n_sent;
+static void write_piece(struct exchange *exchange) {
+    exchange->is_long = fill(exchange, exchange->is_long ? LONG_PIECE_BYTES : SHORT_PIECE_BYTES);
+    if (!exchange->is_long && exchange->is_finished) {
+        buffer_append(&exchange->out, exchange->last_event.data, exchange->last_event.length);
+        buffer_free(&exchange->last_event);
+        http_release(exchange);
+    }
+    if (exchange->out.length == 0 && exchange->out.capacity > SHORT_PIECE_BYTES) {
+        buffer_free(&exchange->out);
+    }
+    http_recount_held(exchange);
 }
 
 static ssize_t read_out(void *context, uint64_t position, char *block, size_t capacity) {
     (void)position;
     struct exchange *exchange = context;
-    size_t n_bytes = MIN(count_unsent(exchange), capacity);
+    struct buffer *out = &exchange->out;
     if (exchange->is_gone) {
         return MHD_CONTENT_READER_END_WITH_ERROR;
     }
-    if (n_bytes == 0 && exchange->is_finished) {
+    if (out->length == 0) {
+        if (exchange->is_long && !take_turn(exchange)) {
+            return 0;
+        }
+        write_piece(exchange);
+    }
+    if (out->length == 0 && exchange->is_finished) {
         return MHD_CONTENT_READER_END_OF_STREAM;
     }
-    if (n_bytes == 0) {
+    if (out->length == 0) {
         http_suspend(exchange);
         return 0;
     }
-    memcpy(block, exchange->out.data + exchange->n_sent, n_bytes);
+    size_t n_bytes = MIN(out->length, capacity);
+    memcpy(block, out->data, n_bytes);
+    buffer_consume(out, n_bytes);
     exchange->n_sent += n_bytes;
-    if (exchange->is_stream && exchange->n_sent >= count_unsent(exchange)) {
-        buffer_consume(&exchange->out, exchange->n_sent);
-        exchange->n_sent = 0;
-        if (exchange->out.length == 0 && exchange->out.capacity > SMALL_BYTES) {
-            buffer_free(&exchange->out);
-        }
-        http_recount_held(exchange);
-    }
+    exchange->active_seconds = system_seconds();
     return (ssize_t)n_bytes;
 }
 
@@ -112,7 +192,8 @@ static void set_response(struct exchange *exchange, int status, const char *type
     if (type != NULL) {
         put_header(exchange, MHD_HTTP_HEADER_CONTENT_TYPE, type);
     }
-    if (exchange->http->ends_keep_alive || exchange->peer->is_surplus) {
+    if (exchange->http->ends_keep_alive || exchange->peer->is_surplus ||
+        exchange->closes_connection) {
         put_header(exchange, MHD_HTTP_HEADER_CONNECTION, "close");
     }
     for (int i = 0; i < exchange->n_headers; i++) {
@@ -121,26 +202,37 @@ static void set_response(struct exchange *exchange, int status, const char *type
     resume(exchange);
 }
 
+static struct MHD_Response *new_chunked_response(struct exchange *exchange) {
+    return MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, BLOCK_BYTES, read_out, exchange,
+                                             NULL);
+}
+
+/* ---- Whole replies ---- */
+
+/* Takes the buffer's memory. */
 static void set_whole(struct exchange *exchange, int status, const char *type,
                       struct buffer *text) {
-    struct MHD_Response *response = NULL;
-    if (text->length <= SMALL_BYTES) {
-        response = MHD_create_response_from_buffer(text->length, text->data, MHD_RESPMEM_MUST_FREE);
-    } else {
-        response =
-            MHD_create_response_from_callback(text->length, SMALL_BYTES, read_out, exchange, NULL);
-        exchange->out = *text;
-    }
+    struct MHD_Response *response =
+        MHD_create_response_from_buffer(text->length, text->data, MHD_RESPMEM_MUST_FREE);
+    exchange->n_whole_bytes = text->length;
     *text = (struct buffer){0};
-    exchange->n_request_bytes = 0;
-    http_recount_held(exchange);
+    http_release(exchange);
     set_response(exchange, status, type, response);
 }
 
-void http_reply(struct exchange *exchange, int status, struct http_header header,
-                struct buffer *json) {
-    set_whole(exchange, status, JSON_TYPE, json);
-    put_header(exchange, header.name, header.value);
+struct json_writer *http_json(struct exchange *exchange) {
+    return &exchange->json;
+}
+
+void http_reply_json(struct exchange *exchange) {
+    if (json_writer_read(&exchange->json, HTTP_SMALL_BYTES, &exchange->out)) {
+        set_whole(exchange, MHD_HTTP_OK, JSON_TYPE, &exchange->out);
+        return;
+    }
+    exchange->is_writing = true;
+    exchange->is_long = true;
+    http_recount_held(exchange);
+    set_response(exchange, MHD_HTTP_OK, JSON_TYPE, new_chunked_response(exchange));
 }
 
 void http_reply_text(struct exchange *exchange, const char *type, struct buffer *text) {
@@ -159,26 +251,35 @@ void http_reply_empty(struct exchange *exchange) {
     set_whole(exchange, MHD_HTTP_NO_CONTENT, NULL, &(struct buffer){0});
 }
 
-void http_stream_begin(struct exchange *exchange) {
-    exchange->is_stream = true;
-    set_response(exchange, MHD_HTTP_OK, "text/event-stream",
-                 MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, STREAM_BLOCK_BYTES, read_out,
-                                                   exchange, NULL));
-    put_header(exchange, MHD_HTTP_HEADER_CACHE_CONTROL, "no-cache");
-    put_header(exchange, "X-Accel-Buffering", "no");
+/* ---- Streams ---- */
+
+void http_stream_open(struct exchange *exchange, http_event_source *source) {
+    exchange->source = source;
 }
 
-void http_stream_write(struct exchange *exchange, const char *bytes, size_t n_bytes) {
-    buffer_append(&exchange->out, bytes, n_bytes);
-    http_recount_held(exchange);
-    resume(exchange);
+void http_stream_wake(struct exchange *exchange) {
+    if (!exchange->is_stream) {
+        exchange->is_stream = true;
+        set_response(exchange, MHD_HTTP_OK, "text/event-stream", new_chunked_response(exchange));
+        put_header(exchange, MHD_HTTP_HEADER_CACHE_CONTROL, "no-cache");
+        put_header(exchange, "X-Accel-Buffering", "no");
+    }
+    wake(exchange);
 }
 
 void http_stream_end(struct exchange *exchange) {
+    http_stream_wake(exchange);
     exchange->is_finished = true;
-    exchange->n_request_bytes = 0;
-    http_recount_held(exchange);
-    resume(exchange);
+}
+
+/* Proxies and clients give up on a silent connection, and skip comments. */
+void http_check_silence(struct exchange *exchange, double now_seconds) {
+    bool awaits_events = exchange->source != NULL && exchange->is_suspended && !exchange->is_paused;
+    if (awaits_events &&
+        now_seconds - exchange->active_seconds >= exchange->http->options.keep_alive_seconds) {
+        buffer_append_text(&exchange->out, KEEP_ALIVE);
+        http_stream_wake(exchange);
+    }
 }
 
 /* ---- Failures ---- */
@@ -194,21 +295,47 @@ static struct http_header find_header(enum failure failure) {
     if (failure == FAILURE_UNAUTHORIZED) {
         return (struct http_header){MHD_HTTP_HEADER_WWW_AUTHENTICATE, "Bearer"};
     }
+    if (failure == FAILURE_ENCODING) {
+        return (struct http_header){MHD_HTTP_HEADER_ACCEPT_ENCODING, "identity"};
+    }
     return (struct http_header){0};
 }
 
-void http_refuse(struct exchange *exchange, enum failure failure, const char *message) {
+/* Returns the status. An error is short, so it is serialized at once. */
+static int write_error(const struct exchange *exchange, enum failure failure,
+                       const struct error *error, struct buffer *out) {
+    struct json_writer json = {0};
     if (exchange->is_stream) {
-        buffer_append_text(&exchange->out, "data: ");
-        exchange->write_failure(failure, message, &exchange->out);
-        buffer_append_text(&exchange->out, BLANK_LINE);
+        sse_open_event(&json);
+    }
+    int status = exchange->write_failure(failure, error, &json);
+    if (exchange->is_stream) {
+        sse_close_event(&json);
+    }
+    json_writer_read(&json, SIZE_MAX, out);
+    json_writer_free(&json);
+    return status;
+}
+
+void http_refuse_error(struct exchange *exchange, enum failure failure, const struct error *error) {
+    if (exchange->is_stream) {
+        buffer_clear(&exchange->last_event);
+        write_error(exchange, failure, error, &exchange->last_event);
         http_stream_end(exchange);
         return;
     }
-    struct buffer json = {0};
-    int status = exchange->write_failure(failure, message, &json);
+    struct buffer text = {0};
+    int status = write_error(exchange, failure, error, &text);
+    struct http_header header = find_header(failure);
     buffer_free(&exchange->body);
-    http_reply(exchange, status, find_header(failure), &json);
+    set_whole(exchange, status, JSON_TYPE, &text);
+    put_header(exchange, header.name, header.value);
+}
+
+void http_refuse(struct exchange *exchange, enum failure failure, const char *message) {
+    struct error error;
+    error_set(&error, "%s", message);
+    http_refuse_error(exchange, failure, &error);
 }
 
 void http_cut(struct exchange *exchange, enum failure failure, const char *message) {
@@ -220,12 +347,33 @@ static void hang_up(struct exchange *exchange) {
     take_from_handler(exchange);
     exchange->is_gone = true;
     shutdown(exchange->peer->socket, SHUT_RDWR);
+    http_release(exchange);
+    resume(exchange);
+}
+
+void http_drop(struct exchange *exchange, enum failure failure, const char *message) {
+    if (exchange->record.status == 0) {
+        http_cut(exchange, failure, message);
+        return;
+    }
+    /* A stream can still end with the error, if the event that has begun to leave is short. */
+    bool can_end = exchange->source != NULL &&
+                   (!exchange->is_writing ||
+                    json_writer_read(&exchange->json, HTTP_SMALL_BYTES, &exchange->out));
+    if (can_end) {
+        http_cut(exchange, failure, message);
+        http_release(exchange);
+    } else {
+        hang_up(exchange);
+    }
 }
 
 void http_interrupt(struct exchange *exchange, enum failure failure, const char *message) {
     struct buffer json = {0};
     struct buffer reply = {0};
-    exchange->record.status = exchange->write_failure(failure, message, &json);
+    struct error error;
+    error_set(&error, "%s", message);
+    exchange->record.status = write_error(exchange, failure, &error, &json);
     buffer_format(&reply, "HTTP/1.1 %d %s\r\n", exchange->record.status,
                   MHD_get_reason_phrase_for((unsigned)exchange->record.status));
     for (int i = 0; i < exchange->n_headers; i++) {
@@ -238,55 +386,8 @@ void http_interrupt(struct exchange *exchange, enum failure failure, const char 
     buffer_format(&reply, "Connection: close\r\nContent-Type: %s\r\nContent-Length: %zu\r\n\r\n%s",
                   JSON_TYPE, json.length, json.data);
     (void)send(exchange->peer->socket, reply.data, reply.length, MSG_NOSIGNAL | MSG_DONTWAIT);
+    buffer_free(&exchange->body);
     hang_up(exchange);
     buffer_free(&json);
     buffer_free(&reply);
-}
-
-/* ---- Slow readers ---- */
-
-/* Keeps only the rest of the event that has begun to leave. False if there is no other. */
-static bool drop_later_events(struct exchange *exchange) {
-    const char *unsent = exchange->out.data + exchange->n_sent;
-    const char *end = strstr(unsent, BLANK_LINE);
-    if (end == NULL || end[strlen(BLANK_LINE)] == '\0') {
-        return false;
-    }
-    struct buffer kept = {0};
-    buffer_append(&kept, unsent, (size_t)(end - unsent) + strlen(BLANK_LINE));
-    buffer_free(&exchange->out);
-    exchange->out = kept;
-    exchange->n_sent = 0;
-    return true;
-}
-
-static void drop_reader(struct exchange *exchange, size_t limit) {
-    exchange->record.outcome = OUTCOME_TOO_SLOW;
-    if (exchange->is_stream && drop_later_events(exchange) && count_unsent(exchange) < limit) {
-        struct error error;
-        error_set(&error, "the client stayed more than %zu bytes behind its reply", limit);
-        http_cut(exchange, FAILURE_TOO_SLOW, error.message);
-    } else {
-        hang_up(exchange);
-    }
-}
-
-/* One step or one whole reply may put any client far behind, so one that gains is left alone. */
-void http_check_backlog(struct exchange *exchange, double now_seconds) {
-    const struct http_options *options = &exchange->http->options;
-    size_t limit = options->max_backlog_bytes;
-    if (exchange->http->n_held_bytes > options->max_held_bytes) {
-        limit = MIN(limit, SMALL_BYTES);
-    }
-    size_t n_unsent = count_unsent(exchange);
-    if (n_unsent <= limit) {
-        exchange->behind_seconds = 0;
-    } else if (exchange->behind_seconds == 0 ||
-               n_unsent + SMALL_BYTES <= exchange->n_behind_bytes) {
-        exchange->behind_seconds = now_seconds;
-        exchange->n_behind_bytes = n_unsent;
-    } else if (now_seconds - exchange->behind_seconds > options->max_backlog_seconds) {
-        exchange->behind_seconds = 0;
-        drop_reader(exchange, limit);
-    }
 }

@@ -26,26 +26,6 @@ const char *http_find_header(const struct exchange *exchange, const char *name) 
     return MHD_lookup_connection_value(exchange->connection, MHD_HEADER_KIND, name);
 }
 
-bool http_hold(struct exchange *exchange, size_t n_bytes) {
-    size_t limit = exchange->http->options.max_held_bytes;
-    struct error error;
-    if (n_bytes > limit) {
-        error_set(&error, "the request needs %zu bytes, and the server holds at most %zu", n_bytes,
-                  limit);
-        http_refuse(exchange, FAILURE_TOO_LARGE, error.message);
-        return false;
-    }
-    if (exchange->http->n_held_bytes - exchange->n_request_bytes + n_bytes > limit) {
-        error_set(&error, "open requests fill the server's limit of %zu bytes; try again shortly",
-                  limit);
-        http_refuse(exchange, FAILURE_OVERLOADED, error.message);
-        return false;
-    }
-    exchange->n_request_bytes = n_bytes;
-    http_recount_held(exchange);
-    return true;
-}
-
 static void check_size(struct exchange *exchange, size_t n_bytes) {
     size_t limit = exchange->http->options.max_body_bytes;
     if (!exchange->is_finished && n_bytes > limit) {
@@ -92,7 +72,39 @@ static struct exchange *begin_exchange(struct http *http, struct MHD_Connection 
     }
     http->n_exchanges++;
     begin_record(exchange);
+    exchange->active_seconds = exchange->record.arrived_seconds;
     return exchange;
+}
+
+static enum MHD_Result count_framing(void *context, enum MHD_ValueKind kind, const char *name,
+                                     const char *value) {
+    (void)kind;
+    (void)value;
+    *(int *)context += strcasecmp(name, MHD_HTTP_HEADER_CONTENT_LENGTH) == 0 ||
+                       strcasecmp(name, MHD_HTTP_HEADER_TRANSFER_ENCODING) == 0;
+    return MHD_YES;
+}
+
+/* If two headers say where the body ends, a proxy may have believed the other, and what follows on
+ * the connection cannot be trusted to be a request (RFC 9112, 6.1). */
+static bool is_framed_twice(const struct exchange *exchange) {
+    int count = 0;
+    MHD_get_connection_values(exchange->connection, MHD_HEADER_KIND, count_framing, &count);
+    return count > 1;
+}
+
+/* Returns whether the header is absent or names `supported`. */
+static bool check_encoding(struct exchange *exchange, const char *name, const char *supported) {
+    const char *value = http_find_header(exchange, name);
+    if (value == NULL || value[0] == '\0' || strcasecmp(value, supported) == 0) {
+        return true;
+    }
+    if (!exchange->is_finished) {
+        struct error error;
+        error_set(&error, "%s: %.64s is not supported; send the body uncompressed", name, value);
+        http_refuse(exchange, FAILURE_ENCODING, error.message);
+    }
+    return false;
 }
 
 /* Returns whether to read the body. */
@@ -100,7 +112,12 @@ static bool receive_headers(struct exchange *exchange, const char *method, const
     const struct http_options *options = &exchange->http->options;
     struct http_request request = {
         .method = method, .path = path, .is_surplus = exchange->peer->is_surplus};
+    exchange->closes_connection = is_framed_twice(exchange);
     options->screen(options->context, exchange, &request);
+    if (!check_encoding(exchange, MHD_HTTP_HEADER_TRANSFER_ENCODING, "chunked")) {
+        return false; /* nothing tells where this body ends */
+    }
+    check_encoding(exchange, MHD_HTTP_HEADER_CONTENT_ENCODING, "identity");
     const char *length = http_find_header(exchange, MHD_HTTP_HEADER_CONTENT_LENGTH);
     size_t n_stated = length != NULL ? strtoull(length, NULL, 10) : 0;
     check_size(exchange, n_stated);
@@ -182,7 +199,8 @@ void http_on_completed(void *context, struct MHD_Connection *connection, void **
     record_end(&exchange->record);
     http->n_exchanges--;
     http->n_open -= exchange->is_open;
-    http->n_held_bytes -= exchange->n_held_bytes;
+    http_release(exchange);
+    http_forget_held(exchange);
     exchange->peer->exchange = NULL;
     exchange->peer->deadline_seconds = system_seconds() + http->options.max_idle_seconds;
 
@@ -194,6 +212,7 @@ void http_on_completed(void *context, struct MHD_Connection *connection, void **
     }
     buffer_free(&exchange->body);
     buffer_free(&exchange->out);
+    buffer_free(&exchange->last_event);
     free(exchange);
     *state = NULL;
 }

@@ -1,5 +1,6 @@
 /* What the parts of the HTTP layer share: http.c has the daemon and its connections,
- * http_request.c reads a request, and http_reply.c sends its reply. */
+ * http_request.c reads a request, http_reply.c sends its reply, and http_memory.c keeps the bound
+ * on memory. */
 #ifndef GANNET_SERVER_HTTP_HTTP_STATE_H
 #define GANNET_SERVER_HTTP_HTTP_STATE_H
 
@@ -22,6 +23,10 @@ struct http {
     int n_exchanges;
     int n_open;
     size_t n_held_bytes;
+    size_t n_small_bytes;          /* of those, the small requests' */
+    double last_full_seconds;      /* when a request was last refused for lack of room, or 0 */
+    TAILQ_HEAD(, exchange) paused; /* long replies that wait for their turn */
+    int n_turn_pieces;             /* of long replies, written or promised in this turn */
     double next_check_seconds;
     bool is_listening;
     bool ends_keep_alive;
@@ -47,9 +52,11 @@ struct exchange {
 
     struct buffer body;
     size_t n_received;
-    size_t n_request_bytes; /* as last given to http_hold */
-    size_t n_held_bytes;    /* those and the backlog: its part of the total */
-    bool is_open;           /* it passed `screen` */
+    size_t n_request_bytes; /* as last given to http_hold or http_recount */
+    size_t n_held_bytes;    /* those and the reply's buffers: its part of the total */
+    size_t n_small_bytes;   /* its part of that total */
+    bool closes_connection;
+    bool is_open; /* it passed `screen` */
     bool is_received;
     bool is_handled; /* the handler has been called */
 
@@ -60,12 +67,26 @@ struct exchange {
     int n_headers;
     struct MHD_Response *response; /* made, and not yet queued */
 
-    struct buffer out; /* a stream, or a long whole reply */
-    size_t n_sent;     /* of `out` */
-    bool is_stream;
-    bool is_finished;      /* nothing more will be written */
-    double behind_seconds; /* since when its backlog has been too long, or 0 */
-    size_t n_behind_bytes; /* the backlog at that time */
+    void *data; /* as given to http_own */
+    void (*release)(void *data);
+    http_event_source *source; /* of a stream, until it is cut or spent */
+    struct json_writer json;
+    struct buffer last_event; /* the error that ends a stream, behind what the source has left */
+    struct buffer out;        /* serialized, and not yet taken by the library */
+    size_t n_whole_bytes;     /* of a short reply, which the library holds */
+    size_t n_sent;            /* taken by the library so far */
+    bool is_writing;          /* `json` has more */
+    bool is_stream;           /* its status has been given */
+    bool is_finished;         /* the handler will add nothing */
+
+    bool is_long; /* its last piece left more to write */
+    bool is_paused;
+    bool has_turn;
+    TAILQ_ENTRY(exchange) pause_link;
+
+    double active_seconds;  /* when a stream last sent anything, or its request arrived */
+    double stalled_seconds; /* since when the client has read next to nothing, or 0 */
+    size_t n_stalled_bytes; /* what it had received by then */
 
     bool is_suspended;
     bool is_gone;
@@ -90,11 +111,25 @@ void http_end_late_upload(struct exchange *exchange);
 void http_suspend(struct exchange *exchange);
 /* Tells the handler, if that still has the exchange. */
 void http_notice_gone(struct exchange *exchange);
-void http_recount_held(struct exchange *exchange);
+/* Frees what the reply is written from. */
+void http_release(struct exchange *exchange);
+/* Begins a turn, by resuming the long replies that have waited longest. */
+void http_resume_paused(struct http *http);
+void http_check_silence(struct exchange *exchange, double now_seconds);
 /* As http_refuse, but behind the back of the handler, which is told that it is gone. */
 void http_cut(struct exchange *exchange, enum failure failure, const char *message);
 /* Answers in the middle of a body, which the library cannot, and closes the connection. */
 void http_interrupt(struct exchange *exchange, enum failure failure, const char *message);
+/* As http_cut, but frees the reply's memory at once. A stream loses its unsent events, and a reply
+ * that cannot end cleanly loses its connection. */
+void http_drop(struct exchange *exchange, enum failure failure, const char *message);
+
+/* ---- http_memory.c ---- */
+
+void http_recount_held(struct exchange *exchange);
+void http_forget_held(struct exchange *exchange);
+/* Cuts the largest unfinished exchanges while growing replies keep the total past its bound. */
+void http_shed(struct http *http);
 void http_check_backlog(struct exchange *exchange, double now_seconds);
 
 #endif

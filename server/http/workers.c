@@ -6,57 +6,88 @@
 #include "base/error.h"
 #include "base/memory.h"
 
+struct queue {
+    TAILQ_HEAD(, job) jobs;
+    size_t n_bytes;
+};
+
 struct workers {
     struct loop *loop;
     pthread_t *threads;
     int n_threads;
     size_t max_waiting_bytes;
     pthread_mutex_t mutex; /* guards all below */
-    pthread_cond_t changed;
-    struct job *first;
-    struct job **tail;
-    size_t n_waiting_bytes;
+    pthread_cond_t has_any;
+    pthread_cond_t has_small;
+    struct queue large;
+    struct queue small;
+    uint64_t last_ticket;
     bool stopping;
 };
 
+static struct queue *find_queue(struct workers *workers, const struct job *job) {
+    return job->is_small ? &workers->small : &workers->large;
+}
+
+static void remove_job(struct workers *workers, struct job *job) {
+    struct queue *queue = find_queue(workers, job);
+    TAILQ_REMOVE(&queue->jobs, job, link);
+    queue->n_bytes -= job->n_bytes;
+    job->is_waiting = false;
+}
+
+static struct job *find_oldest(struct workers *workers, bool only_small) {
+    struct job *small = TAILQ_FIRST(&workers->small.jobs);
+    struct job *large = only_small ? NULL : TAILQ_FIRST(&workers->large.jobs);
+    return small == NULL || (large != NULL && large->ticket < small->ticket) ? large : small;
+}
+
 /* NULL once the workers are stopping and no job is left. */
-static struct job *take_job(struct workers *workers) {
+static struct job *take_job(struct workers *workers, bool only_small) {
     pthread_mutex_lock(&workers->mutex);
-    while (workers->first == NULL && !workers->stopping) {
-        pthread_cond_wait(&workers->changed, &workers->mutex);
+    while (find_oldest(workers, only_small) == NULL && !workers->stopping) {
+        pthread_cond_wait(only_small ? &workers->has_small : &workers->has_any, &workers->mutex);
     }
-    struct job *job = workers->first;
+    struct job *job = find_oldest(workers, only_small);
     if (job != NULL) {
-        workers->first = job->next;
-        workers->n_waiting_bytes -= job->n_bytes;
-    }
-    if (workers->first == NULL) {
-        workers->tail = &workers->first;
+        remove_job(workers, job);
     }
     pthread_mutex_unlock(&workers->mutex);
     return job;
 }
 
-static void *work(void *context) {
-    struct workers *workers = context;
-    for (struct job *job = take_job(workers); job != NULL; job = take_job(workers)) {
+static void work(struct workers *workers, bool only_small) {
+    for (struct job *job = take_job(workers, only_small); job != NULL;
+         job = take_job(workers, only_small)) {
         job->work(job->done.context);
         loop_post(workers->loop, &job->done);
     }
+}
+
+static void *work_on_any(void *context) {
+    work(context, false);
+    return NULL;
+}
+
+static void *work_on_small(void *context) {
+    work(context, true);
     return NULL;
 }
 
 struct workers *workers_start(struct loop *loop, int n_threads, size_t max_waiting_bytes) {
     struct workers *workers = memory_new(1, sizeof(*workers));
     workers->loop = loop;
-    workers->threads = memory_new((size_t)n_threads, sizeof(pthread_t));
-    workers->n_threads = n_threads;
+    workers->n_threads = n_threads + 1;
+    workers->threads = memory_new((size_t)workers->n_threads, sizeof(pthread_t));
     workers->max_waiting_bytes = max_waiting_bytes;
     pthread_mutex_init(&workers->mutex, NULL);
-    pthread_cond_init(&workers->changed, NULL);
-    workers->tail = &workers->first;
-    for (int i = 0; i < n_threads; i++) {
-        REQUIRE(pthread_create(&workers->threads[i], NULL, work, workers) == 0);
+    pthread_cond_init(&workers->has_any, NULL);
+    pthread_cond_init(&workers->has_small, NULL);
+    TAILQ_INIT(&workers->large.jobs);
+    TAILQ_INIT(&workers->small.jobs);
+    for (int i = 0; i < workers->n_threads; i++) {
+        REQUIRE(pthread_create(&workers->threads[i], NULL, i == 0 ? work_on_small : work_on_any,
+                               workers) == 0);
     }
     return workers;
 }
@@ -64,28 +95,56 @@ struct workers *workers_start(struct loop *loop, int n_threads, size_t max_waiti
 void workers_stop(struct workers *workers) {
     pthread_mutex_lock(&workers->mutex);
     workers->stopping = true;
-    pthread_cond_broadcast(&workers->changed);
+    pthread_cond_broadcast(&workers->has_any);
+    pthread_cond_broadcast(&workers->has_small);
     pthread_mutex_unlock(&workers->mutex);
     for (int i = 0; i < workers->n_threads; i++) {
         pthread_join(workers->threads[i], NULL);
     }
-    pthread_cond_destroy(&workers->changed);
+    pthread_cond_destroy(&workers->has_any);
+    pthread_cond_destroy(&workers->has_small);
     pthread_mutex_destroy(&workers->mutex);
     free(workers->threads);
     free(workers);
 }
 
+static void announce(struct workers *workers, struct job *job) {
+    find_queue(workers, job)->n_bytes += job->n_bytes;
+    job->is_waiting = true;
+    if (job->is_small) {
+        pthread_cond_signal(&workers->has_small);
+    }
+    pthread_cond_signal(&workers->has_any);
+}
+
 bool workers_run(struct workers *workers, struct job *job) {
     pthread_mutex_lock(&workers->mutex);
-    bool has_room = workers->first == NULL ||
-                    workers->n_waiting_bytes + job->n_bytes <= workers->max_waiting_bytes;
+    struct queue *queue = find_queue(workers, job);
+    bool has_room =
+        TAILQ_EMPTY(&queue->jobs) || queue->n_bytes + job->n_bytes <= workers->max_waiting_bytes;
     if (has_room) {
-        workers->n_waiting_bytes += job->n_bytes;
-        job->next = NULL;
-        *workers->tail = job;
-        workers->tail = &job->next;
-        pthread_cond_signal(&workers->changed);
+        job->ticket = ++workers->last_ticket;
+        TAILQ_INSERT_TAIL(&queue->jobs, job, link);
+        announce(workers, job);
     }
     pthread_mutex_unlock(&workers->mutex);
     return has_room;
+}
+
+void workers_run_first(struct workers *workers, struct job *job) {
+    pthread_mutex_lock(&workers->mutex);
+    job->ticket = 0;
+    TAILQ_INSERT_HEAD(&find_queue(workers, job)->jobs, job, link);
+    announce(workers, job);
+    pthread_mutex_unlock(&workers->mutex);
+}
+
+bool workers_cancel(struct workers *workers, struct job *job) {
+    pthread_mutex_lock(&workers->mutex);
+    bool was_waiting = job->is_waiting;
+    if (was_waiting) {
+        remove_job(workers, job);
+    }
+    pthread_mutex_unlock(&workers->mutex);
+    return was_waiting;
 }

@@ -1,10 +1,12 @@
-/* Threads for work that would stall the loop, such as parsing and tokenizing a large body. Called
- * on the loop's thread. */
+/* A thread pool for work that would stall the event loop, such as parsing and tokenizing a large
+ * body. Small jobs have a queue and a thread of their own, so that they never wait behind large
+ * ones. Called on the loop's thread. */
 #ifndef GANNET_SERVER_HTTP_WORKERS_H
 #define GANNET_SERVER_HTTP_WORKERS_H
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <sys/queue.h>
 
 #include "server/http/loop.h"
 
@@ -12,18 +14,28 @@
 struct job {
     void (*work)(void *context);
     struct task done;
-    size_t n_bytes;   /* what it holds while it waits */
-    struct job *next; /* the workers' */
+    size_t n_bytes; /* what it holds while it waits */
+    bool is_small;
+
+    /* The rest is the workers'. */
+    TAILQ_ENTRY(job) link;
+    uint64_t ticket;
+    bool is_waiting;
 };
 
 struct workers;
 
+/* Starts `n_threads` for any job, and one more for small jobs. */
 struct workers *workers_start(struct loop *loop, int n_threads, size_t max_waiting_bytes);
 /* Finishes the work of every job. Their `done` may still be posted on return. */
 void workers_stop(struct workers *workers);
 
-/* The caller keeps the job alive until `done` runs. Jobs begin in the order given. Returns
- * false if others wait and this one would take them past `max_waiting_bytes`. */
+/* The caller keeps the job alive until `done` runs. Jobs of one size begin in the order given.
+ * Returns false if others of its size wait, and it would take them past `max_waiting_bytes`. */
 bool workers_run(struct workers *workers, struct job *job);
+/* Puts it ahead of all that wait. For the second step of a request that has waited once. */
+void workers_run_first(struct workers *workers, struct job *job);
+/* Returns true if the job had not begun. Then neither `work` nor `done` will run. */
+bool workers_cancel(struct workers *workers, struct job *job);
 
 #endif

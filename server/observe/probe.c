@@ -4,11 +4,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/buffer.h"
 #include "base/memory.h"
-#include "server/http/http.h"
 
 enum {
-    TIMEOUT_SECONDS = 4
+    TIMEOUT_SECONDS = 4,
+    HTTP_OK = 200,
 };
 
 static char *ready_url(const char *host, int port) {

@@ -58,6 +58,7 @@ static enum outcome find_outcome(const struct record *record) {
     case 0:
         return OUTCOME_DISCONNECTED;
     case MHD_HTTP_UNAUTHORIZED:
+    case MHD_HTTP_FORBIDDEN:
         return OUTCOME_UNAUTHORIZED;
     case MHD_HTTP_REQUEST_TIMEOUT:
         return OUTCOME_TOO_SLOW;

@@ -156,10 +156,9 @@ def test_all_queued_constraints_together(server):
 
 
 def test_line_for_the_workers(server):
-    """Long bodies keep every worker busy while short chats arrive."""
+    """Bodies that are slow to tokenize keep every worker busy while more arrive."""
     long = "/generate", json.dumps({"inputs": "a " * 200_000}).encode()
-    chat = "/tokenize", b'{"messages": [{"role": "user", "content": "A"}]}'
-    posts = [long] * 8 + [chat] * 142
+    posts = [long] * 8 + [("/generate", b'{"inputs": "A"}'.ljust(17_000))] * 142
 
     def find_refusal():
         for connection, post in zip(connections, posts, strict=True):

@@ -2,6 +2,7 @@
  * What is accepted must keep the promises of engine/decode/request.h, and every reply must be
  * JSON. */
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/memory.h"
@@ -51,13 +52,19 @@ static const struct chat_template *open_template(size_t index) {
     return opened[index];
 }
 
+static void check_written(struct json_writer *json) {
+    struct buffer out = {0};
+    json_writer_read(json, SIZE_MAX, &out);
+    fuzz_check_json(out.data, out.length);
+    json_writer_free(json);
+    buffer_free(&out);
+}
+
 static void check_refusal(const struct dialect *dialect, const struct error *error) {
     fuzz_check_error(error);
-    struct buffer out = {0};
-    int status = dialect->write_failure(FAILURE_INVALID, error->message, &out);
-    REQUIRE(status / 100 == 4);
-    fuzz_check_json(out.data, out.length);
-    buffer_free(&out);
+    struct json_writer json = {0};
+    REQUIRE(dialect->write_failure(FAILURE_INVALID, error, &json) / 100 == 4);
+    check_written(&json);
 }
 
 static void check_ids(const int32_t *ids, int n_ids) {
@@ -102,33 +109,36 @@ static void check_request(struct request request) {
 
 static void try_dialect(const struct dialect *dialect, const cJSON *body,
                         const struct served_model *model, struct text_view script, unsigned seed) {
-    struct order order = {.dialect = dialect, .completion = completion_new()};
-    struct completion *completion = &order.completion;
+    struct completion *completion = (struct completion[]){completion_new()};
     struct error error = {0};
-    order.reply = dialect->read(body, model, completion, &error);
-    if (order.reply != NULL &&
+    void *state = dialect->read(body, model, completion, &error);
+    if (state != NULL &&
         (completion->chat.messages == NULL || completion_render(completion, model, &error)) &&
         completion_prepare(completion, model, &error)) {
         for (int choice = 0; choice < completion_count_choices(completion); choice++) {
             check_request(completion_request(completion, choice, 1));
         }
-        reply_check(&order, script, seed);
+        reply_check(dialect, state, model, completion, script, seed);
     } else {
         check_refusal(dialect, &error);
     }
-    order_free(&order);
+    completion_free(completion);
+    free(state);
 }
 
 static void try_tokenizing(const cJSON *body, const struct served_model *model, bool decodes) {
-    struct buffer out = {0};
+    struct answer answer = {0};
     struct error error = {0};
     enum failure failure = FAILURE_INVALID;
-    if ((decodes ? tokenize_decode : tokenize_encode)(body, model, &out, &failure, &error)) {
-        fuzz_check_json(out.data, out.length);
+    if ((decodes ? tokenize_decode : tokenize_encode)(body, model, NULL, &answer, &failure,
+                                                      &error)) {
+        struct json_writer json = {0};
+        answer.write(answer.data, &json);
+        check_written(&json);
+        answer.release(answer.data);
     } else {
         check_refusal(&TGI_GENERATE, &error);
     }
-    buffer_free(&out);
 }
 
 void fuzz_input(struct text_view input) {

@@ -3,6 +3,7 @@
 #include <string.h>
 #include <sys/param.h>
 
+#include "server/generate/generation.h"
 #include "tests/fuzz/harness.h"
 #include "tests/fuzz/walk.h"
 
@@ -10,102 +11,74 @@ enum {
     /* Over all choices, each of which still gets one token. */
     MAX_GENERATED_TOKENS = 128,
     MAX_GUIDED_TOKENS = 24,
-    /* An order with more would only be slow. */
+    /* A request with more would only be slow. */
     MAX_REPLY_TOKENS = 512,
 };
 
 struct player {
-    struct order *order;
+    const struct dialect *dialect;
+    void *state;
+    struct generation *generation;
+    struct record record;
     struct text_view script;
     unsigned seed;
-    struct usage usage;
+    struct json_writer json;
     struct buffer out;
 };
 
-static struct delta_token describe(int32_t id) {
-    struct delta_token token = {
-        .id = id, .logprob = -0.25F, .is_special = tokenizer_is_special(walk_tokenizer(), id)};
-    token.text.data = tokenizer_bytes(walk_tokenizer(), id, &token.text.length);
-    return token;
+static void read_json(struct player *player) {
+    while (!json_writer_read(&player->json, 1 + player->seed % 64, &player->out)) {
+    }
 }
 
-static void write_delta(struct player *player, struct delta delta) {
-    const struct completion *completion = &player->order->completion;
-    struct delta_token top[MAX_TOP_LOGPROBS];
-    if (delta.kind == DELTA_TOKEN || delta.index > 0) {
-        delta.top = top;
-        delta.n_top = completion->sampling.n_top_logprobs;
+static void write_ready_events(struct player *player) {
+    struct transcript *transcript = &player->generation->transcript;
+    struct delta delta;
+    while (transcript_next(transcript, &delta)) {
+        player->dialect->write_events(player->state, transcript, &delta, &player->json);
+        read_json(player);
     }
-    for (int i = 0; i < delta.n_top; i++) {
-        top[i] = describe((delta.token.id + i * MAX_TOP_LOGPROBS) % TINY_SIZE);
-    }
-    player->usage.completion_tokens += delta.kind == DELTA_TOKEN;
-    delta.usage = player->usage;
-    delta.is_last =
-        delta.ending != ENDING_NONE && delta.choice == completion_count_choices(completion) - 1;
-    player->order->dialect->write(player->order->reply, completion, &delta, &player->out);
 }
 
-static void generate(struct player *player, int choice, int max_tokens) {
-    const struct completion *completion = &player->order->completion;
-    struct text_view strings[COMPLETION_MAX_STOPS];
-    for (int i = 0; i < completion->n_stops; i++) {
-        strings[i] = (struct text_view){completion->stops[i].data, completion->stops[i].length};
+/* Returns whether the choice goes on. The reader of a stream is sometimes behind. */
+static bool play(struct player *player, int choice, struct event event, int32_t id) {
+    event.result.chosen = (struct token_logprob){.token = id, .logprob = -0.25F};
+    for (int i = 0; i < MAX_TOP_LOGPROBS; i++) {
+        event.result.top[i] = event.result.chosen;
+        event.result.top[i].token = (id + i * MAX_TOP_LOGPROBS) % TINY_SIZE;
     }
-    struct text_stops stops = {strings, (size_t)completion->n_stops, completion->keep_stop, 0};
-    struct text_stream *text = text_stream_new(walk_tokenizer(), stops);
-    struct reply_stream *parts =
-        completion->splits_reply ? reply_stream_new(completion->form) : NULL;
+    enum progress progress =
+        generation_take(player->generation, choice, &event, &player->record, 1);
+    if (id % 2 == 0) {
+        write_ready_events(player);
+    }
+    return progress == PROGRESS_MORE;
+}
+
+static void play_choice(struct player *player, int choice) {
+    const struct completion *completion = player->generation->transcript.completion;
+    struct request request = completion_request(completion, choice, 1);
+    for (int i = 1; request.score_prompt && i < request.n_prompt; i++) {
+        play(player, choice, (struct event){.kind = EVENT_PROMPT_TOKEN}, request.prompt[i]);
+    }
+    int max_tokens =
+        MIN(request.max_tokens, MAX_GENERATED_TOKENS / completion_count_choices(completion));
     struct matcher matcher = {0};
     if (completion->grammar != NULL) {
         matcher = matcher_start(completion->grammar);
         max_tokens = MIN(max_tokens, MAX_GUIDED_TOKENS);
     }
-    struct delta delta = {.kind = DELTA_TOKEN, .choice = choice};
-    for (; delta.ending == ENDING_NONE; delta.index++) {
+    bool goes_on = true;
+    for (int i = 0; goes_on; i++) {
         int32_t id = -1;
         if (matcher.grammar != NULL) {
             id = walk_step(&matcher, &player->seed);
-        } else if ((size_t)delta.index < player->script.length) {
-            id = (unsigned char)player->script.data[delta.index];
+        } else if ((size_t)i < player->script.length) {
+            id = (unsigned char)player->script.data[i];
         }
-        bool is_last = id < 0 || delta.index + 1 >= max_tokens;
-        delta.token = describe(id < 0 ? TINY_EOS : id);
-        struct text_step step =
-            text_stream_push(text, delta.token.id, is_last ? TEXT_LAST : TEXT_MORE);
-        delta.token.text = step.token_text;
-        delta.text = step.delta;
-        if (step.hit_stop || is_last) {
-            delta.ending = step.hit_stop ? ENDING_STOP : (id < 0 ? ENDING_EOS : ENDING_LENGTH);
-        }
-        if (parts != NULL) {
-            struct text_view special = {step.token_text.data,
-                                        step.is_special ? step.token_text.length : 0};
-            delta.pieces =
-                reply_stream_push(parts, step.delta, special, delta.ending != ENDING_NONE);
-        }
-        write_delta(player, delta);
-    }
-    reply_stream_free(parts);
-    text_stream_free(text);
-}
-
-static void play_choice(struct player *player, int choice) {
-    const struct completion *completion = &player->order->completion;
-    const struct prompt *prompt = completion_prompt(completion, choice);
-    struct delta delta = {.kind = DELTA_PROMPT, .choice = choice, .text = {"", 0}};
-    for (; completion->score_prompt && delta.index < prompt->tokens.count; delta.index++) {
-        delta.token = describe(prompt->tokens.ids[delta.index]);
-        write_delta(player, delta);
-    }
-    if (completion->max_tokens == 0) {
-        write_delta(player, (struct delta){.kind = DELTA_END,
-                                           .choice = choice,
-                                           .text = {"", 0},
-                                           .ending = ENDING_LENGTH});
-    } else {
-        int share = MAX_GENERATED_TOKENS / completion_count_choices(completion);
-        generate(player, choice, MIN(prompt->max_tokens, share));
+        enum finish finish = i + 1 >= max_tokens ? FINISH_LENGTH : FINISH_NONE;
+        struct event event = {.kind = EVENT_TOKEN, .finish = id < 0 ? FINISH_STOP_TOKEN : finish};
+        goes_on = play(player, choice, event, id < 0 ? TINY_EOS : id);
     }
 }
 
@@ -122,23 +95,40 @@ static void check_events(const char *text) {
     }
 }
 
-void reply_check(struct order *order, struct text_view script, unsigned seed) {
-    const struct completion *completion = &order->completion;
-    struct player player = {.order = order, .script = script, .seed = seed};
-    for (int i = 0; i < completion->n_prompts; i++) {
-        player.usage.prompt_tokens += completion->prompts[i].tokens.count;
+static void play_reply(struct player *player) {
+    const struct transcript *transcript = &player->generation->transcript;
+    /* Last first, so that a choice can be ahead of its prompt's scores. */
+    for (int choice = transcript->n_choices - 1; choice >= 0; choice--) {
+        play_choice(player, choice);
     }
-    if (completion->score_prompt && player.usage.prompt_tokens * completion->n > MAX_REPLY_TOKENS) {
-        return;
-    }
-    for (int choice = 0; choice < completion_count_choices(completion); choice++) {
-        play_choice(&player, choice);
-    }
-    REQUIRE(player.out.length > 0 && strlen(player.out.data) == player.out.length);
-    if (completion->stream) {
-        check_events(player.out.data);
+    if (transcript->completion->stream) {
+        write_ready_events(player);
     } else {
-        fuzz_check_json(player.out.data, player.out.length);
+        player->dialect->write_whole(player->state, transcript, &player->json);
+        read_json(player);
     }
+    REQUIRE(player->out.length > 0 && strlen(player->out.data) == player->out.length);
+    if (transcript->completion->stream) {
+        check_events(player->out.data);
+    } else {
+        fuzz_check_json(player->out.data, player->out.length);
+    }
+}
+
+void reply_check(const struct dialect *dialect, void *state, const struct served_model *model,
+                 const struct completion *completion, struct text_view script, unsigned seed) {
+    struct metrics metrics = {0};
+    struct player player = {.dialect = dialect,
+                            .state = state,
+                            .generation = generation_new(model, completion),
+                            .record.metrics = &metrics,
+                            .script = script,
+                            .seed = seed};
+    int n_prompt_tokens = player.generation->transcript.usage.prompt_tokens;
+    if (!completion->score_prompt || n_prompt_tokens * completion->n <= MAX_REPLY_TOKENS) {
+        play_reply(&player);
+    }
+    generation_free(player.generation);
+    json_writer_free(&player.json);
     buffer_free(&player.out);
 }

@@ -1,4 +1,4 @@
-/* Plays the model's part for a prepared order, and checks what its dialect writes. */
+/* Plays the model's part for a prepared completion, and checks what its dialect writes. */
 #ifndef GANNET_TESTS_FUZZ_REPLY_H
 #define GANNET_TESTS_FUZZ_REPLY_H
 
@@ -6,6 +6,7 @@
 
 /* Each choice follows its grammar or, without one, spells `script` a byte a token. The reply must
  * be JSON, or events that hold JSON. */
-void reply_check(struct order *order, struct text_view script, unsigned seed);
+void reply_check(const struct dialect *dialect, void *state, const struct served_model *model,
+                 const struct completion *completion, struct text_view script, unsigned seed);
 
 #endif

@@ -1,88 +1,61 @@
-/* The writing half of the OpenAI dialect. A choice collects its deltas, already spelled, until it
- * is flushed: after every token in a stream, and once in a whole reply. So the two cannot differ.
- */
+/* The writing half of the OpenAI dialect. One function writes a choice, for a stream's chunk and
+ * for a whole reply alike, so the two cannot differ. */
 #include "server/api/openai/openai.h"
 
-#include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/random.h>
 #include <time.h>
 
-#include "base/escape.h"
 #include "base/memory.h"
 #include "server/api/openai/openai_logprobs.h"
+#include "server/http/sse.h"
 
 enum {
     REPLY_ID_LENGTH = 24,
     CALL_ID_LENGTH = 9, /* Mistral's templates refuse any other when the call comes back */
-    MAX_PARAM_LENGTH = 40,
 };
 
-struct choice {
-    /* These two are the insides of JSON strings. */
-    struct buffer text;
-    struct buffer reasoning;
-    struct buffer calls; /* the items of an array; the last stops inside its arguments */
-    int n_calls;
-    struct openai_logprobs logprobs;
-    enum ending ending;
-    bool has_begun; /* it has been flushed before */
-};
-
-struct reply {
+struct state {
     struct openai_wishes wishes;
-    const struct tokenizer *tokenizer;
-    struct buffer head; /* how the whole reply or each chunk begins, up to its choices */
-    struct choice *choices;
-    int n_choices;
+    char id[sizeof "chatcmpl-" + REPLY_ID_LENGTH];
+    time_t created;
+    bool has_role[COMPLETION_MAX_N]; /* a chunk has opened this choice of a chat */
     bool has_warned;
 };
 
-static void write_random_id(size_t length, struct buffer *out) {
+/* What the steps of a json_repeat work from. */
+struct view {
+    struct state *state;
+    const struct transcript *transcript;
+    struct delta delta;
+    size_t first_piece;
+    enum reply_part part;
+    bool has_call; /* an earlier step has written one */
+};
+
+/* Writes `length` characters and a NUL. */
+static void draw_id(size_t length, char *id) {
     static const char ALPHABET[] = "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
-    unsigned char bytes[REPLY_ID_LENGTH];
-    REQUIRE(length <= sizeof(bytes) && getrandom(bytes, length, 0) == (ssize_t)length);
+    REQUIRE(getrandom(id, length, 0) == (ssize_t)length);
     for (size_t i = 0; i < length; i++) {
-        buffer_append(out, &ALPHABET[bytes[i] % (sizeof(ALPHABET) - 1)], 1);
+        id[i] = ALPHABET[(unsigned char)id[i] % (sizeof(ALPHABET) - 1)];
     }
+    id[length] = '\0';
 }
 
-static void free_reply(void *state) {
-    struct reply *reply = state;
-    for (int i = 0; i < reply->n_choices; i++) {
-        buffer_free(&reply->choices[i].text);
-        buffer_free(&reply->choices[i].reasoning);
-        buffer_free(&reply->choices[i].calls);
-        openai_logprobs_free(&reply->choices[i].logprobs);
-    }
-    free(reply->choices);
-    buffer_free(&reply->head);
-    buffer_free(&reply->wishes.warnings.json);
-    free(reply);
-}
-
-static void write_head(const char *model, bool is_chat, bool stream, struct buffer *out) {
-    const char *chat_object = stream ? "chat.completion.chunk" : "chat.completion";
-    buffer_format(out, "{\"id\":\"%s-", is_chat ? "chatcmpl" : "cmpl");
-    write_random_id(REPLY_ID_LENGTH, out);
-    buffer_format(out, "\",\"object\":\"%s\",\"created\":%" PRId64 ",\"model\":",
-                  is_chat ? chat_object : "text_completion", (int64_t)time(NULL));
-    json_write_string(out, model, strlen(model));
-    buffer_append_text(out, ",\"choices\":[");
-}
-
-static struct reply *read_request(const cJSON *body, bool is_chat, const struct served_model *model,
+static struct state *read_request(const cJSON *body, bool is_chat, const struct served_model *model,
                                   struct completion *completion, struct error *error) {
-    struct reply *reply = memory_new(1, sizeof(*reply));
-    reply->wishes.is_chat = is_chat;
-    reply->tokenizer = model->tokenizer;
-    if (!openai_request_read(body, model, completion, &reply->wishes, error)) {
-        free_reply(reply);
+    struct state *state = memory_new(1, sizeof(*state));
+    state->wishes.is_chat = is_chat;
+    if (!openai_request_read(body, model, completion, &state->wishes, error)) {
+        free(state);
         return NULL;
     }
-    write_head(model->name, is_chat, completion->stream, &reply->head);
-    return reply;
+    int n_prefix = snprintf(state->id, sizeof(state->id), "%s-", is_chat ? "chatcmpl" : "cmpl");
+    draw_id(REPLY_ID_LENGTH, state->id + n_prefix);
+    state->created = time(NULL);
+    return state;
 }
 
 static void *read_text(const cJSON *body, const struct served_model *model,
@@ -95,223 +68,237 @@ static void *read_chat(const cJSON *body, const struct served_model *model,
     return read_request(body, true, model, completion, error);
 }
 
-/* ---- Collecting ---- */
+/* ---- A chat's message ---- */
 
-/* Their number is known to be within its limit only once the completion is prepared. */
-static void open_choices(struct reply *reply, const struct completion *completion) {
-    reply->n_choices = completion_count_choices(completion);
-    reply->choices = memory_new((size_t)reply->n_choices, sizeof(struct choice));
-    for (int i = 0; i < reply->n_choices; i++) {
-        reply->choices[i].logprobs.wishes = &reply->wishes;
-        reply->choices[i].logprobs.tokenizer = reply->tokenizer;
+static struct json_slice slice_text(const struct view *view, size_t start, size_t end) {
+    return (struct json_slice){&view->transcript->choices[view->delta.choice].text, start, end};
+}
+
+static void write_piece(struct json_writer *json, void *state, size_t index) {
+    const struct view *view = state;
+    struct delta_piece piece =
+        transcript_piece(view->transcript, &view->delta, view->first_piece + index);
+    if (piece.part == view->part) {
+        json_add_slice(json, slice_text(view, piece.start, piece.end));
     }
 }
 
-static void append_escaped(struct buffer *out, struct text_view text) {
-    escape_append(out, text.data, text.length, "\"\\");
+/* One string of all the pieces of this kind in [first, end). */
+static void put_pieces(struct json_writer *json, const char *key, struct view view,
+                       enum reply_part part, size_t first, size_t end) {
+    view.part = part;
+    view.first_piece = first;
+    json_open_string(json, key);
+    json_repeat(json, end - first, write_piece, &view, sizeof(view));
+    json_close_string(json);
 }
 
-static void begin_call(struct choice *choice, struct text_view name, bool stream) {
-    struct buffer *out = &choice->calls;
-    buffer_append_text(out, out->length > 0 ? "\"}},{" : "{");
-    if (stream) {
-        buffer_format(out, "\"index\":%d,", choice->n_calls);
-    }
-    choice->n_calls++;
-    buffer_append_text(out, "\"id\":\"");
-    write_random_id(CALL_ID_LENGTH, out);
-    buffer_append_text(out, "\",\"type\":\"function\",\"function\":{\"name\":");
-    json_write_string(out, name.data, name.length);
-    buffer_append_text(out, ",\"arguments\":\"");
+static size_t find_next_call(const struct view *view, size_t index) {
+    do {
+        index++;
+    } while (index < view->delta.n_pieces &&
+             transcript_piece(view->transcript, &view->delta, index).part != REPLY_CALL);
+    return index;
 }
 
-static void collect_piece(struct choice *choice, struct reply_piece piece, bool stream) {
-    switch (piece.part) {
-    case REPLY_REASONING:
-        append_escaped(&choice->reasoning, piece.text);
-        break;
-    case REPLY_CONTENT:
-        append_escaped(&choice->text, piece.text);
-        break;
-    case REPLY_CALL:
-        begin_call(choice, piece.text, stream);
-        break;
-    case REPLY_ARGUMENTS:
-        if (choice->calls.length == 0) {
-            buffer_format(&choice->calls, "{\"index\":%d,\"function\":{\"arguments\":\"",
-                          choice->n_calls - 1);
-        }
-        append_escaped(&choice->calls, piece.text);
-        break;
-    }
-}
-
-static void collect(struct reply *reply, const struct completion *completion,
-                    const struct delta *delta) {
-    struct choice *choice = &reply->choices[delta->choice];
-    choice->ending = delta->ending;
-    openai_logprobs_take(&choice->logprobs, completion, delta);
-    if (delta->kind != DELTA_TOKEN) {
+/* A call that begins in this delta, or more arguments for one that began before it. */
+static void write_call(struct json_writer *json, void *state, size_t index) {
+    struct view *view = state;
+    struct delta_piece piece = transcript_piece(view->transcript, &view->delta, index);
+    bool is_new = piece.part == REPLY_CALL;
+    if (!is_new && (piece.part != REPLY_ARGUMENTS || view->has_call)) {
         return;
     }
-    if (!reply->wishes.is_chat) {
-        append_escaped(&choice->text, delta->text);
-        return;
+    view->has_call = true;
+    json_open_object(json, NULL);
+    if (view->transcript->completion->stream) {
+        json_put_count(json, "index", (uint64_t)piece.call);
     }
-    for (size_t i = 0; i < delta->pieces.count; i++) {
-        struct reply_piece piece = delta->pieces.pieces[i];
-        if (piece.part != REPLY_REASONING || reply->wishes.include_reasoning) {
-            collect_piece(choice, piece, completion->stream);
-        }
+    if (is_new) {
+        char id[CALL_ID_LENGTH + 1];
+        draw_id(CALL_ID_LENGTH, id);
+        json_put_string(json, "id", id);
+        json_put_string(json, "type", "function");
     }
+    json_open_object(json, "function");
+    if (is_new) {
+        json_put_slice(json, "name", slice_text(view, piece.start, piece.end));
+    }
+    put_pieces(json, "arguments", *view, REPLY_ARGUMENTS, index, find_next_call(view, index));
+    json_close_object(json);
+    json_close_object(json);
 }
 
-/* ---- Flushing ---- */
-
-static void write_between(const char *before, const struct buffer *inside, const char *after,
-                          struct buffer *out) {
-    buffer_append_text(out, before);
-    buffer_append(out, inside->data, inside->length);
-    buffer_append_text(out, after);
+static bool has_part(const struct view *view, enum reply_part part) {
+    return transcript_has_part(view->transcript, &view->delta, part);
 }
 
 /* The content is null only where something else takes its place. */
-static void write_message(const struct choice *choice, bool stream, struct buffer *out) {
-    buffer_append_text(out, stream ? "\"delta\":{" : "\"message\":{");
-    buffer_append_text(out, choice->has_begun ? "" : "\"role\":\"assistant\",");
-    if (choice->text.length == 0 && (choice->calls.length > 0 || choice->reasoning.length > 0)) {
-        buffer_append_text(out, "\"content\":null");
+static void put_message(struct json_writer *json, const struct view *view) {
+    bool stream = view->transcript->completion->stream;
+    bool has_reasoning = view->state->wishes.include_reasoning && has_part(view, REPLY_REASONING);
+    bool has_calls = has_part(view, REPLY_CALL) || has_part(view, REPLY_ARGUMENTS);
+    size_t n_pieces = view->delta.n_pieces;
+    json_open_object(json, stream ? "delta" : "message");
+    if (!view->state->has_role[view->delta.choice]) {
+        view->state->has_role[view->delta.choice] = true;
+        json_put_string(json, "role", "assistant");
+    }
+    if ((has_reasoning || has_calls) && !has_part(view, REPLY_CONTENT)) {
+        json_put_null(json, "content");
     } else {
-        write_between("\"content\":\"", &choice->text, "\"", out);
+        put_pieces(json, "content", *view, REPLY_CONTENT, 0, n_pieces);
     }
-    if (choice->reasoning.length > 0) {
-        write_between(",\"reasoning\":\"", &choice->reasoning, "\"", out);
-        write_between(",\"reasoning_content\":\"", &choice->reasoning, "\"", out);
+    if (has_reasoning) {
+        put_pieces(json, "reasoning", *view, REPLY_REASONING, 0, n_pieces);
+        put_pieces(json, "reasoning_content", *view, REPLY_REASONING, 0, n_pieces);
     }
-    if (choice->calls.length > 0) {
-        write_between(",\"tool_calls\":[", &choice->calls, "\"}}]", out);
+    if (has_calls) {
+        json_open_array(json, "tool_calls");
+        json_repeat(json, n_pieces, write_call, view, sizeof(*view));
+        json_close_array(json);
     }
-    buffer_append_text(out, stream ? "}" : ",\"refusal\":null}");
+    if (!stream) {
+        json_put_null(json, "refusal");
+    }
+    json_close_object(json);
 }
 
-static const char *spell_ending(const struct choice *choice) {
-    if (choice->ending == ENDING_NONE) {
-        return "null";
+/* ---- Choices ---- */
+
+static void put_text(struct json_writer *json, const struct view *view) {
+    const struct completion *completion = view->transcript->completion;
+    json_open_string(json, "text");
+    if (completion->echo && view->delta.first_token == 0) {
+        const struct buffer *echo = &completion_prompt(completion, view->delta.choice)->text;
+        json_add_slice(json, (struct json_slice){echo, 0, echo->length});
     }
-    if (choice->ending == ENDING_LENGTH) {
-        return "\"length\"";
-    }
-    return choice->n_calls > 0 ? "\"tool_calls\"" : "\"stop\"";
+    json_add_slice(json, slice_text(view, view->delta.text_start, view->delta.text_end));
+    json_close_string(json);
 }
 
-static void flush_choice(struct reply *reply, const struct completion *completion, int index,
-                         struct buffer *out) {
-    struct choice *choice = &reply->choices[index];
-    buffer_format(out, "{\"index\":%d,", index);
-    if (reply->wishes.is_chat) {
-        write_message(choice, completion->stream, out);
+static const char *name_ending(const struct view *view) {
+    if (view->delta.ending == ENDING_NONE) {
+        return NULL;
+    }
+    if (view->delta.ending == ENDING_LENGTH) {
+        return "length";
+    }
+    return view->transcript->choices[view->delta.choice].n_calls > 0 ? "tool_calls" : "stop";
+}
+
+static void put_choice(struct json_writer *json, const struct view *view) {
+    const struct openai_wishes *wishes = &view->state->wishes;
+    json_open_object(json, NULL);
+    json_put_count(json, "index", (uint64_t)view->delta.choice);
+    if (wishes->is_chat) {
+        put_message(json, view);
     } else {
-        buffer_append_text(out, "\"text\":\"");
-        if (completion->echo && !choice->has_begun) {
-            const struct buffer *echo = &completion_prompt(completion, index)->text;
-            append_escaped(out, (struct text_view){echo->data, echo->length});
-        }
-        write_between("", &choice->text, "\"", out);
-        openai_logprobs_flush_prompt(&choice->logprobs, out);
+        put_text(json, view);
+        openai_logprobs_write_prompt(wishes, view->transcript, view->delta.choice, json);
     }
-    openai_logprobs_flush(&choice->logprobs, out);
-    buffer_format(out, ",\"finish_reason\":%s}", spell_ending(choice));
-    buffer_free(&choice->text);
-    buffer_free(&choice->reasoning);
-    buffer_free(&choice->calls);
-    choice->has_begun = true;
+    openai_logprobs_write(wishes, view->transcript, &view->delta, json);
+    json_put_string(json, "finish_reason", name_ending(view));
+    json_close_object(json);
 }
 
-static void write_usage(struct usage usage, struct buffer *out) {
-    buffer_format(out,
-                  ",\"usage\":{\"prompt_tokens\":%d,\"completion_tokens\":%d,\"total_tokens\":%d,"
-                  "\"prompt_tokens_details\":{\"cached_tokens\":%d}}",
-                  usage.prompt_tokens, usage.completion_tokens,
-                  usage.prompt_tokens + usage.completion_tokens, usage.cached_tokens);
+/* ---- Replies ---- */
+
+/* The members with which a whole reply and each chunk begin. */
+static void put_head(struct json_writer *json, const struct state *state,
+                     const struct transcript *transcript) {
+    const char *chat_object =
+        transcript->completion->stream ? "chat.completion.chunk" : "chat.completion";
+    json_put_string(json, "id", state->id);
+    json_put_string(json, "object", state->wishes.is_chat ? chat_object : "text_completion");
+    json_put_count(json, "created", (uint64_t)state->created);
+    json_put_string(json, "model", transcript->model->name);
 }
 
-static void write_whole(struct reply *reply, const struct completion *completion,
-                        struct usage usage, struct buffer *out) {
-    write_between("", &reply->head, "", out);
-    for (int i = 0; i < reply->n_choices; i++) {
-        buffer_append_text(out, i > 0 ? "," : "");
-        flush_choice(reply, completion, i, out);
-    }
-    buffer_append_text(out, "]");
-    if (reply->wishes.is_chat) {
-        openai_logprobs_flush_prompt(&reply->choices[0].logprobs, out);
-    }
-    write_usage(usage, out);
-    fields_write_warnings(&reply->wishes.warnings, out);
-    buffer_append_text(out, "}");
+static void put_usage(struct json_writer *json, struct usage usage) {
+    json_open_object(json, "usage");
+    json_put_count(json, "prompt_tokens", (uint64_t)usage.prompt_tokens);
+    json_put_count(json, "completion_tokens", (uint64_t)usage.completion_tokens);
+    json_put_count(json, "total_tokens", (uint64_t)usage.prompt_tokens + usage.completion_tokens);
+    json_open_object(json, "prompt_tokens_details");
+    json_put_count(json, "cached_tokens", (uint64_t)usage.cached_tokens);
+    json_close_object(json);
+    json_close_object(json);
 }
 
-static void write_chunk(struct reply *reply, const struct completion *completion, int index,
-                        struct usage usage, struct buffer *out) {
-    write_between("data: ", &reply->head, "", out);
-    flush_choice(reply, completion, index, out);
-    buffer_append_text(out, "]");
-    if (reply->wishes.continuous_usage) {
-        write_usage(usage, out);
-    } else if (reply->wishes.include_usage) {
-        buffer_append_text(out, ",\"usage\":null");
+static void write_whole_choice(struct json_writer *json, void *state, size_t index) {
+    struct view *view = state;
+    view->delta = transcript_whole(view->transcript, (int)index);
+    put_choice(json, view);
+}
+
+static void write_whole(void *context, const struct transcript *transcript,
+                        struct json_writer *json) {
+    struct state *state = context;
+    struct view view = {.state = state, .transcript = transcript};
+    json_open_object(json, NULL);
+    put_head(json, state, transcript);
+    json_open_array(json, "choices");
+    json_repeat(json, (size_t)transcript->n_choices, write_whole_choice, &view, sizeof(view));
+    json_close_array(json);
+    if (state->wishes.is_chat) {
+        openai_logprobs_write_prompt(&state->wishes, transcript, 0, json);
     }
-    if (!reply->has_warned) {
-        fields_write_warnings(&reply->wishes.warnings, out);
-        reply->has_warned = true;
+    put_usage(json, transcript->usage);
+    fields_write_warnings(&state->wishes.warnings, json);
+    json_close_object(json);
+}
+
+/* Without `has_choice`, it is the chunk that reports the usage. */
+static void put_chunk(struct json_writer *json, const struct view *view, bool has_choice) {
+    struct state *state = view->state;
+    sse_open_event(json);
+    json_open_object(json, NULL);
+    put_head(json, state, view->transcript);
+    json_open_array(json, "choices");
+    if (has_choice) {
+        put_choice(json, view);
     }
-    buffer_append_text(out, "}\n\n");
+    json_close_array(json);
+    if (!has_choice || state->wishes.continuous_usage) {
+        put_usage(json, view->delta.usage);
+    } else if (state->wishes.include_usage) {
+        json_put_null(json, "usage");
+    }
+    if (!state->has_warned) {
+        fields_write_warnings(&state->wishes.warnings, json);
+        state->has_warned = true;
+    }
+    json_close_object(json);
+    sse_close_event(json);
 }
 
 /* The openai package files a chat's choices in the order of their first chunks, and counts twice
  * the logprobs of a first chunk that is not the stream's. Chunks with only the role avoid both. */
-static void announce_choices(struct reply *reply, const struct completion *completion,
-                             const struct delta *delta, struct buffer *out) {
-    bool has_logprobs = reply->wishes.logprobs != OPENAI_NO_LOGPROBS;
-    int count = delta->choice + (delta->choice > 0 && has_logprobs);
+static void announce_choices(struct json_writer *json, struct view view) {
+    bool has_logprobs = view.state->wishes.logprobs != OPENAI_NO_LOGPROBS;
+    int count = view.delta.choice + (view.delta.choice > 0 && has_logprobs);
     for (int i = 0; i < count; i++) {
-        if (!reply->choices[i].has_begun) {
-            write_chunk(reply, completion, i, delta->usage, out);
+        if (!view.state->has_role[i]) {
+            view.delta = (struct delta){.choice = i, .usage = view.delta.usage};
+            put_chunk(json, &view, true);
         }
     }
 }
 
-static void write_events(struct reply *reply, const struct completion *completion,
-                         const struct delta *delta, struct buffer *out) {
-    write_chunk(reply, completion, delta->choice, delta->usage, out);
-    if (!delta->is_last) {
-        return;
+static void write_events(void *context, const struct transcript *transcript,
+                         const struct delta *delta, struct json_writer *json) {
+    struct state *state = context;
+    struct view view = {.state = state, .transcript = transcript, .delta = *delta};
+    if (state->wishes.is_chat && delta->first_token == 0) {
+        announce_choices(json, view);
     }
-    if (reply->wishes.include_usage) {
-        write_between("data: ", &reply->head, "]", out);
-        write_usage(delta->usage, out);
-        buffer_append_text(out, "}\n\n");
+    put_chunk(json, &view, true);
+    if (delta->is_last && state->wishes.include_usage) {
+        put_chunk(json, &view, false);
     }
-    buffer_append_text(out, "data: [DONE]\n\n");
-}
-
-static void write_delta(void *state, const struct completion *completion, const struct delta *delta,
-                        struct buffer *out) {
-    struct reply *reply = state;
-    if (reply->choices == NULL) {
-        open_choices(reply, completion);
-    }
-    if (reply->wishes.is_chat && completion->stream && delta->index == 0) {
-        announce_choices(reply, completion, delta, out);
-    }
-    collect(reply, completion, delta);
-    if (delta->kind == DELTA_PROMPT) {
-        return;
-    }
-    if (completion->stream) {
-        write_events(reply, completion, delta, out);
-    } else if (delta->is_last) {
-        write_whole(reply, completion, delta->usage, out);
+    if (delta->is_last) {
+        json_put_framing(json, "data: [DONE]\n\n");
     }
 }
 
@@ -330,80 +317,49 @@ static const struct {
     [FAILURE_NOT_FOUND] = {404, "invalid_request_error", "not_found"},
     [FAILURE_WRONG_METHOD] = {405, "invalid_request_error", "method_not_allowed"},
     [FAILURE_TOO_LARGE] = {413, "invalid_request_error", "request_too_large"},
+    [FAILURE_ENCODING] = {415, "invalid_request_error", "unsupported_encoding"},
     [FAILURE_OVERLOADED] = {429, "rate_limit_error", "overloaded"},
     [FAILURE_UNAVAILABLE] = {503, "server_error", "unavailable"},
     [FAILURE_GENERATION] = {500, "server_error", "generation_failed"},
     [FAILURE_UNAUTHORIZED] = {401, "invalid_request_error", "invalid_api_key"},
+    [FAILURE_FORBIDDEN] = {403, "invalid_request_error", "forbidden"},
     [FAILURE_TOO_SLOW] = {408, "invalid_request_error", "too_slow"},
 };
 
-/* A message names the option at fault before any other, and before it quotes the client. */
-static bool find_param(const char *message, char param[MAX_PARAM_LENGTH + 1]) {
-    const char *end = message + strcspn(message, ":\"");
-    for (const char *next = message; next < end;) {
-        size_t length = strspn(next, "abcdefghijklmnopqrstuvwxyz_");
-        if (length > 0 && length <= MAX_PARAM_LENGTH) {
-            memcpy(param, next, length);
-            param[length] = '\0';
-            if (openai_request_takes(param) || (next == message && openai_request_refuses(param))) {
-                return true;
-            }
-        }
-        next += length > 0 ? length : 1;
-    }
-    return false;
-}
-
-/* `input` is the option that holds this route's prompt. */
-static int write_failure(const char *input, enum failure failure, const char *message,
-                         struct buffer *out) {
-    const char *param = NULL;
-    char named[MAX_PARAM_LENGTH + 1];
-    if (failure == FAILURE_TEMPLATE) {
-        param = find_param(message, named) ? named : input;
-    } else if (failure == FAILURE_CONTEXT) {
-        param = input;
-    } else if (failure == FAILURE_INVALID && find_param(message, named)) {
-        param = named;
-    }
-    buffer_append_text(out, "{\"error\":{\"message\":");
-    json_write_string(out, message, strlen(message));
-    buffer_format(out, ",\"type\":\"%s\",\"param\":", FAILURES[failure].type);
-    if (param != NULL) {
-        json_write_string(out, param, strlen(param));
-    } else {
-        buffer_append_text(out, "null");
-    }
-    buffer_format(out, ",\"code\":\"%s\"}}", FAILURES[failure].code);
+static int write_failure(enum failure failure, const struct error *error,
+                         struct json_writer *json) {
+    json_open_object(json, NULL);
+    json_open_object(json, "error");
+    json_put_string(json, "message", error->message);
+    json_put_string(json, "type", FAILURES[failure].type);
+    json_put_string(json, "param", error->param[0] != '\0' ? error->param : NULL);
+    json_put_string(json, "code", FAILURES[failure].code);
+    json_close_object(json);
+    json_close_object(json);
     return FAILURES[failure].status;
 }
 
-static int write_text_failure(enum failure failure, const char *message, struct buffer *out) {
-    return write_failure("prompt", failure, message, out);
-}
-
-static int write_chat_failure(enum failure failure, const char *message, struct buffer *out) {
-    return write_failure("messages", failure, message, out);
-}
-
-const struct dialect OPENAI_COMPLETIONS = {read_text, write_delta, free_reply, write_text_failure};
-const struct dialect OPENAI_CHAT = {read_chat, write_delta, free_reply, write_chat_failure};
+const struct dialect OPENAI_COMPLETIONS = {read_text, write_whole, write_events, write_failure};
+const struct dialect OPENAI_CHAT = {read_chat, write_whole, write_events, write_failure};
 
 /* ---- Models ---- */
 
-void openai_write_model(const struct served_model *model, struct buffer *out) {
-    buffer_append_text(out, "{\"id\":");
-    json_write_string(out, model->name, strlen(model->name));
-    buffer_format(out,
-                  ",\"object\":\"model\",\"created\":%" PRId64
-                  ",\"owned_by\":\"gannet\",\"max_model_len\":%d,\"root\":",
-                  model->created, model->info->max_context);
-    json_write_string(out, model->name, strlen(model->name));
-    buffer_append_text(out, "}");
+void openai_write_model(const struct served_model *model, struct json_writer *json) {
+    json_open_object(json, NULL);
+    json_put_string(json, "id", model->name);
+    json_put_string(json, "object", "model");
+    json_put_count(json, "created", (uint64_t)model->created);
+    json_put_string(json, "owned_by", "gannet");
+    json_put_count(json, "max_model_len", (uint64_t)model->info->max_context);
+    json_put_string(json, "root", model->name);
+    json_close_object(json);
 }
 
-void openai_write_models(const struct served_model *model, struct buffer *out) {
-    buffer_append_text(out, "{\"object\":\"list\",\"data\":[");
-    openai_write_model(model, out);
-    buffer_append_text(out, "]}");
+void openai_write_models(const struct served_model *model, struct json_writer *json) {
+    json_open_object(json, NULL);
+    json_put_string(json, "object", "list");
+    json_open_array(json, "data");
+    openai_write_model(model, json);
+    json_close_array(json);
+    json_close_object(json);
 }

@@ -8,8 +8,8 @@
 extern const struct dialect OPENAI_COMPLETIONS;
 extern const struct dialect OPENAI_CHAT;
 
-/* These append the list of models, and its one entry. */
-void openai_write_models(const struct served_model *model, struct buffer *out);
-void openai_write_model(const struct served_model *model, struct buffer *out);
+/* The list of models, and its one entry. */
+void openai_write_models(const struct served_model *model, struct json_writer *json);
+void openai_write_model(const struct served_model *model, struct json_writer *json);
 
 #endif

@@ -1,35 +1,65 @@
 #include "server/api/openai/openai_logprobs.h"
 
+#include <stdio.h>
 #include <string.h>
+#include <sys/param.h>
+
+#include "base/escape.h"
+
+enum {
+    ID_NAME_BYTES = sizeof "token_id:-2147483648"
+};
+
+/* The tokens that an array lists: those of the prompt, if any, and then those of a delta. */
+struct listing {
+    const struct openai_wishes *wishes;
+    const struct prompt *prompt;
+    const struct token_log *scores;
+    size_t n_scored;
+    const struct token_log *tokens;
+    int first_token;
+    size_t n_echo_characters;
+
+    /* For `text_offset`: how much of the prompt's text the tokens so far account for. */
+    size_t n_passed_bytes;
+    size_t n_passed_characters;
+};
 
 /* A token, and the likeliest ones that the client wants beside it. */
 struct place {
-    struct delta_token token;
-    struct delta_token top[MAX_TOP_LOGPROBS + 1];
+    struct token_view token;
+    struct token_view top[MAX_TOP_LOGPROBS + 1];
     int n_top;
     bool is_listed; /* the token is among them */
 };
 
-void openai_logprobs_free(struct openai_logprobs *logprobs) {
-    buffer_free(&logprobs->content);
-    buffer_free(&logprobs->tokens);
-    buffer_free(&logprobs->token_logprobs);
-    buffer_free(&logprobs->top_logprobs);
-    buffer_free(&logprobs->text_offset);
-    buffer_free(&logprobs->prompt_logprobs);
-    text_stream_free(logprobs->prompt_text);
+/* The token has one text and one logprob wherever it is shown, for clients compare them. */
+static void find_place(const struct listing *listing, size_t index, int n_wanted,
+                       struct place *place) {
+    bool is_scored = index < listing->n_scored;
+    const struct token_log *log = is_scored ? listing->scores : listing->tokens;
+    int at = is_scored ? (int)index : listing->first_token + (int)(index - listing->n_scored);
+    place->token = token_log_get(log, at);
+    place->n_top = MIN(n_wanted, log->n_top);
+    place->is_listed = false;
+    for (int i = 0; i < place->n_top; i++) {
+        place->top[i] = token_log_get_top(log, at, i);
+        if (place->top[i].id == place->token.id) {
+            place->top[i] = place->token;
+            place->is_listed = true;
+        }
+    }
 }
 
-/* The token has one text and one logprob wherever it is shown, for clients compare them. */
-static struct place find_place(const struct delta *delta, int n_wanted) {
-    struct place place = {.token = delta->token};
-    place.n_top = n_wanted < delta->n_top ? n_wanted : delta->n_top;
-    for (int i = 0; i < place.n_top; i++) {
-        bool is_token = delta->top[i].id == delta->token.id;
-        place.top[i] = is_token ? delta->token : delta->top[i];
-        place.is_listed |= is_token;
-    }
-    return place;
+static struct token_view find_token(const struct listing *listing, size_t index) {
+    struct place place;
+    find_place(listing, index, 0, &place);
+    return place.token;
+}
+
+/* Nothing predicts a prompt's first token. */
+static bool has_logprob(const struct listing *listing, size_t index) {
+    return index > 0 || listing->n_scored == 0;
 }
 
 static void list_token(struct place *place) {
@@ -38,101 +68,117 @@ static void list_token(struct place *place) {
     }
 }
 
-static struct buffer *next_item(struct buffer *items) {
-    buffer_append_text(items, items->length > 0 ? "," : "");
-    return items;
+static struct text_view name_token(const struct token_view *token, bool as_id,
+                                   char room[ID_NAME_BYTES]) {
+    if (!as_id) {
+        return token->text;
+    }
+    return (struct text_view){room,
+                              (size_t)snprintf(room, ID_NAME_BYTES, "token_id:%d", token->id)};
 }
 
-static void write_name(const struct delta_token *token, bool as_id, struct buffer *out) {
-    if (as_id) {
-        buffer_format(out, "\"token_id:%d\"", token->id);
-    } else {
-        json_write_string(out, token->text.data, token->text.length);
-    }
+static void put_name(struct json_writer *json, const char *key, const struct token_view *token,
+                     bool as_id) {
+    char room[ID_NAME_BYTES];
+    struct text_view name = name_token(token, as_id, room);
+    json_put_text(json, key, name.data, name.length);
+}
+
+static void put_array(struct json_writer *json, const char *key, size_t count, json_step *step,
+                      const struct listing *listing) {
+    json_open_array(json, key);
+    json_repeat(json, count, step, listing, sizeof(*listing));
+    json_close_array(json);
 }
 
 /* ---- A chat's ---- */
 
-/* Leaves the object open. */
-static void begin_entry(const struct openai_logprobs *logprobs, const struct delta_token *token,
-                        struct buffer *out) {
+static void put_entry_members(struct json_writer *json, const struct listing *listing,
+                              const struct token_view *token) {
     size_t n_bytes = 0;
-    const char *bytes = tokenizer_bytes(logprobs->tokenizer, token->id, &n_bytes);
-    buffer_append_text(out, "{\"token\":");
-    write_name(token, logprobs->wishes->tokens_as_ids, out);
-    buffer_append_text(out, ",\"logprob\":");
-    json_write_float(out, token->logprob);
-    buffer_append_text(out, ",\"bytes\":[");
+    const char *bytes = tokenizer_bytes(listing->tokens->tokenizer, token->id, &n_bytes);
+    put_name(json, "token", token, listing->wishes->tokens_as_ids);
+    json_put_float(json, "logprob", token->logprob);
+    json_open_array(json, "bytes");
     for (size_t i = 0; i < n_bytes; i++) {
-        buffer_format(out, i > 0 ? ",%d" : "%d", (unsigned char)bytes[i]);
+        json_put_count(json, NULL, (unsigned char)bytes[i]);
     }
-    buffer_append_text(out, "]");
+    json_close_array(json);
 }
 
-static void add_content(struct openai_logprobs *logprobs, const struct delta *delta) {
-    struct place place = find_place(delta, logprobs->wishes->logprobs);
-    struct buffer *out = next_item(&logprobs->content);
-    begin_entry(logprobs, &place.token, out);
-    buffer_append_text(out, ",\"top_logprobs\":[");
+static void write_entry(struct json_writer *json, void *state, size_t index) {
+    const struct listing *listing = state;
+    struct place place;
+    find_place(listing, index, listing->wishes->logprobs, &place);
+    json_open_object(json, NULL);
+    put_entry_members(json, listing, &place.token);
+    json_open_array(json, "top_logprobs");
     for (int i = 0; i < place.n_top; i++) {
-        buffer_append_text(out, i > 0 ? "," : "");
-        begin_entry(logprobs, &place.top[i], out);
-        buffer_append_text(out, "}");
+        json_open_object(json, NULL);
+        put_entry_members(json, listing, &place.top[i]);
+        json_close_object(json);
     }
-    buffer_append_text(out, "]}");
+    json_close_array(json);
+    json_close_object(json);
 }
 
 /* ---- A text completion's ---- */
 
-static bool are_alike(const struct buffer *first, const struct buffer *second) {
-    return first->length == second->length && memcmp(first->data, second->data, first->length) == 0;
+static void write_token(struct json_writer *json, void *state, size_t index) {
+    const struct listing *listing = state;
+    struct token_view token = find_token(listing, index);
+    put_name(json, NULL, &token, listing->wishes->tokens_as_ids);
+}
+
+static void write_logprob(struct json_writer *json, void *state, size_t index) {
+    if (has_logprob(state, index)) {
+        json_put_float(json, NULL, find_token(state, index).logprob);
+    } else {
+        json_put_null(json, NULL);
+    }
 }
 
 /* The keys are texts, which tokens can share: any part of a character reads U+FFFD. So that none
  * hides another, the text goes to the chosen token or else the likeliest, and the rest show ids. */
-static void write_top_object(const struct place *place, bool as_ids, struct buffer *out) {
-    struct buffer names[MAX_TOP_LOGPROBS + 1] = {0};
+static void find_taken_names(const struct place *place, bool is_taken[MAX_TOP_LOGPROBS + 1]) {
+    struct buffer names = {0};
+    size_t starts[MAX_TOP_LOGPROBS + 2] = {0};
     for (int i = 0; i < place->n_top; i++) {
-        write_name(&place->top[i], as_ids, &names[i]);
+        escape_append(&names, place->top[i].text.data, place->top[i].text.length, "\\");
+        starts[i + 1] = names.length;
     }
     for (int i = 0; i < place->n_top; i++) {
-        bool is_taken = false;
+        size_t length = starts[i + 1] - starts[i];
         for (int other = 0; other < place->n_top && place->top[i].id != place->token.id; other++) {
             bool comes_first = other < i || place->top[other].id == place->token.id;
-            is_taken |= comes_first && are_alike(&names[other], &names[i]);
+            is_taken[i] = is_taken[i] ||
+                          (comes_first && starts[other + 1] - starts[other] == length &&
+                           memcmp(names.data + starts[other], names.data + starts[i], length) == 0);
         }
-        buffer_append_text(out, i > 0 ? "," : "{");
-        write_name(&place->top[i], as_ids || is_taken, out);
-        buffer_append_text(out, ":");
-        json_write_float(out, place->top[i].logprob);
     }
-    buffer_append_text(out, "}");
-    for (int i = 0; i < place->n_top; i++) {
-        buffer_free(&names[i]);
-    }
+    buffer_free(&names);
 }
 
-static void add_columns(struct openai_logprobs *logprobs, const struct delta *delta) {
-    bool as_ids = logprobs->wishes->tokens_as_ids;
-    write_name(&delta->token, as_ids, next_item(&logprobs->tokens));
-    buffer_format(next_item(&logprobs->text_offset), "%zu", logprobs->n_characters);
-    if (delta->kind == DELTA_PROMPT && delta->index == 0) {
-        buffer_append_text(&logprobs->token_logprobs, "null");
-        buffer_append_text(&logprobs->top_logprobs, "null");
+static void write_top(struct json_writer *json, void *state, size_t index) {
+    const struct listing *listing = state;
+    if (!has_logprob(listing, index)) {
+        json_put_null(json, NULL);
         return;
     }
-    struct place place = find_place(delta, logprobs->wishes->logprobs);
+    struct place place;
+    bool is_taken[MAX_TOP_LOGPROBS + 1] = {0};
+    find_place(listing, index, listing->wishes->logprobs, &place);
     list_token(&place);
-    json_write_float(next_item(&logprobs->token_logprobs), delta->token.logprob);
-    write_top_object(&place, as_ids, next_item(&logprobs->top_logprobs));
-}
-
-static size_t count_characters(const char *text, size_t n_bytes) {
-    size_t count = 0;
-    for (size_t i = 0; i < n_bytes; i++) {
-        count += ((unsigned char)text[i] & 0xC0) != 0x80;
+    find_taken_names(&place, is_taken);
+    json_open_object(json, NULL);
+    for (int i = 0; i < place.n_top; i++) {
+        char room[ID_NAME_BYTES];
+        struct text_view name =
+            name_token(&place.top[i], listing->wishes->tokens_as_ids || is_taken[i], room);
+        json_put_key(json, name.data, name.length);
+        json_put_float(json, NULL, place.top[i].logprob);
     }
-    return count;
+    json_close_object(json);
 }
 
 static bool starts_with(struct text_view text, const char *start, size_t n_bytes) {
@@ -141,7 +187,7 @@ static bool starts_with(struct text_view text, const char *start, size_t n_bytes
 
 /* How many bytes of `rest` the token stands for. A tokenizer may add special tokens, and a space
  * before a word; where it has normalized the text, the token's own length is the best guess. */
-static size_t measure_echo(struct text_view rest, const struct delta_token *token) {
+static size_t measure_echo(struct text_view rest, const struct token_view *token) {
     struct text_view text = token->text;
     if (starts_with(rest, text.data, text.length)) {
         return text.length;
@@ -152,130 +198,101 @@ static size_t measure_echo(struct text_view rest, const struct delta_token *toke
     if (text.data[0] == ' ' && starts_with(rest, text.data + 1, text.length - 1)) {
         return text.length - 1;
     }
-    return text.length < rest.length ? text.length : rest.length;
+    return MIN(text.length, rest.length);
 }
 
-static void pass_echo(struct openai_logprobs *logprobs, const struct buffer *echo,
-                      const struct delta_token *token, bool is_last) {
-    size_t start = logprobs->n_echoed_bytes;
-    if (start == echo->length) {
+static void write_offset(struct json_writer *json, void *state, size_t index) {
+    struct listing *listing = state;
+    struct token_view token = find_token(listing, index);
+    if (index >= listing->n_scored) {
+        json_put_count(json, NULL, listing->n_echo_characters + (size_t)token.n_characters_before);
         return;
     }
-    struct text_view rest = {echo->data + start, echo->length - start};
-    size_t n_bytes = is_last ? rest.length : measure_echo(rest, token);
-    logprobs->n_echoed_bytes += n_bytes;
-    logprobs->n_characters += count_characters(rest.data, n_bytes);
+    json_put_count(json, NULL, listing->n_passed_characters);
+    const struct buffer *echo = &listing->prompt->text;
+    if (listing->n_passed_bytes < echo->length) {
+        struct text_view rest = {echo->data + listing->n_passed_bytes,
+                                 echo->length - listing->n_passed_bytes};
+        size_t n_bytes = measure_echo(rest, &token);
+        listing->n_passed_bytes += n_bytes;
+        listing->n_passed_characters += transcript_count_characters(rest.data, n_bytes);
+    }
 }
 
-/* The echo is the whole prompt, even if the model read only its end. */
-static void pass_truncated(struct openai_logprobs *logprobs, const struct prompt *prompt) {
-    size_t n_kept_bytes = 0;
-    for (int i = 0; i < prompt->tokens.count; i++) {
-        size_t n_bytes = 0;
-        tokenizer_bytes(logprobs->tokenizer, prompt->tokens.ids[i], &n_bytes);
-        n_kept_bytes += n_bytes;
+static void put_columns(struct json_writer *json, const struct transcript *transcript,
+                        const struct delta *delta, struct listing *listing) {
+    const struct transcript_prompt *prompt = transcript_prompt(transcript, delta->choice);
+    listing->n_echo_characters = prompt->n_characters;
+    if (transcript->completion->echo && delta->first_token == 0) {
+        listing->prompt = completion_prompt(transcript->completion, delta->choice);
+        listing->scores = &prompt->scores;
+        listing->n_scored = (size_t)prompt->scores.count;
+        listing->n_passed_bytes = prompt->n_truncated_bytes;
+        listing->n_passed_characters = prompt->n_truncated_characters;
     }
-    if (n_kept_bytes < prompt->text.length) {
-        logprobs->n_echoed_bytes = prompt->text.length - n_kept_bytes;
-        logprobs->n_characters = count_characters(prompt->text.data, logprobs->n_echoed_bytes);
+    size_t count = listing->n_scored + (size_t)delta->n_tokens;
+    put_array(json, "tokens", count, write_token, listing);
+    put_array(json, "token_logprobs", count, write_logprob, listing);
+    put_array(json, "top_logprobs", count, write_top, listing);
+    put_array(json, "text_offset", count, write_offset, listing);
+}
+
+void openai_logprobs_write(const struct openai_wishes *wishes, const struct transcript *transcript,
+                           const struct delta *delta, struct json_writer *json) {
+    if (wishes->logprobs == OPENAI_NO_LOGPROBS) {
+        json_put_null(json, "logprobs");
+        return;
     }
+    struct listing listing = {.wishes = wishes,
+                              .tokens = &transcript->choices[delta->choice].tokens,
+                              .first_token = delta->first_token};
+    json_open_object(json, "logprobs");
+    if (wishes->is_chat) {
+        put_array(json, "content", (size_t)delta->n_tokens, write_entry, &listing);
+        json_put_null(json, "refusal");
+    } else {
+        put_columns(json, transcript, delta, &listing);
+    }
+    json_close_object(json);
 }
 
 /* ---- A prompt's ---- */
 
 /* The rank of a token that is not among the likeliest is not known. */
-static void add_ranked(struct openai_logprobs *logprobs, const struct delta *delta) {
-    struct buffer *out = next_item(&logprobs->prompt_logprobs);
-    if (delta->index == 0) {
-        buffer_append_text(out, "null");
+static void write_ranked(struct json_writer *json, void *state, size_t index) {
+    const struct listing *listing = state;
+    if (!has_logprob(listing, index)) {
+        json_put_null(json, NULL);
         return;
     }
-    struct place place = find_place(delta, logprobs->wishes->prompt_logprobs);
+    struct place place;
+    find_place(listing, index, listing->wishes->prompt_logprobs, &place);
     int n_ranked = place.n_top;
     list_token(&place);
+    json_open_object(json, NULL);
     for (int i = 0; i < place.n_top; i++) {
-        buffer_format(out, "%s\"%d\":{\"logprob\":", i > 0 ? "," : "{", place.top[i].id);
-        json_write_float(out, place.top[i].logprob);
+        char id[ID_NAME_BYTES];
+        (void)snprintf(id, sizeof(id), "%d", place.top[i].id);
+        json_open_object(json, id);
+        json_put_float(json, "logprob", place.top[i].logprob);
         if (i < n_ranked) {
-            buffer_format(out, ",\"rank\":%d", i + 1);
+            json_put_count(json, "rank", (uint64_t)i + 1);
         } else {
-            buffer_append_text(out, ",\"rank\":null");
+            json_put_null(json, "rank");
         }
-        buffer_append_text(out, ",\"decoded_token\":");
-        write_name(&place.top[i], false, out);
-        buffer_append_text(out, "}");
+        put_name(json, "decoded_token", &place.top[i], false);
+        json_close_object(json);
     }
-    buffer_append_text(out, "}");
+    json_close_object(json);
 }
 
-static void take_prompt_token(struct openai_logprobs *logprobs, const struct completion *completion,
-                              struct delta delta) {
-    const struct prompt *prompt = completion_prompt(completion, delta.choice);
-    bool is_last = delta.index == prompt->tokens.count - 1;
-    if (delta.index == 0) {
-        logprobs->prompt_text = text_stream_new(logprobs->tokenizer, (struct text_stops){0});
-        if (prompt->tokens.count == completion->truncate) {
-            pass_truncated(logprobs, prompt);
-        }
-    }
-    delta.token.text =
-        text_stream_push(logprobs->prompt_text, delta.token.id, is_last ? TEXT_LAST : TEXT_MORE)
-            .token_text;
-    if (logprobs->wishes->prompt_logprobs != OPENAI_NO_LOGPROBS) {
-        add_ranked(logprobs, &delta);
-    }
-    if (logprobs->wishes->logprobs != OPENAI_NO_LOGPROBS && completion->echo) {
-        add_columns(logprobs, &delta);
-        pass_echo(logprobs, &prompt->text, &delta.token, is_last);
-    }
-}
-
-/* ---- All of them ---- */
-
-void openai_logprobs_take(struct openai_logprobs *logprobs, const struct completion *completion,
-                          const struct delta *delta) {
-    if (delta->kind == DELTA_PROMPT) {
-        take_prompt_token(logprobs, completion, *delta);
-    }
-    if (delta->kind != DELTA_TOKEN || logprobs->wishes->logprobs == OPENAI_NO_LOGPROBS) {
-        return;
-    }
-    if (logprobs->wishes->is_chat) {
-        add_content(logprobs, delta);
-        return;
-    }
-    add_columns(logprobs, delta);
-    if (!delta->token.is_special) {
-        logprobs->n_characters +=
-            count_characters(delta->token.text.data, delta->token.text.length);
-    }
-}
-
-static void flush_array(const char *before, struct buffer *items, struct buffer *out) {
-    buffer_format(out, "%s:[", before);
-    buffer_append(out, items->data, items->length);
-    buffer_append_text(out, "]");
-    buffer_free(items);
-}
-
-void openai_logprobs_flush(struct openai_logprobs *logprobs, struct buffer *out) {
-    buffer_append_text(out, ",\"logprobs\":");
-    if (logprobs->wishes->logprobs == OPENAI_NO_LOGPROBS) {
-        buffer_append_text(out, "null");
-    } else if (logprobs->wishes->is_chat) {
-        flush_array("{\"content\"", &logprobs->content, out);
-        buffer_append_text(out, ",\"refusal\":null}");
-    } else {
-        flush_array("{\"tokens\"", &logprobs->tokens, out);
-        flush_array(",\"token_logprobs\"", &logprobs->token_logprobs, out);
-        flush_array(",\"top_logprobs\"", &logprobs->top_logprobs, out);
-        flush_array(",\"text_offset\"", &logprobs->text_offset, out);
-        buffer_append_text(out, "}");
-    }
-}
-
-void openai_logprobs_flush_prompt(struct openai_logprobs *logprobs, struct buffer *out) {
-    if (logprobs->wishes->prompt_logprobs != OPENAI_NO_LOGPROBS) {
-        flush_array(",\"prompt_logprobs\"", &logprobs->prompt_logprobs, out);
+void openai_logprobs_write_prompt(const struct openai_wishes *wishes,
+                                  const struct transcript *transcript, int choice,
+                                  struct json_writer *json) {
+    if (wishes->prompt_logprobs != OPENAI_NO_LOGPROBS) {
+        const struct token_log *scores = &transcript_prompt(transcript, choice)->scores;
+        struct listing listing = {
+            .wishes = wishes, .scores = scores, .n_scored = (size_t)scores->count};
+        put_array(json, "prompt_logprobs", listing.n_scored, write_ranked, &listing);
     }
 }

@@ -1,31 +1,21 @@
-/* The writing half of the TGI dialect. Each delta is spelled as it comes, so that the end of a long
- * reply costs the loop no more than a copy. */
+/* The writing half of the TGI dialect. */
 #include "server/api/tgi/tgi.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/memory.h"
 #include "server/api/tgi/tgi_request.h"
+#include "server/http/sse.h"
 
-/* One of `best_of`. */
-struct candidate {
-    struct buffer text;
-    /* The items of the arrays in `details`, with commas between. */
-    struct buffer prefill;
-    struct buffer tokens;
-    struct buffer top_tokens;
-    int n_generated;
-    double logprob_sum;
-    enum ending ending;
-};
-
-struct reply {
+struct state {
     struct tgi_wishes wishes;
     bool in_array;
-    struct candidate *candidates;
-    int n_candidates;
+};
+
+/* What the steps of a json_repeat work from. */
+struct view {
+    const struct transcript *transcript;
+    int choice;
 };
 
 static const char *const FINISH_REASONS[] = {
@@ -45,37 +35,24 @@ static const struct {
     [FAILURE_NOT_FOUND] = {404, "not_found"},
     [FAILURE_WRONG_METHOD] = {405, "method_not_allowed"},
     [FAILURE_TOO_LARGE] = {413, "validation"},
+    [FAILURE_ENCODING] = {415, "validation"},
     [FAILURE_OVERLOADED] = {429, "overloaded"},
     [FAILURE_UNAVAILABLE] = {503, "unavailable"},
     [FAILURE_GENERATION] = {424, "generation"},
     [FAILURE_UNAUTHORIZED] = {401, "unauthorized"},
+    [FAILURE_FORBIDDEN] = {403, "forbidden"},
     [FAILURE_TOO_SLOW] = {408, "too_slow"},
 };
-
-static void free_reply(void *state) {
-    struct reply *reply = state;
-    buffer_free(&reply->wishes.warnings.json);
-    for (int i = 0; i < reply->n_candidates; i++) {
-        buffer_free(&reply->candidates[i].text);
-        buffer_free(&reply->candidates[i].prefill);
-        buffer_free(&reply->candidates[i].tokens);
-        buffer_free(&reply->candidates[i].top_tokens);
-    }
-    free(reply->candidates);
-    free(reply);
-}
 
 static void *read_generate(const cJSON *body, const struct served_model *model,
                            struct completion *completion, struct error *error) {
     (void)model; /* its sampling defaults are not TGI's */
-    struct reply *reply = memory_new(1, sizeof(*reply));
-    if (!tgi_request_read(body, completion, &reply->wishes, error)) {
-        free_reply(reply);
+    struct state *state = memory_new(1, sizeof(*state));
+    if (!tgi_request_read(body, completion, &state->wishes, error)) {
+        free(state);
         return NULL;
     }
-    reply->n_candidates = completion->n;
-    reply->candidates = memory_new((size_t)completion->n, sizeof(struct candidate));
-    return reply;
+    return state;
 }
 
 static void *read_generate_stream(const cJSON *body, const struct served_model *model,
@@ -86,213 +63,216 @@ static void *read_generate_stream(const cJSON *body, const struct served_model *
 
 static void *read_root(const cJSON *body, const struct served_model *model,
                        struct completion *completion, struct error *error) {
-    struct reply *reply = read_generate(body, model, completion, error);
-    if (reply != NULL) {
-        reply->in_array = true;
+    struct state *state = read_generate(body, model, completion, error);
+    if (state != NULL) {
+        state->in_array = true;
     }
-    return reply;
+    return state;
 }
 
 /* ---- Tokens ---- */
 
-/* Leaves the object open. */
-static void begin_token(int32_t id, struct text_view text, struct buffer *out) {
-    buffer_format(out, "{\"id\":%d,\"text\":", id);
-    json_write_string(out, text.data, text.length);
+static void put_token(struct json_writer *json, const char *key, struct token_view token) {
+    json_open_object(json, key);
+    json_put_count(json, "id", (uint64_t)token.id);
+    json_put_text(json, "text", token.text.data, token.text.length);
+    json_put_float(json, "logprob", token.logprob);
+    json_put_bool(json, "special", token.is_special);
+    json_close_object(json);
 }
 
-static void write_token(const struct delta_token *token, struct buffer *out) {
-    begin_token(token->id, token->text, out);
-    buffer_append_text(out, ",\"logprob\":");
-    json_write_float(out, token->logprob);
-    buffer_append_text(out, token->is_special ? ",\"special\":true}" : ",\"special\":false}");
-}
-
-static void write_top(const struct delta *delta, struct buffer *out) {
-    for (int i = 0; i < delta->n_top; i++) {
-        buffer_append_text(out, i == 0 ? "[" : ",");
-        write_token(&delta->top[i], out);
+static void put_top(struct json_writer *json, const char *key, const struct token_log *log,
+                    int index) {
+    json_open_array(json, key);
+    for (int rank = 0; rank < log->n_top; rank++) {
+        put_token(json, NULL, token_log_get_top(log, index, rank));
     }
-    buffer_append_text(out, "]");
+    json_close_array(json);
 }
 
-static void collect_prefill(const struct delta *delta, struct buffer *out) {
-    buffer_append_text(out, delta->index > 0 ? "," : "");
-    begin_token(delta->token.id, delta->token.text, out);
-    buffer_append_text(out, ",\"logprob\":");
-    if (delta->index == 0) {
-        buffer_append_text(out, "null");
+static void write_token(struct json_writer *json, void *state, size_t index) {
+    const struct view *view = state;
+    put_token(json, NULL,
+              token_log_get(&view->transcript->choices[view->choice].tokens, (int)index));
+}
+
+static void write_top(struct json_writer *json, void *state, size_t index) {
+    const struct view *view = state;
+    put_top(json, NULL, &view->transcript->choices[view->choice].tokens, (int)index);
+}
+
+/* A prompt's token shows its own bytes, even if they are a part of a character. */
+static void write_prefill(struct json_writer *json, void *state, size_t index) {
+    const struct view *view = state;
+    const struct token_log *scores = &transcript_prompt(view->transcript, view->choice)->scores;
+    struct token_view token = token_log_get(scores, (int)index);
+    token.text.data = tokenizer_bytes(scores->tokenizer, token.id, &token.text.length);
+    json_open_object(json, NULL);
+    json_put_count(json, "id", (uint64_t)token.id);
+    json_put_text(json, "text", token.text.data, token.text.length);
+    if (index == 0) {
+        json_put_null(json, "logprob");
     } else {
-        json_write_float(out, delta->token.logprob);
+        json_put_float(json, "logprob", token.logprob);
     }
-    buffer_append_text(out, "}");
-}
-
-static void collect_token(struct candidate *candidate, const struct delta *delta) {
-    const char *separator = delta->index > 0 ? "," : "";
-    buffer_append_text(&candidate->tokens, separator);
-    write_token(&delta->token, &candidate->tokens);
-    if (delta->n_top > 0) {
-        buffer_append_text(&candidate->top_tokens, separator);
-        write_top(delta, &candidate->top_tokens);
-    }
+    json_close_object(json);
 }
 
 /* ---- Replies ---- */
 
-static void write_array(const char *key, const struct buffer *items, struct buffer *out) {
-    buffer_format(out, ",\"%s\":[", key);
-    buffer_append(out, items->data, items->length);
-    buffer_append_text(out, "]");
+static void put_array(struct json_writer *json, const char *key, int count, json_step *step,
+                      struct view view) {
+    json_open_array(json, key);
+    json_repeat(json, (size_t)count, step, &view, sizeof(view));
+    json_close_array(json);
 }
 
-static void write_text(const struct candidate *candidate, struct buffer *out) {
-    buffer_append_text(out, "\"generated_text\":");
-    json_write_string(out, candidate->text.data, candidate->text.length);
+static void put_text(struct json_writer *json, struct view view) {
+    const struct completion *completion = view.transcript->completion;
+    const struct buffer *prompt = &completion->prompts[0].text;
+    const struct buffer *text = &view.transcript->choices[view.choice].text;
+    json_open_string(json, "generated_text");
+    json_add_slice(json, (struct json_slice){prompt, 0, completion->echo ? prompt->length : 0});
+    json_add_slice(json, (struct json_slice){text, 0, text->length});
+    json_close_string(json);
 }
 
 /* The members that `details` and each of its `best_of_sequences` have in common. */
-static void write_candidate(const struct reply *reply, const struct completion *completion,
-                            int choice, struct buffer *out) {
-    const struct candidate *candidate = &reply->candidates[choice];
-    struct request request = completion_request(completion, choice, 0);
-    buffer_format(out, "\"finish_reason\":\"%s\",\"generated_tokens\":%d,\"seed\":",
-                  FINISH_REASONS[candidate->ending], candidate->n_generated);
+static void put_sequence(struct json_writer *json, struct view view) {
+    const struct completion *completion = view.transcript->completion;
+    const struct transcript_choice *choice = &view.transcript->choices[view.choice];
+    struct request request = completion_request(completion, view.choice, 0);
+    json_put_string(json, "finish_reason", FINISH_REASONS[choice->ending]);
+    json_put_count(json, "generated_tokens", (uint64_t)choice->n_tokens);
     if (request.sampling.temperature > 0) {
-        buffer_format(out, "%" PRIu64, request.sampling.seed);
+        json_put_count(json, "seed", request.sampling.seed);
     } else {
-        buffer_append_text(out, "null");
+        json_put_null(json, "seed");
     }
     if (completion->stream) {
-        buffer_format(out, ",\"input_length\":%d", request.n_prompt);
-    } else {
-        write_array("prefill", &candidate->prefill, out);
-        write_array("tokens", &candidate->tokens, out);
+        json_put_count(json, "input_length", (uint64_t)request.n_prompt);
+        return;
     }
-    if (candidate->top_tokens.length > 0) {
-        write_array("top_tokens", &candidate->top_tokens, out);
+    put_array(json, "prefill", view.transcript->prompts[0].scores.count, write_prefill, view);
+    put_array(json, "tokens", choice->n_tokens, write_token, view);
+    if (choice->tokens.n_top > 0) {
+        put_array(json, "top_tokens", choice->n_tokens, write_top, view);
     }
 }
 
-static void write_details(const struct reply *reply, const struct completion *completion, int best,
-                          struct buffer *out) {
-    buffer_append_text(out, ",\"details\":{");
-    write_candidate(reply, completion, best, out);
-    const char *opening = ",\"best_of_sequences\":[{";
-    for (int i = 0; i < reply->n_candidates; i++) {
-        if (i != best) {
-            buffer_append_text(out, opening);
-            write_text(&reply->candidates[i], out);
-            buffer_append_text(out, ",");
-            write_candidate(reply, completion, i, out);
-            opening = "},{";
-        }
-    }
-    buffer_append_text(out, reply->n_candidates > 1 ? "}]}" : "}");
+/* The view's choice is the best one, which is left out. */
+static void write_other(struct json_writer *json, void *state, size_t index) {
+    struct view view = *(const struct view *)state;
+    view.choice = (int)index + ((int)index >= view.choice);
+    json_open_object(json, NULL);
+    put_text(json, view);
+    put_sequence(json, view);
+    json_close_object(json);
 }
 
-static double mean_logprob(const struct candidate *candidate) {
-    return candidate->logprob_sum / candidate->n_generated;
+static double mean_logprob(const struct transcript_choice *choice) {
+    return choice->logprob_sum / choice->n_tokens;
 }
 
-static int find_best(const struct reply *reply) {
+static int find_best(const struct transcript *transcript) {
     int best = 0;
-    for (int i = 1; i < reply->n_candidates; i++) {
-        if (mean_logprob(&reply->candidates[i]) > mean_logprob(&reply->candidates[best])) {
+    for (int i = 1; i < transcript->n_choices; i++) {
+        if (mean_logprob(&transcript->choices[i]) > mean_logprob(&transcript->choices[best])) {
             best = i;
         }
     }
     return best;
 }
 
-/* The members that a whole reply and a stream's last event have in common. */
-static void write_outcome(const struct reply *reply, const struct completion *completion,
-                          const struct delta *last, struct buffer *out) {
-    int best = find_best(reply);
-    struct usage usage = last->usage;
-    write_text(&reply->candidates[best], out);
-    buffer_format(out,
-                  ",\"finish_reason\":\"%s\",\"usage\":{\"prompt_tokens\":%d,"
-                  "\"completion_tokens\":%d,\"total_tokens\":%d,\"cached_tokens\":%d}",
-                  FINISH_REASONS[reply->candidates[best].ending], usage.prompt_tokens,
-                  usage.completion_tokens, usage.prompt_tokens + usage.completion_tokens,
-                  usage.cached_tokens);
-    if (reply->wishes.details) {
-        write_details(reply, completion, best, out);
-    } else if (completion->stream) {
-        buffer_append_text(out, ",\"details\":null");
-    }
-    fields_write_warnings(&reply->wishes.warnings, out);
+static void put_usage(struct json_writer *json, struct usage usage) {
+    json_open_object(json, "usage");
+    json_put_count(json, "prompt_tokens", (uint64_t)usage.prompt_tokens);
+    json_put_count(json, "completion_tokens", (uint64_t)usage.completion_tokens);
+    json_put_count(json, "total_tokens", (uint64_t)usage.prompt_tokens + usage.completion_tokens);
+    json_put_count(json, "cached_tokens", (uint64_t)usage.cached_tokens);
+    json_close_object(json);
 }
 
-static void write_event(const struct reply *reply, const struct completion *completion,
-                        const struct delta *delta, struct buffer *out) {
-    buffer_format(out, "data: {\"index\":%d,\"token\":", delta->index + 1);
-    write_token(&delta->token, out);
-    if (delta->n_top > 0) {
-        buffer_append_text(out, ",\"top_tokens\":");
-        write_top(delta, out);
+/* The members that a whole reply and a stream's last event have in common. */
+static void put_outcome(struct json_writer *json, const struct state *state,
+                        const struct transcript *transcript) {
+    struct view best = {transcript, find_best(transcript)};
+    put_text(json, best);
+    json_put_string(json, "finish_reason", FINISH_REASONS[transcript->choices[best.choice].ending]);
+    put_usage(json, transcript->usage);
+    if (state->wishes.details) {
+        json_open_object(json, "details");
+        put_sequence(json, best);
+        if (transcript->n_choices > 1) {
+            put_array(json, "best_of_sequences", transcript->n_choices - 1, write_other, best);
+        }
+        json_close_object(json);
+    } else if (transcript->completion->stream) {
+        json_put_null(json, "details");
+    }
+    fields_write_warnings(&state->wishes.warnings, json);
+}
+
+static void write_whole(void *context, const struct transcript *transcript,
+                        struct json_writer *json) {
+    const struct state *state = context;
+    if (state->in_array) {
+        json_open_array(json, NULL);
+    }
+    json_open_object(json, NULL);
+    put_outcome(json, state, transcript);
+    json_close_object(json);
+    if (state->in_array) {
+        json_close_array(json);
+    }
+}
+
+static void write_events(void *state, const struct transcript *transcript,
+                         const struct delta *delta, struct json_writer *json) {
+    const struct token_log *log = &transcript->choices[delta->choice].tokens;
+    sse_open_event(json);
+    json_open_object(json, NULL);
+    json_put_count(json, "index", (uint64_t)delta->first_token + 1);
+    put_token(json, "token", token_log_get(log, delta->first_token));
+    if (log->n_top > 0) {
+        put_top(json, "top_tokens", log, delta->first_token);
     }
     if (delta->ending == ENDING_NONE) {
-        buffer_append_text(out, ",\"generated_text\":null,\"details\":null");
+        json_put_null(json, "generated_text");
+        json_put_null(json, "details");
     } else {
-        buffer_append_text(out, ",");
-        write_outcome(reply, completion, delta, out);
+        put_outcome(json, state, transcript);
     }
-    buffer_append_text(out, "}\n\n");
+    json_close_object(json);
+    sse_close_event(json);
 }
 
-static void write_delta(void *state, const struct completion *completion, const struct delta *delta,
-                        struct buffer *out) {
-    struct reply *reply = state;
-    struct candidate *candidate = &reply->candidates[delta->choice];
-    if (delta->kind == DELTA_PROMPT) {
-        collect_prefill(delta, &candidate->prefill);
-        return;
-    }
-    if (delta->index == 0 && completion->echo) {
-        const struct buffer *prompt = &completion->prompts[0].text;
-        buffer_append(&candidate->text, prompt->data, prompt->length);
-    }
-    buffer_append(&candidate->text, delta->text.data, delta->text.length);
-    candidate->n_generated++;
-    candidate->logprob_sum += delta->token.logprob;
-    candidate->ending = delta->ending;
-    if (completion->stream) {
-        write_event(reply, completion, delta, out);
-        return;
-    }
-    if (reply->wishes.details) {
-        collect_token(candidate, delta);
-    }
-    if (delta->is_last) {
-        buffer_append_text(out, reply->in_array ? "[{" : "{");
-        write_outcome(reply, completion, delta, out);
-        buffer_append_text(out, reply->in_array ? "}]" : "}");
-    }
-}
-
-static int write_failure(enum failure failure, const char *message, struct buffer *out) {
-    buffer_append_text(out, "{\"error\":");
-    json_write_string(out, message, strlen(message));
-    buffer_format(out, ",\"error_type\":\"%s\"}", FAILURES[failure].type);
+static int write_failure(enum failure failure, const struct error *error,
+                         struct json_writer *json) {
+    json_open_object(json, NULL);
+    json_put_string(json, "error", error->message);
+    json_put_string(json, "error_type", FAILURES[failure].type);
+    json_close_object(json);
     return FAILURES[failure].status;
 }
 
-const struct dialect TGI_GENERATE = {read_generate, write_delta, free_reply, write_failure};
-const struct dialect TGI_GENERATE_STREAM = {read_generate_stream, write_delta, free_reply,
+const struct dialect TGI_GENERATE = {read_generate, write_whole, write_events, write_failure};
+const struct dialect TGI_GENERATE_STREAM = {read_generate_stream, write_whole, write_events,
                                             write_failure};
-const struct dialect TGI_ROOT = {read_root, write_delta, free_reply, write_failure};
+const struct dialect TGI_ROOT = {read_root, write_whole, write_events, write_failure};
 
-void tgi_write_info(const struct served_model *model, const char *version, struct buffer *out) {
+void tgi_write_info(const struct served_model *model, const char *version,
+                    struct json_writer *json) {
     const struct engine_info *info = model->info;
-    buffer_append_text(out, "{\"model_id\":");
-    json_write_string(out, model->name, strlen(model->name));
-    buffer_format(out,
-                  ",\"max_input_tokens\":%d,\"max_total_tokens\":%d,\"max_concurrent_requests\":%d,"
-                  "\"version\":\"%s\",\"device\":\"%s\",\"dtype\":\"%s\","
-                  "\"quantization\":%s,\"kv_dtype\":\"%s\"}",
-                  info->max_context - 1, info->max_context, info->max_batch + info->max_queue,
-                  version, info->device, dtype_name(info->dtype),
-                  info->has_fp8_weights ? "\"fp8\"" : "null", dtype_name(info->kv_type));
+    json_open_object(json, NULL);
+    json_put_string(json, "model_id", model->name);
+    json_put_count(json, "max_input_tokens", (uint64_t)info->max_context - 1);
+    json_put_count(json, "max_total_tokens", (uint64_t)info->max_context);
+    json_put_count(json, "max_concurrent_requests", (uint64_t)info->max_batch + info->max_queue);
+    json_put_string(json, "version", version);
+    json_put_string(json, "device", info->device);
+    json_put_string(json, "dtype", dtype_name(info->dtype));
+    json_put_string(json, "quantization", info->has_fp8_weights ? "fp8" : NULL);
+    json_put_string(json, "kv_dtype", dtype_name(info->kv_type));
+    json_close_object(json);
 }

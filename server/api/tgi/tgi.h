@@ -8,6 +8,7 @@ extern const struct dialect TGI_GENERATE;
 extern const struct dialect TGI_GENERATE_STREAM; /* streams whatever the body says */
 extern const struct dialect TGI_ROOT;            /* a whole reply is an array of one */
 
-void tgi_write_info(const struct served_model *model, const char *version, struct buffer *out);
+void tgi_write_info(const struct served_model *model, const char *version,
+                    struct json_writer *json);
 
 #endif

@@ -8,6 +8,7 @@
 #include "server/api/tgi/tgi.h"
 #include "server/http/http.h"
 #include "server/http/listener.h"
+#include "server/http/sse.h"
 #include "tests/unit/suite.h"
 
 enum {
@@ -25,6 +26,9 @@ struct rig {
     struct metrics metrics;
     struct sockaddr_in address;
     struct exchange *held; /* the last request, which the test answers when it likes */
+    size_t n_events;       /* that its stream has yet to write */
+    size_t n_written;      /* items or events, by all replies */
+    int n_released;
 };
 
 static void on_gone(void *context) {
@@ -84,6 +88,7 @@ static int send_text(const struct rig *rig, const char *text) {
 }
 
 static int send_held_request(struct rig *rig) {
+    rig->held = NULL;
     int client = send_text(rig, "GET / HTTP/1.1\r\nHost: localhost\r\n\r\n");
     while (rig->held == NULL) {
         http_turn(rig->http, TURN_MS);
@@ -103,26 +108,70 @@ static bool is_answered_not_closed(struct rig *rig, int client) {
 }
 
 static void answer_held(struct rig *rig) {
-    struct buffer json = {0};
-    buffer_append_text(&json, "{}");
-    http_reply(rig->held, HTTP_OK, (struct http_header){0}, &json);
+    json_put_null(http_json(rig->held), NULL);
+    http_reply_json(rig->held);
 }
 
+static void write_item(struct json_writer *json, void *state, size_t index) {
+    (void)index;
+    char text[EVENT_BYTES];
+    memset(text, 'x', sizeof(text));
+    json_put_text(json, NULL, text, sizeof(text));
+    (*(struct rig **)state)->n_written++;
+}
+
+static bool write_event(void *data, struct json_writer *json) {
+    struct rig *rig = data;
+    if (rig->n_events == 0) {
+        return false;
+    }
+    rig->n_events--;
+    sse_open_event(json);
+    write_item(json, &rig, 0);
+    sse_close_event(json);
+    return true;
+}
+
+static void release(void *data) {
+    struct rig *rig = data;
+    rig->n_released++;
+}
+
+static void open_stream(struct rig *rig) {
+    http_own(rig->held, release, rig);
+    http_stream_open(rig->held, write_event);
+}
+
+/* The reply counts as holding all its bytes. */
 static void answer_at_length(struct rig *rig, size_t n_bytes, bool is_stream) {
-    char event[EVENT_BYTES];
-    memset(event, 'x', sizeof(event));
-    memset(event + sizeof(event) - 2, '\n', 2);
-    struct buffer text = {0};
-    while (text.length < n_bytes) {
-        buffer_append(&text, event, sizeof(event));
-    }
+    http_recount(rig->held, n_bytes);
     if (is_stream) {
-        http_stream_begin(rig->held);
-        http_stream_write(rig->held, text.data, text.length);
-        buffer_free(&text);
-    } else {
-        http_reply(rig->held, HTTP_OK, (struct http_header){0}, &text);
+        rig->n_events = n_bytes / EVENT_BYTES;
+        open_stream(rig);
+        http_stream_wake(rig->held);
+        return;
     }
+    struct json_writer *json = http_json(rig->held);
+    http_own(rig->held, release, rig);
+    json_open_array(json, NULL);
+    json_repeat(json, n_bytes / EVENT_BYTES, write_item, &rig, sizeof(struct rig *));
+    json_close_array(json);
+    http_reply_json(rig->held);
+}
+
+/* Returns all that came up to `text`, and maybe more. It lasts until the next call. */
+static const char *receive_until(struct rig *rig, int client, const char *text) {
+    static char received[16 << 10];
+    size_t n_bytes = 0;
+    do {
+        http_turn(rig->http, TURN_MS);
+        ssize_t n_read =
+            recv(client, received + n_bytes, sizeof(received) - 1 - n_bytes, MSG_DONTWAIT);
+        ck_assert_int_ne(n_read, 0);
+        n_bytes += n_read > 0 ? (size_t)n_read : 0;
+        received[n_bytes] = '\0';
+    } while (strstr(received, text) == NULL);
+    return received;
 }
 
 /* Until the server closes the connection. */
@@ -229,6 +278,101 @@ START_TEST(reader_who_gains_may_be_past_the_limit) {
     stop(&rig);
 }
 
+START_TEST(silent_stream_gets_comments_and_no_event) {
+    struct rig rig = {0};
+    start(&rig, (struct http_options){.max_connections = 4, .keep_alive_seconds = 0.05});
+    int client = send_held_request(&rig);
+    open_stream(&rig);
+    const char *first = receive_until(&rig, client, "\r\n: keep-alive\n\n");
+    ck_assert_ptr_nonnull(strstr(first, "200 OK"));
+    ck_assert_ptr_nonnull(strstr(first, "text/event-stream"));
+    ck_assert_ptr_null(strstr(first, "data:"));
+    ck_assert_ptr_null(strstr(receive_until(&rig, client, ": keep-alive\n\n"), "data:"));
+    rig.n_events = 1;
+    http_refuse(rig.held, FAILURE_OVERLOADED, "late");
+    const char *last = receive_until(&rig, client, "data: {\"error\":\"late\"");
+    ck_assert_ptr_nonnull(strstr(last, "data: \"xxx"));
+    ck_assert_int_eq(rig.n_released, 1);
+    close(client);
+    stop(&rig);
+}
+
+START_TEST(stream_that_has_sent_nothing_is_refused_with_a_status) {
+    struct rig rig = {0};
+    start(&rig, (struct http_options){.max_connections = 4});
+    int client = send_held_request(&rig);
+    open_stream(&rig);
+    http_turn(rig.http, 0);
+    http_refuse(rig.held, FAILURE_OVERLOADED, "late");
+    ck_assert_ptr_nonnull(strstr(receive_until(&rig, client, "late"), "HTTP/1.1 429"));
+    close(client);
+    stop(&rig);
+}
+
+START_TEST(long_replies_share_a_bounded_turn) {
+    enum {
+        N_CLIENTS = 40,
+        N_ITEMS = 256,
+        MAX_ITEMS_A_TURN = 256
+    };
+    struct rig rig = {0};
+    start(&rig, (struct http_options){.max_connections = N_CLIENTS, .max_backlog_bytes = SIZE_MAX});
+    http_end_keep_alive(rig.http);
+    int clients[N_CLIENTS];
+    struct exchange *exchanges[N_CLIENTS];
+    for (int i = 0; i < N_CLIENTS; i++) {
+        clients[i] = send_held_request(&rig);
+        exchanges[i] = rig.held;
+    }
+    for (int i = 0; i < N_CLIENTS; i++) {
+        rig.held = exchanges[i];
+        answer_at_length(&rig, (size_t)N_ITEMS * EVENT_BYTES, false);
+    }
+    while (rig.n_released == 0) {
+        size_t n_before = rig.n_written;
+        http_turn(rig.http, 0);
+        ck_assert_uint_le(rig.n_written - n_before, MAX_ITEMS_A_TURN);
+    }
+    ck_assert_msg(rig.n_written > N_CLIENTS * N_ITEMS * 3 / 4, "one ended far ahead of the rest");
+    for (int i = 0; i < N_CLIENTS; i++) {
+        ck_assert_uint_gt(count_received(&rig, clients[i]), (size_t)N_ITEMS * EVENT_BYTES);
+    }
+    stop(&rig);
+}
+
+START_TEST(small_request_has_room_beside_large_ones) {
+    struct rig rig = {0};
+    start(&rig, (struct http_options){.max_connections = 4});
+    int large = send_held_request(&rig);
+    ck_assert(http_hold(rig.held, MAX_HELD_BYTES));
+    int small = send_held_request(&rig);
+    ck_assert(http_hold(rig.held, HTTP_SMALL_BYTES));
+    ck_assert(!http_hold(rig.held, HTTP_SMALL_BYTES + 1));
+    receive_until(&rig, small, "HTTP/1.1 429");
+    close(small);
+    close(large);
+    stop(&rig);
+}
+
+START_TEST(growth_past_the_bound_cuts_the_largest) {
+    struct rig rig = {0};
+    start(&rig, (struct http_options){.max_connections = 4});
+    int large = send_held_request(&rig);
+    ck_assert(http_hold(rig.held, MAX_HELD_BYTES));
+    int growing = send_held_request(&rig);
+    struct exchange *grower = rig.held;
+    http_recount(grower, HTTP_GROWTH_RESERVE_BYTES);
+    http_turn(rig.http, 0);
+    ck_assert_ptr_nonnull(rig.held);
+    http_recount(grower, HTTP_GROWTH_RESERVE_BYTES + 1);
+    receive_until(&rig, large, "HTTP/1.1 429");
+    http_recount(grower, (size_t)2 * MAX_HELD_BYTES);
+    receive_until(&rig, growing, "HTTP/1.1 413");
+    close(growing);
+    close(large);
+    stop(&rig);
+}
+
 START_TEST(idle_limit_spares_a_client_that_waits_for_us) {
     struct rig rig = {0};
     start(&rig, (struct http_options){.max_connections = 4, .max_idle_seconds = 1});
@@ -258,6 +402,11 @@ Suite *test_suite(void) {
     tcase_add_loop_test(cases, reader_who_gains_may_be_past_the_limit, 0, 2);
     tcase_add_test(cases, connection_past_the_surplus_is_closed_at_once);
     tcase_add_test(cases, idle_limit_spares_a_client_that_waits_for_us);
+    tcase_add_test(cases, silent_stream_gets_comments_and_no_event);
+    tcase_add_test(cases, stream_that_has_sent_nothing_is_refused_with_a_status);
+    tcase_add_test(cases, long_replies_share_a_bounded_turn);
+    tcase_add_test(cases, small_request_has_room_beside_large_ones);
+    tcase_add_test(cases, growth_past_the_bound_cuts_the_largest);
     tcase_add_test(cases, half_close_counts_as_leaving);
     Suite *suite = suite_create("http");
     suite_add_tcase(suite, cases);

@@ -1,9 +1,10 @@
-/* The dialect and the checks behind it. Prompts are token ids, so no tokenizer is needed. */
+/* The dialect and the checks behind it. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/memory.h"
 #include "server/api/tgi/tgi.h"
+#include "tests/support/tiny_tokenizer.h"
 #include "tests/unit/suite.h"
 
 static const int32_t EOS_TOKENS[] = {2, 3};
@@ -14,43 +15,53 @@ static const struct engine_info INFO = {.vocabulary = 10,
                                         .n_eos_tokens = 2};
 static const struct served_model MODEL = {.info = &INFO, .default_max_tokens = 16};
 
+struct parsed {
+    struct completion completion;
+    void *state;
+};
+
+static void free_parsed(struct parsed *parsed) {
+    completion_free(&parsed->completion);
+    free(parsed->state);
+}
+
 /* `members` follow the prompt in the body, with ' standing for ". */
-static bool read_order(const struct dialect *dialect, const char *members, struct order *order,
-                       struct error *error) {
+static bool read_body(const struct dialect *dialect, const char *members, struct parsed *parsed,
+                      struct error *error) {
     char *text = memory_format("{'inputs': [4, 5, 6], %s}", members);
     for (char *quote = strchr(text, '\''); quote != NULL; quote = strchr(quote, '\'')) {
         *quote = '"';
     }
     cJSON *body = json_parse(text, strlen(text), (struct json_limits){64, 10000}, error);
     ck_assert_msg(body != NULL, "%s", error->message);
-    *order = (struct order){.dialect = dialect, .completion = completion_new()};
-    order->reply = dialect->read(body, &MODEL, &order->completion, error);
+    *parsed = (struct parsed){.completion = completion_new()};
+    parsed->state = dialect->read(body, &MODEL, &parsed->completion, error);
     cJSON_Delete(body);
     free(text);
-    return order->reply != NULL && completion_prepare(&order->completion, &MODEL, error);
+    return parsed->state != NULL && completion_prepare(&parsed->completion, &MODEL, error);
 }
 
-static struct order read_valid(const struct dialect *dialect, const char *members) {
-    struct order order;
+static struct parsed read_valid(const struct dialect *dialect, const char *members) {
+    struct parsed parsed;
     struct error error;
-    ck_assert_msg(read_order(dialect, members, &order, &error), "%s", error.message);
-    return order;
+    ck_assert_msg(read_body(dialect, members, &parsed, &error), "%s", error.message);
+    return parsed;
 }
 
 static void assert_refused(const char *members, const char *message) {
-    struct order order;
+    struct parsed parsed;
     struct error error;
-    ck_assert(!read_order(&TGI_GENERATE, members, &order, &error));
+    ck_assert(!read_body(&TGI_GENERATE, members, &parsed, &error));
     ck_assert_msg(strstr(error.message, message) != NULL, "%s", error.message);
-    order_free(&order);
+    free_parsed(&parsed);
 }
 
 START_TEST(request_keeps_the_engines_contract) {
-    struct order order =
+    struct parsed parsed =
         read_valid(&TGI_GENERATE, "'truncate': 2, 'top_k': 10, 'top_n_tokens': 20, 'min_p': 0.25,"
                                   "'seed': 18446744073709551615, 'stop_token_ids': [7, 3, 7],"
                                   "'logit_bias': {'9': -1, '1': 2, '09': -1, '5': null}");
-    struct request request = completion_request(&order.completion, 0, 1);
+    struct request request = completion_request(&parsed.completion, 0, 1);
     ck_assert_int_eq(request.n_prompt, 2);
     ck_assert_int_eq(request.prompt[0], 5);
     ck_assert_int_eq(request.max_tokens, 16);
@@ -65,7 +76,7 @@ START_TEST(request_keeps_the_engines_contract) {
     ck_assert_int_eq(request.n_biases, 2);
     ck_assert(request.biases[0].token == 1 && request.biases[0].bias == 2);
     ck_assert(request.biases[1].token == 9 && request.biases[1].bias == -1);
-    order_free(&order);
+    free_parsed(&parsed);
 }
 
 static const struct {
@@ -82,14 +93,14 @@ static const struct {
 };
 
 START_TEST(when_sampling_is_on) {
-    struct order order = read_valid(&TGI_GENERATE, TEMPERATURES[_i].members);
-    ck_assert_float_eq(order.completion.sampling.temperature, TEMPERATURES[_i].temperature);
-    order_free(&order);
+    struct parsed parsed = read_valid(&TGI_GENERATE, TEMPERATURES[_i].members);
+    ck_assert_float_eq(parsed.completion.sampling.temperature, TEMPERATURES[_i].temperature);
+    free_parsed(&parsed);
 }
 
 START_TEST(neighbouring_seeds_share_no_choice) {
-    struct order one = read_valid(&TGI_GENERATE, "'best_of': 4, 'do_sample': true, 'seed': 1");
-    struct order two = read_valid(&TGI_GENERATE, "'best_of': 4, 'do_sample': true, 'seed': 2");
+    struct parsed one = read_valid(&TGI_GENERATE, "'best_of': 4, 'do_sample': true, 'seed': 1");
+    struct parsed two = read_valid(&TGI_GENERATE, "'best_of': 4, 'do_sample': true, 'seed': 2");
     uint64_t seeds[8];
     for (int i = 0; i < 8; i++) {
         seeds[i] = completion_request(&(i < 4 ? &one : &two)->completion, i % 4, 1).sampling.seed;
@@ -98,8 +109,8 @@ START_TEST(neighbouring_seeds_share_no_choice) {
         }
     }
     ck_assert(seeds[0] == 1 && seeds[4] == 2);
-    order_free(&one);
-    order_free(&two);
+    free_parsed(&one);
+    free_parsed(&two);
 }
 
 static const char *const REFUSALS[][2] = {
@@ -165,30 +176,39 @@ static struct buffer repeat_item(int row, int count) {
 START_TEST(limits_are_exact) {
     struct buffer most = repeat_item(_i, LIMITS[_i].limit);
     struct buffer too_many = repeat_item(_i, LIMITS[_i].limit + 1);
-    struct order order = read_valid(&TGI_GENERATE, most.data);
+    struct parsed parsed = read_valid(&TGI_GENERATE, most.data);
     assert_refused(too_many.data, LIMITS[_i].message);
-    order_free(&order);
+    free_parsed(&parsed);
     buffer_free(&most);
     buffer_free(&too_many);
 }
 
 static struct buffer spell_two_tokens(const struct dialect *dialect, const char *members) {
-    const struct delta deltas[] = {
-        {.kind = DELTA_TOKEN, .token = {7, {"a\n", 2}, -0.5F, false}, .text = {"a\n", 2}},
-        {.kind = DELTA_TOKEN,
-         .index = 1,
-         .token = {2, {"</s>", 4}, -0.25F, true},
-         .text = {"", 0},
-         .ending = ENDING_EOS,
-         .is_last = true,
-         .usage = {3, 2, 1}},
-    };
-    struct order order = read_valid(dialect, members);
+    struct tokenizer *tokenizer = tiny_tokenizer_open();
+    struct served_model model = {.tokenizer = tokenizer};
+    struct parsed parsed = read_valid(dialect, members);
+    struct transcript transcript = transcript_new(&model, &parsed.completion);
+    struct text_view text = {"a\n", 2};
+    transcript.usage.cached_tokens = 1;
+    transcript_add_piece(&transcript, 0, (struct reply_piece){REPLY_CONTENT, text});
+    transcript_add_token(&transcript, 0, &(struct sample_result){.chosen = {7, -0.5F}}, text,
+                         ENDING_NONE);
+    transcript_add_token(&transcript, 0, &(struct sample_result){.chosen = {TINY_EOS, -0.25F}},
+                         (struct text_view){"</s>", 4}, ENDING_EOS);
+    struct json_writer json = {0};
     struct buffer out = {0};
-    for (size_t i = 0; i < COUNT_OF(deltas); i++) {
-        dialect->write(order.reply, &order.completion, &deltas[i], &out);
+    for (struct delta delta; transcript_next(&transcript, &delta);) {
+        dialect->write_events(parsed.state, &transcript, &delta, &json);
+        json_writer_read(&json, SIZE_MAX, &out);
     }
-    order_free(&order);
+    if (!parsed.completion.stream) {
+        dialect->write_whole(parsed.state, &transcript, &json);
+        json_writer_read(&json, SIZE_MAX, &out);
+    }
+    json_writer_free(&json);
+    transcript_free(&transcript);
+    free_parsed(&parsed);
+    tokenizer_close(tokenizer);
     return out;
 }
 
@@ -207,7 +227,7 @@ START_TEST(streamed_reply) {
     ck_assert_str_eq(out.data,
                      "data: {\"index\":1,\"token\":{\"id\":7,\"text\":\"a\\n\",\"logprob\":-0.5,"
                      "\"special\":false},\"generated_text\":null,\"details\":null}\n\n"
-                     "data: {\"index\":2,\"token\":{\"id\":2,\"text\":\"</s>\",\"logprob\":-0.25,"
+                     "data: {\"index\":2,\"token\":{\"id\":257,\"text\":\"</s>\",\"logprob\":-0.25,"
                      "\"special\":true}," OUTCOME ",\"details\":null}\n\n");
     buffer_free(&out);
 }
