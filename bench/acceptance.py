@@ -10,7 +10,8 @@ from pathlib import Path
 from statistics import median
 
 from bench.cpu import find_model
-from bench.server import BenchError, Server, serve
+from bench.process import BenchError
+from bench.server import Server, serve
 from bench.settings import Cases, Settings
 from bench.tables import Result
 

@@ -22,10 +22,11 @@ from functools import partial
 from pathlib import Path
 from statistics import mean, median
 
+from bench.process import BUILD, BenchError
 from bench.rows import Row
-from bench.server import BenchError, Server, run_program, serve
+from bench.server import Server, run_program, serve
 from bench.settings import Cases, Settings
-from bench.shapes import ALL_SHAPES, BUILD, DEVICE, ITEM_BYTES, checkpoint, read_shape
+from bench.shapes import ALL_SHAPES, DEVICE, ITEM_BYTES, checkpoint, read_shape
 from bench.tables import Result
 
 THREADS = len(os.sched_getaffinity(0))

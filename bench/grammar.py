@@ -11,9 +11,9 @@ from pathlib import Path
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from bench.grammar_cases import list_cases
+from bench.process import BUILD
 from bench.server import run_program
 from bench.settings import Cases, Settings
-from bench.shapes import BUILD
 
 VOCABULARY = 152000
 TRAINING_FILES = 16000

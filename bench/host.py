@@ -13,10 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from bench.server import REPLY_TIMEOUT_S, BenchError, Server, run_program
+from bench.process import BUILD, BenchError
+from bench.server import REPLY_TIMEOUT_S, Server, run_program
 from bench.serving import WRK_MISSING, run_wrk
 from bench.settings import Cases, Settings
-from bench.shapes import BUILD
 from bench.tables import Result
 
 HTTP_CORES = 2

@@ -3,8 +3,9 @@
 import random
 from statistics import median
 
+from bench.process import BenchError
 from bench.rows import parse_row
-from bench.server import BenchError, Server, pool_flags
+from bench.server import Server, pool_flags
 from bench.settings import Cases, Settings
 from bench.tables import Result
 

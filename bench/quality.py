@@ -10,7 +10,8 @@ from pydoc_data.topics import topics
 from statistics import fmean, stdev
 
 from bench.cpu import find_model
-from bench.server import BenchError, Server, serve
+from bench.process import BenchError
+from bench.server import Server, serve
 from bench.settings import Cases, Settings
 from bench.shapes import DEVICE
 from bench.tables import Result

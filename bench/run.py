@@ -18,6 +18,7 @@ from bench import (
     fp8,
     grammar,
     host,
+    isolation,
     neighbours,
     prefix,
     quality,
@@ -28,10 +29,17 @@ from bench import (
 )
 from bench.baseline import seconds_per_call
 from bench.charts import draw_charts
+from bench.heavy_loads import list_loads
+from bench.process import BUILD
 from bench.rows import H100_BASELINES, select_rows
-from bench.settings import Cases, Settings
-from bench.shapes import ALL_SHAPES, BUILD, DEVICE
+from bench.settings import TRIAL_DIVISOR, Cases, Settings
+from bench.shapes import ALL_SHAPES, DEVICE
 from bench.tables import Result
+
+
+def measure_isolation(settings: Settings) -> Cases:
+    return isolation.measure_loads(list_loads(TRIAL_DIVISOR if settings.is_trial else 1))
+
 
 PARTS: dict[str, Callable[[Settings], Cases]] = {
     "rows": steady.measure_rows,
@@ -49,10 +57,11 @@ PARTS: dict[str, Callable[[Settings], Cases]] = {
     "schedule": host.measure_schedule,
     "grammar": grammar.measure_grammar,
     "http": host.measure_http,
+    "isolation": measure_isolation,
     "cpu": cpu.measure_cpu,
     "acceptance": acceptance.measure_acceptance,
 }
-HOST_PARTS = ["quality", "schedule", "grammar", "http", "cpu", "acceptance"]
+HOST_PARTS = ["quality", "schedule", "grammar", "http", "isolation", "cpu", "acceptance"]
 
 
 def measure_bandwidth() -> float:

@@ -3,20 +3,18 @@
 import itertools
 import json
 import math
-import re
 import subprocess
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
 
+from bench.process import BUILD, PORT, BenchError, find_number, find_text, launch
 from bench.rows import Row
-from bench.shapes import BUILD, DEVICE
+from bench.shapes import DEVICE
 from bench.tables import Result
 
-START_TIMEOUT_S = 180
 LOAD_TIMEOUT_S = 600 if DEVICE == "cuda" else 3600
 REPLY_TIMEOUT_S = 60
 FIRST_BODY = json.dumps({"inputs": "a", "parameters": {"max_new_tokens": 1}})
@@ -27,26 +25,12 @@ WARM_UP_TOKENS = 48
 COUNTERS = ["steps", "guesses", "guesses_kept", "preemptions"]
 
 
-class BenchError(Exception):
-    pass
-
-
 def run_program(*command: object) -> str:
     words = list(map(str, command))
     done = subprocess.run(words, capture_output=True, text=True, check=False)
     if done.returncode != 0:
         raise BenchError(f"{words[0]} failed: {(done.stderr or done.stdout).strip()[-1000:]}")
     return done.stdout
-
-
-def find_text(pattern: str, log: str) -> str:
-    if not (match := re.search(pattern, log)):
-        raise BenchError(f"nothing in the server's log matches {pattern!r}")
-    return match[1]
-
-
-def find_number(pattern: str, log: str) -> int:
-    return int(find_text(pattern, log))
 
 
 def decode_lengths(
@@ -74,7 +58,7 @@ class Server:
     def __init__(self, process: "subprocess.Popen[bytes]", folder: Path, log: str) -> None:
         self.process = process
         self.vocabulary = json.loads((folder / "config.json").read_text())["vocab_size"]
-        self.port = find_number(r"listening on \S+:(\d+)\s", log)
+        self.port = find_number(PORT, log)
         self.max_batch = find_number(r", batch (\d+)", log)
         self.step_tokens = find_number(r"(\d+) tokens a step", log)
         self.mixed_tokens = find_number(r"(\d+) for prompts", log)
@@ -172,30 +156,17 @@ class Server:
         return float(1000 * n_tokens / self.measure(row, **sampling)["tokens_per_s"])
 
 
-def wait_until_ready(process: "subprocess.Popen[bytes]", log: Path) -> str:
-    deadline = time.monotonic() + START_TIMEOUT_S
-    while " is ready in " not in (text := log.read_text()):
-        if process.poll() is not None or time.monotonic() > deadline:
-            raise BenchError("the server did not start")
-        time.sleep(0.002)
-    return text
-
-
 @contextmanager
 def serve(folder: Path, flags: list[str]) -> Iterator[Server]:
     """Yields once the server has given a token. Prints its log at the end, less the requests."""
-    command = [str(BUILD / "gannet"), "--model", str(folder), "--host", "127.0.0.1", "--port", "0"]
-    with tempfile.NamedTemporaryFile() as file:
-        log = Path(file.name)
-        start = time.perf_counter()
-        with subprocess.Popen(command + flags, stdout=file, stderr=file) as process:
-            try:
-                server = Server(process, folder, wait_until_ready(process, log))
-                server.request("/generate", FIRST_BODY)
-                server.first_token_s = time.perf_counter() - start
-                yield server
-            finally:
-                process.kill()
-                lines = filter(None, log.read_text().splitlines())
-                for line in [line for line in lines if " info: request " not in line][-12:]:
-                    print(f"  | {line}", flush=True)
+    start = time.perf_counter()
+    with launch(folder, flags) as (process, log):
+        try:
+            server = Server(process, folder, log.read_text())
+            server.request("/generate", FIRST_BODY)
+            server.first_token_s = time.perf_counter() - start
+            yield server
+        finally:
+            lines = filter(None, log.read_text().splitlines())
+            for line in [line for line in lines if " info: request " not in line][-12:]:
+                print(f"  | {line}", flush=True)

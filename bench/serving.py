@@ -4,8 +4,9 @@ import json
 import shutil
 from pathlib import Path
 
+from bench.process import BenchError
 from bench.rows import Row
-from bench.server import BenchError, Server, run_program
+from bench.server import Server, run_program
 from bench.settings import Cases, Settings
 from bench.tables import Result
 

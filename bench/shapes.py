@@ -1,6 +1,5 @@
 """Full-size checkpoints with random weights, which time like the real ones."""
 
-import itertools
 import json
 import math
 import os
@@ -14,7 +13,9 @@ from typing import Any
 
 import torch
 
-BUILD = Path(__file__).resolve().parent.parent / os.environ.get("BUILD_DIR", "build")
+from bench.byte_model import byte_spellings
+from bench.process import BUILD
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ITEM_BYTES = 2
 ROW_SCALE_BYTES = 4  # beside each row of an FP8 matrix
@@ -153,13 +154,6 @@ def read_shape(folder: Path) -> Shape:
         tied=config["tie_word_embeddings"],
         family=config,
     )
-
-
-def byte_spellings() -> list[str]:
-    """The character that a byte-level tokenizer writes for each byte."""
-    stand_ins = map(chr, itertools.count(256))
-    visible = (chr(byte).isprintable() and byte != ord(" ") for byte in range(256))
-    return [chr(byte) if keep else next(stand_ins) for byte, keep in enumerate(visible)]
 
 
 def make_tokenizer(shape: Shape) -> dict[str, Any]:

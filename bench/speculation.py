@@ -2,7 +2,8 @@
 
 from statistics import median
 
-from bench.server import BenchError, Server, pool_flags
+from bench.process import BenchError
+from bench.server import Server, pool_flags
 from bench.settings import Cases, Settings
 from bench.tables import Result
 

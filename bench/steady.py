@@ -8,8 +8,9 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from bench.process import BenchError
 from bench.rows import H100_BASELINES, Row
-from bench.server import LEAST_WINDOW_STEPS, BenchError
+from bench.server import LEAST_WINDOW_STEPS
 from bench.settings import Cases, Settings
 from bench.shapes import DEVICE
 from bench.tables import Result, pick

@@ -147,6 +147,15 @@ TABLES = {
         Column("streams", "streams", ",d"),
         Column("host MB", megabytes("host_bytes"), ".0f"),
     ],
+    "isolation": [
+        *percentiles("health", "health_ms", "p50", "max"),
+        *percentiles("small", "small_ms", "p50", "max"),
+        Column("probes failed", "probes_failed", ",d"),
+        *(Column(ending, f"heavy.{ending}", "d") for ending in ("whole", "refused", "cut")),
+        Column("bound MB", megabytes("held_bytes"), ",.0f"),
+        Column("over idle MB", megabytes("peak_over_idle_bytes")),
+        Column("seconds", "seconds"),
+    ],
     "cpu": [
         GANNET,
         Column("llama.cpp", "peer.tokens_per_s"),

@@ -12,8 +12,8 @@ import torch
 
 from bench.kernels import attention, chart, fusion, sampling, softmax
 from bench.kernels.timing import Case, microseconds
+from bench.process import BUILD
 from bench.run import measure_bandwidth
-from bench.shapes import BUILD
 
 CASES = softmax.CASES | sampling.CASES | attention.CASES | fusion.CASES
 

@@ -205,7 +205,7 @@ def test_a_failing_part_loses_no_other_and_saved_runs_are_drawn(tmp_path):
     plain, weights, both = (case["mean_kl"] for case in report["quality"].values())
     assert plain == 0 < min(weights, both) and weights != both
 
-    parts = ["schedule", "grammar", "http", "cpu"]
+    parts = ["schedule", "grammar", "http", "isolation", "cpu"]
     done = run_module(*trial, *parts, "--cpu-models", "tiny", "--json", tmp_path / "b")
     assert done.returncode == 0, done.stdout + done.stderr
     assert json.loads((tmp_path / "b").read_text())["http"]["open streams"]["streams"] == 125
@@ -214,6 +214,7 @@ def test_a_failing_part_loses_no_other_and_saved_runs_are_drawn(tmp_path):
     assert "| clients: 512 " in drawn.stdout, drawn.stderr
     assert "| tiny:16x256 " in drawn.stdout
     assert "llama.cpp skipped" in drawn.stdout
+    assert "| 3 slow readers of 15 MB " in drawn.stdout
     assert "| an order, with formats " in drawn.stdout
     assert "| 512 running, 10000 waiting " in drawn.stdout
     assert {path.name for path in (tmp_path / "charts").iterdir()} == {"curve.svg", "growth.svg"}
