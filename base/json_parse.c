@@ -3,13 +3,12 @@
  * and notes where the numbers are. The scan moves no byte, so cJSON's positions hold for the
  * original text. */
 #include <ctype.h>
-#include <errno.h>
 #include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <utf8proc.h>
 
+#include "base/folder.h"
 #include "base/json.h"
 #include "base/json_tree.h"
 #include "base/memory.h"
@@ -368,27 +367,12 @@ cJSON *json_parse(const char *text, size_t n_bytes, struct json_limits limits,
     return parse(text, n_bytes, limits, false, error);
 }
 
-static bool read_file(const char *path, struct buffer *text, struct error *error) {
-    const size_t max_bytes = (size_t)MAX_FILE_MIB << 20;
-    FILE *file = fopen(path, "rbe");
-    if (!file) {
-        return error_set(error, "%s", strerror(errno));
-    }
-    while (!feof(file) && !ferror(file) && text->length <= max_bytes) {
-        char chunk[1 << 16];
-        buffer_append(text, chunk, fread(chunk, 1, sizeof chunk, file));
-    }
-    bool ok = !ferror(file) || error_set(error, "%s", strerror(errno));
-    fclose(file);
-    return ok && (text->length <= max_bytes ||
-                  error_set(error, "the file is larger than %d MiB", MAX_FILE_MIB));
-}
-
 cJSON *json_read_unnamed_file(const char *path, struct error *error) {
     struct json_limits limits = {.max_depth = MAX_FILE_DEPTH, .max_values = MAX_FILE_VALUES};
     struct buffer text = {0};
-    cJSON *tree =
-        read_file(path, &text, error) ? parse(text.data, text.length, limits, true, error) : NULL;
+    cJSON *tree = file_read(path, MAX_FILE_MIB, &text, error)
+                      ? parse(text.data, text.length, limits, true, error)
+                      : NULL;
     buffer_free(&text);
     if (cJSON_IsObject(tree)) {
         return tree;
