@@ -215,7 +215,7 @@ static bool allows(const struct route *route, const char *method) {
 static bool check_access(const struct service *service, const struct exchange *exchange,
                          enum failure *failure, struct error *error) {
     if (service->keys->count == 0) {
-        *failure = FAILURE_UNAUTHORIZED;
+        *failure = FAILURE_FORBIDDEN;
         return cors_admit(service->cors, service->host, service->is_loopback, exchange, error);
     }
     int key_number = 0;

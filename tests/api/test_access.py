@@ -170,7 +170,7 @@ def test_other_origins_get_nothing(server, origin):
 def test_cors_off_and_for_all(model, flags, allowed):
     with Server(model, "--device", "cpu", "--threads", 1, *flags) as server:
         status, headers, _ = server.request("OPTIONS", "/", None, PREFLIGHT | {"Origin": SITE})
-        assert status == (204 if allowed else 401)
+        assert status == (204 if allowed else 403)
         assert headers["Access-Control-Allow-Origin"] == allowed
         assert ("Vary" in headers) == bool(allowed)
 

@@ -111,7 +111,7 @@ def test_prompt_that_never_fits_the_pool(model):
     with Server(model, *ON_CPU, "--kv-tokens", 64) as server:
         status, reply = server.post("/generate", {"inputs": "L" * 100})
         assert status == 422
-        assert "100 tokens" in reply["error"] and "of 64" in reply["error"]
+        assert "100 tokens" in reply["error"] and "is 64" in reply["error"]
         assert_recovers(server)
 
 

@@ -178,3 +178,21 @@ def test_a_checkpoint_may_hold_pythons_json_and_a_request_may_not(tmp_path):
         status, reply = server.post(TEXT, body_for(TEXT, "A") | unused)
         assert (status, reply["error"]["code"]) == (400, "invalid_json")
         assert "JSON" not in server.log()
+
+
+def test_a_prompt_is_scored_once_for_all_its_choices(tmp_path):
+    with Server(save(tmp_path, 1024), "--threads", 1, "--max-step-tokens", 64) as server:
+
+        def score(letter, n):
+            before = server.health()["steps"]
+            body = {"prompt": letter * 618, "prompt_logprobs": 1, "max_tokens": 1, "n": n}
+            choices = server.post(TEXT, body)[1]["choices"]
+            return [choice["prompt_logprobs"] for choice in choices], server.health()[
+                "steps"
+            ] - before
+
+        scores, n_steps = score("a", 8)
+        assert n_steps < 2 * score("b", 1)[1]
+        (alone,), _ = score("a", 1)
+        assert len(alone) == 618
+        assert scores == score("a", 8)[0] == [alone] * 8  # the second time, its pages are cached

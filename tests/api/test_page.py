@@ -233,9 +233,9 @@ def test_the_headers_arrival_moves_no_control(page, width):
 
 
 def test_errors_name_their_cause(page):
-    page.fill("#max_tokens", "999999")
+    page.fill("#max_tokens", "9999999999")
     assert ask(page, "A") is None
-    assert re.search(r"999999.*\(400\)", page.text("#error"))
+    assert re.search(r"9999999999.*\(400\)", page.text("#error"))
     assert page.on("#input", "value") == "A"
 
     page.fill("#max_tokens", "9")

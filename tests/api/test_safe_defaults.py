@@ -88,7 +88,7 @@ def test_a_key_hits_only_its_own_pages(keyed, path, options):
     ids=lambda headers: str(headers)[:70],
 )
 def test_another_site_needs_a_key(keyless, keyed, headers):
-    assert status_with(keyless, **headers) == 401
+    assert status_with(keyless, **headers) == 403
     assert status_with(keyed, **headers, **bearer("one")) == 200
 
 
@@ -122,8 +122,8 @@ def test_in_a_container_programs_use_any_name_and_pages_do_not(model):
     with Server(model, "--threads", 1, "--host", "0.0.0.0") as server:
         assert status_with(server, Host="gannet.default.svc") == 200
         assert status_with(server, Host="localhost:8080", Origin="http://localhost:8080") == 200
-        assert status_with(server, Origin="https://other.example") == 401
-        assert status_with(server, Host="other.example", Origin="http://other.example") == 401
+        assert status_with(server, Origin="https://other.example") == 403
+        assert status_with(server, Host="other.example", Origin="http://other.example") == 403
 
 
 # ---- Keys ----

@@ -48,7 +48,7 @@ def test_flags_outrank_variables_which_outrank_the_file(model, tmp_path):
 def test_example_file(model):
     flags = ["--config", ROOT / "config/example.json", "--device", "cpu", "--max-context", 512]
     with Server(model, *flags) as server:
-        assert server.generate("L")["usage"]["completion_tokens"] == 256
+        assert server.get("/info")[1]["max_concurrent_requests"] == 32 + 2048
 
 
 def test_kubernetes_variables_pass_and_a_misspelt_one_is_named(model):
