@@ -1,5 +1,6 @@
-/* Finds and opens the model away from the loop, which answers probes and signals meanwhile. The
- * tokenizer and its lexicon open beside the engine. Called on the loop's thread. */
+/* Downloads and loads the model on a thread of its own, so that the HTTP thread answers probes and
+ * signals meanwhile. The tokenizer, and the vocabulary index that grammars use, load in parallel
+ * with the weights. Called on the HTTP thread. */
 #ifndef GANNET_SERVER_LOADER_H
 #define GANNET_SERVER_LOADER_H
 

@@ -1,5 +1,5 @@
-/* The server's life: listen, load, serve, drain. The calling thread runs the loop, and is the only
- * reader of the options. */
+/* Runs the server: listens, loads the model, serves, and drains on a signal. The calling thread
+ * becomes the HTTP thread, and is the only reader of the options. */
 #ifndef GANNET_SERVER_SERVE_H
 #define GANNET_SERVER_SERVE_H
 

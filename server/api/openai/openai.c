@@ -17,7 +17,7 @@ enum {
 };
 
 struct state {
-    struct openai_wishes wishes;
+    struct openai_reply_options options;
     char id[sizeof "chatcmpl-" + REPLY_ID_LENGTH];
     time_t created;
     bool has_role[COMPLETION_MAX_N]; /* a chunk has opened this choice of a chat */
@@ -47,8 +47,8 @@ static void draw_id(size_t length, char *id) {
 static struct state *read_request(const cJSON *body, bool is_chat, const struct served_model *model,
                                   struct completion *completion, struct error *error) {
     struct state *state = memory_new(1, sizeof(*state));
-    state->wishes.is_chat = is_chat;
-    if (!openai_request_read(body, model, completion, &state->wishes, error)) {
+    state->options.is_chat = is_chat;
+    if (!openai_request_read(body, model, completion, &state->options, error)) {
         free(state);
         return NULL;
     }
@@ -136,7 +136,7 @@ static bool has_part(const struct view *view, enum reply_part part) {
 /* The content is null only where something else takes its place. */
 static void put_message(struct json_writer *json, const struct view *view) {
     bool stream = view->transcript->completion->stream;
-    bool has_reasoning = view->state->wishes.include_reasoning && has_part(view, REPLY_REASONING);
+    bool has_reasoning = view->state->options.include_reasoning && has_part(view, REPLY_REASONING);
     bool has_calls = has_part(view, REPLY_CALL) || has_part(view, REPLY_ARGUMENTS);
     size_t n_pieces = view->delta.n_pieces;
     json_open_object(json, stream ? "delta" : "message");
@@ -188,16 +188,16 @@ static const char *name_ending(const struct view *view) {
 }
 
 static void put_choice(struct json_writer *json, const struct view *view) {
-    const struct openai_wishes *wishes = &view->state->wishes;
+    const struct openai_reply_options *options = &view->state->options;
     json_open_object(json, NULL);
     json_put_count(json, "index", (uint64_t)view->delta.choice);
-    if (wishes->is_chat) {
+    if (options->is_chat) {
         put_message(json, view);
     } else {
         put_text(json, view);
-        openai_logprobs_write_prompt(wishes, view->transcript, view->delta.choice, json);
+        openai_logprobs_write_prompt(options, view->transcript, view->delta.choice, json);
     }
-    openai_logprobs_write(wishes, view->transcript, &view->delta, json);
+    openai_logprobs_write(options, view->transcript, &view->delta, json);
     json_put_string(json, "finish_reason", name_ending(view));
     json_close_object(json);
 }
@@ -210,7 +210,7 @@ static void put_head(struct json_writer *json, const struct state *state,
     const char *chat_object =
         transcript->completion->stream ? "chat.completion.chunk" : "chat.completion";
     json_put_string(json, "id", state->id);
-    json_put_string(json, "object", state->wishes.is_chat ? chat_object : "text_completion");
+    json_put_string(json, "object", state->options.is_chat ? chat_object : "text_completion");
     json_put_count(json, "created", (uint64_t)state->created);
     json_put_string(json, "model", transcript->model->name);
 }
@@ -241,11 +241,11 @@ static void write_whole(void *context, const struct transcript *transcript,
     json_open_array(json, "choices");
     json_repeat(json, (size_t)transcript->n_choices, write_whole_choice, &view, sizeof(view));
     json_close_array(json);
-    if (state->wishes.is_chat) {
-        openai_logprobs_write_prompt(&state->wishes, transcript, 0, json);
+    if (state->options.is_chat) {
+        openai_logprobs_write_prompt(&state->options, transcript, 0, json);
     }
     put_usage(json, transcript->usage);
-    fields_write_warnings(&state->wishes.warnings, json);
+    fields_write_warnings(&state->options.warnings, json);
     json_close_object(json);
 }
 
@@ -260,13 +260,13 @@ static void put_chunk(struct json_writer *json, const struct view *view, bool ha
         put_choice(json, view);
     }
     json_close_array(json);
-    if (!has_choice || state->wishes.continuous_usage) {
+    if (!has_choice || state->options.continuous_usage) {
         put_usage(json, view->delta.usage);
-    } else if (state->wishes.include_usage) {
+    } else if (state->options.include_usage) {
         json_put_null(json, "usage");
     }
     if (!state->has_warned) {
-        fields_write_warnings(&state->wishes.warnings, json);
+        fields_write_warnings(&state->options.warnings, json);
         state->has_warned = true;
     }
     json_close_object(json);
@@ -276,7 +276,7 @@ static void put_chunk(struct json_writer *json, const struct view *view, bool ha
 /* The openai package files a chat's choices in the order of their first chunks, and counts twice
  * the logprobs of a first chunk that is not the stream's. Chunks with only the role avoid both. */
 static void announce_choices(struct json_writer *json, struct view view) {
-    bool has_logprobs = view.state->wishes.logprobs != OPENAI_NO_LOGPROBS;
+    bool has_logprobs = view.state->options.logprobs != OPENAI_NO_LOGPROBS;
     int count = view.delta.choice + (view.delta.choice > 0 && has_logprobs);
     for (int i = 0; i < count; i++) {
         if (!view.state->has_role[i]) {
@@ -290,11 +290,11 @@ static void write_events(void *context, const struct transcript *transcript,
                          const struct delta *delta, struct json_writer *json) {
     struct state *state = context;
     struct view view = {.state = state, .transcript = transcript, .delta = *delta};
-    if (state->wishes.is_chat && delta->first_token == 0) {
+    if (state->options.is_chat && delta->first_token == 0) {
         announce_choices(json, view);
     }
     put_chunk(json, &view, true);
-    if (delta->is_last && state->wishes.include_usage) {
+    if (delta->is_last && state->options.include_usage) {
         put_chunk(json, &view, false);
     }
     if (delta->is_last) {

@@ -1,5 +1,5 @@
-/* The OpenAI dialect's ways to constrain a reply that are more than a bare schema or pattern. Any
- * thread. Given NULL, each leaves the constraint alone. */
+/* Parses `response_format` and vLLM's `guided_choice` into a constraint. Any thread. Given NULL,
+ * each leaves the constraint alone. */
 #ifndef GANNET_SERVER_API_OPENAI_OPENAI_FORMAT_H
 #define GANNET_SERVER_API_OPENAI_OPENAI_FORMAT_H
 

@@ -12,7 +12,7 @@ enum {
 
 /* The tokens that an array lists: those of the prompt, if any, and then those of a delta. */
 struct listing {
-    const struct openai_wishes *wishes;
+    const struct openai_reply_options *options;
     const struct prompt *prompt;
     const struct token_log *scores;
     size_t n_scored;
@@ -97,7 +97,7 @@ static void put_entry_members(struct json_writer *json, const struct listing *li
                               const struct token_view *token) {
     size_t n_bytes = 0;
     const char *bytes = tokenizer_bytes(listing->tokens->tokenizer, token->id, &n_bytes);
-    put_name(json, "token", token, listing->wishes->tokens_as_ids);
+    put_name(json, "token", token, listing->options->tokens_as_ids);
     json_put_float(json, "logprob", token->logprob);
     json_open_array(json, "bytes");
     for (size_t i = 0; i < n_bytes; i++) {
@@ -109,7 +109,7 @@ static void put_entry_members(struct json_writer *json, const struct listing *li
 static void write_entry(struct json_writer *json, void *state, size_t index) {
     const struct listing *listing = state;
     struct place place;
-    find_place(listing, index, listing->wishes->logprobs, &place);
+    find_place(listing, index, listing->options->logprobs, &place);
     json_open_object(json, NULL);
     put_entry_members(json, listing, &place.token);
     json_open_array(json, "top_logprobs");
@@ -127,7 +127,7 @@ static void write_entry(struct json_writer *json, void *state, size_t index) {
 static void write_token(struct json_writer *json, void *state, size_t index) {
     const struct listing *listing = state;
     struct token_view token = find_token(listing, index);
-    put_name(json, NULL, &token, listing->wishes->tokens_as_ids);
+    put_name(json, NULL, &token, listing->options->tokens_as_ids);
 }
 
 static void write_logprob(struct json_writer *json, void *state, size_t index) {
@@ -167,14 +167,14 @@ static void write_top(struct json_writer *json, void *state, size_t index) {
     }
     struct place place;
     bool is_taken[MAX_TOP_LOGPROBS + 1] = {0};
-    find_place(listing, index, listing->wishes->logprobs, &place);
+    find_place(listing, index, listing->options->logprobs, &place);
     list_token(&place);
     find_taken_names(&place, is_taken);
     json_open_object(json, NULL);
     for (int i = 0; i < place.n_top; i++) {
         char room[ID_NAME_BYTES];
         struct text_view name =
-            name_token(&place.top[i], listing->wishes->tokens_as_ids || is_taken[i], room);
+            name_token(&place.top[i], listing->options->tokens_as_ids || is_taken[i], room);
         json_put_key(json, name.data, name.length);
         json_put_float(json, NULL, place.top[i].logprob);
     }
@@ -237,17 +237,18 @@ static void put_columns(struct json_writer *json, const struct transcript *trans
     put_array(json, "text_offset", count, write_offset, listing);
 }
 
-void openai_logprobs_write(const struct openai_wishes *wishes, const struct transcript *transcript,
-                           const struct delta *delta, struct json_writer *json) {
-    if (wishes->logprobs == OPENAI_NO_LOGPROBS) {
+void openai_logprobs_write(const struct openai_reply_options *options,
+                           const struct transcript *transcript, const struct delta *delta,
+                           struct json_writer *json) {
+    if (options->logprobs == OPENAI_NO_LOGPROBS) {
         json_put_null(json, "logprobs");
         return;
     }
-    struct listing listing = {.wishes = wishes,
+    struct listing listing = {.options = options,
                               .tokens = &transcript->choices[delta->choice].tokens,
                               .first_token = delta->first_token};
     json_open_object(json, "logprobs");
-    if (wishes->is_chat) {
+    if (options->is_chat) {
         put_array(json, "content", (size_t)delta->n_tokens, write_entry, &listing);
         json_put_null(json, "refusal");
     } else {
@@ -266,7 +267,7 @@ static void write_ranked(struct json_writer *json, void *state, size_t index) {
         return;
     }
     struct place place;
-    find_place(listing, index, listing->wishes->prompt_logprobs, &place);
+    find_place(listing, index, listing->options->prompt_logprobs, &place);
     int n_ranked = place.n_top;
     list_token(&place);
     json_open_object(json, NULL);
@@ -286,13 +287,13 @@ static void write_ranked(struct json_writer *json, void *state, size_t index) {
     json_close_object(json);
 }
 
-void openai_logprobs_write_prompt(const struct openai_wishes *wishes,
+void openai_logprobs_write_prompt(const struct openai_reply_options *options,
                                   const struct transcript *transcript, int choice,
                                   struct json_writer *json) {
-    if (wishes->prompt_logprobs != OPENAI_NO_LOGPROBS) {
+    if (options->prompt_logprobs != OPENAI_NO_LOGPROBS) {
         const struct token_log *scores = &transcript_prompt(transcript, choice)->scores;
         struct listing listing = {
-            .wishes = wishes, .scores = scores, .n_scored = (size_t)scores->count};
+            .options = options, .scores = scores, .n_scored = (size_t)scores->count};
         put_array(json, "prompt_logprobs", listing.n_scored, write_ranked, &listing);
     }
 }

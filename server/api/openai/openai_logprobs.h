@@ -7,10 +7,11 @@
 #include "server/api/openai/openai_request.h"
 
 /* The member `logprobs` of a choice. */
-void openai_logprobs_write(const struct openai_wishes *wishes, const struct transcript *transcript,
-                           const struct delta *delta, struct json_writer *json);
+void openai_logprobs_write(const struct openai_reply_options *options,
+                           const struct transcript *transcript, const struct delta *delta,
+                           struct json_writer *json);
 /* The member `prompt_logprobs`, if that was asked for. */
-void openai_logprobs_write_prompt(const struct openai_wishes *wishes,
+void openai_logprobs_write_prompt(const struct openai_reply_options *options,
                                   const struct transcript *transcript, int choice,
                                   struct json_writer *json);
 

@@ -165,15 +165,6 @@ static const struct refusal *find_refusal(const char *key) {
     return NULL;
 }
 
-bool openai_request_takes(const char *key) {
-    struct fields fields = {.names = NAMES, .n_names = COUNT_OF(NAMES)};
-    return fields_find(&fields, key) >= 0;
-}
-
-bool openai_request_refuses(const char *key) {
-    return find_refusal(key) != NULL;
-}
-
 static bool require_off(const struct refusal *refusal, const cJSON *member, struct error *error) {
     char *spelling = cJSON_PrintUnformatted(member);
     REQUIRE(spelling != NULL);
@@ -343,8 +334,9 @@ static bool read_options(const cJSON **values, struct completion *completion, st
 
 /* The option of the body in which a constraint came, itself or as a member. */
 static const char *option_of(const cJSON *value) {
-    return value != NULL && openai_request_takes(value->string) ? value->string
-                                                                : "structured_outputs";
+    struct fields body = {.names = NAMES, .n_names = COUNT_OF(NAMES)};
+    return value != NULL && fields_find(&body, value->string) >= 0 ? value->string
+                                                                   : "structured_outputs";
 }
 
 static bool offer_constraint(struct constraint *constraint, enum constraint_kind kind,
@@ -367,46 +359,46 @@ static bool read_constraint(const cJSON *const *values, struct constraint *const
             offer_constraint(constraint, CONSTRAINT_ANY_OBJECT, values[JSON_OBJECT], error));
 }
 
-/* ---- The reply's form ---- */
+/* ---- The reply's options ---- */
 
 /* A chat spells it as a flag and a count, and a text completion as the count alone. */
-static bool read_logprobs(const cJSON *const *values, struct openai_wishes *wishes,
+static bool read_logprobs(const cJSON *const *values, struct openai_reply_options *options,
                           struct error *error) {
     const cJSON *logprobs = values[LOGPROBS];
     bool is_on = logprobs != NULL;
     int n_top = 0;
-    bool ok = wishes->is_chat || cJSON_IsBool(logprobs)
+    bool ok = options->is_chat || cJSON_IsBool(logprobs)
                   ? json_bool(logprobs, &is_on, error)
                   : json_int(logprobs, 0, MAX_TOP_LOGPROBS, &n_top, error);
     if (!ok || !json_int(values[TOP_LOGPROBS], 0, MAX_TOP_LOGPROBS, &n_top, error)) {
         return false;
     }
-    wishes->logprobs = is_on ? n_top : OPENAI_NO_LOGPROBS;
+    options->logprobs = is_on ? n_top : OPENAI_NO_LOGPROBS;
     return is_on || n_top == 0 ||
            error_set_param(error, "top_logprobs", "top_logprobs needs \"logprobs\": true");
 }
 
-static bool read_wishes(const cJSON *const *values, struct completion *completion,
-                        struct openai_wishes *wishes, struct error *error) {
-    wishes->prompt_logprobs = OPENAI_NO_LOGPROBS;
-    wishes->include_reasoning = true;
-    if (!read_logprobs(values, wishes, error) ||
-        !json_int(values[PROMPT_LOGPROBS], 0, MAX_TOP_LOGPROBS, &wishes->prompt_logprobs, error) ||
-        !json_bool(values[RETURN_TOKENS_AS_TOKEN_IDS], &wishes->tokens_as_ids, error) ||
-        !json_bool(values[INCLUDE_REASONING], &wishes->include_reasoning, error)) {
+static bool read_reply_options(const cJSON *const *values, struct completion *completion,
+                               struct openai_reply_options *options, struct error *error) {
+    options->prompt_logprobs = OPENAI_NO_LOGPROBS;
+    options->include_reasoning = true;
+    if (!read_logprobs(values, options, error) ||
+        !json_int(values[PROMPT_LOGPROBS], 0, MAX_TOP_LOGPROBS, &options->prompt_logprobs, error) ||
+        !json_bool(values[RETURN_TOKENS_AS_TOKEN_IDS], &options->tokens_as_ids, error) ||
+        !json_bool(values[INCLUDE_REASONING], &options->include_reasoning, error)) {
         return false;
     }
-    if (!json_bool(values[INCLUDE_USAGE], &wishes->include_usage, error) ||
-        !json_bool(values[CONTINUOUS_USAGE_STATS], &wishes->continuous_usage, error)) {
+    if (!json_bool(values[INCLUDE_USAGE], &options->include_usage, error) ||
+        !json_bool(values[CONTINUOUS_USAGE_STATS], &options->continuous_usage, error)) {
         return error_within(error, "stream_options");
     }
-    bool ranks_prompt = wishes->prompt_logprobs != OPENAI_NO_LOGPROBS;
+    bool ranks_prompt = options->prompt_logprobs != OPENAI_NO_LOGPROBS;
     if (ranks_prompt && completion->stream) {
         return error_set_param(error, "prompt_logprobs",
                                "prompt_logprobs is not supported in a stream");
     }
     int n_top =
-        wishes->logprobs > wishes->prompt_logprobs ? wishes->logprobs : wishes->prompt_logprobs;
+        options->logprobs > options->prompt_logprobs ? options->logprobs : options->prompt_logprobs;
     completion->lists_logprobs = n_top != OPENAI_NO_LOGPROBS;
     completion->sampling.n_top_logprobs = completion->lists_logprobs ? n_top : 0;
     completion->score_prompt = ranks_prompt || (completion->echo && completion->lists_logprobs);
@@ -414,20 +406,20 @@ static bool read_wishes(const cJSON *const *values, struct completion *completio
 }
 
 bool openai_request_read(const cJSON *body, const struct served_model *model,
-                         struct completion *completion, struct openai_wishes *wishes,
+                         struct completion *completion, struct openai_reply_options *options,
                          struct error *error) {
     const cJSON *values[N_FIELDS] = {0};
     /* A text completion knows a chat's options too, in order to refuse them. */
-    struct fields fields = {NAMES, COUNT_OF(NAMES), values, &wishes->warnings, .is_inner = false};
+    struct fields fields = {NAMES, COUNT_OF(NAMES), values, &options->warnings, .is_inner = false};
     completion->sampling = model->default_sampling;
     return sort_members(body, &fields, error) &&
            sort_inner(&fields, STREAM_OPTIONS, STREAM_OPTION_NAMES, COUNT_OF(STREAM_OPTION_NAMES),
                       error) &&
            sort_inner(&fields, STRUCTURED_OUTPUTS, STRUCTURED_OUTPUT_NAMES,
                       COUNT_OF(STRUCTURED_OUTPUT_NAMES), error) &&
-           read_input(values, wishes->is_chat, completion, error) &&
+           read_input(values, options->is_chat, completion, error) &&
            read_lengths(values, model->info->max_context, completion, error) &&
            read_choices(values, completion, error) && read_options(values, completion, error) &&
            read_constraint(values, &completion->constraint, error) &&
-           read_wishes(values, completion, wishes, error);
+           read_reply_options(values, completion, options, error);
 }

@@ -1,4 +1,5 @@
-/* The reading half of the OpenAI dialect. Any thread. */
+/* Parses the body of /v1/completions or /v1/chat/completions, with vLLM's extra parameters, into a
+ * completion. Any thread. */
 #ifndef GANNET_SERVER_API_OPENAI_OPENAI_REQUEST_H
 #define GANNET_SERVER_API_OPENAI_OPENAI_REQUEST_H
 
@@ -8,8 +9,8 @@ enum {
     OPENAI_NO_LOGPROBS = -1
 };
 
-/* What a request says of the reply's form, beyond what the completion holds. */
-struct openai_wishes {
+/* Parameters that affect only how the reply is written. */
+struct openai_reply_options {
     bool is_chat; /* set by the caller */
     /* How many of the likeliest tokens go with each logprob, or OPENAI_NO_LOGPROBS. */
     int logprobs;
@@ -22,10 +23,7 @@ struct openai_wishes {
 };
 
 bool openai_request_read(const cJSON *body, const struct served_model *model,
-                         struct completion *completion, struct openai_wishes *wishes,
+                         struct completion *completion, struct openai_reply_options *options,
                          struct error *error);
-/* Whether a key names an option that is honoured, or one that is known and refused. */
-bool openai_request_takes(const char *key);
-bool openai_request_refuses(const char *key);
 
 #endif

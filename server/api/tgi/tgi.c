@@ -8,7 +8,7 @@
 #include "server/http/sse.h"
 
 struct state {
-    struct tgi_wishes wishes;
+    struct tgi_reply_options options;
     bool in_array;
 };
 
@@ -48,7 +48,7 @@ static void *read_generate(const cJSON *body, const struct served_model *model,
                            struct completion *completion, struct error *error) {
     (void)model; /* its sampling defaults are not TGI's */
     struct state *state = memory_new(1, sizeof(*state));
-    if (!tgi_request_read(body, completion, &state->wishes, error)) {
+    if (!tgi_request_read(body, completion, &state->options, error)) {
         free(state);
         return NULL;
     }
@@ -200,7 +200,7 @@ static void put_outcome(struct json_writer *json, const struct state *state,
     put_text(json, best);
     json_put_string(json, "finish_reason", FINISH_REASONS[transcript->choices[best.choice].ending]);
     put_usage(json, transcript->usage);
-    if (state->wishes.details) {
+    if (state->options.details) {
         json_open_object(json, "details");
         put_sequence(json, best);
         if (transcript->n_choices > 1) {
@@ -210,7 +210,7 @@ static void put_outcome(struct json_writer *json, const struct state *state,
     } else if (transcript->completion->stream) {
         json_put_null(json, "details");
     }
-    fields_write_warnings(&state->wishes.warnings, json);
+    fields_write_warnings(&state->options.warnings, json);
 }
 
 static void write_whole(void *context, const struct transcript *transcript,

@@ -137,8 +137,8 @@ static bool read_grammar(const cJSON *grammar, struct constraint *constraint, st
            error_prefix(error, "grammar");
 }
 
-static bool read_reply_form(const cJSON *const *values, struct completion *completion,
-                            bool *details, struct error *error) {
+static bool read_reply_options(const cJSON *const *values, struct completion *completion,
+                               bool *details, struct error *error) {
     if (!json_bool(values[RETURN_FULL_TEXT], &completion->echo, error) ||
         !json_bool(values[DETAILS], details, error) ||
         !json_bool(values[DECODER_INPUT_DETAILS], &completion->score_prompt, error) ||
@@ -215,13 +215,13 @@ static bool refuse_unsupported(const cJSON *const *values, struct error *error) 
     return true;
 }
 
-bool tgi_request_read(const cJSON *body, struct completion *completion, struct tgi_wishes *wishes,
-                      struct error *error) {
+bool tgi_request_read(const cJSON *body, struct completion *completion,
+                      struct tgi_reply_options *options, struct error *error) {
     const cJSON *values[N_FIELDS] = {0};
-    struct fields fields = {NAMES, COUNT_OF(NAMES), values, &wishes->warnings, .is_inner = false};
+    struct fields fields = {NAMES, COUNT_OF(NAMES), values, &options->warnings, .is_inner = false};
     return gather(body, &fields, error) && read_prompt(values, completion, error) &&
            refuse_unsupported(values, error) && read_generation(values, completion, error) &&
            read_grammar(values[GRAMMAR], &completion->constraint, error) &&
-           read_reply_form(values, completion, &wishes->details, error) &&
+           read_reply_options(values, completion, &options->details, error) &&
            read_beams(values, completion, error) && check_best_of(completion, error);
 }
