@@ -82,13 +82,16 @@ static void write_text(const void *data, struct json_writer *json) {
     json_close_object(json);
 }
 
-/* The prompt that a chat with this body would be given. */
-static bool render(const cJSON *body, const struct served_model *model, struct buffer *text,
-                   enum failure *failure, struct error *error) {
+/* The ids that a chat with this body would be given. */
+static bool encode_chat(const cJSON *body, const struct served_model *model,
+                        struct encode_options options, struct encoding *encoding,
+                        enum failure *failure, struct error *error) {
     const cJSON *values[N_SHARED_FIELDS] = {0};
     struct warnings unused = {0};
     struct fields fields = {.values = values, .warnings = &unused};
     struct completion completion = completion_new();
+    completion.add_special_tokens = options.add_special_tokens;
+    completion.cancel = options.cancel;
     bool ok = true;
     for (const cJSON *member = body->child; ok && member != NULL; member = member->next) {
         ok = fields_add(&fields, member, error);
@@ -99,8 +102,9 @@ static bool render(const cJSON *body, const struct served_model *model, struct b
         ok = false;
     }
     if (ok) {
-        *text = completion.prompts[0].text;
-        completion.prompts[0].text = (struct buffer){0};
+        struct token_list *tokens = &completion.prompts[0].tokens;
+        *encoding = (struct encoding){.ids = tokens->ids, .n_tokens = (size_t)tokens->count};
+        tokens->ids = NULL;
     }
     completion_free(&completion);
     return ok;
@@ -132,10 +136,11 @@ bool tokenize_encode(const cJSON *body, const struct served_model *model, const 
         .add_special_tokens = !is_chat, .with_ranges = inputs != NULL, .cancel = cancel};
     struct buffer text = {0};
     struct encoding encoding;
-    bool ok =
-        json_bool(json_get(body, "add_special_tokens"), &options.add_special_tokens, error) &&
-        (is_chat ? render(body, model, &text, failure, error) : json_text(value, &text, error)) &&
-        tokenizer_encode(model->tokenizer, text.data, text.length, options, &encoding, error);
+    bool ok = json_bool(json_get(body, "add_special_tokens"), &options.add_special_tokens, error) &&
+              (is_chat ? encode_chat(body, model, options, &encoding, failure, error)
+                       : json_text(value, &text, error) &&
+                             tokenizer_encode(model->tokenizer, text.data, text.length, options,
+                                              &encoding, error));
     if (!ok || inputs == NULL) {
         buffer_free(&text);
     }

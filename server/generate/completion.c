@@ -32,6 +32,7 @@ void completion_free(struct completion *completion) {
         free(completion->prompts[i].tokens.ids);
     }
     free(completion->prompts);
+    reply_parser_free(completion->parser);
     free(completion->cache_salt);
     free(completion->biases);
     constraint_free(&completion->constraint);
@@ -49,27 +50,55 @@ bool completion_is_slow(const struct completion *completion) {
 
 /* ---- Rendering ---- */
 
-/* Narrows the template's form to what this reply may hold. */
-static bool settle_form(struct completion *completion, struct error *error) {
-    struct reply_form *form = &completion->form;
+/* Narrows the template's format to what this reply may hold. */
+static bool settle_format(struct completion *completion, struct error *error) {
+    struct chat_format *format = &completion->format;
     enum tool_choice choice = completion->chat.tool_choice;
-    if (!completion->splits_reply && form->reasoning == REASONING_POSSIBLE) {
-        form->reasoning = REASONING_NONE; /* raw text must match its constraint from the start */
+    if (!completion->splits_reply && format->reasoning == REASONING_POSSIBLE) {
+        format->reasoning = REASONING_NONE; /* raw text must match its constraint from the start */
     }
     if (choice == TOOL_CHOICE_NONE) {
-        form->tools = TOOL_FORM_NONE;
-    } else if (form->tools == TOOL_FORM_NONE) {
+        format->tools = TOOL_CALLS_NONE;
+    } else if (format->tools == TOOL_CALLS_NONE) {
         if (choice == TOOL_CHOICE_AUTO) {
             return error_set_param(
                 error, "tool_choice",
                 "tool_choice \"auto\", the default with tools, needs a chat template "
-                "that writes tool calls in the Hermes, Llama 3 or Mistral form; use "
+                "that writes tool calls in the Hermes, Llama 3 or Mistral format; use "
                 "\"required\", name a function, or start the server with "
                 "--chat-template FILE");
         }
-        form->tools = TOOL_FORM_HERMES;
+        format->tools = TOOL_CALLS_HERMES;
     }
     return true;
+}
+
+static bool has_grammar(const struct completion *completion) {
+    return completion->constraint.kind != CONSTRAINT_NONE ||
+           completion->chat.tool_choice == TOOL_CHOICE_REQUIRED;
+}
+
+/* The reply, and so its grammar, starts in the state that a continued message leaves. */
+static bool start_parser(struct completion *completion, struct text_view continued,
+                         struct error *error) {
+    completion->parser = reply_parser_new(completion->format, continued);
+    completion->format.reasoning = reply_parser_reasoning(completion->parser);
+    return !has_grammar(completion) || !reply_parser_is_in_call(completion->parser) ||
+           error_set_param(error, "continue_final_message",
+                           "a message that ends inside a tool call cannot be continued under a "
+                           "constraint or a forced call; use tool_choice \"auto\"");
+}
+
+static struct encode_options encode_options(const struct completion *completion) {
+    return (struct encode_options){.add_special_tokens = completion->add_special_tokens,
+                                   .cancel = completion->cancel};
+}
+
+static struct token_list take_ids(struct encoding *encoding) {
+    struct token_list tokens = {memory_copy(encoding->ids, encoding->n_tokens, sizeof(int32_t)),
+                                (int)encoding->n_tokens};
+    encoding_free(encoding);
+    return tokens;
 }
 
 bool completion_render(struct completion *completion, const struct served_model *model,
@@ -83,18 +112,29 @@ bool completion_render(struct completion *completion, const struct served_model 
         .arguments = chat->variables,
         .add_generation_prompt = chat->add_generation_prompt,
         .continues_last = chat->continue_final_message,
+        .cancel = completion->cancel,
     };
     completion->prompts = memory_new(1, sizeof(struct prompt));
     completion->n_prompts = 1;
     completion->is_chat = true;
-    bool ok = chat_template_render(model->chat_template, &conversation,
-                                   &completion->prompts[0].text, &completion->form, error);
+    struct chat_prompt prompt;
+    struct encoding encoding;
+    bool ok =
+        chat_template_render(model->chat_template, &conversation, &prompt, error) &&
+        chat_prompt_encode(&prompt, model->tokenizer, encode_options(completion), &encoding, error);
     cJSON_Delete(chat->messages);
     chat->messages = NULL;
-    if (!ok && error->param[0] == '\0') {
-        return error_blame(error, "messages");
+    if (ok) {
+        completion->prompts[0] =
+            (struct prompt){.text = prompt.rendered.text, .tokens = take_ids(&encoding)};
+        prompt.rendered.text = (struct buffer){0};
+        completion->format = prompt.format;
+        ok = settle_format(completion, error) && start_parser(completion, prompt.continued, error);
+    } else if (error->param[0] == '\0') {
+        error_blame(error, "messages");
     }
-    return ok && settle_form(completion, error);
+    chat_prompt_free(&prompt);
+    return ok;
 }
 
 /* ---- Preparing ---- */
@@ -123,16 +163,13 @@ bool completion_check_tokens(struct token_list tokens, const char *place, int vo
 static bool prepare_tokens(const struct completion *completion, struct buffer *text,
                            struct token_list *prompt, const struct served_model *model,
                            struct error *error) {
-    if (text->length > 0) {
-        struct encode_options options = {.add_special_tokens = completion->add_special_tokens};
+    if (text->length > 0 && !completion->is_chat) {
         struct encoding encoding;
-        if (!tokenizer_encode(model->tokenizer, text->data, text->length, options, &encoding,
-                              error)) {
+        if (!tokenizer_encode(model->tokenizer, text->data, text->length,
+                              encode_options(completion), &encoding, error)) {
             return false;
         }
-        prompt->ids = memory_copy(encoding.ids, encoding.n_tokens, sizeof(int32_t));
-        prompt->count = (int)encoding.n_tokens;
-        encoding_free(&encoding);
+        *prompt = take_ids(&encoding);
     }
     if (prompt->count == 0) {
         return error_set(error, "the prompt is empty");
@@ -318,12 +355,11 @@ static void scope_salt_to_key(struct completion *completion) {
 
 static bool prepare_grammar(struct completion *completion, const struct served_model *model,
                             struct error *error) {
-    if (completion->constraint.kind == CONSTRAINT_NONE &&
-        completion->chat.tool_choice != TOOL_CHOICE_REQUIRED) {
+    if (!has_grammar(completion)) {
         return true;
     }
     completion->grammar = constraint_compile(&completion->constraint, &completion->chat,
-                                             completion->form, model, error);
+                                             completion->format, model, error);
     return completion->grammar != NULL;
 }
 
@@ -347,7 +383,8 @@ void completion_drop_trees(struct completion *completion) {
 }
 
 size_t completion_count_bytes(const struct completion *completion) {
-    size_t n_bytes = grammar_count_bytes(completion->grammar);
+    size_t n_bytes =
+        grammar_count_bytes(completion->grammar) + reply_parser_count_bytes(completion->parser);
     for (int i = 0; i < completion->n_prompts; i++) {
         const struct prompt *prompt = &completion->prompts[i];
         size_t n_copied_bytes = (size_t)prompt->tokens.count * sizeof(int32_t) +
@@ -365,6 +402,19 @@ int completion_count_choices(const struct completion *completion) {
 
 const struct prompt *completion_prompt(const struct completion *completion, int choice) {
     return &completion->prompts[choice / completion->n];
+}
+
+struct output_options completion_output_options(const struct completion *completion) {
+    return (struct output_options){
+        .stops = completion->stops,
+        /* Under a grammar no text is free, and a cut would break what the grammar promises. */
+        .n_stops = completion->grammar == NULL ? (size_t)completion->n_stops : 0,
+        .keeps_stop = completion->keep_stop,
+        .min_tokens = completion->min_tokens,
+        .keeps_special_tokens = completion->keeps_special_tokens,
+        .parser = completion->parser,
+        .splits_reply = completion->splits_reply,
+    };
 }
 
 /* SplitMix64's output function, so that requests with neighbouring seeds share no choice. */

@@ -6,6 +6,7 @@
 #include "engine/model/model.h"
 #include "server/generate/constraint.h"
 #include "server/generate/served_model.h"
+#include "text/chat/output_processor.h"
 
 enum {
     COMPLETION_MAX_STOPS = 64,
@@ -36,10 +37,11 @@ struct prompt {
  *
  * Each prompt is continued `n` times: choice c continues prompt c / n. */
 struct completion {
-    struct chat chat;       /* if it has messages, they are rendered into the one prompt */
-    bool is_chat;           /* once rendered, that there were messages */
-    bool splits_reply;      /* a chat's deltas tell reasoning and calls from content */
-    struct reply_form form; /* once rendered, how to tell them */
+    struct chat chat;            /* if it has messages, they are rendered into the one prompt */
+    bool is_chat;                /* once rendered, that there were messages */
+    bool splits_reply;           /* a chat's deltas tell reasoning and calls from content */
+    struct chat_format format;   /* once rendered, how to tell them */
+    struct reply_parser *parser; /* once rendered, in the state that each choice starts from */
 
     struct prompt *prompts;
     int n_prompts;
@@ -72,6 +74,7 @@ struct completion {
     bool keep_stop; /* what ended the text stays in it, unless that is EOS */
 
     bool keeps_special_tokens; /* they are spelled in the text, but for a final EOS */
+    const atomic_bool *cancel; /* optional, borrowed: once set, rendering and preparing fail */
     bool stream;
     bool overflows_context; /* why it could not be prepared */
 };
@@ -82,7 +85,7 @@ void completion_free(struct completion *completion);
 
 /* True if rendering or preparing it can take long, however short the body was. */
 bool completion_is_slow(const struct completion *completion);
-/* Comes before completion_prepare if there are messages. */
+/* Makes messages the one prompt, and tokenizes it. Comes before completion_prepare. */
 bool completion_render(struct completion *completion, const struct served_model *model,
                        struct error *error);
 /* Tokenizes, compiles the grammar, fills in defaults and checks all that request.h asks. */
@@ -98,6 +101,8 @@ bool completion_check_tokens(struct token_list tokens, const char *place, int vo
                              struct error *error);
 int completion_count_choices(const struct completion *completion);
 const struct prompt *completion_prompt(const struct completion *completion, int choice);
+/* How each choice of a prepared completion becomes text. It points into the completion. */
+struct output_options completion_output_options(const struct completion *completion);
 /* The engine's view of one choice of a prepared completion, which it points into. Its seed depends
  * only on the completion's and on `choice % n`, and the first is the completion's own. */
 struct request completion_request(const struct completion *completion, int choice, uint64_t id);

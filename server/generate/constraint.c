@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "text/chat/chat_grammar.h"
 #include "text/grammar/regex/regex.h"
 #include "text/grammar/schema/schema.h"
 
@@ -30,7 +31,7 @@ static bool read_content(const struct constraint *constraint, struct rules *rule
 }
 
 struct grammar *constraint_compile(const struct constraint *constraint, const struct chat *chat,
-                                   struct reply_form form, const struct served_model *model,
+                                   struct chat_format format, const struct served_model *model,
                                    struct error *error) {
     struct rules *rules = rules_new();
     term content = TERM_NOTHING;
@@ -40,8 +41,8 @@ struct grammar *constraint_compile(const struct constraint *constraint, const st
     bool ok =
         is_call || read_content(constraint, rules, &content, error) || error_within(error, option);
     if (ok && chat->tool_choice != TOOL_CHOICE_NONE) {
-        ok = reply_form_calls(form, rules, model->tokenizer, chat->tools, chat->tool_name,
-                              chat->allows_many_calls, &calls, error) ||
+        ok = chat_grammar_calls(format, rules, model->tokenizer, chat->tools, chat->tool_name,
+                                chat->allows_many_calls, &calls, error) ||
              error_blame(error, "tools");
     }
     if (!ok) {
@@ -49,7 +50,7 @@ struct grammar *constraint_compile(const struct constraint *constraint, const st
         return NULL;
     }
     term answer = rules_either(rules, content, calls);
-    term reply = reply_form_after_reasoning(form, rules, model->tokenizer, answer);
+    term reply = chat_grammar_after_reasoning(format, rules, model->tokenizer, answer);
     struct grammar *grammar = grammar_new(rules, reply, model->lexicon, error);
     if (grammar == NULL) {
         error_within(error, option);

@@ -5,7 +5,7 @@
 
 #include "server/generate/chat.h"
 #include "server/generate/served_model.h"
-#include "text/chat/reply_form.h"
+#include "text/chat/chat_format.h"
 
 enum constraint_kind {
     CONSTRAINT_NONE,
@@ -23,10 +23,11 @@ struct constraint {
 
 void constraint_free(struct constraint *constraint);
 
-/* The grammar of a whole reply in this form, if there is a constraint or the chat forces a call.
- * The constraint holds for the content, so calls that the chat allows may take its place. Slow. */
+/* The grammar of a whole reply in this chat format, if there is a constraint or the chat forces a
+ * call. The constraint holds for the content, so calls that the chat allows may take its place.
+ * Slow. */
 struct grammar *constraint_compile(const struct constraint *constraint, const struct chat *chat,
-                                   struct reply_form form, const struct served_model *model,
+                                   struct chat_format format, const struct served_model *model,
                                    struct error *error);
 
 #endif

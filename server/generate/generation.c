@@ -7,39 +7,17 @@
 
 static const struct text_view NO_TEXT = {"", 0};
 
-/* Its streams exist only from its first event to its last, so a long queue holds none. */
+/* Its processors exist only from its first event to its last, so a long queue holds none. */
 struct choice {
-    struct text_stream *text;
-    struct text_stream *prompt_text; /* in the choice that scores its prompt */
-    struct reply_stream *parts;      /* under splits_reply */
+    struct output_processor *text;
+    struct output_processor *prompt_text; /* in the choice that scores its prompt */
     double last_token_seconds;
-    /* A marker that is a special token ends one text and begins another, or it would overtake what
-     * is held back as the possible start of a stop string. */
-    bool is_at_marker;
 };
 
 static void close_choice(struct choice *choice) {
-    text_stream_free(choice->text);
-    text_stream_free(choice->prompt_text);
-    reply_stream_free(choice->parts);
+    output_processor_free(choice->text);
+    output_processor_free(choice->prompt_text);
     *choice = (struct choice){0};
-}
-
-static void begin_text(struct generation *generation, int index) {
-    const struct transcript *transcript = &generation->transcript;
-    const struct completion *completion = transcript->completion;
-    struct choice *choice = &generation->choices[index];
-    struct text_view strings[COMPLETION_MAX_STOPS];
-    for (int i = 0; i < completion->n_stops; i++) {
-        strings[i] = (struct text_view){completion->stops[i].data, completion->stops[i].length};
-    }
-    struct text_stops stops = {.strings = strings,
-                               .n_strings = (size_t)completion->n_stops,
-                               .keep = completion->keep_stop,
-                               .min_tokens =
-                                   completion->min_tokens - transcript->choices[index].n_tokens};
-    text_stream_free(choice->text);
-    choice->text = text_stream_new(transcript->model->tokenizer, stops);
 }
 
 static void take_score(struct generation *generation, int index,
@@ -47,9 +25,9 @@ static void take_score(struct generation *generation, int index,
     struct transcript *transcript = &generation->transcript;
     int n_left = completion_prompt(transcript->completion, index)->tokens.count -
                  transcript_prompt(transcript, index)->scores.count;
-    struct text_step step =
-        text_stream_push(generation->choices[index].prompt_text, result->chosen.token,
-                         n_left > 1 ? TEXT_MORE : TEXT_LAST);
+    struct output_step step =
+        output_processor_push(generation->choices[index].prompt_text, result->chosen.token,
+                              n_left > 1 ? TEXT_MORE : TEXT_LAST);
     transcript_add_score(transcript, index / transcript->completion->n, result, step.token_text);
 }
 
@@ -63,12 +41,11 @@ static void open_choice(struct generation *generation, int index, int n_cached,
     bool is_first = index % completion->n == 0;
     record_prompt(record, prompt.count, n_cached, is_first);
     transcript->usage.cached_tokens = record->cached_tokens;
-    begin_text(generation, index);
-    if (completion->splits_reply) {
-        choice->parts = reply_stream_new(completion->form);
-    }
+    choice->text =
+        output_processor_new(transcript->model->tokenizer, completion_output_options(completion));
     if (completion->score_prompt && is_first) {
-        choice->prompt_text = text_stream_new(transcript->model->tokenizer, (struct text_stops){0});
+        choice->prompt_text =
+            output_processor_new(transcript->model->tokenizer, (struct output_options){0});
         /* The engine has no event for the first token, which nothing predicts. */
         take_score(generation, index, &(struct sample_result){.chosen.token = prompt.ids[0]});
     }
@@ -110,31 +87,15 @@ static bool add_pieces(struct transcript *transcript, int index, struct reply_pi
 
 static void take_token(struct generation *generation, int index, const struct event *event) {
     struct transcript *transcript = &generation->transcript;
-    const struct tokenizer *tokenizer = transcript->model->tokenizer;
-    struct choice *choice = &generation->choices[index];
-    int32_t id = event->result.chosen.token;
-    struct text_view special = NO_TEXT;
-    if (tokenizer_is_special(tokenizer, id)) {
-        special.data = tokenizer_bytes(tokenizer, id, &special.length);
-    }
-    if (choice->is_at_marker) {
-        begin_text(generation, index);
-    }
-    choice->is_at_marker =
-        choice->parts != NULL && special.length > 0 && reply_stream_is_marker(special);
     enum ending ending = find_ending(transcript->model->info, event);
     enum text_position position =
         find_position(event->finish, ending, transcript->completion->keep_stop);
-    if (choice->is_at_marker && position == TEXT_MORE) {
-        position = TEXT_LAST;
-    }
-    struct text_step step = text_stream_push(choice->text, id, position);
+    struct output_step step = output_processor_push(generation->choices[index].text,
+                                                    event->result.chosen.token, position);
     ending = step.hit_stop ? ENDING_STOP : ending;
-    if (choice->parts == NULL) {
+    if (!transcript->completion->splits_reply) {
         transcript_add_piece(transcript, index, (struct reply_piece){REPLY_CONTENT, step.delta});
-    } else if (!add_pieces(
-                   transcript, index,
-                   reply_stream_push(choice->parts, step.delta, special, ending != ENDING_NONE))) {
+    } else if (!add_pieces(transcript, index, step.pieces)) {
         ending = ENDING_EOS;
     }
     transcript_add_token(transcript, index, &event->result, step.token_text, ending);
@@ -174,7 +135,8 @@ size_t generation_count_working_bytes(const struct generation *generation) {
     }
     /* A matcher has a copy of its string, and a table with an entry for each byte. */
     size_t n_running = (size_t)MIN(transcript->n_choices, transcript->model->info->max_batch);
-    return n_running * n_stop_bytes * (1 + sizeof(size_t));
+    return n_running *
+           (n_stop_bytes * (1 + sizeof(size_t)) + reply_parser_count_bytes(completion->parser));
 }
 
 struct generation *generation_new(const struct served_model *model,

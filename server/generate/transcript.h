@@ -9,7 +9,7 @@
 
 #include "base/buffer.h"
 #include "server/generate/completion.h"
-#include "text/chat/reply_stream.h"
+#include "text/chat/output_processor.h"
 
 enum ending {
     ENDING_NONE,

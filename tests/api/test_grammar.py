@@ -136,11 +136,11 @@ def test_a_stop_token_waits_until_the_text_may_end(server):
     assert (reply["finish_reason"], reply["generated_text"]) == ("eos_token", "xxx")
 
 
-def test_a_limit_or_a_stop_string_cuts_the_text_short(server):
+def test_a_limit_cuts_the_text_short_and_a_stop_string_does_not(server):
     reply = generate(server, "regex", "xyz!", 0, max_new_tokens=2)
     assert (reply["finish_reason"], reply["generated_text"]) == ("length", "xy")
     reply = generate(server, "regex", "xyz!", 0, stop=["y"])
-    assert (reply["finish_reason"], reply["generated_text"]) == ("stop_sequence", "xy")
+    assert (reply["finish_reason"], reply["generated_text"]) == ("eos_token", "xyz!")
 
 
 def test_constrained_and_plain_requests_do_not_change_each_other(server):

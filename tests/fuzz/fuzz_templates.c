@@ -1,5 +1,6 @@
 /* An input's parts are a template and, optionally, its variables. What renders must be UTF-8, and
- * the same a second time unless it asks for the clock. */
+ * the same a second time unless it asks for the clock. Its runs of origins must lie in it, in
+ * order. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -14,22 +15,33 @@ static const char USUAL_VARIABLES[] =
     "\"tools\":null,\"add_generation_prompt\":true,\"s\":\"a b,É\",\"n\":-3,\"x\":2.5,"
     "\"l\":[3,1,2],\"d\":{\"b\":1,\"a\":[true]}}";
 
+static void check_origins(const struct rendered *rendered) {
+    size_t end = 0;
+    for (size_t i = 0; i < rendered->origins.count; i++) {
+        struct origin_run run = rendered->origins.at[i];
+        REQUIRE(end <= run.start && run.start < run.stop && run.stop <= rendered->text.length);
+        end = run.stop;
+    }
+}
+
 static void render(const struct jinja *jinja, const cJSON *variables, bool is_repeatable) {
-    struct buffer first = {0};
-    struct buffer second = {0};
+    struct rendered first = {0};
+    struct rendered second = {0};
+    struct render_options options = {0};
     struct error error = {0};
-    if (!jinja_render(jinja, variables, &first, &error)) {
+    if (!jinja_render(jinja, variables, options, &first, &error)) {
         fuzz_check_error(&error);
-    } else if (first.length > 0) {
-        REQUIRE(fuzz_is_utf8(first.data, first.length));
+    } else if (first.text.length > 0) {
+        REQUIRE(fuzz_is_utf8(first.text.data, first.text.length));
+        check_origins(&first);
         if (is_repeatable) {
-            REQUIRE(jinja_render(jinja, variables, &second, &error));
-            REQUIRE(first.length == second.length);
-            REQUIRE(memcmp(first.data, second.data, first.length) == 0);
+            REQUIRE(jinja_render(jinja, variables, options, &second, &error));
+            REQUIRE(first.text.length == second.text.length);
+            REQUIRE(memcmp(first.text.data, second.text.data, first.text.length) == 0);
         }
     }
-    buffer_free(&first);
-    buffer_free(&second);
+    rendered_free(&first);
+    rendered_free(&second);
 }
 
 void fuzz_input(struct text_view input) {

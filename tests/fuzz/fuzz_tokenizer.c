@@ -8,14 +8,15 @@ static void check_decoding(const struct tokenizer *tokenizer, const struct encod
     REQUIRE(fuzz_is_utf8(text.data, text.length));
     buffer_free(&text);
     /* Backwards, the ids make broken characters. The last is one that the tokenizer lacks. */
-    struct text_stream *stream = text_stream_new(tokenizer, (struct text_stops){0});
+    struct detokenizer detokenizer = {.tokenizer = tokenizer};
     for (size_t left = encoding->n_tokens + 1; left-- > 0;) {
         int32_t id = left > 0 ? encoding->ids[left - 1] : tokenizer_size(tokenizer);
-        struct text_step step = text_stream_push(stream, id, left > 0 ? TEXT_MORE : TEXT_LAST);
-        REQUIRE(fuzz_is_utf8(step.delta.data, step.delta.length));
-        REQUIRE(fuzz_is_utf8(step.token_text.data, step.token_text.length));
+        struct detokenized step =
+            detokenizer_push(&detokenizer, id, tokenizer_is_special(tokenizer, id), left == 0);
+        REQUIRE(fuzz_is_utf8(step.text.data, step.text.length));
+        REQUIRE(fuzz_is_utf8(step.skipped.data, step.skipped.length));
     }
-    text_stream_free(stream);
+    detokenizer_free(&detokenizer);
 }
 
 static void check_encoding(const struct tokenizer *tokenizer, struct text_view text) {

@@ -4,7 +4,7 @@
 #define GANNET_TESTS_FUZZ_HARNESS_H
 
 #include "base/json.h"
-#include "text/tokenizer/text_stream.h"
+#include "text/tokenizer/detokenizer.h"
 
 /* The bytes have an allocation of their own, so reading past them is a finding. */
 void fuzz_input(struct text_view input);

@@ -200,6 +200,35 @@ def test_language(source):
     assert render([(source, VARIABLES)]) == [{"text": expected}]
 
 
+# The request's `a` is "xY <", and a # stands for each byte that must count as the request's.
+ORIGINS = [
+    ("'[' + a + ']' ~ a[1:3] ~ '|' ~ a[0] ~ ('-' ~ a)[::-1]", "[####]##|#####-"),
+    ("('ab' ~ a ~ 'cd')[1:-1] * 2", "b####cb####c"),
+    ("('a' ~ a) | upper ~ ('ß' ~ a) | title ~ sharp | upper", "A####SS######"),
+    ("(' ' ~ a ~ 'b ') | trim ~ a.replace('Y', '--') ~ 'a-b'.replace('-', a)", "####b#--##a####b"),
+    ("('a' ~ a).split() | join(',') ~ a.join('ab') ~ a.rsplit('Y')[0]", "a##,#a####b#"),
+    ("{'k': a, a: 1} | tojson", '{"k": ######, ######: 1}'),
+    ("d | tojson ~ '|' ~ d", "####: #####, #####|####: #####, #####"),
+    ("d | first ~ '|' ~ d | dictsort | first | first", "#|#"),
+    ("(line ~ '\\n') | tojson", '"####\\n"'),
+    ("'<%s|%d>' % (a, n) ~ '<{}>'.format(a) ~ '%d' % 7", "<####|##><####>7"),
+    ("percent % 'a' ~ braces.format('b')", "#a#b"),
+    ("n ~ '|' ~ (n + 1) ~ '|' ~ n | string | int ~ '|' ~ (1 + 1)", "##|##|##|2"),
+    ("a | e ~ '<' | e", "#######&lt;"),
+    ("('a\\n' ~ a) | indent(1) ~ strftime_now(a)", "a\n ########"),
+]
+
+
+@pytest.mark.parametrize(("expression", "expected"), ORIGINS)
+def test_origins_follow_the_bytes(expression, expected):
+    variables = {"a": "xY <", "n": 12, "d": {"k": [None, 1.5]}, "sharp": "ß", "line": '"\n'}
+    variables |= {"percent": "%%%s", "braces": "{{{}"}
+    shown = f"{{{{ {expression} }}}}"
+    through = "{% macro f() %}{% set t %}" + shown + "{% endset %}{{ t }}{% endmacro %}{{ f() }}"
+    requests = [{"template": t, "variables": variables, "masked": True} for t in (shown, through)]
+    assert ask(requests) == [{"text": expected}] * 2
+
+
 def test_white_space_around_tags():
     rng = random.Random(1)
     pieces = [" ", "\t", "\n", "\r\n", "\xa0", "x", "{{ 1 }}", "{{- 1 -}}", "{# c #}", "{#-c-#}"]
@@ -252,6 +281,12 @@ def test_special_tokens_map_counts_only_beside_an_old_config(tmp_path):
     assert chat(tmp_path, files | {"tokenizer_config.json": config}, {}) == ["aB"]
     config["added_tokens_decoder"] = {}
     assert chat(tmp_path, {"tokenizer_config.json": config}, {}) == ["abc"]
+
+
+def test_the_tokenizer_class_supplies_tokens_that_no_file_mentions(tmp_path):
+    config = {"chat_template": "{{ bos_token }}|{{ eos_token }}|{{ unk_token }}"}
+    config |= {"tokenizer_class": "LlamaTokenizerFast", "eos_token": "b", "unk_token": None}
+    assert chat(tmp_path, {"tokenizer_config.json": config}, {}) == ["<s>|b|"]
 
 
 @pytest.mark.parametrize("name", ["tokenizer_config.json", "special_tokens_map.json"])

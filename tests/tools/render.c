@@ -1,5 +1,6 @@
 /* Drives the template renderer for tests: answers each JSON line on standard input with
- * {"text": rendered} or {"error": message}. A line is {"template": T, "variables": {...}} or, given
+ * {"text": rendered} or {"error": message}. With "masked": true, each byte of the text that is not
+ * the template's own is a #. A line is {"template": T, "variables": {...}} or, given
  * a model's folder as the argument, a conversation under the names of a chat request. */
 #include <stdio.h>
 #include <stdlib.h>
@@ -9,20 +10,21 @@
 
 static const struct json_limits LIMITS = {.max_depth = 64, .max_values = 1 << 20};
 
-static bool render(const cJSON *request, struct buffer *text, struct error *error) {
+static bool render(const cJSON *request, struct rendered *out, struct error *error) {
     struct buffer source = {0};
     struct jinja *jinja = NULL;
     if (json_text(json_get(request, "template"), &source, error)) {
         jinja = jinja_compile(source.data, source.length, error);
     }
     buffer_free(&source);
-    bool ok = jinja && jinja_render(jinja, json_get(request, "variables"), text, error);
+    bool ok = jinja && jinja_render(jinja, json_get(request, "variables"),
+                                    (struct render_options){0}, out, error);
     jinja_free(jinja);
     return ok;
 }
 
-static bool render_chat(const struct chat_template *chat, const cJSON *request, struct buffer *text,
-                        struct error *error) {
+static bool render_chat(const struct chat_template *chat, const cJSON *request,
+                        struct rendered *out, struct error *error) {
     const struct conversation conversation = {
         .messages = json_get(request, "messages"),
         .tools = json_get(request, "tools"),
@@ -30,8 +32,18 @@ static bool render_chat(const struct chat_template *chat, const cJSON *request, 
         .add_generation_prompt = cJSON_IsTrue(json_get(request, "add_generation_prompt")),
         .continues_last = cJSON_IsTrue(json_get(request, "continue_final_message")),
     };
-    struct reply_form form;
-    return chat_template_render(chat, &conversation, text, &form, error);
+    struct chat_prompt prompt;
+    bool ok = chat_template_render(chat, &conversation, &prompt, error);
+    *out = prompt.rendered;
+    return ok;
+}
+
+static void mask(struct rendered *rendered) {
+    for (size_t i = 0; i < rendered->text.length; i++) {
+        if (origin_of_range(rendered->origins, i, i + 1) != ORIGIN_TEMPLATE) {
+            rendered->text.data[i] = '#';
+        }
+    }
 }
 
 int main(int argc, char **argv) {
@@ -40,18 +52,20 @@ int main(int argc, char **argv) {
     char *line = NULL;
     size_t capacity = 0;
     for (ssize_t n_bytes; (n_bytes = getline(&line, &capacity, stdin)) > 0;) {
-        struct buffer text = {0};
+        struct rendered out = {0};
         struct buffer quoted = {0};
         cJSON *request = json_parse(line, (size_t)n_bytes, LIMITS, &error);
-        bool ok = request && (chat ? render_chat(chat, request, &text, &error)
-                                   : render(request, &text, &error));
+        bool ok = request &&
+                  (chat ? render_chat(chat, request, &out, &error) : render(request, &out, &error));
         if (!ok) {
-            buffer_append_text(&text, error.message);
+            buffer_append_text(&out.text, error.message);
+        } else if (cJSON_IsTrue(json_get(request, "masked"))) {
+            mask(&out);
         }
-        json_write_string(&quoted, text.data, text.length);
+        json_write_string(&quoted, out.text.data, out.text.length);
         printf("{\"%s\":%s}\n", ok ? "text" : "error", quoted.data);
         buffer_free(&quoted);
-        buffer_free(&text);
+        rendered_free(&out);
         cJSON_Delete(request);
     }
     free(line);

@@ -7,7 +7,7 @@
 
 #include "base/json.h"
 #include "base/memory.h"
-#include "text/tokenizer/text_stream.h"
+#include "text/tokenizer/detokenizer.h"
 
 static const struct json_limits LIMITS = {.max_depth = 2, .max_values = 1 << 20};
 
@@ -35,17 +35,18 @@ static bool encode(const struct tokenizer *tokenizer, const cJSON *value, bool s
 
 static void write_streamed(const struct tokenizer *tokenizer, const int32_t *ids, size_t n_ids,
                            struct buffer *reply) {
-    struct text_stream *stream = text_stream_new(tokenizer, (struct text_stops){0});
+    struct detokenizer detokenizer = {.tokenizer = tokenizer};
     struct buffer text = {0};
     buffer_append_text(&text, "");
     for (size_t i = 0; i < n_ids; i++) {
-        enum text_position position = i + 1 < n_ids ? TEXT_MORE : TEXT_LAST;
-        struct text_view delta = text_stream_push(stream, ids[i], position).delta;
+        bool is_special = tokenizer_is_special(tokenizer, ids[i]);
+        struct text_view delta =
+            detokenizer_push(&detokenizer, ids[i], is_special, i + 1 == n_ids).text;
         buffer_append(&text, delta.data, delta.length);
     }
     json_write_string(reply, text.data, text.length);
     buffer_free(&text);
-    text_stream_free(stream);
+    detokenizer_free(&detokenizer);
 }
 
 static bool decode(const struct tokenizer *tokenizer, const cJSON *list, bool special,

@@ -1,20 +1,19 @@
 #include "text/chat/chat_template.h"
 
-#include <errno.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "base/folder.h"
 #include "base/log.h"
 #include "base/memory.h"
-#include "text/jinja/jinja.h"
 
 /* transformers marks the end of a continued message with this and a space. */
 #define END_MARK "CONTINUE_FINAL_MESSAGE_TAG"
+#define END_OF_TEXT "<|endoftext|>"
 
 enum {
-    MAX_FILE_BYTES = 1 << 20
+    MAX_FILE_MIB = 1
 };
 
 enum use {
@@ -28,16 +27,37 @@ static const struct {
     const char *file;
 } USES[N_USES] = {
     {"default", FILE_CHAT_TEMPLATE},
-    {"tool_use", "additional_chat_templates/tool_use.jinja"},
+    {"tool_use", FILE_TOOL_TEMPLATE},
 };
 
 static const char *const SPECIAL_TOKENS[] = {
     "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token",
 };
 
+/* What transformers' tokenizer classes supply where the files are silent, in the order above. A
+ * class's name may go on with "Fast". */
+static const struct {
+    const char *name;
+    const char *tokens[COUNT_OF(SPECIAL_TOKENS)];
+} CLASS_DEFAULTS[] = {
+    {"GPT2Tokenizer", {END_OF_TEXT, END_OF_TEXT, END_OF_TEXT}},
+    {"GPTNeoXTokenizer", {END_OF_TEXT, END_OF_TEXT, END_OF_TEXT, NULL, "<|padding|>"}},
+    {"Qwen2Tokenizer", {NULL, END_OF_TEXT, END_OF_TEXT, NULL, END_OF_TEXT}},
+    {"Qwen3_5Tokenizer", {NULL, END_OF_TEXT, END_OF_TEXT, NULL, END_OF_TEXT}},
+    {"LlamaTokenizer", {"<s>", "</s>", "<unk>"}},
+    {"CodeLlamaTokenizer", {"<s>", "</s>", "<unk>"}},
+    {"GemmaTokenizer", {"<bos>", "<eos>", "<unk>", NULL, "<pad>", NULL, "<mask>"}},
+};
+
 /* What a conversation says by other means than its arguments. */
 static const char *const RESERVED_NAMES[] = {"messages", "tools", "add_generation_prompt",
                                              "continue_final_message"};
+
+/* Some templates build a control token around the role: '<|' + role + '|>'. */
+static const char *const KNOWN_ROLES[] = {"system",   "developer", "user",  "assistant",  "tool",
+                                          "function", "ipython",   "model", "observation"};
+/* The members of an assistant's message that hold what the model wrote. */
+static const char *const TEXT_KEYS[] = {"content", "reasoning", "reasoning_content", "thinking"};
 
 struct template {
     bool is_stated;
@@ -51,20 +71,6 @@ struct chat_template {
     struct template templates[N_USES];
 };
 
-static bool read_source(const char *path, struct buffer *source, struct error *error) {
-    FILE *file = fopen(path, "rbe");
-    if (file == NULL) {
-        return error_set(error, "%s", strerror(errno));
-    }
-    char *bytes = memory_new(MAX_FILE_BYTES + 1, 1);
-    buffer_append(source, bytes, fread(bytes, 1, MAX_FILE_BYTES + 1, file));
-    bool ok = !ferror(file) || error_set(error, "%s", strerror(errno));
-    free(bytes);
-    fclose(file);
-    return ok && (source->length <= MAX_FILE_BYTES ||
-                  error_set(error, "the file is larger than %d bytes", MAX_FILE_BYTES));
-}
-
 static bool compile(struct template *template, struct error *error) {
     if (template->source.length == 0) {
         return error_set(error, "the template is empty");
@@ -75,7 +81,7 @@ static bool compile(struct template *template, struct error *error) {
 
 static bool load_file(struct template *template, const char *path, struct error *error) {
     template->is_stated = true;
-    return read_source(path, &template->source, error) && compile(template, error);
+    return file_read(path, MAX_FILE_MIB, &template->source, error) && compile(template, error);
 }
 
 /* `entry` is a string, or a list of {name, template}. */
@@ -150,8 +156,22 @@ static bool take_special_tokens(cJSON *tokens, const cJSON *settings, const char
     return true;
 }
 
+static void take_class_defaults(cJSON *tokens, const cJSON *config) {
+    const char *name = cJSON_GetStringValue(json_get(config, "tokenizer_class"));
+    for (size_t i = 0; name != NULL && i < COUNT_OF(CLASS_DEFAULTS); i++) {
+        if (strncmp(name, CLASS_DEFAULTS[i].name, strlen(CLASS_DEFAULTS[i].name)) != 0) {
+            continue;
+        }
+        for (size_t j = 0; j < COUNT_OF(SPECIAL_TOKENS); j++) {
+            const char *text = CLASS_DEFAULTS[i].tokens[j];
+            REQUIRE(text == NULL || cJSON_AddStringToObject(tokens, SPECIAL_TOKENS[j], text));
+        }
+    }
+}
+
 static bool read_special_tokens(cJSON *tokens, const char *folder, const cJSON *config,
                                 struct error *error) {
+    take_class_defaults(tokens, config);
     /* transformers reads the older file only beside a config from before added_tokens_decoder. */
     cJSON *map = NULL;
     bool ok = take_special_tokens(tokens, config, FILE_TOKENIZER_CONFIG, error) &&
@@ -225,12 +245,14 @@ const char *chat_template_token(const struct chat_template *chat, const char *na
 
 static bool check_conversation(const struct conversation *conversation, struct error *error) {
     if (conversation->continues_last && conversation->add_generation_prompt) {
-        return error_set(error, "`continue_final_message` needs `add_generation_prompt` false");
+        return error_set_param(error, "continue_final_message",
+                               "`continue_final_message` needs `add_generation_prompt` false");
     }
     for (size_t i = 0; i < COUNT_OF(RESERVED_NAMES); i++) {
         if (cJSON_GetObjectItemCaseSensitive(conversation->arguments, RESERVED_NAMES[i]) != NULL) {
-            return error_set(error, "`%s` belongs in the request, not in `chat_template_kwargs`",
-                             RESERVED_NAMES[i]);
+            return error_set_param(error, "chat_template_kwargs",
+                                   "`%s` belongs in the request, not in `chat_template_kwargs`",
+                                   RESERVED_NAMES[i]);
         }
     }
     return true;
@@ -248,8 +270,48 @@ static void add_members(cJSON *variables, const cJSON *object) {
     }
 }
 
+static bool is_among(const char *text, const char *const *words, size_t n_words) {
+    for (size_t i = 0; text != NULL && i < n_words; i++) {
+        if (strcmp(text, words[i]) == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+struct authors {
+    const cJSON *special_tokens;
+    bool continues_last;
+};
+
+static enum origin find_origin(const void *context, const struct origin_path *path) {
+    const struct authors *authors = context;
+    const cJSON *json = path->json;
+    if (path->depth == 1) {
+        /* A variable shares its string with the member that it borrows. */
+        const cJSON *token = json_get(authors->special_tokens, json->string);
+        return token && token->valuestring == json->valuestring ? ORIGIN_TEMPLATE : ORIGIN_REQUEST;
+    }
+    if (path->depth == 2 && strcmp(path->parent->json->string, "messages") == 0) {
+        const char *role = cJSON_GetStringValue(json_get(json, "role"));
+        if (role == NULL || strcmp(role, "assistant") != 0) {
+            return ORIGIN_REQUEST;
+        }
+        return authors->continues_last && json->next == NULL ? ORIGIN_CONTINUED : ORIGIN_ASSISTANT;
+    }
+    if (path->depth == 3 && strcmp(path->parent->parent->json->string, "messages") == 0) {
+        if (json->string != NULL && strcmp(json->string, "role") == 0 &&
+            is_among(cJSON_GetStringValue(json), KNOWN_ROLES, COUNT_OF(KNOWN_ROLES))) {
+            return ORIGIN_TEMPLATE;
+        }
+        return is_among(json->string, TEXT_KEYS, COUNT_OF(TEXT_KEYS)) ? path->origin
+                                                                      : ORIGIN_REQUEST;
+    }
+    return path->origin;
+}
+
 static bool render(const struct chat_template *chat, const struct template *template,
-                   const struct conversation *conversation, struct buffer *out,
+                   const struct conversation *conversation, struct rendered *out,
                    struct error *error) {
     /* Of two variables with one name the later counts. transformers passes missing tools and
      * documents as None, which a template can tell from undefined. */
@@ -261,7 +323,9 @@ static bool render(const struct chat_template *chat, const struct template *temp
     add_variable(variables, "tools", conversation->tools);
     REQUIRE(cJSON_AddBoolToObject(variables, "add_generation_prompt",
                                   conversation->add_generation_prompt) != NULL);
-    bool ok = jinja_render(template->jinja, variables, out, error);
+    struct authors authors = {chat->special_tokens, conversation->continues_last};
+    struct render_options options = {{find_origin, &authors}, conversation->cancel};
+    bool ok = jinja_render(template->jinja, variables, options, out, error);
     cJSON_Delete(variables);
     return ok || error_prefix(error, "chat template");
 }
@@ -291,21 +355,24 @@ static bool cut_at_mark(struct buffer *text, const struct buffer *message, struc
     size_t n_bytes = message->length - n_leading;
     n_bytes -= jinja_trailing_space(words, n_bytes);
     if (mark == NULL || memmem(text->data, text->length, words, n_bytes) == NULL) {
-        return error_set(error, "`continue_final_message` cannot be met: the chat template leaves "
-                                "out all or part of the last message");
+        return error_set_param(error, "continue_final_message",
+                               "`continue_final_message` cannot be met: the chat template leaves "
+                               "out all or part of the last message");
     }
     text->length = (size_t)(mark - text->data);
     if (mark[strlen(END_MARK)] != ' ') {
         text->length -= jinja_trailing_space(text->data, text->length);
     }
+    text->data[text->length] = '\0';
     return true;
 }
 
 static bool render_unfinished(const struct chat_template *chat, const struct template *template,
-                              struct conversation conversation, struct buffer *out,
+                              struct conversation conversation, struct rendered *out,
                               struct error *error) {
     if (find_last_text(conversation.messages) == NULL) {
-        return error_set(error, "`continue_final_message` needs text in the last message");
+        return error_set_param(error, "continue_final_message",
+                               "`continue_final_message` needs text in the last message");
     }
     cJSON *messages = cJSON_Duplicate(conversation.messages, true);
     REQUIRE(messages != NULL);
@@ -316,33 +383,52 @@ static bool render_unfinished(const struct chat_template *chat, const struct tem
     REQUIRE(cJSON_SetValuestring(last_text, marked) != NULL);
     free(marked);
     conversation.messages = messages;
-    struct buffer text = {0};
-    bool ok =
-        render(chat, template, &conversation, &text, error) && cut_at_mark(&text, &message, error);
-    if (ok) {
-        buffer_append(out, text.data, text.length);
-    }
-    buffer_free(&text);
+    bool ok = render(chat, template, &conversation, out, error) &&
+              cut_at_mark(&out->text, &message, error);
     buffer_free(&message);
     cJSON_Delete(messages);
     return ok;
 }
 
+/* Only the template and the assistant can open or close reasoning. */
+static void describe_reply(struct chat_prompt *prompt) {
+    const struct buffer *text = &prompt->rendered.text;
+    struct origin_runs runs = prompt->rendered.origins;
+    size_t start = text->length;
+    for (size_t i = 0; i < runs.count; i++) {
+        if (runs.at[i].origin == ORIGIN_CONTINUED) {
+            start = MIN(start, runs.at[i].start);
+        }
+    }
+    size_t stop = start - jinja_trailing_space(text->data, start);
+    size_t opening = stop;
+    while (opening > 0 && stop - opening < strlen(MARKER_THINK_END) &&
+           origin_of_range(runs, opening - 1, opening) != ORIGIN_REQUEST) {
+        opening--;
+    }
+    prompt->continued = (struct text_view){text->data + start, text->length - start};
+    prompt->format =
+        chat_format_find(prompt->source, (struct text_view){text->data + opening, stop - opening},
+                         prompt->continued.length > 0);
+}
+
 bool chat_template_render(const struct chat_template *chat, const struct conversation *conversation,
-                          struct buffer *out, struct reply_form *form, struct error *error) {
+                          struct chat_prompt *prompt, struct error *error) {
     const struct template *template = pick(chat, conversation->tools != NULL);
+    *prompt = (struct chat_prompt){.source = {template->source.data, template->source.length}};
     if (template->jinja == NULL) {
         *error = template->refusal;
         return false;
     }
-    size_t start = out->length;
+    struct rendered *out = &prompt->rendered;
     bool ok =
         check_conversation(conversation, error) &&
         (conversation->continues_last ? render_unfinished(chat, template, *conversation, out, error)
                                       : render(chat, template, conversation, out, error));
     if (ok) {
-        *form = reply_form_find((struct text_view){template->source.data, template->source.length},
-                                (struct text_view){out->data + start, out->length - start});
+        describe_reply(prompt);
+    } else {
+        chat_prompt_free(prompt);
     }
     return ok;
 }

@@ -4,7 +4,7 @@
 #define GANNET_TEXT_CHAT_CHAT_TEMPLATE_H
 
 #include "base/json.h"
-#include "text/chat/reply_form.h"
+#include "text/chat/chat_prompt.h"
 
 struct chat_template;
 
@@ -13,7 +13,8 @@ struct conversation {
     const cJSON *tools;     /* an array, or NULL */
     const cJSON *arguments; /* chat_template_kwargs: an object of more variables, or NULL */
     bool add_generation_prompt;
-    bool continues_last; /* continue_final_message: the text stops inside the last message */
+    bool continues_last;       /* continue_final_message: the text stops inside the last message */
+    const atomic_bool *cancel; /* optional: once another thread sets it, the rendering fails */
 };
 
 /* Takes the file at `override_path`, or else the folder's template files, or else the
@@ -28,10 +29,10 @@ const char *chat_template_source(const struct chat_template *chat, bool has_tool
 /* The text of "eos_token" or the like; NULL if the model states none. */
 const char *chat_template_token(const struct chat_template *chat, const char *name);
 
-/* Appends the prompt, and says in what form the reply to it will come. The text spells its own
- * special tokens, so the tokenizer must add none. Every failure is the request's or the template's,
- * and its message suits a client. */
+/* On success the caller frees the prompt. Its text spells its own special tokens, so the tokenizer
+ * need add none. Every failure is the request's or the template's, and its message suits a client.
+ */
 bool chat_template_render(const struct chat_template *chat, const struct conversation *conversation,
-                          struct buffer *out, struct reply_form *form, struct error *error);
+                          struct chat_prompt *prompt, struct error *error);
 
 #endif

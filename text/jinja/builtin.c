@@ -67,12 +67,15 @@ static struct value strftime_now(const struct call *call) {
     time_t now = time(NULL);
     struct tm local = {0};
     localtime_r(&now, &local);
-    char *date = jinja_allocate(call->task, DATE_BYTES);
+    char date[DATE_BYTES];
     size_t n_bytes = strftime(date, DATE_BYTES, format.data, &local);
     if (n_bytes == 0 && *format.data != '\0') {
         jinja_fail(call->task, "strftime_now makes at most %d bytes", DATE_BYTES - 1);
     }
-    return jinja_string((struct span){date, n_bytes});
+    struct writer out = {0};
+    jinja_write(call->task, &out, (struct span){date, n_bytes, NULL});
+    jinja_mark(call->task, &out, 0, jinja_origin(call->at[0].text));
+    return jinja_string(jinja_written(&out));
 }
 
 static struct value range(const struct call *call) {

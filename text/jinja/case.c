@@ -90,6 +90,8 @@ struct span jinja_change_case(struct task *task, struct span text, enum casing c
     bool follows_letter = false;
     jinja_spend(task, text.length);
     for (size_t offset = 0; offset < text.length;) {
+        size_t start = offset;
+        size_t n_written = out.length;
         int character = jinja_next_character(text, &offset);
         if (is_capital_due(casing, previous)) {
             write_upper(task, &out, character,
@@ -99,6 +101,7 @@ struct span jinja_change_case(struct task *task, struct span text, enum casing c
         } else {
             write_lower(task, &out, character);
         }
+        jinja_mark(task, &out, n_written, jinja_origin(jinja_cut(text, start, offset)));
         follows_letter = is_case_ignorable(character) ? follows_letter : is_cased(character);
         /* The filter lowers the rest of a word without its capital. */
         follows_letter &= casing != CASING_HEADING || !is_capital_due(casing, previous);

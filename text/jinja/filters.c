@@ -272,9 +272,13 @@ static const struct builtin FILTERS[] = {
 struct value jinja_filter(struct task *task, struct span name, struct value subject,
                           struct arguments arguments) {
     const struct builtin *row = jinja_find_row(FILTERS, name);
-    row = row ? row : jinja_find_scalar_filter(name);
+    if (row) {
+        return jinja_invoke(task, row, subject, arguments);
+    }
+    row = jinja_find_scalar_filter(name);
     if (!row) {
         jinja_fail(task, "the filter '%.*s' is not supported", SPAN_ARGUMENTS(name));
     }
-    return jinja_invoke(task, row, subject, arguments);
+    struct value result = jinja_invoke(task, row, subject, arguments);
+    return jinja_is_number(result) ? jinja_derive(result, subject) : result;
 }

@@ -64,7 +64,9 @@ static void write_field(struct task *task, struct writer *out, struct field fiel
     } else {
         jinja_fail(task, "formatting with %% supports only %%s, %%d and %%f");
     }
+    size_t start = out->length;
     jinja_write_text(task, out, digits);
+    jinja_mark(task, out, start, value.origin);
 }
 
 struct value jinja_percent(struct task *task, struct span format, struct value values) {
@@ -73,7 +75,7 @@ struct value jinja_percent(struct task *task, struct span format, struct value v
     size_t n_used = 0;
     for (size_t offset = 0; copy_until(task, format, &offset, "%", &out);) {
         if (take(format, &offset, '%')) {
-            jinja_write_text(task, &out, "%");
+            jinja_write(task, &out, jinja_cut(format, offset - 1, offset));
             continue;
         }
         struct field field = {.pads_with_zeros = take(format, &offset, '0')};
@@ -114,7 +116,7 @@ struct value jinja_format(struct task *task, struct span format, struct argument
     for (size_t offset = 0; offset < format.length;) {
         char byte = format.data[offset++];
         if ((byte != '{' && byte != '}') || take(format, &offset, byte)) {
-            jinja_write(task, &out, (struct span){&byte, 1});
+            jinja_write(task, &out, jinja_cut(format, offset - 1, offset));
             continue;
         }
         size_t stop = jinja_find(task, format, jinja_span("}"), offset);

@@ -22,7 +22,8 @@ struct compiling {
 struct rendering {
     const struct jinja *jinja;
     const cJSON *variables;
-    struct buffer *out;
+    struct origin_rule rule;
+    struct rendered *out;
 };
 
 static void compile(struct task *task, void *context) {
@@ -35,7 +36,7 @@ static void compile(struct task *task, void *context) {
 
 struct jinja *jinja_compile(const char *source, size_t n_bytes, struct error *error) {
     struct jinja *jinja = memory_new(1, sizeof *jinja);
-    struct compiling compiling = {jinja, {source, n_bytes}};
+    struct compiling compiling = {jinja, {source, n_bytes, NULL}};
     if (!jinja_attempt(&jinja->compilation, compile, &compiling, error)) {
         jinja_free(jinja);
         return NULL;
@@ -52,18 +53,29 @@ void jinja_free(struct jinja *jinja) {
 
 static void render(struct task *task, void *context) {
     struct rendering *rendering = context;
-    struct value variables = jinja_from_json(task, rendering->variables);
+    struct value variables = jinja_from_json(task, rendering->variables, rendering->rule);
     if (variables.kind != VALUE_DICT) {
         jinja_refuse(task, "take variables from", variables);
     }
     struct span text = jinja_run(task, rendering->jinja->statements, *variables.items);
-    buffer_append(rendering->out, text.data, text.length);
+    buffer_append(&rendering->out->text, text.data, text.length);
+    if (text.origins) {
+        struct origin_runs runs = text.origins->runs;
+        runs.at = memory_copy(runs.at, runs.count, sizeof *runs.at);
+        rendering->out->origins = runs;
+    }
 }
 
-bool jinja_render(const struct jinja *jinja, const cJSON *variables, struct buffer *out,
-                  struct error *error) {
-    struct task task = {0};
-    struct rendering rendering = {jinja, variables, out};
+void rendered_free(struct rendered *rendered) {
+    buffer_free(&rendered->text);
+    free(rendered->origins.at);
+    *rendered = (struct rendered){0};
+}
+
+bool jinja_render(const struct jinja *jinja, const cJSON *variables, struct render_options options,
+                  struct rendered *out, struct error *error) {
+    struct task task = {.cancel = options.cancel};
+    struct rendering rendering = {jinja, variables, options.origins, out};
     bool ok = jinja_attempt(&task, render, &rendering, error);
     jinja_release(&task);
     return ok;

@@ -4,7 +4,9 @@
 #ifndef GANNET_TEXT_JINJA_JINJA_H
 #define GANNET_TEXT_JINJA_JINJA_H
 
-#include "base/json.h"
+#include <stdatomic.h>
+
+#include "text/jinja/origin.h"
 
 struct jinja;
 
@@ -12,10 +14,23 @@ struct jinja;
 struct jinja *jinja_compile(const char *source, size_t n_bytes, struct error *error);
 void jinja_free(struct jinja *jinja);
 
-/* Appends the text to `out`. `variables` is an object from json_parse, or built from such values.
+/* Rendered text, and where each of its bytes came from. A zeroed struct is empty. */
+struct rendered {
+    struct buffer text;
+    struct origin_runs origins;
+};
+
+void rendered_free(struct rendered *rendered);
+
+struct render_options {
+    struct origin_rule origins;
+    const atomic_bool *cancel; /* optional: once another thread sets it, the rendering fails */
+};
+
+/* Fills an empty `out`. `variables` is an object from json_parse, or built from such values.
  * A failure's message is that of raise_exception, or names the cause and its line. */
-bool jinja_render(const struct jinja *jinja, const cJSON *variables, struct buffer *out,
-                  struct error *error);
+bool jinja_render(const struct jinja *jinja, const cJSON *variables, struct render_options options,
+                  struct rendered *out, struct error *error);
 
 /* How many bytes of UTF-8 Python's lstrip and rstrip would drop. */
 size_t jinja_leading_space(const char *text, size_t n_bytes);

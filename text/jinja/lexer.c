@@ -24,7 +24,7 @@ static void move_to(struct lexer *lexer, const char *place) {
 }
 
 static struct span rest(const struct lexer *lexer) {
-    return (struct span){lexer->at, (size_t)(lexer->end - lexer->at)};
+    return (struct span){lexer->at, (size_t)(lexer->end - lexer->at), NULL};
 }
 
 static void skip_space(struct lexer *lexer) {
@@ -86,7 +86,7 @@ static void lex_string(struct lexer *lexer) {
         if (*at == '\\' && at[1] != '\0') {
             at = read_escape(lexer->task, at + 1, &text);
         } else {
-            jinja_write(lexer->task, &text, (struct span){at++, 1});
+            jinja_write(lexer->task, &text, (struct span){at++, 1, NULL});
         }
     }
     emit(lexer, LEXEME_LITERAL, (size_t)(at + 1 - lexer->at))->value =
@@ -163,7 +163,7 @@ static void skip_comment(struct lexer *lexer) {
 
 /* The length that remains of the text before a tag. */
 static size_t trim_before_tag(const struct lexer *lexer, const char *tag) {
-    struct span text = {lexer->at, (size_t)(tag - lexer->at)};
+    struct span text = {lexer->at, (size_t)(tag - lexer->at), NULL};
     if (tag == lexer->end || tag[2] == '+' || (tag[2] != '-' && tag[1] == '{')) {
         return text.length;
     }
@@ -237,7 +237,7 @@ static struct span normalize(struct task *task, struct span source) {
     }
     out.length -= out.length > 0 && out.data[out.length - 1] == '\n';
     jinja_write_character(task, &out, 0);
-    return (struct span){out.data, out.length - 1};
+    return (struct span){out.data, out.length - 1, NULL};
 }
 
 const struct lexeme *jinja_lex(struct task *task, struct span source) {

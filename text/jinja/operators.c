@@ -239,6 +239,8 @@ struct value jinja_operate(struct task *task, enum operation operation, struct v
     case OPERATION_NOT_IN:
         return jinja_bool(contains(task, right, left) == (operation == OPERATION_IN));
     default:
-        return calculate(task, operation, left, right);
+        break;
     }
+    struct value result = calculate(task, operation, left, right);
+    return jinja_is_number(result) ? jinja_derive(jinja_derive(result, left), right) : result;
 }

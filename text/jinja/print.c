@@ -22,12 +22,19 @@ struct printer {
     const struct print_style *style;
     struct writer out;
     int level;
+    enum origin origin; /* of the value being printed, and so of its digits and punctuation */
 };
 
 static void print_value(struct printer *printer, struct value value);
 
-static void put(struct printer *printer, const char *text) {
+static void put_as(struct printer *printer, const char *text, enum origin origin) {
+    size_t start = printer->out.length;
     jinja_write_text(printer->task, &printer->out, text);
+    jinja_mark(printer->task, &printer->out, start, origin);
+}
+
+static void put(struct printer *printer, const char *text) {
+    put_as(printer, text, printer->origin);
 }
 
 static void print_float(struct printer *printer, double real) {
@@ -59,7 +66,7 @@ static bool is_literal(const struct print_style *style, int character) {
     return category != UTF8PROC_CATEGORY_CN && category < UTF8PROC_CATEGORY_ZS;
 }
 
-static void print_escape(struct printer *printer, int character) {
+static void print_escape(struct printer *printer, int character, enum origin origin) {
     static const char CONTROLS[] = "\n\r\t\b\f";
     bool json = printer->style->json;
     const char *control = character < ' ' ? memchr(CONTROLS, character, json ? 5 : 3) : NULL;
@@ -76,7 +83,7 @@ static void print_escape(struct printer *printer, int character) {
         snprintf(escape, sizeof escape, json || character > 0xFF ? "\\u%04x" : "\\x%02x",
                  character);
     }
-    put(printer, escape);
+    put_as(printer, escape, origin);
 }
 
 static void print_string(struct printer *printer, struct span text) {
@@ -88,13 +95,14 @@ static void print_string(struct printer *printer, struct span text) {
     for (size_t offset = 0; offset < text.length;) {
         size_t start = offset;
         int character = jinja_next_character(text, &offset);
+        struct span source = jinja_cut(text, start, offset);
         if (character == '\\' || character == *quote) {
-            put(printer, "\\");
+            put_as(printer, "\\", jinja_origin(source));
         }
         if (is_literal(printer->style, character)) {
-            jinja_write(printer->task, &printer->out, jinja_cut(text, start, offset));
+            jinja_write(printer->task, &printer->out, source);
         } else {
-            print_escape(printer, character);
+            print_escape(printer, character, jinja_origin(source));
         }
     }
     put(printer, quote);
@@ -151,6 +159,8 @@ static void print_collection(struct printer *printer, struct value value) {
 static void print_value(struct printer *printer, struct value value) {
     bool json = printer->style->json;
     char digits[NUMBER_BYTES];
+    enum origin outer = printer->origin;
+    printer->origin = value.origin;
     jinja_enter(printer->task);
     if (value.kind == VALUE_UNDEFINED && !json) {
         put(printer, "Undefined");
@@ -162,7 +172,7 @@ static void print_value(struct printer *printer, struct value value) {
         snprintf(digits, sizeof digits, "%" PRId64, value.integer);
         put(printer, digits);
     } else if (value.kind == VALUE_HUGE_INT) {
-        jinja_write(printer->task, &printer->out, value.text);
+        put(printer, value.text.data);
     } else if (value.kind == VALUE_FLOAT) {
         print_float(printer, value.real);
     } else if (value.kind == VALUE_STRING) {
@@ -173,6 +183,7 @@ static void print_value(struct printer *printer, struct value value) {
         jinja_refuse(printer->task, "print", value);
     }
     jinja_leave(printer->task);
+    printer->origin = outer;
 }
 
 struct span jinja_print(struct task *task, struct value value, const struct print_style *style) {
@@ -203,8 +214,12 @@ struct value jinja_escape(struct task *task, struct value value) {
     jinja_spend(task, text.length / DECODED_BYTES_PER_STEP);
     for (size_t i = 0; i < text.length; i++) {
         const char *sign = memchr(SIGNS, text.data[i], sizeof SIGNS);
-        jinja_write(task, &out,
-                    sign ? jinja_span(ENTITIES[sign - SIGNS]) : jinja_cut(text, i, i + 1));
+        struct span byte = jinja_cut(text, i, i + 1);
+        size_t start = out.length;
+        jinja_write(task, &out, sign ? jinja_span(ENTITIES[sign - SIGNS]) : byte);
+        if (sign) {
+            jinja_mark(task, &out, start, jinja_origin(byte));
+        }
     }
     return (struct value){.kind = VALUE_STRING, .is_markup = true, .text = jinja_written(&out)};
 }

@@ -1,6 +1,7 @@
-/* Reading and writing runs of UTF-8. */
+/* Reading and writing UTF-8. All text is copied by jinja_write, which carries its origins along. */
 #include <stdint.h>
 #include <string.h>
+#include <sys/param.h>
 #include <utf8proc.h>
 
 #include "text/jinja/jinja.h"
@@ -10,6 +11,55 @@ enum {
     MAX_TEXT_MIB = 32,
     SEARCHED_BYTES_PER_STEP = 32
 };
+
+static void add_run(struct task *task, struct writer *out, struct origin_run run) {
+    if (!out->origins) {
+        out->origins = jinja_allocate(task, sizeof *out->origins);
+        out->origins->base = out->data;
+    }
+    struct origin_runs *runs = &out->origins->runs;
+    struct origin_run *last = runs->count > 0 ? &runs->at[runs->count - 1] : NULL;
+    if (last && last->stop == run.start && last->origin == run.origin) {
+        last->stop = run.stop;
+        return;
+    }
+    /* The room doubles at each power of two. */
+    if ((runs->count & (runs->count - 1)) == 0) {
+        struct origin_run *grown = jinja_allocate(task, MAX(2 * runs->count, 1) * sizeof *grown);
+        for (size_t i = 0; i < runs->count; i++) {
+            grown[i] = runs->at[i];
+        }
+        runs->at = grown;
+    }
+    runs->at[runs->count++] = run;
+}
+
+void jinja_mark(struct task *task, struct writer *out, size_t start, enum origin origin) {
+    if (origin != ORIGIN_TEMPLATE && start < out->length) {
+        add_run(task, out, (struct origin_run){(uint32_t)start, (uint32_t)out->length, origin});
+    }
+}
+
+enum origin jinja_origin(struct span text) {
+    if (!text.origins) {
+        return ORIGIN_TEMPLATE;
+    }
+    size_t start = (size_t)(text.data - text.origins->base);
+    return origin_of_range(text.origins->runs, start, start + text.length);
+}
+
+/* `text` has just been appended to `out`. */
+static void copy_origins(struct task *task, struct writer *out, struct span text) {
+    struct origin_runs runs = text.origins->runs;
+    size_t start = (size_t)(text.data - text.origins->base);
+    size_t stop = start + text.length;
+    for (size_t i = origin_find_run(runs, start); i < runs.count && runs.at[i].start < stop; i++) {
+        struct origin_run run = runs.at[i];
+        run.start = (uint32_t)(out->length - (stop - MAX(run.start, start)));
+        run.stop = (uint32_t)(out->length - (stop - MIN(run.stop, stop)));
+        add_run(task, out, run);
+    }
+}
 
 void jinja_write(struct task *task, struct writer *out, struct span text) {
     size_t needed = out->length + text.length;
@@ -21,9 +71,15 @@ void jinja_write(struct task *task, struct writer *out, struct span text) {
         out->capacity = needed > 2 * out->capacity ? needed : 2 * out->capacity;
         out->data = jinja_allocate(task, out->capacity);
         memcpy(out->data, old.data, old.length);
+        if (out->origins) {
+            out->origins->base = out->data;
+        }
     }
     memcpy(out->data + out->length, text.data, text.length);
     out->length = needed;
+    if (text.origins && text.length > 0) {
+        copy_origins(task, out, text);
+    }
 }
 
 void jinja_write_text(struct task *task, struct writer *out, const char *text) {
@@ -33,19 +89,20 @@ void jinja_write_text(struct task *task, struct writer *out, const char *text) {
 void jinja_write_character(struct task *task, struct writer *out, int character) {
     utf8proc_uint8_t bytes[4];
     size_t n_bytes = (size_t)utf8proc_encode_char(character, bytes);
-    jinja_write(task, out, (struct span){(const char *)bytes, n_bytes});
+    jinja_write(task, out, (struct span){(const char *)bytes, n_bytes, NULL});
 }
 
 struct span jinja_written(const struct writer *writer) {
-    return writer->data ? (struct span){writer->data, writer->length} : jinja_span("");
+    return writer->data ? (struct span){writer->data, writer->length, writer->origins}
+                        : jinja_span("");
 }
 
 struct span jinja_span(const char *text) {
-    return (struct span){text, strlen(text)};
+    return (struct span){text, strlen(text), NULL};
 }
 
 struct span jinja_cut(struct span text, size_t start, size_t stop) {
-    return (struct span){text.data + start, stop - start};
+    return (struct span){text.data + start, stop - start, text.origins};
 }
 
 bool jinja_spells(struct span text, const char *word) {
@@ -101,11 +158,11 @@ static size_t count_trailing(struct span text, const struct span *set) {
 }
 
 size_t jinja_leading_space(const char *text, size_t n_bytes) {
-    return count_leading((struct span){text, n_bytes}, NULL);
+    return count_leading((struct span){text, n_bytes, NULL}, NULL);
 }
 
 size_t jinja_trailing_space(const char *text, size_t n_bytes) {
-    return count_trailing((struct span){text, n_bytes}, NULL);
+    return count_trailing((struct span){text, n_bytes, NULL}, NULL);
 }
 
 struct span jinja_strip(struct task *task, struct span text, const struct span *set,

@@ -1,4 +1,5 @@
-/* A template's tokens and its tree, which live in the arena of the task that compiles it. */
+/* The lexer, the recursive-descent parser and the tree-walking evaluator. Lexemes and the syntax
+ * tree live in the arena of the task that compiles the template. */
 #ifndef GANNET_TEXT_JINJA_SYNTAX_H
 #define GANNET_TEXT_JINJA_SYNTAX_H
 

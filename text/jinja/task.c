@@ -75,6 +75,9 @@ void jinja_spend(struct task *task, size_t n_steps) {
     if (n_steps > MAX_STEPS - task->n_steps) {
         jinja_fail(task, "the template takes more than %d steps", MAX_STEPS);
     }
+    if (task->cancel && atomic_load_explicit(task->cancel, memory_order_relaxed)) {
+        jinja_fail(task, "rendering was cancelled");
+    }
     task->n_steps += n_steps;
 }
 

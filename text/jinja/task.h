@@ -1,12 +1,15 @@
-/* One compilation or one rendering: its arena, its budgets and its way out. All memory comes from
- * the arena, so a failure jumps straight back to jinja_attempt and leaks nothing. One thread. */
+/* The context of one compilation or one rendering: an arena allocator, limits on memory, steps and
+ * depth, and the strings that live in the arena. An error longjmps back to jinja_attempt, and leaks
+ * nothing because all memory is the arena's. One thread. */
 #ifndef GANNET_TEXT_JINJA_TASK_H
 #define GANNET_TEXT_JINJA_TASK_H
 
 #include <setjmp.h>
+#include <stdatomic.h>
 
 #include "base/buffer.h"
 #include "base/error.h"
+#include "text/jinja/origin.h"
 
 enum {
     /* What a walk over text, a character at a time, spends. */
@@ -18,6 +21,7 @@ struct task {
     size_t n_bytes;
     size_t n_steps;
     int depth;
+    const atomic_bool *cancel; /* optional */
     /* Where a failure is said to be; 0 leaves that part out. */
     int line;
     int column;
@@ -26,10 +30,17 @@ struct task {
     jmp_buf exit;
 };
 
+/* The origins of a text in the arena, which every cut of that text shares. */
+struct origin_map {
+    const char *base; /* what the runs' offsets count from */
+    struct origin_runs runs;
+};
+
 /* Valid UTF-8 that nobody changes, with no NUL promised after it. `data` is never NULL. */
 struct span {
     const char *data;
     size_t length;
+    const struct origin_map *origins; /* NULL if every byte is the template's */
 };
 
 /* Text that grows in the arena. A zeroed struct is empty. */
@@ -37,6 +48,7 @@ struct writer {
     char *data;
     size_t length;
     size_t capacity;
+    struct origin_map *origins;
 };
 
 /* The arguments for "%.*s". */
@@ -55,7 +67,13 @@ void jinja_spend(struct task *task, size_t n_steps);
 void jinja_enter(struct task *task);
 void jinja_leave(struct task *task);
 
+/* Each byte keeps its origin. */
 void jinja_write(struct task *task, struct writer *out, struct span text);
+/* For text that stands for something else, as an escape does: what `out` has gained since `start`,
+ * which must be the template's so far, takes this origin. */
+void jinja_mark(struct task *task, struct writer *out, size_t start, enum origin origin);
+/* The least trusted origin of any of its bytes. */
+enum origin jinja_origin(struct span text);
 void jinja_write_text(struct task *task, struct writer *out, const char *text);
 void jinja_write_character(struct task *task, struct writer *out, int character);
 struct span jinja_written(const struct writer *writer);

@@ -4,6 +4,7 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "base/json_tree.h"
 
@@ -54,11 +55,12 @@ struct value jinja_collection(struct task *task, enum value_kind kind) {
     return (struct value){.kind = kind, .items = jinja_allocate(task, sizeof(struct items))};
 }
 
-static struct value take_scratch(struct task *task) {
+static struct value take_scratch(struct task *task, enum origin origin) {
     struct writer text = {0};
-    jinja_write(task, &text, (struct span){task->scratch.data, task->scratch.length});
+    jinja_write(task, &text, (struct span){task->scratch.data, task->scratch.length, NULL});
+    jinja_mark(task, &text, 0, origin);
     buffer_clear(&task->scratch);
-    return jinja_string(jinja_written(&text));
+    return (struct value){.kind = VALUE_STRING, .origin = origin, .text = jinja_written(&text)};
 }
 
 /* Where the tree has not kept the spelling, a whole number counts as an int. */
@@ -77,32 +79,54 @@ static struct value number_from_json(const cJSON *json) {
                  : jinja_int(integer);
 }
 
-struct value jinja_from_json(struct task *task, const cJSON *json) {
+static struct value scalar_from_json(struct task *task, const cJSON *json, enum origin origin) {
     if (cJSON_IsString(json)) {
         json_text(json, &task->scratch, task->error);
-        return take_scratch(task);
+        return take_scratch(task, origin);
     }
+    struct value value = {.kind = VALUE_NONE};
     if (cJSON_IsNumber(json)) {
-        return number_from_json(json);
+        value = number_from_json(json);
+    } else if (cJSON_IsBool(json)) {
+        value = jinja_bool(cJSON_IsTrue(json));
     }
-    if (cJSON_IsBool(json)) {
-        return jinja_bool(cJSON_IsTrue(json));
-    }
+    value.origin = origin;
+    return value;
+}
+
+static struct value from_json(struct task *task, const struct origin_path *path,
+                              struct origin_rule rule) {
+    const cJSON *json = path->json;
     if (!cJSON_IsArray(json) && !cJSON_IsObject(json)) {
-        return (struct value){.kind = VALUE_NONE};
+        return scalar_from_json(task, json, path->origin);
     }
     struct value result = jinja_collection(task, cJSON_IsArray(json) ? VALUE_LIST : VALUE_DICT);
+    result.origin = path->origin;
     jinja_enter(task);
     for (const cJSON *child = json->child; child; child = child->next) {
-        struct value value = jinja_from_json(task, child);
+        struct origin_path inner = {child, path, path->depth + 1, path->origin};
+        if (rule.find) {
+            inner.origin = rule.find(rule.context, &inner);
+        }
+        struct value value = from_json(task, &inner, rule);
         if (result.kind == VALUE_LIST) {
             jinja_push(task, result.items, value);
         } else {
             json_key(child, &task->scratch);
-            jinja_store(task, result.items, take_scratch(task), value);
+            jinja_store(task, result.items, take_scratch(task, inner.origin), value);
         }
     }
     jinja_leave(task);
+    return result;
+}
+
+struct value jinja_from_json(struct task *task, const cJSON *json, struct origin_rule rule) {
+    return from_json(task, &(struct origin_path){.json = json, .origin = ORIGIN_REQUEST}, rule);
+}
+
+struct value jinja_derive(struct value result, struct value source) {
+    enum origin origin = source.kind == VALUE_STRING ? jinja_origin(source.text) : source.origin;
+    result.origin = MAX(result.origin, origin);
     return result;
 }
 

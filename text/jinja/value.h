@@ -12,7 +12,7 @@ enum value_kind {
     VALUE_NONE,
     VALUE_BOOL,
     VALUE_INT,
-    VALUE_HUGE_INT, /* From JSON, past 64 bits: `text` has its digits, and it can only be shown. */
+    VALUE_HUGE_INT, /* From JSON, past 64 bits: `text` is a C string, and can only be shown. */
     VALUE_FLOAT,
     VALUE_STRING,
     VALUE_LIST,
@@ -36,6 +36,8 @@ struct items {
 struct value {
     enum value_kind kind;
     bool is_markup; /* A string from `safe`, which escapes for HTML what is added to it. */
+    /* An enum origin, for what printing adds: digits, quotes, brackets. Text has its own. */
+    uint8_t origin;
     union {
         int64_t integer;
         double real;
@@ -83,7 +85,9 @@ struct value jinja_float(double real);
 struct value jinja_string(struct span text);
 struct value jinja_undefined(struct span name);
 struct value jinja_collection(struct task *task, enum value_kind kind);
-struct value jinja_from_json(struct task *task, const cJSON *json);
+struct value jinja_from_json(struct task *task, const cJSON *json, struct origin_rule rule);
+/* `result`, as trusted as `source` at most. For a number that is computed from it. */
+struct value jinja_derive(struct value result, struct value source);
 void jinja_push(struct task *task, struct items *items, struct value value);
 struct value jinja_lookup(struct task *task, const struct items *pairs, struct value key);
 void jinja_store(struct task *task, struct items *pairs, struct value key, struct value value);

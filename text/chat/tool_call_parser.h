@@ -1,8 +1,8 @@
 /* Reads the JSON object of one tool call, a byte at a time, for its name and its arguments. It
  * follows strings and nesting, and leaves judging the arguments to the client. One thread at a
  * time. */
-#ifndef GANNET_TEXT_CHAT_REPLY_CALL_H
-#define GANNET_TEXT_CHAT_REPLY_CALL_H
+#ifndef GANNET_TEXT_CHAT_TOOL_CALL_PARSER_H
+#define GANNET_TEXT_CHAT_TOOL_CALL_PARSER_H
 
 #include <stdbool.h>
 
@@ -25,7 +25,7 @@ enum call_member {
 };
 
 /* A zeroed one can be begun or freed. */
-struct reply_call {
+struct tool_call_parser {
     struct buffer name;
     struct buffer arguments; /* the caller may take from it at any time */
 
@@ -48,16 +48,16 @@ enum call_step {
 
 /* Begins after the object's opening brace. One that no marker announced may be an ordinary answer
  * in JSON, so it is a call only with an object of arguments and no strange member before that. */
-void reply_call_begin(struct reply_call *call, bool is_unmarked);
+void tool_call_begin(struct tool_call_parser *call, bool is_unmarked);
 /* Begins after the opening brace of the arguments, whose end is the call's. */
-void reply_call_begin_named(struct reply_call *call, const char *name, size_t n_bytes);
-void reply_call_free(struct reply_call *call);
+void tool_call_begin_named(struct tool_call_parser *call, const char *name, size_t n_bytes);
+void tool_call_free(struct tool_call_parser *call);
 
 /* A call that ends without arguments gets {}. */
-enum call_step reply_call_push(struct reply_call *call, char byte);
+enum call_step tool_call_push(struct tool_call_parser *call, char byte);
 /* The text ends here: what there is of the arguments is given up as it stands. */
-void reply_call_cut(struct reply_call *call);
+void tool_call_cut(struct tool_call_parser *call);
 /* Once true, it stays so, and `name` is whole. */
-bool reply_call_is_certain(const struct reply_call *call);
+bool tool_call_is_certain(const struct tool_call_parser *call);
 
 #endif

@@ -3,22 +3,22 @@
 
 #include "base/memory.h"
 #include "tests/unit/suite.h"
-#include "text/chat/reply_stream.h"
+#include "text/chat/reply_parser.h"
 
-static const struct reply_form HERMES = {TOOL_FORM_HERMES, REASONING_NONE, false};
-static const struct reply_form LLAMA = {TOOL_FORM_LLAMA, REASONING_NONE, false};
-static const struct reply_form MISTRAL = {TOOL_FORM_MISTRAL, REASONING_NONE, false};
-static const struct reply_form PLAIN = {TOOL_FORM_NONE, REASONING_NONE, false};
-static const struct reply_form MAY_THINK = {TOOL_FORM_NONE, REASONING_POSSIBLE, false};
-static const struct reply_form THINKING = {TOOL_FORM_NONE, REASONING_BEGUN, false};
-static const struct reply_form THINKING_LLAMA = {TOOL_FORM_LLAMA, REASONING_BEGUN, false};
-static const struct reply_form QWEN3 = {TOOL_FORM_HERMES, REASONING_POSSIBLE, false};
+static const struct chat_format HERMES = {TOOL_CALLS_HERMES, REASONING_NONE, false};
+static const struct chat_format LLAMA = {TOOL_CALLS_LLAMA, REASONING_NONE, false};
+static const struct chat_format MISTRAL = {TOOL_CALLS_MISTRAL, REASONING_NONE, false};
+static const struct chat_format PLAIN = {TOOL_CALLS_NONE, REASONING_NONE, false};
+static const struct chat_format MAY_THINK = {TOOL_CALLS_NONE, REASONING_POSSIBLE, false};
+static const struct chat_format THINKING = {TOOL_CALLS_NONE, REASONING_BEGUN, false};
+static const struct chat_format THINKING_LLAMA = {TOOL_CALLS_LLAMA, REASONING_BEGUN, false};
+static const struct chat_format QWEN3 = {TOOL_CALLS_HERMES, REASONING_POSSIBLE, false};
 
 /* Single quotes stand for double ones, and what is between backticks is tried as a special token
  * and as text. In `parts`, each part begins with |R, |C, |F (a function) or |A; without `parts`,
  * the text is all content. */
 static const struct example {
-    const struct reply_form *form;
+    const struct chat_format *format;
     const char *text;
     const char *parts;
 } EXAMPLES[] = {
@@ -86,28 +86,41 @@ static const struct example {
 static const struct text_view NO_TEXT = {"", 0};
 
 struct player {
-    struct reply_stream *stream;
+    struct reply_parser *parser;
     struct buffer parts;
     char last_letter;
 };
 
+static void take_text(void *context, enum reply_part part, struct text_view text) {
+    struct player *player = context;
+    char letter = "RCFA"[part];
+    if (letter != player->last_letter || part == REPLY_CALL) {
+        buffer_format(&player->parts, "|%c", letter);
+    }
+    player->last_letter = letter;
+    REQUIRE(text.length > 0);
+    buffer_append(&player->parts, text.data, text.length);
+}
+
+static void take_marker(void *context, struct text_view marker) {
+    (void)context;
+    REQUIRE(marker.data[0] == '<' || marker.data[0] == '[');
+}
+
 static void play(struct player *player, struct text_view text, struct text_view special,
                  bool is_last) {
-    struct reply_pieces step = reply_stream_push(player->stream, text, special, is_last);
-    for (size_t i = 0; i < step.count; i++) {
-        struct reply_piece piece = step.pieces[i];
-        char letter = "RCFA"[piece.part];
-        if (letter != player->last_letter || piece.part == REPLY_CALL) {
-            buffer_format(&player->parts, "|%c", letter);
-        }
-        player->last_letter = letter;
-        REQUIRE(piece.text.length > 0);
-        buffer_append(&player->parts, piece.text.data, piece.text.length);
+    struct reply_sink sink = {take_text, take_marker, player};
+    reply_parser_push(player->parser, text, sink);
+    if (reply_parser_expects(player->parser, special)) {
+        reply_parser_push(player->parser, special, sink);
+    }
+    if (is_last) {
+        reply_parser_finish(player->parser, sink);
     }
 }
 
 static char *end_play(struct player *player) {
-    reply_stream_free(player->stream);
+    reply_parser_free(player->parser);
     buffer_append_text(&player->parts, "");
     return player->parts.data;
 }
@@ -124,9 +137,9 @@ static char *spell(const char *text, bool keeps_backticks) {
 }
 
 /* Cuts after `first_cut` bytes, and then after every 1 to `max_bytes`. */
-static char *split_cut(struct reply_form form, const char *text, size_t first_cut,
+static char *split_cut(struct chat_format format, const char *text, size_t first_cut,
                        size_t max_bytes) {
-    struct player player = {.stream = reply_stream_new(form)};
+    struct player player = {.parser = reply_parser_new(format, NO_TEXT)};
     unsigned seed = first_cut;
     size_t left = strlen(text);
     for (size_t length = first_cut; left > 0; length = 1 + rand_r(&seed) % max_bytes) {
@@ -138,8 +151,8 @@ static char *split_cut(struct reply_form form, const char *text, size_t first_cu
     return end_play(&player);
 }
 
-static char *split_at_special_tokens(struct reply_form form, const char *text) {
-    struct player player = {.stream = reply_stream_new(form)};
+static char *split_at_special_tokens(struct chat_format format, const char *text) {
+    struct player player = {.parser = reply_parser_new(format, NO_TEXT)};
     for (bool is_special = false; *text != '\0'; is_special = !is_special) {
         struct text_view run = {text, strcspn(text, "`")};
         play(&player, is_special ? NO_TEXT : run, is_special ? run : NO_TEXT, false);
@@ -163,19 +176,53 @@ START_TEST(test_example) {
     char *marked = spell(example->text, true);
     char *expected = example->parts ? spell(example->parts, false) : memory_format("|C%s", text);
     for (size_t cut = 0; cut <= strlen(text); cut++) {
-        expect(split_cut(*example->form, text, cut, 1), expected);
-        expect(split_cut(*example->form, text, cut, 6), expected);
-        expect(split_cut(*example->form, text, cut, SIZE_MAX), expected);
+        expect(split_cut(*example->format, text, cut, 1), expected);
+        expect(split_cut(*example->format, text, cut, 6), expected);
+        expect(split_cut(*example->format, text, cut, SIZE_MAX), expected);
     }
-    expect(split_at_special_tokens(*example->form, marked), expected);
+    expect(split_at_special_tokens(*example->format, marked), expected);
     free(expected);
     free(marked);
     free(text);
 }
 END_TEST
 
+/* The prefix ends at the ^. */
+static const struct example CONTINUED[] = {
+    {&MAY_THINK, "<think>\nZ^hmm</think>yes", "|Rhmm|Cyes"},
+    {&MAY_THINK, "<think>Z ^ hmm</think>yes", "|R hmm|Cyes"},
+    {&MAY_THINK, "<think>Z</th^ink>yes", "|Cyes"},
+    {&MAY_THINK, "<think>Z</th^at", "|Rat"},
+    {&MAY_THINK, "<think>Z</think>So^ <think>a</think>", "|C <think>a</think>"},
+    {&THINKING, "Z^a</think>b", "|Ra|Cb"},
+    {&HERMES, "Say <tool^box", "|Cbox"},
+    {&HERMES, "<tool_call>^{'name':'f'}</tool_call>", "|Ff|A{}"},
+    {&HERMES, "<tool_call>{'name':'f','arguments':{'a^':1}}</tool_call>", "|Ff|A{'a':1}"},
+    {&HERMES, "<tool_call>{'name':'f'}^</tool_call><tool_call>{'name':'g'}", "|Fg|A{}"},
+    {&HERMES, "<tool_call>{'name':'f'}</tool_call><tool_call>{'name':'g^h'}", "|Fgh|A{}"},
+    {&LLAMA, "{'name': 'Ada', ^'born': 1815}", "|C'born': 1815}"},
+    {&MISTRAL, "[TOOL_CALLS]f^[ARGS]{'a':1}", "|Ff|A{'a':1}"},
+};
+
+START_TEST(test_a_prefix_sets_the_state) {
+    char *text = spell(CONTINUED[_i].text, false);
+    char *expected = spell(CONTINUED[_i].parts, false);
+    struct text_view prefix = {text, strcspn(text, "^")};
+    const char *rest = text + prefix.length + 1;
+    struct reply_parser *start = reply_parser_new(*CONTINUED[_i].format, prefix);
+    for (int choice = 0; choice < 2; choice++) {
+        struct player player = {.parser = reply_parser_copy(start)};
+        play(&player, (struct text_view){rest, strlen(rest)}, NO_TEXT, true);
+        expect(end_play(&player), expected);
+    }
+    reply_parser_free(start);
+    free(expected);
+    free(text);
+}
+END_TEST
+
 START_TEST(test_arguments_come_as_they_are_written) {
-    struct player player = {.stream = reply_stream_new(HERMES)};
+    struct player player = {.parser = reply_parser_new(HERMES, NO_TEXT)};
     const char *steps[][2] = {
         {"Hi <", "|CHi"},
         {"tool_call>{\"name\": \"f", "|CHi"},
@@ -221,16 +268,16 @@ START_TEST(test_jumbles_lose_nothing_unless_they_call) {
     int n_calls = 0;
     const int n_rounds = 6000;
     for (int round = 0; round < n_rounds; round++) {
-        struct reply_form form = {.tools = TOOL_FORM_HERMES + round % 3};
+        struct chat_format format = {.tools = TOOL_CALLS_HERMES + round % 3};
         struct buffer text = {0};
         buffer_append_text(&text, "|C");
         for (int i = 0; i <= round % 20; i++) {
             buffer_append_text(&text, SCRAPS[rand_r(&seed) % COUNT_OF(SCRAPS)]);
         }
-        char *whole = split_cut(form, text.data + 2, SIZE_MAX, 1);
+        char *whole = split_cut(format, text.data + 2, SIZE_MAX, 1);
         bool has_call = strstr(whole, "|F") != NULL;
         n_calls += has_call;
-        expect(split_cut(form, text.data + 2, round % 5, 4), whole);
+        expect(split_cut(format, text.data + 2, round % 5, 4), whole);
         ck_assert(has_call || strcmp(whole, text.data) == 0);
         free(whole);
         buffer_free(&text);
@@ -240,9 +287,10 @@ START_TEST(test_jumbles_lose_nothing_unless_they_call) {
 END_TEST
 
 Suite *test_suite(void) {
-    Suite *suite = suite_create("reply_stream");
+    Suite *suite = suite_create("reply_parser");
     TCase *cases = tcase_create("all");
     tcase_add_loop_test(cases, test_example, 0, COUNT_OF(EXAMPLES));
+    tcase_add_loop_test(cases, test_a_prefix_sets_the_state, 0, COUNT_OF(CONTINUED));
     tcase_add_test(cases, test_arguments_come_as_they_are_written);
     tcase_add_test(cases, test_special_markers_of_other_forms_stay_out);
     tcase_add_test(cases, test_jumbles_lose_nothing_unless_they_call);

@@ -4,7 +4,7 @@
 #include "base/memory.h"
 #include "tests/support/tiny_tokenizer.h"
 #include "tests/unit/suite.h"
-#include "text/tokenizer/text_stream.h"
+#include "text/chat/output_processor.h"
 #include "text/unicode/characters.h"
 
 #define BROKEN REPLACEMENT_CHARACTER
@@ -24,6 +24,7 @@ struct example {
     bool keep;
     bool ends_in_eos;
     int min_tokens;
+    bool keeps_special_tokens;
 };
 
 static const struct example EXAMPLES[] = {
@@ -44,6 +45,18 @@ static const struct example EXAMPLES[] = {
     {{TINY_AB, TINY_CD}, "ab|cd|", "|a!|", .stops = {"abcd", "c", "bc"}},
     {{0xC3, 0xB1, 0xC3, 0xB2, 'a'}, "|ñ||ò|", "|ñ||!|", .stops = {"ò"}},
     {{'a', 'a', 'a', 'a'}, "a|a|a|", "|a|!|", {"aa"}, .min_tokens = 3},
+    {{TINY_AB, TINY_BOS, TINY_EOS},
+     "ab|<s>|</s>|",
+     "ab|<s>||",
+     .ends_in_eos = true,
+     .keeps_special_tokens = true},
+    {{TINY_AB, TINY_BOS, TINY_CD}, "ab|<s>|", "ab|!|", {"<s>"}, .keeps_special_tokens = true},
+    {{TINY_AB, TINY_BOS, TINY_CD},
+     "ab|<s>|",
+     "ab|<s>!|",
+     {"<s>"},
+     .keep = true,
+     .keeps_special_tokens = true},
 };
 
 static struct tokenizer *tokenizer;
@@ -56,30 +69,33 @@ static void close_tokenizer(void) {
     tokenizer_close(tokenizer);
 }
 
-static struct text_stream *start(const struct example *example) {
-    struct text_view strings[MAX_STOPS];
-    size_t count = 0;
-    for (; count < MAX_STOPS && example->stops[count]; count++) {
-        strings[count] = (struct text_view){example->stops[count], strlen(example->stops[count])};
+static struct output_processor *start(const struct example *example) {
+    struct buffer strings[MAX_STOPS] = {0};
+    struct output_options options = {.stops = strings,
+                                     .keeps_stop = example->keep,
+                                     .min_tokens = example->min_tokens,
+                                     .keeps_special_tokens = example->keeps_special_tokens};
+    for (; options.n_stops < MAX_STOPS && example->stops[options.n_stops]; options.n_stops++) {
+        const char *stop = example->stops[options.n_stops];
+        strings[options.n_stops] = (struct buffer){.data = (char *)stop, .length = strlen(stop)};
     }
-    return text_stream_new(tokenizer,
-                           (struct text_stops){strings, count, example->keep, example->min_tokens});
+    return output_processor_new(tokenizer, options);
 }
 
 /* Returns whether a stop was hit. */
 static bool play(const struct example *example, const char *separator, struct buffer *token_texts,
                  struct buffer *deltas) {
-    struct text_stream *stream = start(example);
+    struct output_processor *processor = start(example);
     enum text_position last = example->ends_in_eos ? TEXT_EOS : TEXT_LAST;
-    struct text_step step = {0};
+    struct output_step step = {0};
     for (const int32_t *id = example->ids; *id && !step.hit_stop; id++) {
-        step = text_stream_push(stream, *id, id[1] ? TEXT_MORE : last);
+        step = output_processor_push(processor, *id, id[1] ? TEXT_MORE : last);
         buffer_append(token_texts, step.token_text.data, step.token_text.length);
         buffer_append_text(token_texts, separator);
         buffer_append(deltas, step.delta.data, step.delta.length);
         buffer_format(deltas, "%s%s", step.hit_stop ? "!" : "", separator);
     }
-    text_stream_free(stream);
+    output_processor_free(processor);
     return step.hit_stop;
 }
 
@@ -148,19 +164,19 @@ START_TEST(test_stops_match_a_search_of_the_whole) {
 END_TEST
 
 START_TEST(test_nul_is_text) {
-    struct text_view stop = {"\0b", 2};
-    struct text_stream *stream =
-        text_stream_new(tokenizer, (struct text_stops){.strings = &stop, .n_strings = 1});
-    ck_assert_uint_eq(text_stream_push(stream, 0, TEXT_MORE).delta.length, 0);
-    ck_assert_uint_eq(text_stream_push(stream, 0, TEXT_MORE).delta.length, 1);
-    ck_assert(text_stream_push(stream, TINY_BOS, TEXT_MORE).is_special);
-    ck_assert(text_stream_push(stream, 'b', TEXT_MORE).hit_stop);
-    text_stream_free(stream);
+    struct buffer stop = {.data = (char *)"\0b", .length = 2};
+    struct output_processor *processor =
+        output_processor_new(tokenizer, (struct output_options){.stops = &stop, .n_stops = 1});
+    ck_assert_uint_eq(output_processor_push(processor, 0, TEXT_MORE).delta.length, 0);
+    ck_assert_uint_eq(output_processor_push(processor, 0, TEXT_MORE).delta.length, 1);
+    ck_assert_uint_eq(output_processor_push(processor, TINY_BOS, TEXT_MORE).delta.length, 0);
+    ck_assert(output_processor_push(processor, 'b', TEXT_MORE).hit_stop);
+    output_processor_free(processor);
 }
 END_TEST
 
 Suite *test_suite(void) {
-    Suite *suite = suite_create("text_stream");
+    Suite *suite = suite_create("output_processor");
     TCase *cases = tcase_create("all");
     tcase_add_checked_fixture(cases, open_tokenizer, close_tokenizer);
     tcase_add_loop_test(cases, test_example, 0, COUNT_OF(EXAMPLES));

@@ -1,8 +1,8 @@
-/* The forms of a reply as grammars, spelled as the templates spell them. reply_stream reads back
- * whatever these allow. */
+/* Calls are spelled as the templates spell them. reply_parser reads back whatever these allow. */
+#include "text/chat/chat_grammar.h"
+
 #include <string.h>
 
-#include "text/chat/reply_form.h"
 #include "text/grammar/schema/schema.h"
 
 enum {
@@ -65,36 +65,37 @@ static bool read_arguments(struct rules *rules, const cJSON *parameters, term *o
     return is_read;
 }
 
-static term call_object(struct reply_form form, struct rules *rules, const char *name,
+static term call_object(struct chat_format format, struct rules *rules, const char *name,
                         term arguments) {
     struct buffer head = {0};
     buffer_append_text(&head, "{\"name\": ");
     json_write_string(&head, name, strlen(name));
-    buffer_format(&head, ", \"%s\": ", form.tools == TOOL_FORM_LLAMA ? "parameters" : "arguments");
+    buffer_format(&head,
+                  ", \"%s\": ", format.tools == TOOL_CALLS_LLAMA ? "parameters" : "arguments");
     term call = enclose(rules, literal(rules, head.data), arguments, literal(rules, "}"));
     buffer_free(&head);
     return call;
 }
 
-static bool has_bare_names(struct reply_form form) {
-    return form.tools == TOOL_FORM_MISTRAL && form.marks_arguments;
+static bool has_bare_names(struct chat_format format) {
+    return format.tools == TOOL_CALLS_MISTRAL && format.marks_arguments;
 }
 
-static bool read_call(struct reply_form form, struct rules *rules,
+static bool read_call(struct chat_format format, struct rules *rules,
                       const struct tokenizer *tokenizer, const char *name, const cJSON *parameters,
                       term *out, struct error *error) {
-    if (has_bare_names(form) && strpbrk(name, "[]{ \t\n\v\f\r") != NULL) {
+    if (has_bare_names(format) && strpbrk(name, "[]{ \t\n\v\f\r") != NULL) {
         return error_set(error, "this model cannot write a name with a space or a bracket in it");
     }
     term arguments = TERM_NOTHING;
     if (!read_arguments(rules, parameters, &arguments, error)) {
         return error_prefix(error, "parameters");
     }
-    if (has_bare_names(form)) {
+    if (has_bare_names(format)) {
         term between = marker(rules, tokenizer, MARKER_MISTRAL_ARGUMENTS);
         *out = enclose(rules, literal(rules, name), between, arguments);
     } else {
-        *out = call_object(form, rules, name, arguments);
+        *out = call_object(format, rules, name, arguments);
     }
     return true;
 }
@@ -107,15 +108,15 @@ static term series(struct rules *rules, term item, const char *separator, bool a
     return rules_join(rules, item, rules_repeat(rules, next, 0, REPEAT_UNBOUNDED));
 }
 
-static term mark_calls(struct reply_form form, struct rules *rules,
+static term mark_calls(struct chat_format format, struct rules *rules,
                        const struct tokenizer *tokenizer, term call, bool allows_many) {
-    if (form.tools == TOOL_FORM_LLAMA) {
+    if (format.tools == TOOL_CALLS_LLAMA) {
         /* Only one: Llama's templates refuse a turn with more when it is sent back. */
         return rules_join(rules, optional(rules, marker(rules, tokenizer, MARKER_LLAMA)), call);
     }
-    if (form.tools == TOOL_FORM_MISTRAL) {
+    if (format.tools == TOOL_CALLS_MISTRAL) {
         term start = marker(rules, tokenizer, MARKER_MISTRAL);
-        if (has_bare_names(form)) {
+        if (has_bare_names(format)) {
             return series(rules, rules_join(rules, start, call), "", allows_many);
         }
         term array = enclose(rules, literal(rules, "["), series(rules, call, ", ", allows_many),
@@ -128,9 +129,9 @@ static term mark_calls(struct reply_form form, struct rules *rules,
     return series(rules, tagged, "\n", allows_many);
 }
 
-bool reply_form_calls(struct reply_form form, struct rules *rules,
-                      const struct tokenizer *tokenizer, const cJSON *tools, const char *name,
-                      bool allows_many, term *out, struct error *error) {
+bool chat_grammar_calls(struct chat_format format, struct rules *rules,
+                        const struct tokenizer *tokenizer, const cJSON *tools, const char *name,
+                        bool allows_many, term *out, struct error *error) {
     term any_call = TERM_NOTHING;
     bool is_found = false;
     int index = 0;
@@ -145,7 +146,7 @@ bool reply_form_calls(struct reply_form form, struct rules *rules,
             continue;
         }
         term call = TERM_NOTHING;
-        if (!read_call(form, rules, tokenizer, own_name, json_get(function, "parameters"), &call,
+        if (!read_call(format, rules, tokenizer, own_name, json_get(function, "parameters"), &call,
                        error)) {
             return error_prefix(error, "tools[%d] (%s)", index, own_name);
         }
@@ -156,13 +157,13 @@ bool reply_form_calls(struct reply_form form, struct rules *rules,
         return name == NULL ? error_set(error, "tool_choice needs at least one of `tools`")
                             : error_set(error, "tool_choice names %s, which is not a tool", name);
     }
-    *out = mark_calls(form, rules, tokenizer, any_call, allows_many);
+    *out = mark_calls(format, rules, tokenizer, any_call, allows_many);
     return true;
 }
 
-term reply_form_after_reasoning(struct reply_form form, struct rules *rules,
-                                const struct tokenizer *tokenizer, term answer) {
-    if (form.reasoning == REASONING_NONE) {
+term chat_grammar_after_reasoning(struct chat_format format, struct rules *rules,
+                                  const struct tokenizer *tokenizer, term answer) {
+    if (format.reasoning == REASONING_NONE) {
         return answer;
     }
     struct character_range all = {0, LAST_CHARACTER};
@@ -173,7 +174,7 @@ term reply_form_after_reasoning(struct reply_form form, struct rules *rules,
     term reasoning =
         enclose(rules, rules_except(rules, text, ended), marker(rules, tokenizer, MARKER_THINK_END),
                 rules_repeat(rules, space, 0, MAX_SPACES_AFTER_REASONING));
-    if (form.reasoning == REASONING_POSSIBLE) {
+    if (format.reasoning == REASONING_POSSIBLE) {
         term start = marker(rules, tokenizer, MARKER_THINK);
         reasoning = optional(rules, rules_join(rules, start, reasoning));
     }
