@@ -17,6 +17,7 @@ from typing import Any
 
 MIB = 1 << 20
 DEFAULT_HELD_BYTES = 1024 * MIB
+DEFAULT_BODY_BYTES = 4 * MIB
 TIMEOUT_S = 120
 PROBE_PAUSE_S = 0.01
 PIECE_BYTES = 1 << 18
@@ -35,7 +36,8 @@ class HeavyLoad:
 
     @property
     def flags(self) -> list[str]:
-        return ["--max-held-bytes", str(self.held_bytes)]
+        body_bytes = min(self.held_bytes, DEFAULT_BODY_BYTES)
+        return ["--max-held-bytes", str(self.held_bytes), "--max-body-bytes", str(body_bytes)]
 
     @property
     def n_choices(self) -> int:

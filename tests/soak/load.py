@@ -6,8 +6,8 @@ import re
 import time
 from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
 
+from bench.heavy_loads import read_memory
 from soak.client import Call
 from soak.traffic import NEW_SALT, http_message
 
@@ -28,10 +28,6 @@ class Sample:
 
 def count_descriptors(pid):
     return len(os.listdir(f"/proc/{pid}/fd"))
-
-
-def measure_memory(pid):
-    return 1024 * int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
 
 
 class Load:
@@ -159,7 +155,9 @@ class Load:
             self.slowest_health_s = max(self.slowest_health_s, time.monotonic() - call.started)
             self.has_preempted = json.loads(call.body())["preemptions"] > 0
             n_others = count_descriptors(pid) - self.client.count_connections()
-            self.samples.append(Sample(self.outcomes["answered"], measure_memory(pid), n_others))
+            self.samples.append(
+                Sample(self.outcomes["answered"], read_memory(pid, "VmRSS"), n_others)
+            )
             self.client.after(WATCH_INTERVAL_S, lambda: self.watch(pid))
 
         self.client.start(Call(http_message("GET", "/health"), check))

@@ -1,4 +1,4 @@
-"""The soak's stages: solo runs, a measure of capacity, and the overload."""
+"""The soak's stages: solo runs, a measure of capacity, the overload, and heavy requests."""
 
 import signal
 import tempfile
@@ -8,9 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
 
+from bench.byte_model import write_byte_model
+from bench.heavy_loads import list_loads
 from harness import TIMEOUT_S, Server
 from soak import checks
 from soak.client import Call, Client
+from soak.heavy import check_heavy_load
 from soak.load import Load, count_descriptors
 from soak.traffic import LETTERS, MOST_CHOICES, SERVING, Catalogue, save_model
 
@@ -18,6 +21,7 @@ OVERLOAD = 5
 # The model's width. A long run needs the engine to be slower than the client and the server's loop,
 # or they could not pass it five times its load.
 SHORT_WIDTH, LONG_WIDTH = 16, 208
+SHORT_DIVISOR = 32  # of the heavy loads
 BATCH, QUEUE = 16, 48
 # Ten pages, where a full batch would like about 30.
 STARVED = ["--max-batch", BATCH, "--max-queue", QUEUE, "--kv-tokens", 640, "--max-step-tokens", 96]
@@ -93,7 +97,8 @@ def soak(n_answers, n_cases, seed=0, flags=("--device", "cpu", "--threads", 1), 
     """`flags` go to every server."""
     report, random = Report(), Random(seed)
     cases = Catalogue(random).cases(n_cases)
-    width = SHORT_WIDTH if n_answers < checks.LONG_RUN_ANSWERS else LONG_WIDTH
+    is_long = n_answers >= checks.LONG_RUN_ANSWERS
+    width = LONG_WIDTH if is_long else SHORT_WIDTH
     with tempfile.TemporaryDirectory() as folder:
         model = save_model(Path(folder, "model"), LETTERS, width)
         draft = save_model(Path(folder, "draft"), LETTERS[:-1], width)
@@ -115,4 +120,8 @@ def soak(n_answers, n_cases, seed=0, flags=("--device", "cpu", "--threads", 1), 
         patience = ["--max-queue-seconds", f"{2 * (BATCH + QUEUE) / capacity:.3f}"]
         with serve(report, *starved, *patience) as (server, client):
             overload(server, Load(client, cases, random), capacity, n_answers, report)
+        bytes_model = write_byte_model(Path(folder, "bytes"))
+        for name, heavy in list_loads(1 if is_long else SHORT_DIVISOR).items():
+            with serve(report, bytes_model, *flags, *heavy.flags) as (server, _):
+                check_heavy_load(server, name, heavy, is_long, report)
     return report
