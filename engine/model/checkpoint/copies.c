@@ -3,12 +3,14 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/param.h>
 
 #include "base/memory.h"
 
 enum {
     TRANSPOSE_TILE = 32,
     HUGE_PAGE_BYTES = 2 << 20,
+    PIECE_BYTES = 16 << 20,
 };
 
 static char *add_copy(struct tensor_copies *copies, size_t n_bytes) {
@@ -26,8 +28,12 @@ static char *add_copy(struct tensor_copies *copies, size_t n_bytes) {
 
 const void *copies_add(struct tensor_copies *copies, const struct tensor *tensor) {
     char *copy = add_copy(copies, tensor->n_bytes);
-    memcpy(copy, tensor->data, tensor->n_bytes);
-    safetensors_evict(tensor);
+    for (size_t done = 0; done < tensor->n_bytes; done += PIECE_BYTES) {
+        struct tensor piece = {.data = tensor->data + done,
+                               .n_bytes = MIN(tensor->n_bytes - done, PIECE_BYTES)};
+        memcpy(copy + done, piece.data, piece.n_bytes);
+        safetensors_evict(&piece);
+    }
     return copy;
 }
 

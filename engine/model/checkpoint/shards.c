@@ -6,6 +6,7 @@
 
 #include "base/folder.h"
 #include "base/memory.h"
+#include "engine/model/checkpoint/foreign.h"
 
 enum {
     MAX_SHARDS = 1024
@@ -93,10 +94,8 @@ static bool add_files(struct shards *shards, const char *folder, struct error *e
         return add_file(shards, folder, FILE_WEIGHTS, error);
     }
     if (!folder_has(folder, FILE_WEIGHTS_INDEX)) {
-        error_set(error,
-                  "%s has neither %s nor %s; weights in other formats, such as "
-                  "pytorch_model.bin or GGUF, are not supported",
-                  folder, FILE_WEIGHTS, FILE_WEIGHTS_INDEX);
+        error_set(error, "%s has neither %s nor %s; %s", folder, FILE_WEIGHTS, FILE_WEIGHTS_INDEX,
+                  FOREIGN_ADVICE);
         return false;
     }
     struct shard_names list;
