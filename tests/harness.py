@@ -53,11 +53,12 @@ def wait_until(condition, what):
 
 
 def read_events(response):
-    """Yields the events of a server-sent stream as they arrive."""
+    """Yields the events of a server-sent stream as they arrive, without its comments."""
     while line := response.readline():
-        assert line.startswith(b"data:"), line
+        assert line.startswith((b"data:", b":")), line
         assert response.readline() == b"\n"
-        yield strict_json(line.removeprefix(b"data:"))
+        if line.startswith(b"data:"):
+            yield strict_json(line.removeprefix(b"data:"))
 
 
 class Server:
