@@ -1,7 +1,8 @@
 # From the top of the source tree:
 #   docker build -f docker/Dockerfile -t gannet .
 #   docker build -f docker/Dockerfile -t gannet:cpu --target cpu .
-#   docker run --gpus all --stop-timeout 150 -p 8080:8080 -v gannet-models:/data gannet --model ID
+#   docker run --gpus all --stop-timeout 150 -p 127.0.0.1:8080:8080 -v gannet-models:/data \
+#       gannet --model ID
 # The host needs NVIDIA driver 580 or later. Without --gpus, the same image serves on the CPU.
 
 FROM debian:12-slim AS tools
