@@ -3,8 +3,8 @@
 #ifndef GANNET_TEXT_GRAMMAR_MASKS_H
 #define GANNET_TEXT_GRAMMAR_MASKS_H
 
-#include "text/grammar/automaton.h"
-#include "text/grammar/lexicon.h"
+#include "text/grammar/dfa.h"
+#include "text/grammar/token_trie.h"
 
 enum {
     N_CACHED_MASKS = 32

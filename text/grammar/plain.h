@@ -5,7 +5,7 @@
 #ifndef GANNET_TEXT_GRAMMAR_PLAIN_H
 #define GANNET_TEXT_GRAMMAR_PLAIN_H
 
-#include "text/grammar/automaton.h"
+#include "text/grammar/dfa.h"
 
 enum {
     MAX_PLAIN_LENGTH = 48,

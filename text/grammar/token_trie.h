@@ -1,6 +1,6 @@
 /* What a lexicon holds, private to this folder. Read-only once made. */
-#ifndef GANNET_TEXT_GRAMMAR_LEXICON_H
-#define GANNET_TEXT_GRAMMAR_LEXICON_H
+#ifndef GANNET_TEXT_GRAMMAR_TOKEN_TRIE_H
+#define GANNET_TEXT_GRAMMAR_TOKEN_TRIE_H
 
 #include "text/grammar/grammar.h"
 

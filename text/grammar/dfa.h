@@ -1,7 +1,7 @@
 /* Remembers derivatives as a table with a row for each term met and a column for each byte, filled
  * as they are asked for. It is a cache: clearing it loses only time. One thread at a time. */
-#ifndef GANNET_TEXT_GRAMMAR_AUTOMATON_H
-#define GANNET_TEXT_GRAMMAR_AUTOMATON_H
+#ifndef GANNET_TEXT_GRAMMAR_DFA_H
+#define GANNET_TEXT_GRAMMAR_DFA_H
 
 #include "text/grammar/terms.h"
 

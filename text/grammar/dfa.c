@@ -1,4 +1,4 @@
-#include "text/grammar/automaton.h"
+#include "text/grammar/dfa.h"
 
 #include <stdlib.h>
 #include <string.h>
