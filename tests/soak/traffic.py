@@ -16,7 +16,7 @@ LETTERS = "abcdefgh"
 NEW_SALT = b"?" * 12  # the client puts a salt in its place that it has never sent
 TEMPLATE = "{% for m in messages %}{{ m.content }}<{{ m.role }}>{% endfor %}a"
 # What the promise of equal answers leaves out. A token's id is a number, and so stays.
-SERVING = re.compile(rb'"(?:id":"[^"]*"|created":\d+|cached_tokens":\d+)')
+SERVING = re.compile(rb'"(?:id":"[^"]*"|created":\d+|cached_tokens":\d+)|(?m:^): keep-alive\n\n')
 
 
 def save_model(folder, letters, width):

@@ -1,10 +1,11 @@
-/* Puts a choice into its normal form: flat and in order, or a loop in the grammar would give ever
- * new terms for one language. Stacks with the same head become one, with a choice of tails, so that
- * alternatives that look alike for many levels cost their sum and not their product. Stacks that
- * differ only in a count become one with a range of counts. */
+/* Normalizes an alternation: flat, sorted and without repeats, or a loop in the grammar would give
+ * ever new derivatives for one language. Alternatives with the same head are left-factored, so
+ * those that look alike for many levels cost their sum and not their product. Those that differ
+ * only in a repeat count become one with a range of counts. */
 #include <stdlib.h>
 
 #include "base/memory.h"
+#include "text/grammar/rules.h"
 #include "text/grammar/terms.h"
 
 enum {

@@ -1,4 +1,4 @@
-/* A set of bytes, as a plain value. */
+/* A set of byte values: a bitset of 256 bits, passed by value. */
 #ifndef GANNET_TEXT_GRAMMAR_BYTE_SET_H
 #define GANNET_TEXT_GRAMMAR_BYTE_SET_H
 

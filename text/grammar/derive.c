@@ -1,6 +1,7 @@
-/* Derivatives. A derivative is a choice of stacks, each a join of what comes next (its head) and
- * what comes after that (its tail), so entering a declared term pushes and finishing one pops.
- * Only intersections recurse in C. */
+/* Brzozowski derivatives. A derivative is an alternation of parser stacks, each the concatenation
+ * of what comes next (its head) and what follows that (its tail), so entering a declared term
+ * pushes and finishing one pops. Only intersections recurse in C. */
+#include "text/grammar/rules.h"
 #include "text/grammar/terms.h"
 
 enum {

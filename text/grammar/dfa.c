@@ -6,161 +6,157 @@
 #include "base/memory.h"
 
 enum {
-    MAX_ROWS = 16384,
-    ROW_WORK = 24,
+    MAX_STATES = 16384,
+    STATE_WORK = 24,
     MAX_COMPARED_PAIRS = 512,
     MAX_COMPARING_WORK = 30000,
     RESERVED_WORK = 600000,
 };
 
-static row_id add_row(struct automaton *automaton, term id) {
-    if (automaton->n_rows == automaton->row_capacity) {
-        automaton->rows = memory_grow(automaton->rows, &automaton->row_capacity,
-                                      automaton->n_rows + 1, sizeof *automaton->rows);
-        automaton->next =
-            memory_resize(automaton->next, automaton->row_capacity, sizeof *automaton->next);
+static dfa_state add_state(struct dfa *dfa, term id) {
+    if (dfa->n_states == dfa->state_capacity) {
+        dfa->states =
+            memory_grow(dfa->states, &dfa->state_capacity, dfa->n_states + 1, sizeof *dfa->states);
+        dfa->next = memory_resize(dfa->next, dfa->state_capacity, sizeof *dfa->next);
     }
-    row_id row = automaton->n_rows++;
-    automaton->rows[row] = (struct row){.id = id, .epoch = automaton->epoch};
-    memset(automaton->next[row], ROW_UNKNOWN, sizeof *automaton->next);
-    automaton->rules->notes[id].row = row;
-    return row;
+    dfa_state state = dfa->n_states++;
+    dfa->states[state] = (struct state_info){.id = id, .epoch = dfa->epoch};
+    memset(dfa->next[state], STATE_UNKNOWN, sizeof *dfa->next);
+    dfa->rules->notes[id].state = state;
+    return state;
 }
 
-static void forget_rows(struct automaton *automaton, size_t n_kept) {
-    while (automaton->n_rows > n_kept) {
-        automaton->rules->notes[automaton->rows[--automaton->n_rows].id].row = ROW_UNKNOWN;
-    }
-}
-
-void automaton_clear(struct automaton *automaton) {
-    forget_rows(automaton, 0);
-    automaton_free(automaton);
-    *automaton = (struct automaton){.rules = automaton->rules};
-    while (automaton->n_rows <= ROW_DEAD) {
-        add_row(automaton, TERM_NOTHING);
+static void forget_states(struct dfa *dfa, size_t n_kept) {
+    while (dfa->n_states > n_kept) {
+        dfa->rules->notes[dfa->states[--dfa->n_states].id].state = STATE_UNKNOWN;
     }
 }
 
-void automaton_free(struct automaton *automaton) {
-    free(automaton->rows);
-    free(automaton->next);
-    free(automaton->successors);
-    free(automaton->journal);
+void dfa_clear(struct dfa *dfa) {
+    forget_states(dfa, 0);
+    dfa_free(dfa);
+    *dfa = (struct dfa){.rules = dfa->rules};
+    while (dfa->n_states <= STATE_DEAD) {
+        add_state(dfa, TERM_NOTHING);
+    }
 }
 
-size_t automaton_count_bytes(const struct automaton *automaton) {
-    return automaton->row_capacity * (sizeof *automaton->rows + sizeof *automaton->next) +
-           automaton->successor_capacity * sizeof *automaton->successors +
-           automaton->journal_capacity * sizeof *automaton->journal;
+void dfa_free(struct dfa *dfa) {
+    free(dfa->states);
+    free(dfa->next);
+    free(dfa->successors);
+    free(dfa->journal);
 }
 
-struct automaton_checkpoint automaton_checkpoint(struct automaton *automaton) {
-    automaton->epoch++;
-    return (struct automaton_checkpoint){automaton->n_rows, automaton->n_successors,
-                                         automaton->n_saved};
+size_t dfa_count_bytes(const struct dfa *dfa) {
+    return dfa->state_capacity * (sizeof *dfa->states + sizeof *dfa->next) +
+           dfa->successor_capacity * sizeof *dfa->successors +
+           dfa->journal_capacity * sizeof *dfa->journal;
 }
 
-void automaton_journal_row(struct automaton *automaton, row_id row) {
-    if (!automaton->rules->has_checkpoints || automaton->rows[row].epoch == automaton->epoch) {
+struct dfa_checkpoint dfa_checkpoint(struct dfa *dfa) {
+    dfa->epoch++;
+    return (struct dfa_checkpoint){dfa->n_states, dfa->n_successors, dfa->n_saved};
+}
+
+void dfa_journal_state(struct dfa *dfa, dfa_state state) {
+    if (!dfa->rules->has_checkpoints || dfa->states[state].epoch == dfa->epoch) {
         return;
     }
-    automaton->journal = memory_grow(automaton->journal, &automaton->journal_capacity,
-                                     automaton->n_saved + 1, sizeof *automaton->journal);
-    struct saved_row *saved = &automaton->journal[automaton->n_saved++];
-    saved->index = row;
-    saved->row = automaton->rows[row];
-    memcpy(saved->next, automaton->next[row], sizeof saved->next);
-    automaton->rows[row].epoch = automaton->epoch;
+    dfa->journal =
+        memory_grow(dfa->journal, &dfa->journal_capacity, dfa->n_saved + 1, sizeof *dfa->journal);
+    struct saved_state *saved = &dfa->journal[dfa->n_saved++];
+    saved->index = state;
+    saved->state = dfa->states[state];
+    memcpy(saved->next, dfa->next[state], sizeof saved->next);
+    dfa->states[state].epoch = dfa->epoch;
 }
 
-void automaton_roll_back(struct automaton *automaton,
-                         const struct automaton_checkpoint *checkpoint) {
-    while (automaton->n_saved > checkpoint->n_saved) {
-        const struct saved_row *saved = &automaton->journal[--automaton->n_saved];
-        automaton->rows[saved->index] = saved->row;
-        memcpy(automaton->next[saved->index], saved->next, sizeof saved->next);
+void dfa_roll_back(struct dfa *dfa, const struct dfa_checkpoint *checkpoint) {
+    while (dfa->n_saved > checkpoint->n_saved) {
+        const struct saved_state *saved = &dfa->journal[--dfa->n_saved];
+        dfa->states[saved->index] = saved->state;
+        memcpy(dfa->next[saved->index], saved->next, sizeof saved->next);
     }
-    forget_rows(automaton, checkpoint->n_rows);
-    automaton->n_successors = checkpoint->n_successors;
+    forget_states(dfa, checkpoint->n_states);
+    dfa->n_successors = checkpoint->n_successors;
 }
 
-void automaton_drop_journal(struct automaton *automaton) {
-    free(automaton->journal);
-    automaton->journal = NULL;
-    automaton->n_saved = 0;
-    automaton->journal_capacity = 0;
+void dfa_drop_journal(struct dfa *dfa) {
+    free(dfa->journal);
+    dfa->journal = NULL;
+    dfa->n_saved = 0;
+    dfa->journal_capacity = 0;
 }
 
-row_id automaton_row(struct automaton *automaton, term id) {
-    struct rules *rules = automaton->rules;
-    if (rules->notes[id].row != ROW_UNKNOWN) {
-        return rules->notes[id].row;
+dfa_state dfa_state_of(struct dfa *dfa, term id) {
+    struct rules *rules = dfa->rules;
+    if (rules->notes[id].state != STATE_UNKNOWN) {
+        return rules->notes[id].state;
     }
-    rules->is_spent |= automaton->n_rows == MAX_ROWS;
-    return terms_charge(rules, ROW_WORK) ? add_row(automaton, id) : ROW_DEAD;
+    rules->is_spent |= dfa->n_states == MAX_STATES;
+    return terms_charge(rules, STATE_WORK) ? add_state(dfa, id) : STATE_DEAD;
 }
 
-row_id automaton_learn(struct automaton *automaton, row_id from, uint8_t byte) {
-    struct rules *rules = automaton->rules;
-    term id = automaton->rows[from].id;
-    automaton_journal_row(automaton, from);
+dfa_state dfa_learn(struct dfa *dfa, dfa_state from, uint8_t byte) {
+    struct rules *rules = dfa->rules;
+    term id = dfa->states[from].id;
+    dfa_journal_state(dfa, from);
     if (!byte_set_has(&terms_node(rules, id)->first, byte)) {
-        automaton->next[from][byte] = ROW_DEAD;
-        return ROW_DEAD;
+        dfa->next[from][byte] = STATE_DEAD;
+        return STATE_DEAD;
     }
     struct byte_set alike = byte_set_all();
-    row_id to = automaton_row(automaton, terms_derive(rules, id, byte, &alike));
+    dfa_state to = dfa_state_of(dfa, terms_derive(rules, id, byte, &alike));
     if (rules->is_spent) {
-        return ROW_DEAD;
+        return STATE_DEAD;
     }
     for (int i = 0; i < BYTE_SET_WORDS; i++) {
         for (uint64_t bits = alike.words[i]; bits; bits &= bits - 1) {
-            automaton->next[from][i * 64 + __builtin_ctzll(bits)] = to;
+            dfa->next[from][i * 64 + __builtin_ctzll(bits)] = to;
         }
     }
     return to;
 }
 
-int64_t automaton_shortcut_floor(const struct automaton *automaton, int64_t max_work) {
-    int64_t floor = automaton->rules->work_left - max_work;
+int64_t dfa_shortcut_floor(const struct dfa *dfa, int64_t max_work) {
+    int64_t floor = dfa->rules->work_left - max_work;
     return floor > RESERVED_WORK ? floor : RESERVED_WORK;
 }
 
 struct comparison {
-    row_id pairs[MAX_COMPARED_PAIRS][2];
+    dfa_state pairs[MAX_COMPARED_PAIRS][2];
     int n_pairs;
     uint32_t visit;
 };
 
 /* False if the pair differs in its next byte, or there is no room for the pairs that follow it. */
-static bool compare_next(struct automaton *automaton, struct comparison *comparison, int index) {
+static bool compare_next(struct dfa *dfa, struct comparison *comparison, int index) {
     for (int byte = 0; byte < N_BYTES; byte++) {
-        row_id one = automaton_step(automaton, comparison->pairs[index][0], byte);
-        row_id other = automaton_step(automaton, comparison->pairs[index][1], byte);
-        struct row *row = &automaton->rows[one];
-        if (one == other || (row->visit == comparison->visit && row->compared_with == other)) {
+        dfa_state one = dfa_step(dfa, comparison->pairs[index][0], byte);
+        dfa_state other = dfa_step(dfa, comparison->pairs[index][1], byte);
+        struct state_info *state = &dfa->states[one];
+        if (one == other || (state->visit == comparison->visit && state->compared_with == other)) {
             continue;
         }
-        if (one == ROW_DEAD || other == ROW_DEAD || comparison->n_pairs == MAX_COMPARED_PAIRS) {
+        if (one == STATE_DEAD || other == STATE_DEAD || comparison->n_pairs == MAX_COMPARED_PAIRS) {
             return false;
         }
-        row->visit = comparison->visit;
-        row->compared_with = other;
+        state->visit = comparison->visit;
+        state->compared_with = other;
         comparison->pairs[comparison->n_pairs][0] = one;
         comparison->pairs[comparison->n_pairs++][1] = other;
     }
     return true;
 }
 
-int automaton_agreement(struct automaton *automaton, row_id one, row_id other, int max_bytes) {
-    struct comparison comparison = {{{one, other}}, 1, ++automaton->n_visits};
-    int64_t least_work = automaton_shortcut_floor(automaton, MAX_COMPARING_WORK);
+int dfa_agreement(struct dfa *dfa, dfa_state one, dfa_state other, int max_bytes) {
+    struct comparison comparison = {{{one, other}}, 1, ++dfa->n_visits};
+    int64_t least_work = dfa_shortcut_floor(dfa, MAX_COMPARING_WORK);
     int index = 0;
     for (int n_bytes = 0; n_bytes < max_bytes; n_bytes++) {
         for (int stop = comparison.n_pairs; index < stop; index++) {
-            if (automaton->rules->work_left < least_work ||
-                !compare_next(automaton, &comparison, index)) {
+            if (dfa->rules->work_left < least_work || !compare_next(dfa, &comparison, index)) {
                 return n_bytes;
             }
         }

@@ -1,6 +1,6 @@
-/* Decides whether an intersection or exception matches any text, by searching its derivatives
- * for one that may end. The search takes the place that seems nearest to an end, and one class of
- * bytes from it at a time, so a large count costs one path and not the whole product. */
+/* The emptiness check for an intersection or difference: a best-first search of its derivatives for
+ * one that is nullable. It expands the term that seems nearest to an end, one class of bytes at a
+ * time, so a large repeat count costs one path and not the whole product automaton. */
 #include <stdlib.h>
 
 #include "base/memory.h"

@@ -1,6 +1,6 @@
-/* A matcher's state is the term for the text that may still follow. Each call on a matcher draws
- * on its grammar's allowance of work, which every call tops up: one hard place can take several
- * calls' worth, but a grammar that is hard everywhere soon runs out. */
+/* Work is rationed by a token bucket. Each call on a matcher adds to its grammar's allowance, up to
+ * a cap, so one hard state can use several calls' worth, but a grammar that is hard everywhere soon
+ * runs out. */
 #include "text/grammar/grammar.h"
 
 #include <math.h>
@@ -15,13 +15,13 @@ enum {
     MAX_OWN_TERMS = 1 << 18,
     MAX_SAVED_WORK = 1200000,
     WORK_PER_CALL = 100000,
-    MAX_IDLE_ROWS = 3072,
+    MAX_IDLE_STATES = 3072,
     MIN_TERMS_TO_COMPACT = 24000,
 };
 
 struct checkpoint {
     struct terms_checkpoint terms;
-    struct automaton_checkpoint automaton;
+    struct dfa_checkpoint dfa;
     size_t n_mask_changes;
 };
 
@@ -34,7 +34,7 @@ struct grammar {
 
     struct rules *rules; /* a fork of `compiled`, for the derivatives */
     size_t compact_at_terms;
-    struct automaton automaton;
+    struct dfa dfa;
     struct mask_cache masks;
     struct checkpoint *checkpoints;
     int n_checkpoints;
@@ -49,10 +49,10 @@ static void plan_compaction(struct grammar *grammar) {
 
 static void begin_call(struct grammar *grammar) {
     struct rules *rules = grammar->rules;
-    bool is_crowded = grammar->automaton.n_rows > MAX_IDLE_ROWS;
+    bool is_crowded = grammar->dfa.n_states > MAX_IDLE_STATES;
     rules->is_spent = is_crowded && rules->has_checkpoints;
     if (is_crowded && !rules->has_checkpoints) {
-        automaton_clear(&grammar->automaton);
+        dfa_clear(&grammar->dfa);
     }
     int64_t work = (rules->work_left > 0 ? rules->work_left : 0) + WORK_PER_CALL;
     rules->work_left = work < MAX_SAVED_WORK ? work : MAX_SAVED_WORK;
@@ -67,8 +67,8 @@ static struct grammar *open_grammar(struct rules *compiled, term start,
     grammar->start = start;
     grammar->rules = terms_fork(compiled, MAX_OWN_TERMS);
     grammar->rules->work_left = MAX_SAVED_WORK;
-    grammar->automaton.rules = grammar->rules;
-    automaton_clear(&grammar->automaton);
+    grammar->dfa.rules = grammar->rules;
+    dfa_clear(&grammar->dfa);
     plan_compaction(grammar);
     return grammar;
 }
@@ -134,7 +134,7 @@ void grammar_release(struct grammar *grammar) {
         return;
     }
     mask_cache_free(&grammar->masks);
-    automaton_free(&grammar->automaton);
+    dfa_free(&grammar->dfa);
     rules_free(grammar->rules);
     free(grammar->checkpoints);
     if (grammar->parent) {
@@ -150,7 +150,7 @@ size_t grammar_count_bytes(const struct grammar *grammar) {
         return 0;
     }
     return (grammar->parent ? 0 : terms_count_bytes(grammar->compiled)) +
-           terms_count_bytes(grammar->rules) + automaton_count_bytes(&grammar->automaton) +
+           terms_count_bytes(grammar->rules) + dfa_count_bytes(&grammar->dfa) +
            mask_cache_count_bytes(&grammar->masks, grammar->lexicon);
 }
 
@@ -159,7 +159,7 @@ int grammar_checkpoint(struct grammar *grammar) {
                                        grammar->n_checkpoints + 1, sizeof *grammar->checkpoints);
     grammar->checkpoints[grammar->n_checkpoints] = (struct checkpoint){
         .terms = terms_checkpoint(grammar->rules),
-        .automaton = automaton_checkpoint(&grammar->automaton),
+        .dfa = dfa_checkpoint(&grammar->dfa),
         .n_mask_changes = grammar->masks.n_changes,
     };
     grammar->rules->has_checkpoints = true;
@@ -170,7 +170,7 @@ void grammar_roll_back(struct grammar *grammar, int checkpoint) {
     REQUIRE(checkpoint < grammar->n_checkpoints);
     const struct checkpoint *saved = &grammar->checkpoints[checkpoint];
     mask_cache_roll_back(&grammar->masks, saved->n_mask_changes);
-    automaton_roll_back(&grammar->automaton, &saved->automaton);
+    dfa_roll_back(&grammar->dfa, &saved->dfa);
     terms_roll_back(grammar->rules, &saved->terms);
     grammar->n_checkpoints = checkpoint;
     if (checkpoint == 0) {
@@ -182,7 +182,7 @@ void grammar_commit(struct grammar *grammar) {
     grammar->n_checkpoints = 0;
     grammar->rules->has_checkpoints = false;
     grammar->rules->decided.count = 0;
-    automaton_drop_journal(&grammar->automaton);
+    dfa_drop_journal(&grammar->dfa);
     mask_cache_drop_journal(&grammar->masks);
 }
 
@@ -199,11 +199,11 @@ static term derive_token(struct grammar *grammar, term from, int32_t token) {
     if (lexicon->starts[token] == lexicon->starts[token + 1]) {
         return TERM_NOTHING;
     }
-    row_id row = automaton_row(&grammar->automaton, from);
+    dfa_state state = dfa_state_of(&grammar->dfa, from);
     for (uint32_t i = lexicon->starts[token]; i < lexicon->starts[token + 1]; i++) {
-        row = automaton_step(&grammar->automaton, row, lexicon->bytes[i]);
+        state = dfa_step(&grammar->dfa, state, lexicon->bytes[i]);
     }
-    return grammar->automaton.rows[row].id;
+    return grammar->dfa.states[state].id;
 }
 
 bool matcher_advance(struct matcher *matcher, int32_t token) {
@@ -242,14 +242,14 @@ bool matcher_is_complete(struct matcher matcher) {
 
 bool grammar_needs_compaction(const struct grammar *grammar) {
     return grammar->rules->n_terms >= grammar->compact_at_terms ||
-           grammar->automaton.n_rows > MAX_IDLE_ROWS;
+           grammar->dfa.n_states > MAX_IDLE_STATES;
 }
 
 void matcher_compact(struct matcher *matcher) {
     struct grammar *grammar = matcher->grammar;
     REQUIRE(grammar->n_checkpoints == 0);
     if (grammar_needs_compaction(grammar)) {
-        automaton_clear(&grammar->automaton);
+        dfa_clear(&grammar->dfa);
     }
     if (grammar->rules->n_terms >= grammar->compact_at_terms) {
         mask_cache_free(&grammar->masks);
@@ -269,8 +269,8 @@ bool matcher_work_on_mask(struct matcher matcher, double deadline_seconds,
     if (!progress->is_paused) {
         begin_call(grammar);
     }
-    mask_fill(&grammar->masks, &grammar->automaton, grammar->lexicon, matcher.state,
-              deadline_seconds, progress, mask);
+    mask_fill(&grammar->masks, &grammar->dfa, grammar->lexicon, matcher.state, deadline_seconds,
+              progress, mask);
     if (grammar->rules->is_spent) {
         return false;
     }

@@ -1,5 +1,6 @@
-/* Holds generated tokens to a language: which tokens may come next, as a bit mask. A token is
- * allowed only if the text can still be completed after it, so a matcher never meets a dead end.
+/* Constrained decoding: a compiled grammar, and matchers that give the bit mask of the tokens that
+ * may come next. A matcher's state is the Brzozowski derivative of the grammar by the text so far.
+ * A token is allowed only if the text can still be completed after it, so there are no dead ends.
  *
  * Matchers fill their grammar's caches and draw on its allowance of work. A fork shares only the
  * compiled terms, so whether a call passes a limit depends on the earlier calls on that fork alone,
@@ -11,15 +12,9 @@
 #define GANNET_TEXT_GRAMMAR_GRAMMAR_H
 
 #include "base/error.h"
+#include "text/grammar/lexicon.h"
+#include "text/grammar/mask_progress.h"
 #include "text/grammar/rules.h"
-
-/* A model's tokens, arranged for building masks. Read-only, and outlives its grammars. */
-struct lexicon;
-struct tokenizer;
-
-/* `vocabulary` is the model's. An id that has no bytes, or over 1024, is never allowed. */
-struct lexicon *lexicon_new(const struct tokenizer *tokenizer, int vocabulary);
-void lexicon_free(struct lexicon *lexicon);
 
 struct grammar;
 
@@ -44,7 +39,7 @@ void grammar_roll_back(struct grammar *grammar, int checkpoint);
 /* Drops all checkpoints, and keeps what was done. */
 void grammar_commit(struct grammar *grammar);
 
-/* A place in a grammar: a plain value, which is copied freely. */
+/* A position in a grammar: a plain value, which is copied freely. */
 struct matcher {
     struct grammar *grammar;
     int32_t state;
@@ -60,16 +55,6 @@ bool matcher_is_complete(struct matcher matcher);
  * would pass the grammar's limits on work or memory, or if the text must go on with a byte that no
  * token spells. */
 bool matcher_fill_mask(struct matcher matcher, uint32_t *mask);
-
-/* How far an unfinished mask has come. A zeroed one has not begun. */
-struct mask_progress {
-    bool is_paused;
-    bool is_plain;
-    int known_bytes;
-    term id;
-    uint32_t next_node;
-    uint32_t n_steps;
-};
 
 /* As matcher_fill_mask, but it may pause once system_seconds() has passed the deadline. The next
  * call on the grammar must then have the same matcher, progress and mask, and gets further. */

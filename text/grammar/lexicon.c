@@ -1,10 +1,11 @@
-#include "text/grammar/token_trie.h"
+#include "text/grammar/lexicon.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/memory.h"
 #include "text/grammar/plain.h"
+#include "text/grammar/token_trie.h"
 #include "text/tokenizer/tokenizer.h"
 
 enum {

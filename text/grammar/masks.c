@@ -6,10 +6,11 @@
 #include "base/memory.h"
 #include "base/system.h"
 #include "text/grammar/plain.h"
+#include "text/grammar/rules.h"
 
 enum {
     MAX_LONE_PROOFS = 4,
-    MIN_COMPARED_BYTES = 20, /* a place that takes fewer of ASCII is quick to walk */
+    MIN_COMPARED_BYTES = 20, /* a state that takes fewer ASCII bytes is quick to walk */
     MIN_CACHED_STEPS = 1500, /* a shorter walk is not worth the memory */
     SLICE_STEPS = 1024,      /* between looks at the clock */
 };
@@ -96,14 +97,14 @@ static term drop_far_counts(struct rules *rules, term id, int horizon) {
 
 /* If one alternative takes every plain token then so does the choice, and one is far quicker to
  * follow than all at once. */
-static int find_reach(struct automaton *automaton, term id) {
+static int find_reach(struct dfa *dfa, term id) {
     term rest = id;
     for (int i = 0; i < MAX_LONE_PROOFS; i++) {
-        struct term_node choice = *terms_node(automaton->rules, rest);
+        struct term_node choice = *terms_node(dfa->rules, rest);
         bool is_last = choice.kind != KIND_EITHER;
         term alternative = is_last ? rest : choice.left;
         if (alternative != id &&
-            plain_reach(automaton, automaton_row(automaton, alternative)) == MAX_PLAIN_LENGTH) {
+            plain_reach(dfa, dfa_state_of(dfa, alternative)) == MAX_PLAIN_LENGTH) {
             return MAX_PLAIN_LENGTH;
         }
         if (is_last) {
@@ -111,22 +112,22 @@ static int find_reach(struct automaton *automaton, term id) {
         }
         rest = choice.right;
     }
-    return plain_reach(automaton, automaton_row(automaton, id));
+    return plain_reach(dfa, dfa_state_of(dfa, id));
 }
 
-/* Starts the mask with the tokens that are too short to tell the row from the last one walked, as
+/* Starts the mask with the tokens that are too short to tell the state from the last one walked, as
  * most are when only a count has changed. Returns their greatest length. */
-static int copy_short_tokens(const struct mask_cache *cache, struct automaton *automaton,
-                             const struct lexicon *lexicon, row_id row, uint32_t *mask) {
+static int copy_short_tokens(const struct mask_cache *cache, struct dfa *dfa,
+                             const struct lexicon *lexicon, dfa_state state, uint32_t *mask) {
     const struct cached_mask *like = cache->last_walked;
-    const struct byte_set *first = &terms_node(automaton->rules, automaton->rows[row].id)->first;
+    const struct byte_set *first = &terms_node(dfa->rules, dfa->states[state].id)->first;
     int n_ascii = __builtin_popcountll(first->words[0]) + __builtin_popcountll(first->words[1]);
     if (!like || n_ascii < MIN_COMPARED_BYTES) {
         memset(mask, 0, lexicon->mask_words * sizeof *mask);
         return 0;
     }
-    row_id like_row = automaton_row(automaton, like->id);
-    int n_bytes = automaton_agreement(automaton, row, like_row, MAX_SHORT_BYTES);
+    dfa_state like_state = dfa_state_of(dfa, like->id);
+    int n_bytes = dfa_agreement(dfa, state, like_state, MAX_SHORT_BYTES);
     const uint32_t *is_short = lexicon->short_masks + n_bytes * lexicon->mask_words;
     for (size_t i = 0; i < lexicon->mask_words; i++) {
         mask[i] = like->words[i] & is_short[i];
@@ -134,10 +135,10 @@ static int copy_short_tokens(const struct mask_cache *cache, struct automaton *a
     return n_bytes;
 }
 
-/* Adds the trie's tokens that the row at the start of `path` takes, from `next_node` on, but for
+/* Adds the trie's tokens that the state at the start of `path` takes, from `next_node` on, but for
  * those of up to `known_bytes`. */
-static void walk(struct automaton *automaton, const struct trie *trie, row_id *path,
-                 double deadline_seconds, struct mask_progress *progress, uint32_t *mask) {
+static void walk(struct dfa *dfa, const struct trie *trie, dfa_state *path, double deadline_seconds,
+                 struct mask_progress *progress, uint32_t *mask) {
     const struct trie_node *nodes = trie->nodes;
     const struct trie_node *stop = nodes + trie->n_nodes;
     const struct trie_node *node = nodes + progress->next_node;
@@ -147,10 +148,10 @@ static void walk(struct automaton *automaton, const struct trie *trie, row_id *p
     bool is_late = !progress->is_paused && system_seconds() > deadline_seconds;
     while (node < stop && !is_late) {
         for (uint32_t end = n_steps + SLICE_STEPS; node < stop && n_steps < end; n_steps++) {
-            row_id to = node->longest_bytes <= known_bytes
-                            ? ROW_DEAD
-                            : automaton_step(automaton, path[node->depth], node->byte);
-            if (to == ROW_DEAD) {
+            dfa_state to = node->longest_bytes <= known_bytes
+                               ? STATE_DEAD
+                               : dfa_step(dfa, path[node->depth], node->byte);
+            if (to == STATE_DEAD) {
                 node = nodes + node->after;
             } else {
                 path[node->depth + 1] = to;
@@ -166,17 +167,17 @@ static void walk(struct automaton *automaton, const struct trie *trie, row_id *p
 }
 
 /* Starts the mask with all that is known without a walk. */
-static struct mask_progress begin_mask(struct mask_cache *cache, struct automaton *automaton,
+static struct mask_progress begin_mask(struct mask_cache *cache, struct dfa *dfa,
                                        const struct lexicon *lexicon, term id, uint32_t *mask) {
-    row_id row = automaton_row(automaton, id);
-    cache->path[0] = row;
-    int reach = find_reach(automaton, id);
+    dfa_state state = dfa_state_of(dfa, id);
+    cache->path[0] = state;
+    int reach = find_reach(dfa, id);
     struct mask_progress progress = {.id = id, .is_plain = reach != NOT_PLAIN};
     if (progress.is_plain) {
         memcpy(mask, lexicon->plain_masks + reach * lexicon->mask_words,
                lexicon->mask_words * sizeof *mask);
     } else {
-        progress.known_bytes = copy_short_tokens(cache, automaton, lexicon, row, mask);
+        progress.known_bytes = copy_short_tokens(cache, dfa, lexicon, state, mask);
     }
     return progress;
 }
@@ -190,9 +191,9 @@ static void allow_special_tokens(struct rules *rules, term id, uint32_t *mask) {
     }
 }
 
-void mask_fill(struct mask_cache *cache, struct automaton *automaton, const struct lexicon *lexicon,
-               term id, double deadline_seconds, struct mask_progress *progress, uint32_t *mask) {
-    struct rules *rules = automaton->rules;
+void mask_fill(struct mask_cache *cache, struct dfa *dfa, const struct lexicon *lexicon, term id,
+               double deadline_seconds, struct mask_progress *progress, uint32_t *mask) {
+    struct rules *rules = dfa->rules;
     size_t n_bytes = lexicon->mask_words * sizeof *mask;
     if (!progress->is_paused) {
         id = drop_far_counts(rules, id, lexicon->longest_bytes + 1);
@@ -205,9 +206,9 @@ void mask_fill(struct mask_cache *cache, struct automaton *automaton, const stru
             memcpy(mask, cached->words, n_bytes);
             return;
         }
-        *progress = begin_mask(cache, automaton, lexicon, id, mask);
+        *progress = begin_mask(cache, dfa, lexicon, id, mask);
     }
-    walk(automaton, progress->is_plain ? &lexicon->not_plain : &lexicon->all, cache->path,
+    walk(dfa, progress->is_plain ? &lexicon->not_plain : &lexicon->all, cache->path,
          deadline_seconds, progress, mask);
     if (progress->is_paused) {
         return;

@@ -1,9 +1,12 @@
-/* Finds the tokens that a term may start with, and remembers the answers that took longest.
- * One thread at a time. */
+/* Builds a term's token mask by walking the token trie and the lazy DFA together, skipping each
+ * subtree whose prefix is dead. Two shortcuts avoid most of the walk: the precomputed masks of
+ * plain.h, and copying short tokens from a similar state's mask. An LRU cache keeps the masks that
+ * took long. One thread at a time. */
 #ifndef GANNET_TEXT_GRAMMAR_MASKS_H
 #define GANNET_TEXT_GRAMMAR_MASKS_H
 
 #include "text/grammar/dfa.h"
+#include "text/grammar/mask_progress.h"
 #include "text/grammar/token_trie.h"
 
 enum {
@@ -29,7 +32,7 @@ struct mask_cache {
     struct cached_mask masks[N_CACHED_MASKS];
     uint64_t n_uses;
     const struct cached_mask *last_walked; /* the latest that had no help from plain masks */
-    row_id path[MAX_TOKEN_BYTES + 1];      /* by depth in the trie; it outlasts a pause */
+    dfa_state path[MAX_TOKEN_BYTES + 1];   /* by depth in the trie; it outlasts a pause */
     struct mask_change *journal;
     size_t n_changes; /* which serves as a checkpoint */
     size_t journal_capacity;
@@ -42,7 +45,7 @@ void mask_cache_drop_journal(struct mask_cache *cache);
 size_t mask_cache_count_bytes(const struct mask_cache *cache, const struct lexicon *lexicon);
 
 /* The mask is wrong if this spends the rules. */
-void mask_fill(struct mask_cache *cache, struct automaton *automaton, const struct lexicon *lexicon,
-               term id, double deadline_seconds, struct mask_progress *progress, uint32_t *mask);
+void mask_fill(struct mask_cache *cache, struct dfa *dfa, const struct lexicon *lexicon, term id,
+               double deadline_seconds, struct mask_progress *progress, uint32_t *mask);
 
 #endif

@@ -3,7 +3,7 @@
 #include "base/memory.h"
 
 enum {
-    MAX_PROOF_ROWS = 384,
+    MAX_PROOF_STATES = 384,
     MOVE_WORK = 8,
     MAX_PROOF_WORK = 120000,
 };
@@ -68,33 +68,33 @@ int plain_length(const uint8_t *bytes, size_t n_bytes) {
     return length;
 }
 
-static void add_successor(struct automaton *automaton, size_t first, row_id row) {
-    for (size_t i = first; i < automaton->n_successors; i++) {
-        if (automaton->successors[i] == row) {
+static void add_successor(struct dfa *dfa, size_t first, dfa_state state) {
+    for (size_t i = first; i < dfa->n_successors; i++) {
+        if (dfa->successors[i] == state) {
             return;
         }
     }
-    automaton->successors = memory_grow(automaton->successors, &automaton->successor_capacity,
-                                        automaton->n_successors + 1, sizeof row);
-    automaton->successors[automaton->n_successors++] = row;
+    dfa->successors =
+        memory_grow(dfa->successors, &dfa->successor_capacity, dfa->n_successors + 1, sizeof state);
+    dfa->successors[dfa->n_successors++] = state;
 }
 
-/* Whether the row takes every way to finish a character. Lists, from successor `first` on, where
- * they lead. `finished` has, for each phase, the last row that was seen to. */
-static bool finishes_all(struct automaton *automaton, row_id from, enum phase phase, size_t first,
-                         row_id finished[N_PHASES]) {
+/* Whether the state takes every way to finish a character. Lists, from successor `first` on, where
+ * they lead. `finished` has, for each phase, the last state that was seen to. */
+static bool finishes_all(struct dfa *dfa, dfa_state from, enum phase phase, size_t first,
+                         dfa_state finished[N_PHASES]) {
     for (const struct move *move = MOVES[phase]; move->last; move++) {
         for (int byte = move->first; byte <= move->last; byte++) {
-            row_id to = automaton_step(automaton, from, byte);
+            dfa_state to = dfa_step(dfa, from, byte);
             if (to == finished[move->to]) {
                 continue;
             }
-            if (to == ROW_DEAD || !terms_charge(automaton->rules, MOVE_WORK)) {
+            if (to == STATE_DEAD || !terms_charge(dfa->rules, MOVE_WORK)) {
                 return false;
             }
             if (move->to == AT_START) {
-                add_successor(automaton, first, to);
-            } else if (!finishes_all(automaton, to, move->to, first, finished)) {
+                add_successor(dfa, first, to);
+            } else if (!finishes_all(dfa, to, move->to, first, finished)) {
                 return false;
             }
             finished[move->to] = to;
@@ -103,10 +103,10 @@ static bool finishes_all(struct automaton *automaton, row_id from, enum phase ph
     return true;
 }
 
-static bool starts_none(struct automaton *automaton, row_id from) {
+static bool starts_none(struct dfa *dfa, dfa_state from) {
     for (const struct move *move = MOVES[AT_START]; move->last; move++) {
         for (int byte = move->first; byte <= move->last; byte++) {
-            if (automaton_step(automaton, from, byte) != ROW_DEAD) {
+            if (dfa_step(dfa, from, byte) != STATE_DEAD) {
                 return false;
             }
         }
@@ -114,69 +114,69 @@ static bool starts_none(struct automaton *automaton, row_id from) {
     return true;
 }
 
-static enum plain_fate find_fate(struct automaton *automaton, row_id from) {
-    if (automaton->rows[from].plain_fate != PLAIN_UNKNOWN) {
-        return automaton->rows[from].plain_fate;
+static enum plain_fate find_fate(struct dfa *dfa, dfa_state from) {
+    if (dfa->states[from].plain_fate != PLAIN_UNKNOWN) {
+        return dfa->states[from].plain_fate;
     }
-    size_t first = automaton->n_successors;
-    row_id finished[N_PHASES] = {ROW_UNKNOWN};
+    size_t first = dfa->n_successors;
+    dfa_state finished[N_PHASES] = {STATE_UNKNOWN};
     enum plain_fate fate = PLAIN_TAKES_ALL;
-    if (!finishes_all(automaton, from, AT_START, first, finished)) {
-        automaton->n_successors = first;
-        fate = starts_none(automaton, from) ? PLAIN_TAKES_NONE : PLAIN_TAKES_SOME;
+    if (!finishes_all(dfa, from, AT_START, first, finished)) {
+        dfa->n_successors = first;
+        fate = starts_none(dfa, from) ? PLAIN_TAKES_NONE : PLAIN_TAKES_SOME;
     }
-    if (automaton->rules->is_spent) {
+    if (dfa->rules->is_spent) {
         return PLAIN_TAKES_SOME;
     }
-    automaton_journal_row(automaton, from);
-    struct row *row = &automaton->rows[from];
-    row->plain_fate = fate;
-    row->first_successor = first;
-    row->n_successors = automaton->n_successors - first;
+    dfa_journal_state(dfa, from);
+    struct state_info *state = &dfa->states[from];
+    state->plain_fate = fate;
+    state->first_successor = first;
+    state->n_successors = dfa->n_successors - first;
     return fate;
 }
 
-/* The rows that plain texts lead to, by the length of the shortest that does. */
+/* The states that plain texts lead to, by the length of the shortest that does. */
 struct proof {
-    row_id rows[MAX_PROOF_ROWS];
-    size_t n_rows;
-    uint32_t first_visit; /* a row's visit is this plus that length */
-    bool has_shortcut;    /* some row is also reached by a longer text */
+    dfa_state states[MAX_PROOF_STATES];
+    size_t n_states;
+    uint32_t first_visit; /* a state's visit is this plus that length */
+    bool has_shortcut;    /* some state is also reached by a longer text */
 };
 
 /* False if there is no room. */
-static bool add_successors(struct proof *proof, struct automaton *automaton, row_id from) {
-    const struct row *row = &automaton->rows[from];
-    for (size_t i = 0; i < row->n_successors; i++) {
-        row_id to = automaton->successors[row->first_successor + i];
-        if (automaton->rows[to].visit >= proof->first_visit) {
-            proof->has_shortcut |= automaton->rows[to].visit <= row->visit;
-        } else if (proof->n_rows == MAX_PROOF_ROWS) {
+static bool add_successors(struct proof *proof, struct dfa *dfa, dfa_state from) {
+    const struct state_info *state = &dfa->states[from];
+    for (size_t i = 0; i < state->n_successors; i++) {
+        dfa_state to = dfa->successors[state->first_successor + i];
+        if (dfa->states[to].visit >= proof->first_visit) {
+            proof->has_shortcut |= dfa->states[to].visit <= state->visit;
+        } else if (proof->n_states == MAX_PROOF_STATES) {
             return false;
         } else {
-            automaton->rows[to].visit = row->visit + 1;
-            proof->rows[proof->n_rows++] = to;
+            dfa->states[to].visit = state->visit + 1;
+            proof->states[proof->n_states++] = to;
         }
     }
     return true;
 }
 
-int plain_reach(struct automaton *automaton, row_id from) {
-    struct proof proof = {.rows = {from}, .n_rows = 1, .first_visit = automaton->n_visits + 1};
-    automaton->n_visits += MAX_PLAIN_LENGTH + 1;
-    automaton->rows[from].visit = proof.first_visit;
-    int64_t least_work = automaton_shortcut_floor(automaton, MAX_PROOF_WORK);
-    if (automaton->rules->work_left < least_work) {
+int plain_reach(struct dfa *dfa, dfa_state from) {
+    struct proof proof = {.states = {from}, .n_states = 1, .first_visit = dfa->n_visits + 1};
+    dfa->n_visits += MAX_PLAIN_LENGTH + 1;
+    dfa->states[from].visit = proof.first_visit;
+    int64_t least_work = dfa_shortcut_floor(dfa, MAX_PROOF_WORK);
+    if (dfa->rules->work_left < least_work) {
         return NOT_PLAIN;
     }
     size_t first = 0;
-    for (int length = 0; length < MAX_PLAIN_LENGTH && first < proof.n_rows; length++) {
-        size_t stop = proof.n_rows;
-        enum plain_fate fate = find_fate(automaton, proof.rows[first]);
+    for (int length = 0; length < MAX_PLAIN_LENGTH && first < proof.n_states; length++) {
+        size_t stop = proof.n_states;
+        enum plain_fate fate = find_fate(dfa, proof.states[first]);
         for (; first < stop; first++) {
-            if (fate == PLAIN_TAKES_SOME || automaton->rules->work_left < least_work ||
-                find_fate(automaton, proof.rows[first]) != fate ||
-                !add_successors(&proof, automaton, proof.rows[first])) {
+            if (fate == PLAIN_TAKES_SOME || dfa->rules->work_left < least_work ||
+                find_fate(dfa, proof.states[first]) != fate ||
+                !add_successors(&proof, dfa, proof.states[first])) {
                 return NOT_PLAIN;
             }
         }

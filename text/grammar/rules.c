@@ -1,11 +1,21 @@
-/* The constructors. They simplify only as far as costs a constant time, and keep TERM_NOTHING the
+/* Smart constructors. They simplify only as far as takes constant time, and keep TERM_NOTHING the
  * only closed term that matches no text. */
+#include "text/grammar/rules.h"
+
 #include "base/memory.h"
 #include "text/grammar/terms.h"
 
 enum {
     MAX_FRONT_END_STEPS = 16 * 1000 * 1000
 };
+
+struct rules *rules_new(void) {
+    return terms_new();
+}
+
+void rules_free(struct rules *rules) {
+    terms_free(rules);
+}
 
 void rules_set_cancel_flag(struct rules *rules, const atomic_bool *is_cancelled) {
     rules->is_cancelled = is_cancelled;

@@ -1,5 +1,6 @@
-/* Builds the languages that output can be held to, as terms over bytes and special tokens. Regular
- * expressions, JSON schemas and tool calls are all written with these. One thread at a time.
+/* The grammar builder. Its terms are extended regular expressions (with intersection and
+ * difference) over bytes and special tokens, plus recursion, which makes them context-free. The
+ * regex, JSON Schema and tool-call front ends all compile to these calls. One thread at a time.
  *
  * No call fails: past the limit on size they give TERM_NOTHING, and grammar_new then refuses. */
 #ifndef GANNET_TEXT_GRAMMAR_RULES_H
@@ -10,16 +11,12 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "text/grammar/term.h"
+
 struct rules;
 
-/* Belongs to the rules that made it. */
-typedef int32_t term;
-
 enum {
-    TERM_NOTHING = 0, /* matches no text */
-    TERM_EMPTY = 1,   /* matches the empty text */
-    REPEAT_UNBOUNDED = -1,
-    LAST_CHARACTER = 0x10FFFF,
+    LAST_CHARACTER = 0x10FFFF
 };
 
 struct character_range {

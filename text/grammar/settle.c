@@ -1,6 +1,6 @@
-/* Until it is settled, a declared term counts as matching nothing. What its definition knows then
- * spreads to the terms that use it, in time linear in their number. A term that can only recurse
- * stays dead and starts with no byte, so that no derivative enters it. */
+/* Computes, for recursive terms, the fixed point of productivity, nullability and FIRST sets, with
+ * a worklist in linear time. A declared term starts as matching nothing. One that can only recurse
+ * stays so, and no derivative enters it. Left recursion is refused. */
 #include <stdlib.h>
 
 #include "base/memory.h"

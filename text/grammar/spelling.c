@@ -1,9 +1,11 @@
-/* Spells a set of characters as bytes. Each character has exactly one spelling, so that counting
- * and excepting spellings counts and excepts characters. */
+/* Compiles ranges of code points to terms over UTF-8 bytes, with or without JSON's escapes. Each
+ * character has exactly one spelling, so counts and differences of spellings are those of
+ * characters. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/memory.h"
+#include "text/grammar/rules.h"
 #include "text/grammar/terms.h"
 
 enum {

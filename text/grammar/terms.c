@@ -39,7 +39,7 @@ static term append_node(struct rules *rules, const struct term_node *node) {
     return rules->n_terms++;
 }
 
-struct rules *rules_new(void) {
+struct rules *terms_new(void) {
     struct rules *rules = new_store(0);
     append_node(rules, &(struct term_node){.kind = KIND_CONSTANT, .is_dead = true});
     append_node(rules, &(struct term_node){.kind = KIND_CONSTANT, .may_be_empty = true});
@@ -67,7 +67,7 @@ size_t terms_count_bytes(const struct rules *rules) {
            n_pairs * sizeof(struct term_pair);
 }
 
-void rules_free(struct rules *rules) {
+void terms_free(struct rules *rules) {
     if (!rules) {
         return;
     }

@@ -1,13 +1,16 @@
-/* The store behind rules.h, private to this folder. Equal terms are stored once, so a term's id
- * names a language, and the text that may still follow some output is itself a term: its
- * derivative. Making a term may move the nodes. One thread at a time. */
+/* The hash-consed store of terms behind rules.h, and the algorithms on it; private to this folder.
+ * Equal terms have one id, so the Brzozowski derivatives of a term (what may follow a byte) can
+ * serve as DFA states. A fork adds one sequence's derivatives to a compiled store that it shares.
+ * Making a term may move the nodes. One thread at a time. */
 #ifndef GANNET_TEXT_GRAMMAR_TERMS_H
 #define GANNET_TEXT_GRAMMAR_TERMS_H
+
+#include <stdatomic.h>
 
 #include "base/error.h"
 #include "base/memory.h"
 #include "text/grammar/byte_set.h"
-#include "text/grammar/rules.h"
+#include "text/grammar/term.h"
 
 enum {
     DERIVED_LEVELS = 4 /* how far down a derivative's stacks are merged */
@@ -17,17 +20,17 @@ enum term_kind {
     KIND_CONSTANT, /* TERM_NOTHING or TERM_EMPTY */
     KIND_BYTE,     /* one byte of `first` */
     KIND_TOKEN,
-    KIND_JOIN,
-    KIND_EITHER,
-    KIND_REPEAT, /* of `left` */
-    KIND_BOTH,
-    KIND_EXCEPT,
+    KIND_JOIN,     /* concatenation */
+    KIND_EITHER,   /* alternation */
+    KIND_REPEAT,   /* of `left` */
+    KIND_BOTH,     /* intersection */
+    KIND_EXCEPT,   /* difference */
     KIND_DECLARED, /* as `left` */
     KIND_ALIAS,    /* as `left`, which is a quicker form of what stood here */
 };
 
 struct term_node {
-    struct byte_set first; /* the bytes that its texts start with, and maybe more */
+    struct byte_set first; /* its FIRST set, or a superset */
     term left;             /* TERM_NOTHING where the kind has none, as is `right` */
     term right;
     union {
@@ -39,7 +42,7 @@ struct term_node {
     term visited_with; /* and what was to follow the term then */
     uint16_t distance; /* a guess at the length of its shortest text */
     uint8_t kind;
-    bool may_be_empty : 1;
+    bool may_be_empty : 1; /* nullable */
     bool may_start_with_token : 1;
     bool is_dead : 1; /* known to match no text */
     bool is_open : 1; /* reaches a declared term */
@@ -54,7 +57,7 @@ enum emptiness {
 
 /* What one store has learnt of a term, whose node it may share with other stores. */
 struct term_note {
-    uint16_t row; /* in the automaton, or 0 */
+    uint16_t state; /* in the lazy DFA, or 0 */
     uint8_t emptiness;
 };
 
@@ -145,10 +148,12 @@ term terms_byte(struct rules *rules, struct byte_set bytes);
 /* Works out what a node knows of its texts from what its parts know. */
 void terms_summarize(struct rules *rules, term id);
 
+struct rules *terms_new(void);
+void terms_free(struct rules *rules);
 /* A store that starts with all of `base`, which must outlive it and get no more terms. */
 struct rules *terms_fork(struct rules *base, size_t max_own_terms);
 /* Frees a fork's own terms that `root` does not reach, renumbers the rest, and returns the root's
- * new id. No term may have a row. */
+ * new id. No term may have a DFA state. */
 term terms_compact(struct rules *rules, term root);
 struct terms_checkpoint terms_checkpoint(const struct rules *rules);
 /* Leaves even the hash table's layout as it was, because probes count as work. */
@@ -158,11 +163,11 @@ size_t terms_count_bytes(const struct rules *rules);
 /* Completes what open terms know, once all are defined. */
 bool terms_settle(struct rules *rules, struct error *error);
 
-/* Pops the found pairs from `first` on, and gives the choice of their tails. Alternatives with the
- * same head are merged, to a depth of `n_levels`. */
+/* Pops the found pairs from `first` on, and gives the alternation of their tails. Alternatives with
+ * the same head are merged, to a depth of `n_levels`. */
 term terms_choose(struct rules *rules, size_t first, int n_levels);
-/* Turns wide choices, such as a long enum, into tries, so that a byte meets only the alternatives
- * that start with it. If this spends the rules it has only stopped early. */
+/* Turns wide alternations, such as a long enum, into tries, so that a byte meets only the
+ * alternatives that start with it. If this spends the rules it has only stopped early. */
 void terms_factor(struct rules *rules, term start);
 
 /* A symbol is a byte, or N_BYTES plus a special token's id. Gives what may follow the symbol in

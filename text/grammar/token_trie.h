@@ -1,8 +1,11 @@
-/* What a lexicon holds, private to this folder. Read-only once made. */
+/* The inside of a lexicon, private to this folder: the tokens' bytes, byte tries of them in flat
+ * arrays, and precomputed masks by token length. Read-only once made. */
 #ifndef GANNET_TEXT_GRAMMAR_TOKEN_TRIE_H
 #define GANNET_TEXT_GRAMMAR_TOKEN_TRIE_H
 
-#include "text/grammar/grammar.h"
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
 
 enum {
     MAX_SHORT_BYTES = 40,

@@ -129,8 +129,7 @@ static bool read_atom(struct regex_reader *reader, struct fragment *out) {
         regex_class_widen(&class);
     }
     if (ok) {
-        *out =
-            fragment_character(regex_class_term(&class, reader->rules, reader->options.spelling));
+        *out = fragment_character(regex_class_term(&class, reader->rules, reader->spelling));
     }
     regex_class_free(&class);
     return ok;
@@ -228,7 +227,7 @@ static bool read_alternatives(struct regex_reader *reader, struct fragment *out)
 
 static term any_text(const struct regex_reader *reader) {
     const struct character_range all = {0, LAST_CHARACTER};
-    term character = rules_character(reader->rules, &all, 1, reader->options.spelling);
+    term character = rules_character(reader->rules, &all, 1, reader->spelling);
     return rules_repeat(reader->rules, character, 0, REPEAT_UNBOUNDED);
 }
 
@@ -247,7 +246,7 @@ static bool read_look_aheads(struct regex_reader *reader, term *needed, term *fo
         term texts = fragment_finish(rules, ahead, any_text(reader));
         if (reader->is_forbidding) {
             /* Python's $ also matches before a last line feed. */
-            term last = rules_character(rules, &line_feed, 1, reader->options.spelling);
+            term last = rules_character(rules, &line_feed, 1, reader->spelling);
             texts = rules_either(rules, texts, rules_join(rules, any_text(reader), last));
             *forbidden = rules_either(rules, *forbidden, texts);
         } else {
@@ -261,7 +260,7 @@ static bool read_look_aheads(struct regex_reader *reader, term *needed, term *fo
 /* One alternative of the whole pattern. */
 static bool read_branch(struct regex_reader *reader, term *out) {
     struct rules *rules = reader->rules;
-    bool is_tied = regex_take(reader, "^") || !reader->options.is_search;
+    bool is_tied = regex_take(reader, "^") || !reader->is_search;
     term needed = any_text(reader);
     term forbidden = TERM_NOTHING;
     struct fragment rest;
@@ -270,7 +269,7 @@ static bool read_branch(struct regex_reader *reader, term *out) {
         return false;
     }
     rest = fragment_join(rules, fragment_empty(is_tied ? TIE_START : TIE_NONE), rest);
-    *out = fragment_finish(rules, rest, reader->options.is_search ? any_text(reader) : TERM_EMPTY);
+    *out = fragment_finish(rules, rest, reader->is_search ? any_text(reader) : TERM_EMPTY);
     if (needed != any_text(reader)) {
         *out = rules_both(rules, *out, needed);
     }
@@ -289,7 +288,8 @@ bool regex_read(struct rules *rules, const char *pattern, size_t n_bytes,
     struct buffer copy = {0};
     buffer_append(&copy, pattern, n_bytes);
     struct regex_reader reader = {.rules = rules,
-                                  .options = options,
+                                  .spelling = options.spelling,
+                                  .is_search = options.is_search,
                                   .start = copy.data,
                                   .end = copy.data + n_bytes,
                                   .at = copy.data,

@@ -1,4 +1,5 @@
-/* Reads a regular expression into a term. What it cannot enforce is refused by name. Any thread. */
+/* Compiles a regular expression to a term. What it cannot enforce is refused by name. Any thread.
+ */
 #ifndef GANNET_TEXT_GRAMMAR_REGEX_REGEX_H
 #define GANNET_TEXT_GRAMMAR_REGEX_REGEX_H
 

@@ -1,5 +1,6 @@
-/* Parts of a regular expression. Terms know nothing of anchors, so a part keeps one term for each
- * way in which its matches may be tied to the ends of the text. One thread at a time. */
+/* Subexpressions with anchors. Terms have no ^ or $, so a fragment keeps four terms: its matches
+ * that are anchored at neither end of the text, at the start, at the end, and at both. One thread
+ * at a time. */
 #ifndef GANNET_TEXT_GRAMMAR_REGEX_REGEX_FRAGMENT_H
 #define GANNET_TEXT_GRAMMAR_REGEX_REGEX_FRAGMENT_H
 

@@ -1,9 +1,9 @@
-/* A place in a pattern, and the syntax of what matches one character: literals, escapes, the dot
- * and brackets. One thread at a time uses a reader. */
+/* The regex parser's cursor and errors, and the parsing of atoms that match one character:
+ * literals, escapes, the dot and bracket classes. One thread at a time uses a reader. */
 #ifndef GANNET_TEXT_GRAMMAR_REGEX_REGEX_READER_H
 #define GANNET_TEXT_GRAMMAR_REGEX_REGEX_READER_H
 
-#include "text/grammar/regex/regex.h"
+#include "base/error.h"
 #include "text/grammar/regex/regex_class.h"
 
 struct regex_flags {
@@ -13,7 +13,8 @@ struct regex_flags {
 
 struct regex_reader {
     struct rules *rules;
-    struct regex_options options;
+    enum spelling spelling;
+    bool is_search;
     /* A copy of the pattern, with a NUL at `end` that stops every look ahead. */
     const char *start;
     const char *end;

@@ -1,4 +1,5 @@
-/* Builds the term of a conjunction: once each, which is also what closes recursion. */
+/* Builds the term for a conjunction of schemas. Results are memoized, and meeting one that is still
+ * being built makes a recursive term. */
 #include "text/grammar/schema/schema.h"
 
 #include <string.h>

@@ -1,4 +1,4 @@
-/* Reads a JSON Schema into a term, all of whose texts are JSON that the schema accepts. A keyword
+/* Compiles a JSON Schema to a term, all of whose texts are JSON that the schema accepts. A keyword
  * that cannot be enforced is refused by name. Any thread. */
 #ifndef GANNET_TEXT_GRAMMAR_SCHEMA_SCHEMA_H
 #define GANNET_TEXT_GRAMMAR_SCHEMA_SCHEMA_H
