@@ -27,6 +27,8 @@ static const struct step_limits LIMITS = {
     .max_mixed_rows = 1 << 16,
 };
 
+static const struct cache_groups GROUPS = {.page_tokens = PAGE_TOKENS, .count = 1};
+
 struct rig {
     struct scheduler *scheduler;
     struct step_span spans[DEPTH][N_SEQUENCES];
@@ -44,7 +46,7 @@ static size_t advance(struct rig *rig) {
     step->spans = rig->spans[index];
     REQUIRE(scheduler_plan(rig->scheduler, step));
     struct pack_shape shape = {step->n_rows, step->n_spans, step->n_logit_rows,
-                               step->n_rows > step->n_spans};
+                               step->n_rows > step->n_spans, GROUPS.count};
     pack_step(rig->block, shape, step);
     scheduler_commit(rig->scheduler, &rig->steps[rig->n_planned % DEPTH], rig->results);
     size_t n_events;
@@ -78,9 +80,9 @@ static void fill_cache(struct rig *rig) {
 
 static void measure(int n_queued, bool caches_prefixes) {
     struct rig *rig = memory_new(1, sizeof(*rig));
-    rig->scheduler = scheduler_new(&LIMITS, N_SEQUENCES * step_count_pages(MAX_CONTEXT),
-                                   (struct scheduler_options){.caches_prefixes = caches_prefixes});
-    rig->block = memory_new(pack_max_bytes(&LIMITS), 1);
+    rig->scheduler = scheduler_new(&LIMITS, &GROUPS, N_SEQUENCES * step_count_pages(MAX_CONTEXT),
+                                   caches_prefixes);
+    rig->block = memory_new(pack_max_bytes(&LIMITS, &GROUPS), 1);
     if (caches_prefixes) {
         fill_cache(rig);
     }

@@ -1,26 +1,29 @@
 #include "engine/core.h"
 
 #include <stdlib.h>
+#include <string.h>
 #include <sys/param.h>
 
 #include "base/memory.h"
 #include "base/system.h"
+#include "engine/decode/lookup.h"
 #include "engine/schedule/sequence.h"
 #include "engine/schedule/sizing.h"
 
 static bool load_weights(struct model *model, struct device *device,
-                         const struct step_limits *limits, struct error *error) {
+                         const struct cache_layout *layout, const struct step_limits *limits,
+                         struct error *error) {
     struct workload workload = {
         .hidden = model->hidden,
         .intermediate = model_widest_mlp(model),
         .vocabulary = model->vocabulary,
-        .n_groups = 1,
-        .heads = {model->layers[0].attention.heads},
+        .n_groups = layout->groups.count,
         .max_context = limits->max_context,
         .max_rows = limits->max_rows,
         .max_spans = limits->max_logit_rows, /* short spans are packed row by row */
         .max_logit_rows = limits->max_logit_rows,
     };
+    memcpy(workload.heads, layout->heads, sizeof(layout->heads));
     if (!device->calls->reserve(device, &workload, error) ||
         !sizing_check_weights(model, device, error)) {
         return false;
@@ -32,44 +35,38 @@ static bool load_weights(struct model *model, struct device *device,
     return ok && model_release_files(model, device->is_host, error);
 }
 
-static struct scheduler_options choose_scheduling(struct core *core,
-                                                  const struct engine_options *options) {
-    const struct core *draft = core->draft.core;
-    struct scheduler_options chosen = {
-        .caches_prefixes = options->caches_prefixes,
-        .guesser = sizing_price_guesses(core->forward.model, draft ? draft->forward.model : NULL,
-                                        core->forward.device->is_host),
-    };
-    chosen.guesser.max_guesses = options->max_guesses;
-    if (draft != NULL) {
-        chosen.guesser.draft = draft_guess;
-        chosen.guesser.context = &core->draft;
-    }
-    return chosen;
+static size_t count_free_bytes(struct device *device) {
+    size_t free_bytes;
+    size_t total_bytes;
+    device->calls->memory(device, &free_bytes, &total_bytes);
+    return free_bytes;
 }
 
-static bool allocate_pool(struct core *core, const struct engine_options *options,
-                          struct error *error) {
+/* `first_free_bytes` were free before this core or its proposer took any. */
+static bool allocate_pool(struct core *core, size_t first_free_bytes,
+                          const struct engine_options *options, struct error *error) {
     struct device *device = core->forward.device;
+    struct kv_cache *cache = &core->forward.cache;
+    const struct cache_groups *groups = &cache->layout.groups;
     struct memory_account memory;
     device->calls->memory(device, &memory.free, &memory.total);
-    memory.used = core->first_free_bytes - MIN(memory.free, core->first_free_bytes);
+    memory.used = first_free_bytes - MIN(memory.free, first_free_bytes);
     if (device->is_host) {
         memory.total = system_memory_bytes();
         memory.used = core->forward.model->weight_bytes;
     }
-    int n_pages = sizing_choose_pool(options, device->is_host, memory,
-                                     forward_page_bytes(&core->forward), &core->limits, error);
-    if (n_pages == 0 || !forward_allocate_cache(&core->forward, n_pages, error)) {
+    int n_pages = groups->count * sizing_choose_pool(options, device->is_host, memory,
+                                                     &cache->layout, &core->limits, error);
+    if (n_pages == 0 || !kv_cache_allocate(cache, device, n_pages, error)) {
         return false;
     }
-    core->scheduler = scheduler_new(&core->limits, n_pages, choose_scheduling(core, options));
+    core->scheduler = scheduler_new(&core->limits, groups, n_pages, options->caches_prefixes);
     core->beams = beams_new(core->scheduler, core->forward.model->vocabulary);
     return true;
 }
 
-/* A span too long to be packed row by row, and then one token, take both the direct and the
- * recorded pass. */
+/* A span too long to be packed row by row, and then one token, take both the eager pass and a
+ * CUDA graph. */
 static bool warm_up(struct core *core, struct error *error) {
     static const int32_t prompt[MAX_GUESSES + 2];
     struct request request = {
@@ -89,26 +86,43 @@ static bool warm_up(struct core *core, struct error *error) {
     return true;
 }
 
-struct core *core_open(struct model *model, struct device *device, struct core *draft,
+static bool open_runner(struct core *core, struct model *model, struct device *device,
+                        const struct engine_options *options, struct error *error) {
+    struct step_limits *limits = &core->limits;
+    struct cache_layout layout;
+    if (!sizing_choose_limits(model, options, device->is_host, limits, error) ||
+        !cache_layout_choose(&layout, model, device->kv_type, limits, error)) {
+        return false;
+    }
+    if (!device->is_host) {
+        sizing_bound_context(model, options, &layout, count_free_bytes(device), limits);
+    }
+    if (load_weights(model, device, &layout, limits, error) &&
+        forward_init(&core->forward, device, model, &layout, limits, error)) {
+        core->runner = runner_new(&core->forward, limits, error);
+    }
+    return core->runner != NULL;
+}
+
+struct core *core_open(struct model *model, struct device *device, struct proposer *proposer,
                        const struct engine_options *options, struct error *error) {
     struct core *core = memory_new(1, sizeof(*core));
-    size_t free_bytes;
-    size_t total_bytes;
-    device->calls->memory(device, &free_bytes, &total_bytes);
-    core->draft = (struct draft){.core = draft, .vocabulary = model->vocabulary};
-    core->first_free_bytes = draft != NULL ? draft->first_free_bytes : free_bytes;
-    bool has_limits = sizing_choose_limits(model, options, device->is_host, &core->limits, error);
-    if (has_limits && !device->is_host) {
-        sizing_bound_context(model, options, free_bytes, &core->limits);
-    }
-    if (has_limits && load_weights(model, device, &core->limits, error) &&
-        forward_init(&core->forward, device, model, &core->limits, error)) {
-        core->runner = runner_new(&core->forward, &core->limits, error);
-    }
-    if (core->runner == NULL || !allocate_pool(core, options, error) || !warm_up(core, error)) {
+    proposer = proposer != NULL ? proposer : lookup_open();
+    REQUIRE(options->max_guesses <= MAX_GUESSES);
+    core->speculation = (struct speculation){
+        .proposer = proposer,
+        .max_draft_tokens = options->max_guesses,
+        .costs = sizing_price_speculation(model, proposer, device->is_host),
+    };
+    size_t free_bytes = count_free_bytes(device);
+    if (!open_runner(core, model, device, options, error) ||
+        !allocate_pool(core, free_bytes + proposer->device_bytes, options, error) ||
+        !warm_up(core, error)) {
         core_close(core);
         return NULL;
     }
+    size_t left_bytes = count_free_bytes(device);
+    core->device_bytes = free_bytes - MIN(left_bytes, free_bytes);
     return core;
 }
 
@@ -120,6 +134,7 @@ void core_close(struct core *core) {
     if (core->runner != NULL) {
         runner_free(core->runner);
     }
+    core->speculation.proposer->calls->close(core->speculation.proposer);
     free(core);
 }
 
@@ -145,13 +160,31 @@ const struct event *core_take_events(struct core *core, size_t *n_events) {
     return beams_take_events(core->beams, n_events);
 }
 
+/* Draft tokens follow committed ones, so the steps in flight must end before they are proposed. */
 bool core_advance(struct core *core, struct error *error) {
-    return runner_advance(core->runner, core->scheduler, error) &&
-           (!core->draft.has_failed ||
-            error_set(error, "the draft model: %s", core->draft.error.message));
+    const struct speculation *speculation = &core->speculation;
+    struct scheduler_counts counts = scheduler_counts(core->scheduler);
+    if (speculation->max_draft_tokens > 0 && counts.n_running < SPECULATION_MAX_RUNNING) {
+        struct draft *drafts[SPECULATION_MAX_RUNNING];
+        int n_drafts = scheduler_list_drafts(core->scheduler, drafts);
+        if (speculation_weigh(speculation, drafts, n_drafts, counts.n_running,
+                              core->limits.max_logit_rows - n_drafts)) {
+            if (counts.n_steps_in_flight > 0) {
+                return runner_commit(core->runner, core->scheduler, error);
+            }
+            if (!speculation_propose(speculation, drafts, n_drafts, error)) {
+                return false;
+            }
+        }
+    }
+    return runner_advance(core->runner, core->scheduler, error);
 }
 
 bool core_is_busy(const struct core *core) {
     struct scheduler_counts counts = scheduler_counts(core->scheduler);
     return counts.n_waiting + counts.n_running > 0;
+}
+
+int core_count_full_pages(const struct core *core, int n_pages) {
+    return howmany(n_pages, core->forward.cache.layout.groups.count);
 }

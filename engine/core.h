@@ -1,11 +1,12 @@
-/* A model made ready on a device: all that steps need, without the thread. One thread at a time. */
+/* The engine core: a model on a device, with its scheduler, runner, speculation and beam searches,
+ * but without the thread. One thread at a time. */
 #ifndef GANNET_ENGINE_CORE_H
 #define GANNET_ENGINE_CORE_H
 
-#include "engine/decode/beams.h"
-#include "engine/decode/draft.h"
-#include "engine/engine.h"
+#include "engine/decode/speculation.h"
+#include "engine/options.h"
 #include "engine/run/runner.h"
+#include "engine/schedule/beams.h"
 
 struct core {
     struct step_limits limits;
@@ -13,13 +14,14 @@ struct core {
     struct runner *runner;
     struct scheduler *scheduler;
     struct beams *beams;
-    struct draft draft;      /* its core is NULL without one */
-    size_t first_free_bytes; /* of the device's memory, before this core or its draft took any */
+    struct speculation speculation;
+    size_t device_bytes; /* that opening it took */
 };
 
 /* Loads the weights, sizes the pool and runs a tiny request, so that a broken device fails here.
- * The model, the device and the optional draft stay the caller's, and outlive the core. */
-struct core *core_open(struct model *model, struct device *device, struct core *draft,
+ * The model and the device stay the caller's, and outlive the core. It takes the proposer, even on
+ * failure; without one it uses prompt lookup. */
+struct core *core_open(struct model *model, struct device *device, struct proposer *proposer,
                        const struct engine_options *options, struct error *error);
 /* No step is in flight, unless the device has failed. */
 void core_close(struct core *core);
@@ -30,10 +32,12 @@ void core_cancel(struct core *core, uint64_t request_id);
 void core_end_all(struct core *core, enum finish finish);
 /* Due after each advance, as it also begins the beams' next rounds. */
 const struct event *core_take_events(struct core *core, size_t *n_events);
-/* As runner_advance. */
+/* As runner_advance, with draft tokens where they pay. */
 bool core_advance(struct core *core, struct error *error);
 
 /* True while any request waits or runs, or a step is in flight. */
 bool core_is_busy(const struct core *core);
+/* Turns a count of the pool's pages, each of one cache group, into full-depth ones, rounding up. */
+int core_count_full_pages(const struct core *core, int n_pages);
 
 #endif

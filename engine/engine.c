@@ -117,12 +117,14 @@ static void publish(struct engine *engine) {
     }
     engine->status.n_waiting = counts.n_waiting - counts.n_resuming;
     engine->status.n_running = counts.n_running + counts.n_resuming;
-    engine->status.n_pages_held = counts.n_pages_held;
-    engine->status.n_pages_cached = counts.n_pages_cached;
+    engine->status.n_pages_held = core_count_full_pages(engine->core, counts.n_pages_held);
+    engine->status.n_pages_cached =
+        core_count_full_pages(engine->core, counts.n_pages_held + counts.n_pages_cached) -
+        engine->status.n_pages_held;
     engine->status.n_preemptions = counts.n_preemptions;
     engine->status.n_steps = counts.n_steps;
-    engine->status.n_guesses = counts.n_guesses;
-    engine->status.n_guesses_kept = counts.n_guesses_kept;
+    engine->status.n_guesses = counts.n_draft_tokens;
+    engine->status.n_guesses_kept = counts.n_accepted_tokens;
     engine->progress_seconds = system_seconds();
     pthread_mutex_unlock(&engine->lock);
 
@@ -182,6 +184,7 @@ static struct engine *start_thread(struct loaded loaded, struct loaded draft,
     struct core *core = loaded.core;
     const struct model *model = core->forward.model;
     const struct device *device = core->forward.device;
+    int n_pages = core_count_full_pages(core, core->forward.cache.n_pages);
     struct engine *engine = memory_new(1, sizeof(*engine));
     engine->options = *options;
     engine->loaded = loaded;
@@ -196,7 +199,7 @@ static struct engine *start_thread(struct loaded loaded, struct loaded draft,
         .max_context = core->limits.max_context,
         .max_batch = core->limits.max_spans,
         .max_queue = options->max_queue,
-        .kv_tokens = (int64_t)core->forward.n_pages * PAGE_TOKENS,
+        .kv_tokens = (int64_t)n_pages * PAGE_TOKENS,
         .eos_tokens = model->eos_tokens,
         .n_eos_tokens = model->n_eos_tokens,
     };
@@ -204,7 +207,7 @@ static struct engine *start_thread(struct loaded loaded, struct loaded draft,
     if (options->stall_seconds > 0) {
         engine->stuck_seconds = options->stall_seconds;
     }
-    engine->status.n_pages = core->forward.n_pages;
+    engine->status.n_pages = n_pages;
     pthread_mutex_init(&engine->lock, NULL);
     pthread_cond_init(&engine->wake, NULL);
     int code = pthread_create(&engine->thread, NULL, run, engine);
@@ -284,7 +287,8 @@ enum submit_result engine_submit(struct engine *engine, const struct request *re
                                  int n_requests) {
     struct command *adds = memory_new(n_requests, sizeof(*adds));
     for (int i = 0; i < n_requests; i++) {
-        adds[i].sequence = sequence_new(&requests[i]);
+        adds[i].sequence = i == 0 ? sequence_new(&requests[i])
+                                  : sequence_new_sibling(&requests[i], adds[0].sequence);
     }
     int64_t max_places = (int64_t)engine->info.max_batch + engine->info.max_queue;
     enum submit_result result = SUBMIT_ACCEPTED;

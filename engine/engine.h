@@ -5,39 +5,7 @@
 #define GANNET_ENGINE_ENGINE_H
 
 #include "base/error.h"
-#include "engine/decode/request.h"
-
-enum device_choice {
-    DEVICE_AUTO,
-    DEVICE_CUDA,
-    DEVICE_CPU,
-};
-
-/* A zero in a count asks for its default. */
-struct engine_options {
-    enum device_choice device;
-    bool has_dtype;
-    enum dtype dtype;
-    bool quantizes; /* the blocks' matrices to FP8; like the next, it leaves a draft model alone */
-    bool has_fp8_cache;
-    int n_threads;
-    int max_context;
-    int max_batch;       /* sequences running at once */
-    int max_step_tokens; /* one step's token budget */
-    int max_queue;       /* requests waiting beyond max_batch; no default, and zero means none */
-    double max_queue_seconds; /* for a request to begin; zero is no limit */
-    double stall_seconds;     /* without the end of a step, after which the engine is stuck */
-    int64_t kv_tokens;
-    double gpu_memory_fraction;
-    bool caches_prefixes;
-    int max_guesses; /* for a sequence in a step, at most MAX_GUESSES; zero turns speculation off */
-    const char *draft_folder; /* optional: the model that guesses, in place of lookup */
-
-    /* Called on the engine thread with the events of one step, which last until it returns. It
-     * must be quick, and may call engine_submit and engine_cancel. */
-    void (*on_events)(void *context, const struct event *events, size_t n_events);
-    void *context;
-};
+#include "engine/options.h"
 
 /* Fixed once the engine is open. */
 struct engine_info {
@@ -60,7 +28,7 @@ struct engine_status {
     bool stuck;  /* there is work, but no step has ended for a long time */
     int n_waiting;
     int n_running;
-    int n_pages;
+    int n_pages; /* these three in pages of all layers */
     int n_pages_held;
     int n_pages_cached; /* held by no request, and kept for hits until they are needed */
     uint64_t n_preemptions;
@@ -87,7 +55,9 @@ void engine_close(struct engine *engine);
 const struct engine_info *engine_info(const struct engine *engine);
 struct engine_status engine_status(struct engine *engine);
 
-/* Copies the requests, and accepts all or none. One that is not accepted gets no event. */
+/* Copies the requests, and accepts all or none. One that is not accepted gets no event. They are
+ * scheduled as one party: together they get one client's share, and once one has begun none
+ * expires. */
 enum submit_result engine_submit(struct engine *engine, const struct request *requests,
                                  int n_requests);
 /* Frees the request's place in the queue at once, though tokens may still arrive before its last

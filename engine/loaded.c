@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "base/system.h"
+#include "engine/draft_model.h"
 #include "engine/schedule/sizing.h"
 
 static const double MIB = 1 << 20;
@@ -24,7 +25,9 @@ static bool open_parts(struct loaded *loaded, const char *folder,
 
 static bool open_core(struct loaded *loaded, struct core *draft,
                       const struct engine_options *options, struct error *error) {
-    loaded->core = core_open(loaded->model, loaded->device, draft, options, error);
+    struct proposer *proposer =
+        draft != NULL ? draft_model_open(draft, loaded->model->vocabulary) : NULL;
+    loaded->core = core_open(loaded->model, loaded->device, proposer, options, error);
     return loaded->core != NULL;
 }
 
@@ -37,11 +40,12 @@ static void log_model(const char *role, const struct model *model, double start_
 
 static void log_sizes(const struct core *core) {
     const struct forward *forward = &core->forward;
+    int n_pages = core_count_full_pages(core, forward->cache.n_pages);
     log_info(
         "KV cache: %" PRId64 " tokens in %s (%.0f MiB%s); context %d, batch %d, %d tokens a step, "
         "%d for prompts beside decoding",
-        (int64_t)forward->n_pages * PAGE_TOKENS, dtype_name(forward->device->kv_type),
-        forward_page_bytes(forward) * forward->n_pages / MIB,
+        (int64_t)n_pages * PAGE_TOKENS, dtype_name(forward->device->kv_type),
+        cache_layout_full_page_bytes(&forward->cache.layout) * n_pages / MIB,
         forward->device->is_host ? " at most, taken as it is used" : "", core->limits.max_context,
         core->limits.max_spans, core->limits.max_rows, core->limits.max_mixed_rows);
 }

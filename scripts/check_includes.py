@@ -21,7 +21,7 @@ LAYERS = {
     ".": "server > config engine > text kernels kvcache > base include",
     "server": "* > api > generate http ui > observe",
     "server/api": "routes > openai tgi > *",
-    "engine": "* > decode > run > schedule > model",
+    "engine": "* > run > schedule > options model > decode",
     "text": "chat > grammar jinja > tokenizer > unicode",
     "kernels": "cpu cuda > *",
     "kernels/cuda": "* library > gemm > rowwise sample > attention > ptx > runtime",

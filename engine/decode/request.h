@@ -12,15 +12,16 @@ enum {
 
 struct grammar;
 
-/* Ties together the short requests that the engine makes for beams and for a draft model. Zero is
- * none, which is what a client's request has. */
+/* Lets the short requests that the engine makes for beams and for a draft model hand their KV pages
+ * on. Zero is none, which is what a client's request has. */
 struct kinship {
     uint64_t family; /* its members share full pages even without the prefix cache */
-    /* The partial page that ends the request stays cached under the name `leaves`. The first
-     * request that `resumes` that name takes it over, as far as their tokens agree. One that
-     * resumes goes ahead of those that do not. */
+    /* The partial page that ends the request stays cached under the name `leaves`. A request that
+     * `resumes` that name takes it over, as far as their tokens agree, or copies it if it `forks`.
+     */
     uint64_t leaves;
     uint64_t resumes;
+    bool forks;
 };
 
 /* The caller has checked it against these limits and the engine's: every id is in the vocabulary,
@@ -48,6 +49,15 @@ struct request {
     float length_penalty;
     struct kinship kinship;
 };
+
+static inline bool request_stops_at(const struct request *request, int32_t token) {
+    for (int i = 0; i < request->n_stop_tokens; i++) {
+        if (request->stop_tokens[i] == token) {
+            return true;
+        }
+    }
+    return false;
+}
 
 enum event_kind {
     EVENT_PROMPT_TOKEN, /* a scored prompt token; all come, in order, before the first EVENT_TOKEN

@@ -21,25 +21,26 @@ static void run_mlp(const struct forward *forward, int n_rows, const struct mlp_
     device->ops->project_add(device, n_rows, &mlp->down, forward->activated, forward->x);
 }
 
-void forward_run(const struct forward *forward, const struct batch *batch, int n_logit_rows,
+void forward_run(const struct forward *forward, const struct batch *batches, int n_logit_rows,
                  const int32_t *logit_rows) {
     struct device *device = forward->device;
     const struct ops *ops = device->ops;
     const struct model *model = forward->model;
+    const struct batch *batch = &batches[0]; /* for what needs no pages */
 
     for (int i = 0; i < model->n_ropes; i++) {
         ops->plan_rope(device, batch, &forward->ropes[i]);
     }
-    ops->plan_attention(device, batch);
+    for (int group = 0; group < forward->cache.layout.groups.count; group++) {
+        ops->plan_attention(device, &batches[group]);
+    }
     ops->embed(device, batch, &model->embedding, &forward->history, forward->x);
-    char *cache = forward->cache;
     for (int i = 0; i < model->n_layers; i++) {
         const struct layer *layer = &model->layers[i];
-        struct kv_layer kv = {cache, forward->n_pages,
-                              kv_page_bytes(device->kv_type, layer->attention.heads)};
-        run_attention(forward, batch, &layer->attention, &kv);
+        struct kv_layer kv = kv_cache_layer(&forward->cache, i);
+        run_attention(forward, &batches[forward->cache.layout.places[i].group], &layer->attention,
+                      &kv);
         run_mlp(forward, batch->n_rows, &layer->mlp);
-        cache += kv.page_stride * kv.n_pages;
     }
     if (n_logit_rows > 0) {
         ops->logits(device, n_logit_rows, logit_rows, &model->head, forward->x, forward->logits);
@@ -78,8 +79,9 @@ static bool allocate_rows(struct device *device, int n_rows, size_t row_bytes, v
 }
 
 bool forward_init(struct forward *forward, struct device *device, const struct model *model,
-                  const struct step_limits *limits, struct error *error) {
-    *forward = (struct forward){.device = device, .model = model};
+                  const struct cache_layout *layout, const struct step_limits *limits,
+                  struct error *error) {
+    *forward = (struct forward){.device = device, .model = model, .cache.layout = *layout};
     int n_rows = limits->max_rows;
     size_t item_bytes = dtype_bytes(device->activation_type);
     size_t query_bytes = item_bytes * widest_query(model);
@@ -100,20 +102,4 @@ bool forward_init(struct forward *forward, struct device *device, const struct m
         ok = upload_rope(device, &model->ropes[i], n_rows, &forward->ropes[i], error);
     }
     return ok;
-}
-
-size_t forward_page_bytes(const struct forward *forward) {
-    size_t n_bytes = 0;
-    for (int i = 0; i < forward->model->n_layers; i++) {
-        n_bytes +=
-            kv_page_bytes(forward->device->kv_type, forward->model->layers[i].attention.heads);
-    }
-    return n_bytes;
-}
-
-bool forward_allocate_cache(struct forward *forward, int n_pages, struct error *error) {
-    struct device *device = forward->device;
-    forward->n_pages = n_pages;
-    forward->cache = device->calls->allocate(device, forward_page_bytes(forward) * n_pages, error);
-    return forward->cache != NULL;
 }

@@ -1,6 +1,6 @@
-/* Packs a step into the one block of bytes that goes to the device. Where its arrays start depends
- * on the shape alone, so the pointers in a recording hold for every step of that shape. Page tables
- * and biases vary in length, and so come last. Any thread. */
+/* Packs a step into one buffer, for one host-to-device copy. Where its arrays start depends on the
+ * shape alone, so the pointers in a CUDA graph hold for every step of that shape. Page tables and
+ * biases vary in length, and so come last. Any thread. */
 #ifndef GANNET_ENGINE_RUN_PACK_H
 #define GANNET_ENGINE_RUN_PACK_H
 
@@ -14,12 +14,13 @@ struct pack_shape {
     int n_spans;
     int n_logit_rows;
     bool has_long_spans; /* if not, each row of the step is packed as a span of its own */
+    int n_groups;
 };
 
-/* Pointers into one block, on the host or on the device. */
+/* Pointers into one buffer, on the host or on the device. */
 struct pack_arrays {
-    struct row *rows;
-    struct span *spans;
+    struct row *rows;   /* [n_groups, n_rows] */
+    struct span *spans; /* [n_groups, n_spans] */
     int32_t *logit_rows;
     struct sample_row *sample_rows;
     struct sample_filter *filters;
@@ -31,9 +32,9 @@ struct pack_extent {
     size_t n_bytes;
 };
 
-size_t pack_max_bytes(const struct step_limits *limits);
-/* Reads nothing from the block. */
-struct pack_arrays pack_locate(char *block, struct pack_shape shape);
-struct pack_extent pack_step(char *block, struct pack_shape shape, const struct step *step);
+size_t pack_max_bytes(const struct step_limits *limits, const struct cache_groups *groups);
+/* Reads nothing from the buffer. */
+struct pack_arrays pack_locate(char *buffer, struct pack_shape shape);
+struct pack_extent pack_step(char *buffer, struct pack_shape shape, const struct step *step);
 
 #endif

@@ -42,9 +42,10 @@ struct pass {
 struct runner {
     const struct forward *forward;
     struct device *device;
-    int max_recorded_rows;
-    char *input;            /* one block serves every step, as the copies keep the queue's order */
-    struct pass *recorded;  /* [max_recorded_rows + 1], by row count */
+    int n_groups;
+    int max_graph_rows;
+    char *input;            /* one buffer serves every step, as the copies keep the queue's order */
+    struct pass *captured;  /* [max_graph_rows + 1], by row count */
     uint32_t *staged_masks; /* pinned, and filled only when no earlier step is in flight */
     uint32_t *masks;
     struct flight flights[MAX_DEPTH];
@@ -58,15 +59,19 @@ struct runner {
 static void enqueue_pass(void *context) {
     const struct pass *pass = context;
     struct pack_arrays arrays = pack_locate(pass->runner->input, pass->shape);
-    struct batch batch = {
-        .n_rows = pass->shape.n_rows,
-        .n_spans = pass->shape.n_spans,
-        .has_long_spans = pass->shape.has_long_spans,
-        .rows = arrays.rows,
-        .spans = arrays.spans,
-        .pages = arrays.pages,
-    };
-    forward_run(pass->runner->forward, &batch, pass->shape.n_logit_rows, arrays.logit_rows);
+    struct batch batches[KV_MAX_GROUPS];
+    for (int group = 0; group < pass->shape.n_groups; group++) {
+        batches[group] = (struct batch){
+            .n_rows = pass->shape.n_rows,
+            .n_spans = pass->shape.n_spans,
+            .has_long_spans = pass->shape.has_long_spans,
+            .rows = arrays.rows + (size_t)group * pass->shape.n_rows,
+            .spans = arrays.spans + (size_t)group * pass->shape.n_spans,
+            .pages = arrays.pages,
+            .group = group,
+        };
+    }
+    forward_run(pass->runner->forward, batches, pass->shape.n_logit_rows, arrays.logit_rows);
 }
 
 static int bucket_rows(const struct runner *runner, int n_rows) {
@@ -75,26 +80,27 @@ static int bucket_rows(const struct runner *runner, int n_rows) {
     }
     int multiple = n_rows > FINE_BUCKETS_END ? COARSE_BUCKET_ROWS : FINE_BUCKET_ROWS;
     int bucket = n_rows <= 4 ? 4 : roundup(n_rows, multiple);
-    return MIN(bucket, runner->max_recorded_rows);
+    return MIN(bucket, runner->max_graph_rows);
 }
 
-static const struct pass *recorded_pass(struct runner *runner, int n_step_rows) {
+static const struct pass *captured_pass(struct runner *runner, int n_step_rows) {
     int n_rows = bucket_rows(runner, n_step_rows);
-    struct pass *pass = &runner->recorded[n_rows];
+    struct pass *pass = &runner->captured[n_rows];
     if (pass->runner == NULL) {
-        *pass = (struct pass){.runner = runner, .shape = {n_rows, n_rows, n_rows, false}};
+        *pass = (struct pass){.runner = runner,
+                              .shape = {n_rows, n_rows, n_rows, false, runner->n_groups}};
         pass->recording = runner->device->calls->record(runner->device, enqueue_pass, pass);
     }
     return pass;
 }
 
-/* A recording has a span and logits for every row. Short spans can take that form too, which is
+/* A CUDA graph has a span and logits for every row. Short spans can take that form too, which is
  * worth the needless logits where launches cost more. */
-static bool suits_recording(const struct runner *runner, const struct step *step) {
+static bool suits_graph(const struct runner *runner, const struct step *step) {
     if (runner->device->is_host) {
         return step->n_spans == step->n_rows && step->n_logit_rows == step->n_rows;
     }
-    bool suits = step->n_rows <= runner->max_recorded_rows;
+    bool suits = step->n_rows <= runner->max_graph_rows;
     for (int i = 0; i < step->n_spans && suits; i++) {
         suits = step->spans[i].n_rows <= 1 + MAX_GUESSES;
     }
@@ -117,20 +123,33 @@ static void recall_histories(const struct runner *runner, const struct flight *f
     }
 }
 
+/* In the order of the spans, as a later one may have been given an earlier one's source. */
+static void copy_forked_pages(const struct runner *runner, const struct step *step) {
+    for (const struct step_span *span = step->spans; span < step->spans + step->n_spans; span++) {
+        for (int group = 0; group < runner->n_groups && span->is_fork; group++) {
+            const struct group_table *table = &span->table->groups[group];
+            kv_cache_copy_page(&runner->forward->cache, runner->device,
+                               table->pages[span->position / PAGE_TOKENS], table->copied);
+        }
+    }
+}
+
 static void launch_pass(struct runner *runner, struct flight *flight) {
     struct device *device = runner->device;
     const struct step *step = &flight->step;
     bool has_long_spans = step->n_rows > step->n_spans;
-    bool replays = suits_recording(runner, step);
+    bool replays = suits_graph(runner, step);
     struct pass pass = {
         .runner = runner,
-        .shape = {step->n_rows, step->n_spans, step->n_logit_rows, has_long_spans},
+        .shape = {step->n_rows, step->n_spans, step->n_logit_rows, has_long_spans,
+                  runner->n_groups},
     };
     if (replays) {
-        pass = *recorded_pass(runner, step->n_rows);
+        pass = *captured_pass(runner, step->n_rows);
     }
 
     recall_histories(runner, flight);
+    copy_forked_pages(runner, step);
     struct pack_extent extent = pack_step(flight->input, pass.shape, step);
     device->calls->copy(device, runner->input, flight->input, extent.n_bytes);
     if (replays) {
@@ -166,8 +185,9 @@ static void send_masks(struct runner *runner, const struct step *step) {
     for (int i = 0; i < step->n_spans; i++) {
         const struct step_span *span = &step->spans[i];
         if (span->is_masked) {
-            sequence_fill_masks(span->sequence, span->n_guesses, deadline_seconds, mask, n_words);
-            mask += (size_t)(1 + span->n_guesses) * n_words;
+            sequence_fill_masks(span->sequence, span->n_draft_tokens, deadline_seconds, mask,
+                                n_words);
+            mask += (size_t)(1 + span->n_draft_tokens) * n_words;
         }
     }
     runner->device->calls->copy(runner->device, runner->masks, runner->staged_masks,
@@ -187,23 +207,14 @@ static void launch_sampling(struct runner *runner, int index) {
     flight->is_sampled = true;
 }
 
-bool runner_advance(struct runner *runner, struct scheduler *scheduler, struct error *error) {
+static void sample_oldest(struct runner *runner) {
     if (runner->n_in_flight > 0 && !runner->flights[runner->oldest].is_sampled) {
         launch_sampling(runner, runner->oldest);
     }
-    int next = (runner->oldest + runner->n_in_flight) % runner->depth;
-    if (scheduler_plan(scheduler, &runner->flights[next].step)) {
-        if (runner->n_in_flight == 0) {
-            runner->oldest_began_seconds = system_seconds();
-        }
-        launch_pass(runner, &runner->flights[next]);
-        if (runner->n_in_flight == 0 || runner->flights[next].step.n_masks == 0) {
-            launch_sampling(runner, next);
-        }
-        if (++runner->n_in_flight < runner->depth) {
-            return true;
-        }
-    }
+}
+
+bool runner_commit(struct runner *runner, struct scheduler *scheduler, struct error *error) {
+    sample_oldest(runner);
     if (runner->n_in_flight == 0) {
         return true;
     }
@@ -221,10 +232,28 @@ bool runner_advance(struct runner *runner, struct scheduler *scheduler, struct e
     return true;
 }
 
+bool runner_advance(struct runner *runner, struct scheduler *scheduler, struct error *error) {
+    sample_oldest(runner);
+    int next = (runner->oldest + runner->n_in_flight) % runner->depth;
+    if (scheduler_plan(scheduler, &runner->flights[next].step)) {
+        if (runner->n_in_flight == 0) {
+            runner->oldest_began_seconds = system_seconds();
+        }
+        launch_pass(runner, &runner->flights[next]);
+        if (runner->n_in_flight == 0 || runner->flights[next].step.n_masks == 0) {
+            launch_sampling(runner, next);
+        }
+        if (++runner->n_in_flight < runner->depth) {
+            return true;
+        }
+    }
+    return runner_commit(runner, scheduler, error);
+}
+
 static bool allocate_buffers(struct runner *runner, const struct step_limits *limits,
                              struct error *error) {
     struct device *device = runner->device;
-    size_t input_bytes = pack_max_bytes(limits);
+    size_t input_bytes = pack_max_bytes(limits, &runner->forward->cache.layout.groups);
     size_t results_bytes = limits->max_logit_rows * sizeof(struct sample_result);
     for (int i = 0; i < runner->depth; i++) {
         struct flight *flight = &runner->flights[i];
@@ -250,8 +279,9 @@ struct runner *runner_new(const struct forward *forward, const struct step_limit
     struct runner *runner = memory_new(1, sizeof(*runner));
     runner->forward = forward;
     runner->device = forward->device;
-    runner->max_recorded_rows = limits->max_logit_rows;
-    runner->recorded = memory_new(limits->max_logit_rows + 1, sizeof(struct pass));
+    runner->n_groups = forward->cache.layout.groups.count;
+    runner->max_graph_rows = limits->max_logit_rows;
+    runner->captured = memory_new(limits->max_logit_rows + 1, sizeof(struct pass));
     runner->depth = forward->device->is_host ? 1 : MAX_DEPTH;
     if (!allocate_buffers(runner, limits, error)) {
         runner_free(runner);
@@ -264,6 +294,6 @@ void runner_free(struct runner *runner) {
     for (int i = 0; i < runner->depth; i++) {
         free(runner->flights[i].step.spans);
     }
-    free(runner->recorded);
+    free(runner->captured);
     free(runner);
 }

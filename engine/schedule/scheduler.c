@@ -14,10 +14,10 @@ static int compare_ids(const void *left, const void *right) {
     return (a > b) - (a < b);
 }
 
-/* ---- Leaving ---- */
+/* ---- Coming and going ---- */
 
 bool scheduler_shares_pages(const struct scheduler *scheduler, const struct sequence *sequence) {
-    return scheduler->options.caches_prefixes || sequence->request.kinship.family != 0;
+    return scheduler->caches_prefixes || sequence->request.kinship.family != 0;
 }
 
 static int count_computed(const struct sequence *sequence) {
@@ -30,21 +30,31 @@ void scheduler_publish_pages(struct scheduler *scheduler, struct sequence *seque
     }
 }
 
-/* Only other preempted or resuming sequences can be older, so it passes no newcomer. */
+void scheduler_give_slot(struct scheduler *scheduler, struct sequence *sequence) {
+    struct party *party = sequence->party;
+    TAILQ_INSERT_TAIL(&scheduler->running, sequence, link);
+    sequence->state = SEQUENCE_RUNNING;
+    sequence->slot = scheduler->free_slots[--scheduler->n_free_slots];
+    party->n_slots++;
+    party->n_running++;
+    scheduler->n_large_running += queue_is_large(&scheduler->queue, party);
+    if (!sequence_has_begun(sequence) && ++party->n_begun % scheduler->queue.share_slots == 0 &&
+        party->n_waiting > 0) {
+        queue_send_back(&scheduler->queue, party);
+    }
+    if (!sequence->was_admitted) {
+        sequence->was_admitted = true;
+        sequence->n_cached = sequence->n_planned;
+    }
+}
+
 static void requeue(struct scheduler *scheduler, struct sequence *sequence) {
-    struct sequence *younger = TAILQ_FIRST(&scheduler->waiting);
-    while (younger != NULL && younger->arrival <= sequence->arrival) {
-        younger = TAILQ_NEXT(younger, link);
-    }
-    if (younger != NULL) {
-        TAILQ_INSERT_BEFORE(younger, sequence, link);
-    } else {
-        TAILQ_INSERT_TAIL(&scheduler->waiting, sequence, link);
-    }
-    scheduler->counts.n_waiting++;
     sequence->state = SEQUENCE_WAITING;
     sequence->slot = NO_SLOT;
     sequence->n_planned = 0;
+    sequence->n_expected_rows = 0;
+    sequence->draft.count = 0;
+    queue_push(&scheduler->queue, sequence);
 }
 
 void scheduler_release_if_unused(struct scheduler *scheduler, struct sequence *sequence) {
@@ -52,7 +62,7 @@ void scheduler_release_if_unused(struct scheduler *scheduler, struct sequence *s
         return;
     }
     TAILQ_REMOVE(&scheduler->running, sequence, link);
-    scheduler->n_pages_leaving -= sequence->table.n_pages;
+    scheduler->n_pages_leaving -= sequence->table.n_held;
     scheduler_publish_pages(scheduler, sequence);
     if (sequence->has_ended && !sequence->is_unsettled) {
         page_table_leave(&sequence->table, &scheduler->pool, count_computed(sequence),
@@ -60,6 +70,7 @@ void scheduler_release_if_unused(struct scheduler *scheduler, struct sequence *s
     }
     page_table_release(&sequence->table, &scheduler->pool);
     scheduler->free_slots[scheduler->n_free_slots++] = sequence->slot;
+    sequence->party->n_slots--;
     if (sequence->has_ended) {
         sequence_free(sequence);
     } else {
@@ -70,7 +81,9 @@ void scheduler_release_if_unused(struct scheduler *scheduler, struct sequence *s
 void scheduler_stop_planning(struct scheduler *scheduler, struct sequence *sequence,
                              enum sequence_state state) {
     if (sequence->state == SEQUENCE_RUNNING) {
-        scheduler->n_pages_leaving += sequence->table.n_pages;
+        scheduler->n_pages_leaving += sequence->table.n_held;
+        sequence->party->n_running--;
+        scheduler->n_large_running -= queue_is_large(&scheduler->queue, sequence->party);
     }
     sequence->state = state;
 }
@@ -95,8 +108,7 @@ static void end_early(struct scheduler *scheduler, struct sequence *sequence, en
     };
     emit(scheduler, sequence, event);
     if (sequence->state == SEQUENCE_WAITING) {
-        TAILQ_REMOVE(&scheduler->waiting, sequence, link);
-        scheduler->counts.n_waiting--;
+        queue_remove(&scheduler->queue, sequence);
         sequence_free(sequence);
     } else {
         scheduler_stop_planning(scheduler, sequence, SEQUENCE_FINISHING);
@@ -106,8 +118,8 @@ static void end_early(struct scheduler *scheduler, struct sequence *sequence, en
 
 /* ---- Committing ---- */
 
-/* Takes the span's results up to its first wrong guess. A draw that gave no token after a guess or
- * under a late mask is made again. */
+/* Takes the span's results up to its first rejected draft token. A row that gave no token after a
+ * draft token or under a late mask is sampled again. */
 static void accept_results(struct scheduler *scheduler, const struct step_span *span,
                            const struct sample_result *results) {
     struct sequence *sequence = span->sequence;
@@ -116,15 +128,14 @@ static void accept_results(struct scheduler *scheduler, const struct step_span *
         int position = first_position + row;
         int32_t token = results[row].chosen.token;
         if (token == NO_TOKEN && position + 1 == sequence->n_tokens &&
-            ((span->n_guesses > 0 && row > 0) || sequence_has_late_mask(sequence))) {
+            ((span->n_draft_tokens > 0 && row > 0) || sequence_has_late_mask(sequence))) {
             return;
         }
-        bool is_check = row < span->n_guesses;
+        bool is_check = row < span->n_draft_tokens;
         bool is_right = is_check && token == sequence->tokens[position + 1];
         emit(scheduler, sequence, sequence_accept(sequence, position, &results[row]));
         if (is_check) {
-            guess_learn(&scheduler->options.guesser, sequence, is_right);
-            scheduler->counts.n_guesses_kept += is_right;
+            scheduler->counts.n_accepted_tokens += is_right;
             if (!is_right) {
                 return;
             }
@@ -134,22 +145,23 @@ static void accept_results(struct scheduler *scheduler, const struct step_span *
 
 /* ---- The interface ---- */
 
-struct scheduler *scheduler_new(const struct step_limits *limits, int n_pages,
-                                struct scheduler_options options) {
+struct scheduler *scheduler_new(const struct step_limits *limits, const struct cache_groups *groups,
+                                int n_pages, bool caches_prefixes) {
     REQUIRE(limits->max_rows >= limits->max_logit_rows &&
             limits->max_logit_rows >= limits->max_spans);
-    REQUIRE(options.guesser.max_guesses <= MAX_GUESSES);
     REQUIRE(limits->max_mixed_rows > 0);
-    REQUIRE(step_count_pages(limits->max_context) <= n_pages);
+    REQUIRE(groups->page_tokens == PAGE_TOKENS);
+    REQUIRE(groups_count_peak(groups, 0, limits->max_context, limits->max_rows) <= n_pages);
     struct scheduler *scheduler = memory_new(1, sizeof(*scheduler));
     scheduler->limits = *limits;
-    scheduler->options = options;
-    page_pool_init(&scheduler->pool, n_pages, PAGE_TOKENS);
+    scheduler->caches_prefixes = caches_prefixes;
+    page_pool_init(&scheduler->pool, groups, n_pages);
+    scheduler->planned = memory_new(limits->max_spans, sizeof(struct sequence *));
     scheduler->free_slots = memory_new(limits->max_spans, sizeof(int));
     for (int slot = limits->max_spans - 1; slot >= 0; slot--) {
         scheduler->free_slots[scheduler->n_free_slots++] = slot;
     }
-    TAILQ_INIT(&scheduler->waiting);
+    queue_init(&scheduler->queue, limits->max_spans);
     TAILQ_INIT(&scheduler->running);
     return scheduler;
 }
@@ -165,6 +177,7 @@ void scheduler_free(struct scheduler *scheduler) {
     }
     page_pool_free(&scheduler->pool);
     free(scheduler->free_slots);
+    free(scheduler->planned);
     free(scheduler->events);
     free(scheduler);
 }
@@ -176,14 +189,8 @@ void scheduler_add(struct scheduler *scheduler, struct sequence *sequence) {
     const struct request *request = &sequence->request;
     sequence->table.tokens = sequence->tokens;
     sequence->table.scope = (struct prefix_scope){
-        request->cache_salt, scheduler->options.caches_prefixes ? 0 : request->kinship.family};
-    if (request->kinship.resumes != 0) {
-        requeue(scheduler, sequence);
-        return;
-    }
-    sequence->arrival = ++scheduler->n_arrivals;
-    TAILQ_INSERT_TAIL(&scheduler->waiting, sequence, link);
-    scheduler->counts.n_waiting++;
+        request->cache_salt, scheduler->caches_prefixes ? 0 : request->kinship.family};
+    queue_push(&scheduler->queue, sequence);
 }
 
 void scheduler_cancel(struct scheduler *scheduler, uint64_t request_id) {
@@ -201,31 +208,48 @@ void scheduler_end_all(struct scheduler *scheduler, enum finish finish) {
     }
 }
 
+/* Parties that have not begun are in order of arrival. */
 void scheduler_expire(struct scheduler *scheduler, double seconds) {
-    struct sequence *next = TAILQ_FIRST(&scheduler->waiting);
+    struct party *next = TAILQ_FIRST(&scheduler->queue.parties);
     while (next != NULL) {
-        struct sequence *sequence = next;
-        next = TAILQ_NEXT(sequence, link);
-        if (sequence->was_admitted || sequence->request.kinship.resumes != 0) {
+        struct party *party = next;
+        next = TAILQ_NEXT(party, link);
+        if (party->n_begun > 0) {
             continue;
         }
-        if (sequence->made_seconds >= seconds) {
+        if (party->made_seconds >= seconds) {
             return;
         }
-        end_early(scheduler, sequence, FINISH_EXPIRED);
+        for (int n_left = party->n_waiting; n_left > 0; n_left--) {
+            end_early(scheduler, TAILQ_FIRST(&party->waiting), FINISH_EXPIRED);
+        }
     }
+}
+
+int scheduler_list_drafts(struct scheduler *scheduler, struct draft **drafts) {
+    if (scheduler->is_verifying) {
+        return 0;
+    }
+    int count = 0;
+    struct sequence *sequence;
+    TAILQ_FOREACH(sequence, &scheduler->running, link) {
+        if (sequence->state == SEQUENCE_RUNNING && sequence_count_pending(sequence) == 1) {
+            drafts[count++] = sequence_begin_draft(sequence);
+        }
+    }
+    return count;
 }
 
 void scheduler_commit(struct scheduler *scheduler, const struct step *step,
                       const struct sample_result *results) {
     scheduler->n_steps_in_flight--;
-    scheduler->is_checking_guesses = false;
+    scheduler->is_verifying = false;
     scheduler->counts.n_steps++;
     for (int i = 0; i < step->n_spans; i++) {
         const struct step_span *span = &step->spans[i];
         struct sequence *sequence = span->sequence;
         accept_results(scheduler, span, results);
-        scheduler->counts.n_guesses += span->n_guesses;
+        scheduler->counts.n_draft_tokens += span->n_draft_tokens;
         results += span->n_logit_rows;
         if (sequence->is_unsettled) {
             sequence->n_planned = sequence->next_logit = sequence->n_tokens - 1;
@@ -247,10 +271,9 @@ const struct event *scheduler_take_events(struct scheduler *scheduler, size_t *n
 
 struct scheduler_counts scheduler_counts(const struct scheduler *scheduler) {
     struct scheduler_counts counts = scheduler->counts;
-    for (const struct sequence *first = TAILQ_FIRST(&scheduler->waiting);
-         first != NULL && first->request.kinship.resumes != 0; first = TAILQ_NEXT(first, link)) {
-        counts.n_resuming++;
-    }
+    counts.n_waiting = scheduler->queue.n_waiting;
+    counts.n_resuming = scheduler->queue.n_resuming;
+    counts.n_steps_in_flight = scheduler->n_steps_in_flight;
     counts.n_running = scheduler->limits.max_spans - scheduler->n_free_slots;
     counts.n_pages_held = scheduler->pool.n_held;
     counts.n_pages_cached = scheduler->pool.n_cached;

@@ -1,12 +1,13 @@
-/* Decides what each step computes. It has no clock, thread or device, and one thread calls it.
+/* Continuous batching with chunked prefill: decides what each step computes. It has no clock,
+ * thread or device, and one thread calls it.
  *
- * A step spends one token budget on decoding sequences, then on their guesses, then on prompt
- * chunks, then on admissions, each oldest first. While any sequence decodes, prompts get at most
- * max_mixed_rows of it.
+ * A step spends one token budget on decodes, then on their draft tokens, then on prefill chunks and
+ * admissions. While any sequence decodes, prefill gets at most max_mixed_rows of it. Slots are
+ * shared fairly between parties (queue.h), and short prompts pass long ones (prefill.c).
  *
- * Out of pages, the newest sequence is preempted and later recomputed. The oldest never is, and any
- * one sequence fits the pool, so there is always progress. A step may be planned before earlier
- * ones are committed; pages and slots stay held while any names them. A step that guesses needs
+ * Out of pages, a sequence is preempted and later recomputed. The oldest never is, and any one
+ * sequence fits the pool, so there is always progress. A step may be planned before earlier ones
+ * are committed, and a sequence keeps its slot while any names it. A step with draft tokens needs
  * the tokens before it and decides those after it, so it is in flight alone.
  *
  * Steps run in order, so a full page may be shared from the step after the one that computes it. */
@@ -15,32 +16,28 @@
 
 #include <stddef.h>
 
-#include "engine/decode/guess.h"
+#include "engine/decode/proposer.h"
+#include "engine/schedule/step.h"
 
 struct scheduler_counts {
     int n_waiting;
     int n_resuming; /* of those, beams between two rounds */
     int n_running;  /* those that hold a slot */
+    int n_steps_in_flight;
     int n_pages_held;
     int n_pages_cached;
     int n_pages_free;
     uint64_t n_preemptions;
     uint64_t n_steps;
-    uint64_t n_guesses;
-    uint64_t n_guesses_kept;
-};
-
-/* Zeroed, both are off. */
-struct scheduler_options {
-    bool caches_prefixes;
-    struct guesser guesser;
+    uint64_t n_draft_tokens;
+    uint64_t n_accepted_tokens;
 };
 
 struct scheduler;
 
-/* The pool holds at least max_context tokens. */
-struct scheduler *scheduler_new(const struct step_limits *limits, int n_pages,
-                                struct scheduler_options options);
+/* The pool's `n_pages` hold a sequence of max_context tokens. */
+struct scheduler *scheduler_new(const struct step_limits *limits, const struct cache_groups *groups,
+                                int n_pages, bool caches_prefixes);
 /* Drops what is left without events; the device must be done with the steps in flight. */
 void scheduler_free(struct scheduler *scheduler);
 
@@ -49,9 +46,12 @@ void scheduler_add(struct scheduler *scheduler, struct sequence *sequence);
 /* Ends the request at once; harmless if it has ended. */
 void scheduler_cancel(struct scheduler *scheduler, uint64_t request_id);
 void scheduler_end_all(struct scheduler *scheduler, enum finish finish);
-/* Ends the requests that were made before this time and have not begun. */
+/* Ends the requests of the parties that were made before this time, if none of them has begun. */
 void scheduler_expire(struct scheduler *scheduler, double seconds);
 
+/* Lists the drafts of the sequences that decode next, oldest first, in room for n_running. What is
+ * proposed in them while no step is in flight is offered to the next plan. Returns how many. */
+int scheduler_list_drafts(struct scheduler *scheduler, struct draft **drafts);
 /* Fills the step. False if there is nothing to compute until a commit or a new request. */
 bool scheduler_plan(struct scheduler *scheduler, struct step *step);
 /* Steps are committed in the order of their planning, with one result for each logit row. */

@@ -1,41 +1,77 @@
-/* What the scheduler's two files share: scheduler.c keeps the sequences, and scheduler_plan.c fills
- * the steps. */
+/* What the scheduler's files share. scheduler.c keeps the sequences and commits steps, plan.c plans
+ * a step's decodes and prefill.c the rest of it, span.c gives a sequence rows, and preempt.c picks
+ * the sequences that must give way. */
 #ifndef GANNET_ENGINE_SCHEDULE_SCHEDULER_STATE_H
 #define GANNET_ENGINE_SCHEDULE_SCHEDULER_STATE_H
 
+#include "engine/schedule/queue.h"
 #include "engine/schedule/scheduler.h"
-#include "engine/schedule/sequence.h"
-
-TAILQ_HEAD(sequence_list, sequence);
 
 struct scheduler {
     struct step_limits limits;
-    struct scheduler_options options;
-    int row_budget; /* of the step being planned */
+    bool caches_prefixes;
     struct page_pool pool;
     int *free_slots; /* a stack */
     int n_free_slots;
 
-    struct sequence_list waiting;   /* in order of arrival */
+    struct queue queue;
     struct sequence_list running;   /* every sequence that holds a slot, in order of admission */
+    struct sequence **planned;      /* [max_spans], the planner's scratch */
     struct scheduler_counts counts; /* those that nothing else here gives */
     int n_steps_in_flight;
-    bool is_checking_guesses;
-    void *open_by_id; /* a tsearch tree of those that have not ended */
-    uint64_t n_arrivals;
+    bool is_verifying;   /* the step in flight has draft tokens */
+    void *open_by_id;    /* a tsearch tree of those that have not ended */
     int n_pages_leaving; /* held only until the steps in flight are committed */
+    int n_large_running; /* running sequences of parties that are larger than a share */
 
     struct event *events;
     size_t n_events;
     size_t events_capacity;
 };
 
+/* The most rows and logit rows that a step may have so far. */
+struct budget {
+    int n_rows;
+    int n_logit_rows;
+};
+
+/* ---- scheduler.c ---- */
+
 bool scheduler_shares_pages(const struct scheduler *scheduler, const struct sequence *sequence);
 /* Offers other sequences the full pages that earlier steps have computed. */
 void scheduler_publish_pages(struct scheduler *scheduler, struct sequence *sequence);
+/* Moves a sequence that is out of the queue into a free slot. */
+void scheduler_give_slot(struct scheduler *scheduler, struct sequence *sequence);
 void scheduler_stop_planning(struct scheduler *scheduler, struct sequence *sequence,
                              enum sequence_state state);
 /* The one exit for a finished, cancelled or preempted sequence. It may free the sequence. */
 void scheduler_release_if_unused(struct scheduler *scheduler, struct sequence *sequence);
+
+/* ---- span.c ---- */
+
+/* Begins a span with the pending rows that the budget and the pool allow: at least one. */
+struct step_span *span_add(struct scheduler *scheduler, struct step *step,
+                           struct sequence *sequence, struct budget budget);
+/* Adds the further pending rows that they allow. */
+void span_extend(struct scheduler *scheduler, struct step *step, struct step_span *span,
+                 struct budget budget);
+/* How many of the sequence's pending rows the budget allows. */
+int span_count_allowed(const struct step *step, const struct sequence *sequence,
+                       struct budget budget);
+
+/* ---- preempt.c ---- */
+
+/* Preempts a sequence because a running one is out of pages, perhaps that one itself. */
+void preempt_for_growth(struct scheduler *scheduler);
+/* Preempts sequences of parties over their share, for a waiting party that lacks pages. */
+void preempt_for_pages(struct scheduler *scheduler, struct party *party, int n_lacking);
+/* The same for all waiting parties, when no slot is free. */
+void preempt_for_slots(struct scheduler *scheduler);
+
+/* ---- prefill.c ---- */
+
+/* Spends what is left of the budget on prefill chunks and, if `admits`, on admissions. */
+void prefill_plan(struct scheduler *scheduler, struct step *step, struct budget budget,
+                  bool admits);
 
 #endif

@@ -9,16 +9,6 @@
 #include "base/memory.h"
 #include "base/system.h"
 
-bool sequence_stops_at(const struct sequence *sequence, int32_t token) {
-    const struct request *request = &sequence->request;
-    for (int i = 0; i < request->n_stop_tokens; i++) {
-        if (request->stop_tokens[i] == token) {
-            return true;
-        }
-    }
-    return false;
-}
-
 static void merge_early_biases(struct sequence *sequence) {
     const struct request *request = &sequence->request;
     struct token_bias *merged =
@@ -28,7 +18,7 @@ static void merge_early_biases(struct sequence *sequence) {
         merged[n_merged++] = (struct token_bias){request->stop_tokens[i], -INFINITY};
     }
     for (int i = 0; i < request->n_biases; i++) {
-        if (!sequence_stops_at(sequence, request->biases[i].token)) {
+        if (!request_stops_at(request, request->biases[i].token)) {
             merged[n_merged++] = request->biases[i];
         }
     }
@@ -36,7 +26,7 @@ static void merge_early_biases(struct sequence *sequence) {
     sequence->n_early_biases = n_merged;
 }
 
-struct sequence *sequence_new(const struct request *request) {
+static struct sequence *new_member(const struct request *request, struct party *party) {
     REQUIRE(request->n_prompt >= 1 && request->max_tokens >= 1);
     REQUIRE(request->n_biases <= REQUEST_MAX_BIASES);
     REQUIRE(request->n_stop_tokens <= REQUEST_MAX_STOP_TOKENS);
@@ -60,11 +50,30 @@ struct sequence *sequence_new(const struct request *request) {
     if (request->grammar != NULL) {
         sequence->guide = guide_new(request->grammar);
     }
-    sequence->guess = guess_record_new();
-    sequence->made_seconds = system_seconds();
+    sequence->party = party;
+    party->n_references++;
     sequence->slot = NO_SLOT;
     sequence->next_logit = request->score_prompt ? 0 : request->n_prompt - 1;
     return sequence;
+}
+
+struct sequence *sequence_new(const struct request *request) {
+    struct party *party = memory_new(1, sizeof(*party));
+    party->size = MAX(request->n_beams, 1);
+    party->made_seconds = system_seconds();
+    TAILQ_INIT(&party->waiting);
+    return new_member(request, party);
+}
+
+struct sequence *sequence_new_sibling(const struct request *request,
+                                      const struct sequence *sibling) {
+    REQUIRE(sibling->party->turn == 0);
+    sibling->party->size += MAX(request->n_beams, 1);
+    return new_member(request, sibling->party);
+}
+
+struct sequence *sequence_new_beam(const struct request *request, const struct sequence *search) {
+    return new_member(request, search->party);
 }
 
 void sequence_skip(struct sequence *sequence, const int32_t *tokens, int n_tokens) {
@@ -76,6 +85,10 @@ void sequence_skip(struct sequence *sequence, const int32_t *tokens, int n_token
 
 void sequence_free(struct sequence *sequence) {
     REQUIRE(sequence->table.n_pages == 0);
+    if (--sequence->party->n_references == 0) {
+        free(sequence->party);
+    }
+    free(sequence->draft.state);
     guide_free(sequence->guide);
     free((void *)sequence->request.cache_salt);
     free(sequence->early_biases);
@@ -83,6 +96,10 @@ void sequence_free(struct sequence *sequence) {
     free((void *)sequence->request.biases);
     free(sequence->tokens);
     free(sequence);
+}
+
+bool sequence_has_begun(const struct sequence *sequence) {
+    return sequence->was_admitted || sequence->request.kinship.resumes != 0;
 }
 
 int sequence_count_positions(const struct sequence *sequence) {
@@ -96,12 +113,20 @@ int sequence_count_pending(const struct sequence *sequence) {
     return sequence->is_unsettled ? 0 : n_available - sequence->n_planned;
 }
 
-int sequence_count_guessable(const struct sequence *sequence) {
+struct draft *sequence_begin_draft(struct sequence *sequence) {
     const struct request *request = &sequence->request;
     int n_generated = sequence->n_tokens - request->n_prompt;
-    /* A span's draws share their biases, which change at min_tokens. */
+    /* A span's rows share their biases, which change at min_tokens. */
     int end = n_generated < request->min_tokens ? request->min_tokens : request->max_tokens;
-    return n_generated > 0 ? MIN(end, request->max_tokens) - n_generated - 1 : 0;
+    sequence->draft = (struct draft){
+        .request = request,
+        .guide = sequence->guide,
+        .tokens = sequence->tokens,
+        .n_tokens = sequence->n_tokens,
+        .n_wanted = n_generated > 0 ? MIN(end, request->max_tokens) - n_generated - 1 : 0,
+        .state = sequence->draft.state,
+    };
+    return &sequence->draft;
 }
 
 const struct token_bias *sequence_biases(const struct sequence *sequence, int position,
@@ -116,16 +141,16 @@ const struct token_bias *sequence_biases(const struct sequence *sequence, int po
     return request->biases;
 }
 
-void sequence_fill_masks(struct sequence *sequence, int n_guesses, double deadline_seconds,
+void sequence_fill_masks(struct sequence *sequence, int n_draft_tokens, double deadline_seconds,
                          uint32_t *masks, int n_words) {
     struct guide *guide = sequence->guide;
     const struct request *request = &sequence->request;
     if (!sequence->has_ended && guide_fill_mask(guide, request, deadline_seconds, masks, n_words)) {
-        guide_fill_guess_masks(guide, request, sequence->tokens + sequence->n_tokens, n_guesses,
-                               deadline_seconds, masks + n_words, n_words);
+        guide_fill_guess_masks(guide, request, sequence->tokens + sequence->n_tokens,
+                               n_draft_tokens, deadline_seconds, masks + n_words, n_words);
     } else {
         sequence->is_unsettled = true;
-        memset(masks, 0, sizeof(*masks) * (1 + n_guesses) * n_words);
+        memset(masks, 0, sizeof(*masks) * (1 + n_draft_tokens) * n_words);
     }
 }
 
@@ -137,7 +162,8 @@ bool sequence_has_late_mask(const struct sequence *sequence) {
 static enum finish append_token(struct sequence *sequence, int32_t token) {
     const struct request *request = &sequence->request;
     sequence->tokens[sequence->n_tokens++] = token;
-    if (sequence_stops_at(sequence, token)) {
+    sequence->draft.count = 0;
+    if (request_stops_at(request, token)) {
         return FINISH_STOP_TOKEN;
     }
     enum finish finish =

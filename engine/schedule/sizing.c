@@ -19,21 +19,21 @@ enum {
     HOST_STEP_TOKENS = 256,
     LEAST_LOGIT_ROWS = 64,
     LEAST_CONTEXT = 2,
+    MOST_FULL_PAGES = INT_MAX / KV_MAX_GROUPS,
 };
 
 static const double GIB = 1 << 30;
 static const double DEFAULT_GPU_FRACTION = 0.9;
-/* Left free for recordings and for kernels that are loaded at their first use. */
+/* Left free for CUDA graphs and for kernels that are loaded at their first use. */
 static const double GPU_SLACK_BYTES = 512 << 20;
 static const double HOST_POOL_BYTES = 4.0 * (1 << 30);
 
 static const double DRAFT_POOL_SHARE = 0.05;
 
-/* Measured on an H100 and on two cores. A GPU's draft pays for its launches as well as its bytes.
- */
-static const struct guesser GPU_GUESS_COSTS = {
-    .row_cost = 0.01F, .step_cost = 0.15F, .draft_cost = 0.08F};
-static const struct guesser HOST_GUESS_COSTS = {.row_cost = 0.25F};
+/* Measured on an H100 and on two cores. On a GPU, a draft model pays for its launches as well as
+ * for its bytes. */
+static const struct speculation_costs GPU_COSTS = {.row = 0.01F, .step = 0.15F, .token = 0.08F};
+static const struct speculation_costs HOST_COSTS = {.row = 0.25F};
 /* A draft model that was asked for is used, however large it is. */
 static const double MOST_DRAFT_COST = 0.3;
 
@@ -130,12 +130,20 @@ static size_t kv_token_bytes(const struct model *model, enum dtype type) {
     return page_bytes / PAGE_TOKENS;
 }
 
+/* The longest context, up to the present one, that this many full-depth pages hold. */
+static int fit_context(const struct cache_layout *layout, size_t n_full_pages,
+                       const struct step_limits *limits) {
+    int n_pages = (int)MIN(n_full_pages * layout->groups.count, INT_MAX);
+    return groups_fit_tokens(&layout->groups, n_pages, limits->max_context, limits->max_rows);
+}
+
 void sizing_bound_context(const struct model *model, const struct engine_options *options,
-                          size_t free_bytes, struct step_limits *limits) {
-    size_t token_bytes = kv_token_bytes(model, options->has_fp8_cache ? DTYPE_F8 : DTYPE_BF16);
-    size_t n_tokens = (free_bytes - MIN(gpu_weight_bytes(model), free_bytes)) / token_bytes;
+                          const struct cache_layout *layout, size_t free_bytes,
+                          struct step_limits *limits) {
+    size_t n_bytes = free_bytes - MIN(gpu_weight_bytes(model), free_bytes);
+    size_t n_full_pages = n_bytes / cache_layout_full_page_bytes(layout);
     if (options->max_context == 0) {
-        limits->max_context = (int)MIN((size_t)limits->max_context, MAX(n_tokens, PAGE_TOKENS));
+        limits->max_context = fit_context(layout, MAX(n_full_pages, 1), limits);
     }
 }
 
@@ -179,7 +187,7 @@ static int stated_pages(int64_t kv_tokens, double largest_bytes, size_t page_byt
                         struct error *error) {
     int64_t n_pages = (kv_tokens - 1) / PAGE_TOKENS + 1;
     double n_bytes = (double)n_pages * (double)page_bytes;
-    if (n_bytes > largest_bytes || n_pages > INT_MAX) {
+    if (n_bytes > largest_bytes || n_pages > MOST_FULL_PAGES) {
         error_set(error, "--kv-tokens %" PRId64 " takes %.2f GiB, and there is room for %.2f GiB",
                   kv_tokens, n_bytes / GIB, largest_bytes / GIB);
         return 0;
@@ -202,25 +210,26 @@ static int default_pages(const struct engine_options *options, bool is_host,
         return 0;
     }
     double n_usable = (double)limits->max_spans * step_count_pages(limits->max_context);
-    return (int)MIN(MIN(n_fitting, n_usable), INT_MAX);
+    return (int)MIN(MIN(n_fitting, n_usable), MOST_FULL_PAGES);
 }
 
 int sizing_choose_pool(const struct engine_options *options, bool is_host,
-                       struct memory_account memory, size_t page_bytes, struct step_limits *limits,
-                       struct error *error) {
+                       struct memory_account memory, const struct cache_layout *layout,
+                       struct step_limits *limits, struct error *error) {
+    size_t page_bytes = cache_layout_full_page_bytes(layout);
     int n_pages = options->kv_tokens > 0
                       ? stated_pages(options->kv_tokens, largest_pool_bytes(is_host, memory),
                                      page_bytes, error)
                       : default_pages(options, is_host, memory, page_bytes, limits, error);
-    int64_t n_tokens = (int64_t)n_pages * PAGE_TOKENS;
-    if (n_pages > 0 && options->max_context > n_tokens) {
+    int max_context = fit_context(layout, n_pages, limits);
+    if (n_pages > 0 && options->max_context > max_context) {
         error_set(error,
-                  "--max-context %d is beyond the KV cache's %" PRId64
-                  " tokens: lower it, or raise --kv-tokens",
-                  options->max_context, n_tokens);
+                  "--max-context %d is beyond the KV cache's %d tokens: lower it, or raise "
+                  "--kv-tokens",
+                  options->max_context, max_context);
         return 0;
     }
-    limits->max_context = (int)MIN(limits->max_context, n_tokens);
+    limits->max_context = max_context;
     return n_pages;
 }
 
@@ -232,27 +241,24 @@ struct engine_options sizing_draft_options(const struct model *draft, struct dev
     double n_bytes =
         DRAFT_POOL_SHARE * (double)(device->is_host ? system_memory_bytes() : total_bytes);
     double n_fitting = n_bytes / (double)kv_token_bytes(draft, device->kv_type);
-    double n_usable = (double)GUESS_MAX_RUNNING * draft->max_context;
+    double n_usable = (double)SPECULATION_MAX_RUNNING * draft->max_context;
     return (struct engine_options){
-        .max_batch = GUESS_MAX_RUNNING,
+        .max_batch = SPECULATION_MAX_RUNNING,
         .kv_tokens =
             options->kv_tokens > 0 ? options->kv_tokens : (int64_t)MAX(MIN(n_fitting, n_usable), 1),
         .caches_prefixes = options->caches_prefixes,
     };
 }
 
-static double step_bytes(const struct model *model, bool is_host) {
-    return (double)(is_host ? model->weight_bytes : gpu_weight_bytes(model));
+size_t sizing_step_bytes(const struct model *model, bool is_host) {
+    return is_host ? model->weight_bytes : gpu_weight_bytes(model);
 }
 
-struct guesser sizing_price_guesses(const struct model *model, const struct model *draft,
-                                    bool is_host) {
-    struct guesser costs = is_host ? HOST_GUESS_COSTS : GPU_GUESS_COSTS;
-    if (draft == NULL) {
-        costs.draft_cost = 0;
-    } else {
-        double share = step_bytes(draft, is_host) / MAX(step_bytes(model, is_host), 1);
-        costs.draft_cost = (float)MIN(costs.draft_cost + share, MOST_DRAFT_COST);
-    }
+struct speculation_costs sizing_price_speculation(const struct model *model,
+                                                  const struct proposer *proposer, bool is_host) {
+    struct speculation_costs costs = is_host ? HOST_COSTS : GPU_COSTS;
+    double share =
+        (double)proposer->weight_bytes / (double)MAX(sizing_step_bytes(model, is_host), 1);
+    costs.token = share > 0 ? (float)MIN(costs.token + share, MOST_DRAFT_COST) : 0;
     return costs;
 }

@@ -3,10 +3,10 @@
 #ifndef GANNET_ENGINE_SCHEDULE_SIZING_H
 #define GANNET_ENGINE_SCHEDULE_SIZING_H
 
-#include "engine/decode/guess.h"
-#include "engine/engine.h"
+#include "engine/decode/speculation.h"
 #include "engine/model/model.h"
-#include "engine/schedule/step.h"
+#include "engine/options.h"
+#include "engine/schedule/cache_layout.h"
 #include "kernels/device.h"
 
 /* A device's memory, in bytes, once all but the cache has been allocated. */
@@ -27,21 +27,24 @@ bool sizing_choose_limits(const struct model *model, const struct engine_options
 /* Lowers a default max_context to the most that a GPU's pool could hold, since the buffers that
  * grow with it are set aside before the pool. */
 void sizing_bound_context(const struct model *model, const struct engine_options *options,
-                          size_t free_bytes, struct step_limits *limits);
+                          const struct cache_layout *layout, size_t free_bytes,
+                          struct step_limits *limits);
 
 /* Refuses, before any time goes into loading, weights that cannot fit on the device. */
 bool sizing_check_weights(const struct model *model, struct device *device, struct error *error);
 
-/* Returns the number of pages, or 0 on failure, and lowers a default max_context to the pool. */
+/* Returns the number of full-depth pages, or 0 on failure, and lowers a default max_context to the
+ * pool. */
 int sizing_choose_pool(const struct engine_options *options, bool is_host,
-                       struct memory_account memory, size_t page_bytes, struct step_limits *limits,
-                       struct error *error);
+                       struct memory_account memory, const struct cache_layout *layout,
+                       struct step_limits *limits, struct error *error);
 
 /* The options for a draft model's core, beside a model that has `options`. */
 struct engine_options sizing_draft_options(const struct model *draft, struct device *device,
                                            const struct engine_options *options);
-/* A guesser's costs, and nothing else of it. `draft` is optional. */
-struct guesser sizing_price_guesses(const struct model *model, const struct model *draft,
-                                    bool is_host);
+/* The bytes of weights that a step of the model reads. */
+size_t sizing_step_bytes(const struct model *model, bool is_host);
+struct speculation_costs sizing_price_speculation(const struct model *model,
+                                                  const struct proposer *proposer, bool is_host);
 
 #endif

@@ -1,10 +1,10 @@
-/* One step of the model, as flat data. There is no prefill mode or decode mode: decoding is a span
- * of one token, a prompt chunk is a longer span, and so is a token with the guesses that follow it.
- */
+/* One step of the model, as flat data. There is no prefill mode or decode mode: a decode is a span
+ * of one token, a prefill chunk is a longer span, and so is a token with its draft tokens. */
 #ifndef GANNET_ENGINE_SCHEDULE_STEP_H
 #define GANNET_ENGINE_SCHEDULE_STEP_H
 
 #include "engine/decode/request.h"
+#include "kvcache/table.h"
 
 /* What no step exceeds. */
 struct step_limits {
@@ -12,12 +12,12 @@ struct step_limits {
     int max_spans; /* also the number of slots */
     int max_rows;
     int max_logit_rows; /* this and max_rows are at least max_spans */
-    int max_mixed_rows; /* for prompts, in a step in which other sequences decode */
+    int max_mixed_rows; /* for prefill, in a step in which other sequences decode */
 };
 
 struct sequence;
 
-/* `tokens` and `pages` last until the next call on the scheduler, the rest until the commit. */
+/* `tokens` and `table` last until the next call on the scheduler, the rest until the commit. */
 struct step_span {
     struct sequence *sequence;
     const struct request *request;
@@ -25,17 +25,18 @@ struct step_span {
     int position;
     int n_rows;
     /* This many rows at the span's end want logits. A row before the prompt's last scores the next
-     * prompt token; any other draws one. */
+     * prompt token; any other samples one. */
     int n_logit_rows;
-    int n_guesses; /* its last rows; the draw before each one checks it */
+    int n_draft_tokens; /* its last rows; the sample before each one verifies it */
     /* This many tokens from position 0 came from the prefix cache, and the device's history needs
      * them for penalties. A step has at most max_context of them. */
     int n_recalled;
     const int32_t *tokens; /* [n_rows], or NULL for one token that only the device has seen */
-    const int32_t *pages;  /* from position 0 to the span's end */
-    const struct token_bias *biases; /* for the rows that draw */
+    const struct page_table *table;
+    bool is_fork; /* the page of its first row starts as a copy of each group's `copied` */
+    const struct token_bias *biases; /* for the rows that sample */
     int n_biases;
-    bool is_masked; /* the rows that draw */
+    bool is_masked; /* the rows that sample */
 };
 
 struct step {
@@ -43,7 +44,7 @@ struct step {
     int n_spans;
     int n_rows;
     int n_logit_rows;
-    int n_masks; /* draws under a grammar, whose masks need every earlier step committed */
+    int n_masks; /* samples under a grammar, whose masks need every earlier step committed */
 };
 
 static inline int step_count_pages(int n_tokens) {

@@ -6,6 +6,7 @@
 #include <sys/param.h>
 
 #include "base/memory.h"
+#include "engine/draft_model.h"
 #include "engine/schedule/scheduler_state.h"
 #include "tests/support/tiny_tokenizer.h"
 #include "tests/support/trial.h"
@@ -16,7 +17,8 @@ enum {
     LEAST_RUNS = 1,
     MOST_RUNS = 100,
     N_TRIALS = 32,
-    MAX_PAGES = 24,
+    MAX_FULL_PAGES = 24,
+    MAX_PAGES = FAKE_LAYERS * MAX_FULL_PAGES,
     /* Each request takes at most a step a token, and as many again for each recomputation. */
     MAX_STEPS = 100000,
 };
@@ -29,13 +31,17 @@ enum feature {
     GRAMMARS = 1 << 4,
     PENALTIES = 1 << 5,
     SCORES = 1 << 6,
-    ALL_FEATURES = (1 << 7) - 1,
+    WINDOWS = 1 << 7,
+    ALL_FEATURES = (1 << 8) - 1,
 };
 
 enum sight {
     PREEMPTION,
-    KEPT_GUESS,
-    REFUSED_GUESS,
+    DISPLACEMENT,
+    TRIMMED_PAGE,
+    FORK,
+    ACCEPTED_DRAFT,
+    REJECTED_DRAFT,
     HIT,
     HIT_ON_ANSWER,
     EVICTION,
@@ -65,6 +71,8 @@ struct run {
     struct model *model;
     struct model *draft_model;
     struct core *core;
+    struct core *draft_core;
+    int windows[FAKE_LAYERS];
     struct trial trials[N_TRIALS];
     int n_added;
     bool has_had_turn[N_TRIALS]; /* it has ended, and had its chance of a next turn */
@@ -172,7 +180,7 @@ static void choose_options(struct request *request) {
     }
 }
 
-static void add_request(enum kin kin, int earlier) {
+static void make_request(enum kin kin, int earlier) {
     static const char *const salts[] = {NULL, NULL, "", "a", "b"};
     if (run.n_added == N_TRIALS) {
         return;
@@ -187,7 +195,20 @@ static void add_request(enum kin kin, int earlier) {
         trial->prompt[pick(trial->request.n_prompt)] = FAKE_POISON;
     }
     choose_options(&trial->request);
-    core_add(run.core, sequence_new(&trial->request));
+    memcpy(trial->windows, run.windows, sizeof(run.windows));
+}
+
+/* Adds the trials from `first` on as one party. */
+static void submit(int first) {
+    struct sequence *sequences[N_TRIALS];
+    for (int id = first; id < run.n_added; id++) {
+        const struct request *request = &run.trials[id].request;
+        sequences[id] =
+            id == first ? sequence_new(request) : sequence_new_sibling(request, sequences[first]);
+    }
+    for (int id = first; id < run.n_added; id++) {
+        core_add(run.core, sequences[id]);
+    }
 }
 
 static void add_arrivals(int most_waiting) {
@@ -196,17 +217,21 @@ static void add_arrivals(int most_waiting) {
         if (finish != FINISH_NONE && !run.has_had_turn[id]) {
             run.has_had_turn[id] = true;
             if (finish != FINISH_BAD_LOGITS && pick(3) == 0) {
-                add_request(KIN_NEXT_TURN, id);
+                int first = run.n_added;
+                make_request(KIN_NEXT_TURN, id);
+                submit(first);
             }
         }
     }
     if (pick(4) == 0 && scheduler_counts(run.core->scheduler).n_waiting <= most_waiting) {
         bool has_kin = run.n_added > 0 && pick(4) == 0;
-        add_request(has_kin ? KIN_PREFIX : KIN_NONE,
-                    has_kin ? run.n_added - 1 - pick(MIN(run.n_added, 6)) : 0);
-        while (pick(6) == 0) {
-            add_request(KIN_IDENTICAL, run.n_added - 1);
+        int first = run.n_added;
+        make_request(has_kin ? KIN_PREFIX : KIN_NONE,
+                     has_kin ? run.n_added - 1 - pick(MIN(run.n_added, 6)) : 0);
+        for (int n_more = pick(5) == 0 ? 1 + pick(5) : 0; n_more > 0; n_more--) {
+            make_request(pick(3) ? KIN_IDENTICAL : KIN_NONE, run.n_added - 1);
         }
+        submit(first);
     }
 }
 
@@ -219,54 +244,94 @@ static void check_pages(const struct scheduler *scheduler) {
     int n_places[MAX_PAGES] = {0};
     const struct sequence *sequence;
     TAILQ_FOREACH(sequence, &scheduler->running, link) {
-        for (int i = 0; i < sequence->table.n_pages; i++) {
-            n_holders[sequence->table.pages[i]]++;
+        int n_held = 0;
+        for (int group = 0; group < pool->groups.count; group++) {
+            const struct group_table *table = &sequence->table.groups[group];
+            for (int i = table->first; i < sequence->table.n_pages; i++, n_held++) {
+                n_holders[table->pages[i]]++;
+            }
+            run.sights[TRIMMED_PAGE] += table->first > 0;
         }
+        REQUIRE(n_held == sequence->table.n_held);
     }
     for (int i = 0; i < pool->n_free; i++) {
         n_places[pool->free_pages[i]]++;
-        REQUIRE(pool->pages[pool->free_pages[i]].entry == NULL);
+        REQUIRE(pool->pages[pool->free_pages[i]].node == NULL);
     }
     int n_cached = 0;
     const struct page *page;
     TAILQ_FOREACH(page, &pool->cached, link) {
         n_places[page - pool->pages]++;
         n_cached++;
-        REQUIRE(page->entry != NULL);
+        REQUIRE(page->node != NULL);
     }
     REQUIRE(n_cached == pool->n_cached);
     for (int i = 0; i < pool->n_pages; i++) {
         page = &pool->pages[i];
         REQUIRE(page->n_holders == n_holders[i] && n_places[i] + (n_holders[i] > 0) == 1);
-        REQUIRE(page->entry == NULL || page->entry->page == i);
+        REQUIRE(page->node == NULL || page->node->pages[page->group] == i);
     }
+}
+
+/* What the parties and the queue count is what their lists hold. */
+static void check_parties(const struct scheduler *scheduler) {
+    int n_large_running = 0;
+    const struct sequence *sequence;
+    TAILQ_FOREACH(sequence, &scheduler->running, link) {
+        int n_slots = 0;
+        int n_running = 0;
+        const struct sequence *other;
+        TAILQ_FOREACH(other, &scheduler->running, link) {
+            n_slots += other->party == sequence->party;
+            n_running += other->party == sequence->party && other->state == SEQUENCE_RUNNING;
+        }
+        REQUIRE(sequence->party->n_slots == n_slots && sequence->party->n_running == n_running);
+        n_large_running += sequence->state == SEQUENCE_RUNNING &&
+                           queue_is_large(&scheduler->queue, sequence->party);
+    }
+    REQUIRE(n_large_running == scheduler->n_large_running);
+    int n_waiting = 0;
+    int n_claims = 0;
+    uint64_t turn = 0;
+    const struct party *party;
+    TAILQ_FOREACH(party, &scheduler->queue.parties, link) {
+        REQUIRE(party->turn > turn && party->n_waiting >= MAX(party->n_claims, 1));
+        turn = party->turn;
+        n_waiting += party->n_waiting;
+        n_claims += party->n_claims;
+    }
+    REQUIRE(n_waiting == scheduler->queue.n_waiting && n_claims == scheduler->queue.n_claims);
+    run.sights[DISPLACEMENT] += n_claims > 0;
 }
 
 static void check_accounts(const struct core *core, bool may_cache) {
     struct scheduler_counts counts = scheduler_counts(core->scheduler);
     int n_pages = counts.n_pages_free + counts.n_pages_cached + counts.n_pages_held;
-    int most_held = counts.n_running * step_count_pages(core->limits.max_context);
-    if (n_pages != core->forward.n_pages || n_pages > MAX_PAGES ||
+    int most_held =
+        counts.n_running * groups_count_peak(&core->scheduler->pool.groups, 0,
+                                             core->limits.max_context, core->limits.max_rows);
+    if (n_pages != core->forward.cache.n_pages || n_pages > MAX_PAGES ||
         counts.n_pages_held < counts.n_running || counts.n_pages_held > most_held ||
         (counts.n_pages_cached > 0 && !may_cache) || counts.n_running > core->limits.max_spans) {
         ck_abort_msg("%d sequences hold %d pages of %d, with %d cached and %d free",
-                     counts.n_running, counts.n_pages_held, core->forward.n_pages,
+                     counts.n_running, counts.n_pages_held, core->forward.cache.n_pages,
                      counts.n_pages_cached, counts.n_pages_free);
     }
     check_pages(core->scheduler);
+    check_parties(core->scheduler);
 }
 
-/* The most of its prompt that a request with the same salt can have computed. */
+/* The most of its prompt that another request with the same salt can have computed. */
 static int count_shareable(const struct trial *trial) {
     int most = 0;
-    for (const struct trial *other = run.trials; other < trial; other++) {
+    for (const struct trial *other = run.trials; other < run.trials + run.n_added; other++) {
         int32_t text[FAKE_CONTEXT];
         int length = MIN(read_text(other, text), trial->request.n_prompt - 1);
         int n_same = 0;
         while (n_same < length && text[n_same] == trial->prompt[n_same]) {
             n_same++;
         }
-        if (other->request.cache_salt == trial->request.cache_salt) {
+        if (other != trial && other->request.cache_salt == trial->request.cache_salt) {
             most = MAX(most, n_same);
         }
     }
@@ -300,16 +365,19 @@ static void check_answers(void) {
         grammar_release(trial->request.grammar);
     }
     struct scheduler_counts counts = scheduler_counts(run.core->scheduler);
+    run.sights[FORK] += fake_device_counts(run.core->forward.device).n_page_copies;
     run.sights[PREEMPTION] += counts.n_preemptions;
-    run.sights[KEPT_GUESS] += counts.n_guesses_kept;
-    run.sights[REFUSED_GUESS] += counts.n_guesses - counts.n_guesses_kept;
+    run.sights[ACCEPTED_DRAFT] += counts.n_accepted_tokens;
+    run.sights[REJECTED_DRAFT] += counts.n_draft_tokens - counts.n_accepted_tokens;
 }
 
 /* The first sight that the features allow and was not seen, or the reverse. N_SIGHTS if none. */
 static int find_odd_sight(const uint64_t *sights, int features, enum fake_timing timing) {
     static const int causes[N_SIGHTS] = {
-        [KEPT_GUESS] = LOOKUP | DRAFT,
-        [REFUSED_GUESS] = LOOKUP | DRAFT,
+        [ACCEPTED_DRAFT] = LOOKUP | DRAFT,
+        [REJECTED_DRAFT] = LOOKUP | DRAFT,
+        [TRIMMED_PAGE] = WINDOWS,
+        [FORK] = BEAMS,
         [HIT] = CACHE,
         [HIT_ON_ANSWER] = CACHE,
         [EVICTION] = CACHE,
@@ -339,9 +407,13 @@ static struct core *open_draft(enum fake_timing timing, const struct engine_opti
 }
 
 static void open_cores(enum fake_timing timing, const struct engine_options *options) {
-    struct core *draft = run.features & DRAFT ? open_draft(timing, options) : NULL;
+    struct proposer *proposer = NULL;
+    if (run.features & DRAFT) {
+        run.draft_core = open_draft(timing, options);
+        proposer = draft_model_open(run.draft_core, FAKE_VOCABULARY);
+    }
     struct error error;
-    run.core = core_open(run.model, fake_device_open(timing), draft, options, &error);
+    run.core = core_open(run.model, fake_device_open(timing), proposer, options, &error);
     ck_assert_msg(run.core != NULL, "%s", error.message);
 }
 
@@ -354,10 +426,9 @@ static void begin_run(int features, uint64_t seed, const struct lexicon *lexicon
 }
 
 static void end_run(void) {
-    struct core *draft = run.core->draft.core;
     trial_close_core(run.core);
-    if (draft != NULL) {
-        trial_close_core(draft);
+    if (run.draft_core != NULL) {
+        trial_close_core(run.draft_core);
     }
     fake_model_free(run.draft_model);
     fake_model_free(run.model);
@@ -366,8 +437,8 @@ static void end_run(void) {
 static void advance(void) {
     trial_advance(run.trials, run.core);
     check_accounts(run.core, run.features & (CACHE | BEAMS));
-    if (run.core->draft.core != NULL) {
-        check_accounts(run.core->draft.core, true);
+    if (run.draft_core != NULL) {
+        check_accounts(run.draft_core, true);
     }
 }
 
@@ -385,21 +456,37 @@ static void serve_requests(void) {
     }
 }
 
+/* Up to three cache groups, some with padding, and sometimes two layers to a slab. */
+static void choose_windows(void) {
+    static const int windows[] = {0, 1, 5, PAGE_TOKENS, PAGE_TOKENS + 1, PAGE_TOKENS + 2};
+    int usual = windows[1 + pick(COUNT_OF(windows) - 1)];
+    for (int i = 0; i < FAKE_LAYERS; i++) {
+        run.windows[i] = pick(2) ? usual : windows[pick(COUNT_OF(windows))];
+        run.model->layers[i].attention.window = run.windows[i];
+        run.draft_model->layers[i].attention.window = run.windows[i];
+    }
+    int n_heads = 1 + pick(2);
+    run.model->layers[0].attention.heads = (struct heads){n_heads, n_heads, 1};
+}
+
 static void simulate(enum fake_timing timing) {
+    if (run.features & WINDOWS) {
+        choose_windows();
+    }
     static const int draft_vocabularies[] = {FAKE_VOCABULARY, FAKE_VOCABULARY, 22, 30};
     run.draft_model->vocabulary = draft_vocabularies[pick(COUNT_OF(draft_vocabularies))];
     run.draft_model->max_context = pick(4) == 0 ? 100 : FAKE_CONTEXT;
-    int most_guesses = pick(2) ? MAX_GUESSES : 1 + pick(MAX_GUESSES);
+    int most_draft_tokens = pick(2) ? MAX_GUESSES : 1 + pick(MAX_GUESSES);
     struct engine_options options = {
         .max_batch = pick(5) == 0 ? 1 + pick(3) : 4 + pick(9),
-        .kv_tokens = (int64_t)PAGE_TOKENS * (pick(5) == 0 ? 1 + pick(MAX_PAGES) : 4 + pick(9)),
+        .kv_tokens = (int64_t)PAGE_TOKENS * (pick(5) == 0 ? 1 + pick(MAX_FULL_PAGES) : 4 + pick(9)),
         .caches_prefixes = run.features & CACHE,
-        .max_guesses = run.features & (LOOKUP | DRAFT) ? most_guesses : 0,
+        .max_guesses = run.features & (LOOKUP | DRAFT) ? most_draft_tokens : 0,
     };
     options.max_step_tokens = options.max_batch + pick(pick(2) ? 8 : 200);
     open_cores(timing, &options);
-    if (run.core->draft.core != NULL) {
-        fake_device_blur(run.core->draft.core->forward.device, 8);
+    if (run.draft_core != NULL) {
+        fake_device_blur(run.draft_core->forward.device, 8);
     }
     serve_requests();
     check_answers();
@@ -407,7 +494,7 @@ static void simulate(enum fake_timing timing) {
                      timing == FAKE_HOST ? 1 : 2);
 }
 
-/* None, every pair, and all with either source of guesses. */
+/* None, every pair, and all with either proposer. */
 static bool is_simulated(int features) {
     if ((features & LOOKUP) && (features & DRAFT)) {
         return false;
@@ -444,25 +531,37 @@ START_TEST(every_request_gets_its_solo_answer) {
 }
 END_TEST
 
-static void draft_and_compare(void *context, const struct step *step) {
-    draft_guess(context, step);
-    for (int i = 0; i < step->n_spans; i++) {
-        const struct sequence *sequence = step->spans[i].sequence;
-        struct request request = sequence->request;
-        request.n_prompt = sequence->n_tokens;
-        request.max_tokens = sequence->guess.count;
+static const struct proposer_calls *real_calls;
+
+static bool propose_and_compare(struct proposer *proposer, struct draft *const *drafts,
+                                int n_drafts, struct error *error) {
+    REQUIRE(real_calls->propose(proposer, drafts, n_drafts, error));
+    for (int i = 0; i < n_drafts; i++) {
+        const struct draft *draft = drafts[i];
+        struct request request = *draft->request;
+        request.n_prompt = draft->n_tokens;
+        request.max_tokens = draft->count;
         request.score_prompt = false;
         struct event expected[FAKE_CONTEXT];
-        int count = request.max_tokens > 0 ? fake_answer(&request, expected) : 0;
+        int count = request.max_tokens > 0 ? fake_answer(&request, run.windows, expected) : 0;
         for (int j = 0; j < count; j++) {
-            REQUIRE(sequence->tokens[sequence->n_tokens + j] == expected[j].result.chosen.token);
+            REQUIRE(draft->tokens[draft->n_tokens + j] == expected[j].result.chosen.token);
         }
     }
+    return true;
 }
 
-/* A draft's faults change no answer, so they show only here. It is the checking model that strays,
- * and after each refusal the draft must again guess what the fake model would draw. */
-START_TEST(a_draft_guesses_its_own_answer) {
+static void spy_on_proposer(void) {
+    static struct proposer_calls calls;
+    real_calls = run.core->speculation.proposer->calls;
+    calls = *real_calls;
+    calls.propose = propose_and_compare;
+    run.core->speculation.proposer->calls = &calls;
+}
+
+/* A draft model's faults change no answer, so they show only here. It is the target model that
+ * strays, and after each rejection the draft must again be what the fake model would sample. */
+START_TEST(a_draft_model_proposes_its_own_answer) {
     for (int caches = 0; caches < 2; caches++) {
         begin_run(DRAFT, 2 * _i + caches, NULL, NULL);
         open_cores(_i, &(struct engine_options){.max_batch = 3,
@@ -470,7 +569,7 @@ START_TEST(a_draft_guesses_its_own_answer) {
                                                 .caches_prefixes = caches,
                                                 .max_guesses = MAX_GUESSES});
         fake_device_blur(run.core->forward.device, 8);
-        run.core->scheduler->options.guesser.draft = draft_and_compare;
+        spy_on_proposer();
         for (; run.n_added < 12; run.n_added++) {
             struct trial *trial = &run.trials[run.n_added];
             trial_init_random(trial, run.n_added, &run.state, FAKE_CONTEXT);
@@ -478,8 +577,8 @@ START_TEST(a_draft_guesses_its_own_answer) {
         }
         trial_run(run.trials, run.core, 0, run.n_added);
         struct scheduler_counts counts = scheduler_counts(run.core->scheduler);
-        ck_assert_uint_gt(counts.n_guesses_kept, 200);
-        ck_assert_uint_gt(counts.n_guesses - counts.n_guesses_kept, 20);
+        ck_assert_uint_gt(counts.n_accepted_tokens, 200);
+        ck_assert_uint_gt(counts.n_draft_tokens - counts.n_accepted_tokens, 20);
         end_run();
     }
 }
@@ -488,7 +587,7 @@ END_TEST
 START_TEST(a_fault_of_the_draft_device_is_reported) {
     begin_run(DRAFT, 0, NULL, NULL);
     open_cores(_i, &(struct engine_options){.max_guesses = MAX_GUESSES});
-    fake_device_break(run.core->draft.core->forward.device);
+    fake_device_break(run.draft_core->forward.device);
     trial_init(&run.trials[0], 0, 5, 50);
     core_add(run.core, sequence_new(&run.trials[0].request));
     struct error error;
@@ -524,7 +623,7 @@ Suite *test_suite(void) {
     tcase_add_loop_test(cases, every_request_gets_its_solo_answer, 0, FAKE_TIMINGS);
     tcase_add_loop_test(cases, a_prompt_preempted_while_it_is_scored_repeats_no_token, 0,
                         FAKE_TIMINGS);
-    tcase_add_loop_test(cases, a_draft_guesses_its_own_answer, 0, FAKE_TIMINGS);
+    tcase_add_loop_test(cases, a_draft_model_proposes_its_own_answer, 0, FAKE_TIMINGS);
     tcase_add_loop_test(cases, a_fault_of_the_draft_device_is_reported, 0, FAKE_TIMINGS);
     suite_add_tcase(suite, cases);
     return suite;

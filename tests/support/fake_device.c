@@ -10,7 +10,6 @@
 #include "kernels/random.h"
 
 enum {
-    PAGE_CELLS = 2 * PAGE_TOKENS,
     GARBAGE = 0xA5,
     MAX_ALLOCATIONS = 32,
     HOLD_POLL_US = 200,
@@ -29,8 +28,10 @@ struct task {
     const int32_t *logit_rows;
     struct batch batch;
     struct kv_layer kv;
+    int window;
+    int pages[2]; /* to and from */
     struct sample_batch samples;
-    const struct fake *fake;
+    struct fake *fake;
 };
 
 struct recording {
@@ -87,7 +88,7 @@ static int32_t *history_of(const struct history *history, int slot) {
 
 static uint32_t *cell_of(const struct kv_layer *kv, int page, int position) {
     REQUIRE(page >= 0 && page < kv->n_pages);
-    return (uint32_t *)kv->data + (size_t)page * PAGE_CELLS + position % PAGE_TOKENS;
+    return (uint32_t *)((char *)kv->data + page * kv->page_stride) + position % PAGE_TOKENS;
 }
 
 static void run_embed(const struct task *task) {
@@ -99,6 +100,7 @@ static void run_embed(const struct task *task) {
             *stored = row->token == TOKEN_FROM_HISTORY ? *stored : row->token;
             REQUIRE(*stored >= 0 && *stored < task->fake->workload.vocabulary);
             ((uint32_t *)task->out)[i] = *stored;
+            task->fake->counts.n_rows++;
         }
     }
 }
@@ -113,11 +115,11 @@ static void run_qkv(const struct task *task) {
 }
 
 /* Other spans may write only the last few positions that this one reads, and none of its own. */
-static void check_writers(const struct batch *batch, const struct span *span) {
+static void check_writers(const struct batch *batch, const struct span *span, int first) {
     int end = span->position + span->n_rows;
     for (int i = 0; i < batch->n_rows; i++) {
         const struct row *row = &batch->rows[i];
-        bool is_read = row->slot != NO_SLOT && row->position < end &&
+        bool is_read = row->slot != NO_SLOT && row->position >= first && row->position < end &&
                        row->page == batch->pages[span->first_page + row->position / PAGE_TOKENS];
         if (i >= span->first_row && i < span->first_row + span->n_rows) {
             REQUIRE(is_read && row->position == span->position + i - span->first_row);
@@ -135,14 +137,19 @@ static void run_attention(const struct task *task) {
         if (span->n_rows == 0) {
             continue;
         }
-        check_writers(&task->batch, span);
+        int at = fake_first_visible(span->position, task->window);
+        check_writers(&task->batch, span, at);
         uint32_t seen = 0;
-        for (int at = 0; at < span->position + span->n_rows; at++) {
-            int page = task->batch.pages[span->first_page + at / PAGE_TOKENS];
-            seen = fake_see(seen, *cell_of(&task->kv, page, at));
-            if (at >= span->position) {
-                ((uint32_t *)task->out)[span->first_row + at - span->position] = fake_attend(seen);
+        for (int row = 0; row < span->n_rows; row++) {
+            if (task->window > 0) {
+                at = fake_first_visible(span->position + row, task->window);
+                seen = 0;
             }
+            for (; at <= span->position + row; at++) {
+                int page = task->batch.pages[span->first_page + at / PAGE_TOKENS];
+                seen = fake_see(seen, *cell_of(&task->kv, page, at));
+            }
+            ((uint32_t *)task->out)[span->first_row + row] = fake_attend(seen);
         }
     }
 }
@@ -210,9 +217,18 @@ static void run_copy(const struct task *task) {
     memcpy(task->out, task->in, task->count);
 }
 
+static void run_copy_page(const struct task *task) {
+    for (size_t i = 0; i < task->count; i++) {
+        struct kv_layer kv = task->kv;
+        kv.data = (char *)kv.data + i * kv.page_stride * kv.n_pages;
+        memcpy(cell_of(&kv, task->pages[0], 0), cell_of(&kv, task->pages[1], 0), kv.page_stride);
+    }
+}
+
 static void plan_attention(struct device *device, const struct batch *batch) {
     struct fake *fake = fake_of(device);
     REQUIRE(batch->n_rows <= fake->workload.max_rows && batch->n_spans <= fake->workload.max_spans);
+    REQUIRE(batch->group < fake->workload.n_groups);
     fake->counts.last_n_rows = batch->n_rows;
 }
 
@@ -236,8 +252,8 @@ static void attention(struct device *device, const struct batch *batch, const vo
                       void *out) {
     (void)scale;
     (void)query;
-    (void)mask;
-    enqueue(device, (struct task){run_attention, .batch = *batch, .kv = *kv, .out = out});
+    enqueue(device, (struct task){run_attention, .batch = *batch, .kv = *kv, .window = mask->window,
+                                  .out = out});
 }
 
 static void project_add(struct device *device, int n_rows, const struct projection_weights *weights,
@@ -258,6 +274,14 @@ static void logits(struct device *device, int n_rows, const int32_t *rows,
     REQUIRE(n_rows > 0 && n_rows <= fake_of(device)->workload.max_logit_rows);
     enqueue(device,
             (struct task){run_logits, .count = n_rows, .logit_rows = rows, .in = x, .out = out});
+}
+
+static void copy_page(struct device *device, const struct kv_layer *first, int n_layers, int to,
+                      int from) {
+    REQUIRE(to != from);
+    fake_of(device)->counts.n_page_copies++;
+    enqueue(device,
+            (struct task){run_copy_page, .count = n_layers, .kv = *first, .pages = {to, from}});
 }
 
 static void sample(struct device *device, const struct sample_batch *batch, const float *in,
@@ -365,11 +389,15 @@ struct device *fake_device_open(enum fake_timing timing) {
         .project_add = project_add,
         .mlp_up = mlp_up,
         .logits = logits,
+        .copy_page = copy_page,
         .sample = sample,
     };
     struct fake *fake = memory_new(1, sizeof(*fake));
-    fake->device = (struct device){
-        .calls = &calls, .ops = &ops, .kind = "fake", .is_host = timing == FAKE_HOST};
+    fake->device = (struct device){.calls = &calls,
+                                   .ops = &ops,
+                                   .kind = "fake",
+                                   .kv_type = DTYPE_F32,
+                                   .is_host = timing == FAKE_HOST};
     fake->timing = timing;
     fake->target = &fake->queue;
     return &fake->device;

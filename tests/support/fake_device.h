@@ -16,8 +16,10 @@ enum fake_timing {
 struct fake_counts {
     int n_copies;
     size_t last_copy_bytes;
+    int n_page_copies;
     int n_recordings;
     int n_replays;
+    int n_rows;      /* in all steps, padding aside */
     int last_n_rows; /* padding included */
     int most_marks_pending;
 };

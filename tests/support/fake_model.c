@@ -8,7 +8,7 @@
 #include "kernels/random.h"
 #include "text/grammar/grammar.h"
 
-/* An activation keeps its token in the lowest bits, then counts the blocks that have seen poison.
+/* An activation keeps its token in the lowest bits, then counts the layers that have seen poison.
  * The rest is the hash. */
 enum {
     TOKEN_BITS = 0x1F,
@@ -47,6 +47,10 @@ void fake_model_free(struct model *model) {
 
 static uint32_t fold(uint32_t state, uint32_t value) {
     return random_mix32(state * 31 + value + 1);
+}
+
+int fake_first_visible(int position, int window) {
+    return window > 0 && position >= window ? position + 1 - window : 0;
 }
 
 /* The lowest bit says that there was poison. */
@@ -122,14 +126,26 @@ void fake_sample(const struct fake_logits *logits, const struct sample_row *row,
 
 /* The model after some tokens. */
 struct reading {
+    const int *windows;
+    int n_tokens;
+    uint32_t inputs[FAKE_LAYERS][FAKE_CONTEXT];
     uint32_t seen[FAKE_LAYERS];
     uint32_t x;
 };
 
 static void read_token(struct reading *reading, int32_t token) {
+    int position = reading->n_tokens++;
     reading->x = token;
     for (int i = 0; i < FAKE_LAYERS; i++) {
-        reading->seen[i] = fake_see(reading->seen[i], reading->x);
+        reading->inputs[i][position] = reading->x;
+        int at = position;
+        if (reading->windows[i] > 0) {
+            at = fake_first_visible(position, reading->windows[i]);
+            reading->seen[i] = 0;
+        }
+        for (; at <= position; at++) {
+            reading->seen[i] = fake_see(reading->seen[i], reading->inputs[i][at]);
+        }
         reading->x += fake_attend(reading->seen[i]);
         reading->x += fake_mlp(reading->x);
     }
@@ -160,14 +176,15 @@ static void weigh_tokens(const struct request *request, struct matcher matcher, 
     }
 }
 
-static int answer_by_drawing(const struct request *request, struct event *events) {
+static int answer_by_drawing(const struct request *request, const int *windows,
+                             struct event *events) {
     int32_t tokens[FAKE_CONTEXT] = {0};
     memcpy(tokens, request->prompt, request->n_prompt * sizeof(int32_t));
     struct matcher matcher = {0};
     if (request->grammar != NULL) {
         matcher = matcher_start(request->grammar);
     }
-    struct reading reading = {0};
+    struct reading reading = {.windows = windows};
     int n_events = 0;
     for (int position = 0; n_events == 0 || !events[n_events - 1].finish; position++) {
         read_token(&reading, tokens[position]);
@@ -296,8 +313,9 @@ static void extend_paths(struct plain_search *search) {
     free(parents);
 }
 
-static int list_best_path(const struct request *request, struct event *events) {
-    struct plain_search search = {.request = request, .n_live = 1};
+static int list_best_path(const struct request *request, const int *windows, struct event *events) {
+    struct plain_search search = {
+        .request = request, .live[0].reading.windows = windows, .n_live = 1};
     for (int i = 0; i < request->n_prompt; i++) {
         read_token(&search.live[0].reading, request->prompt[i]);
     }
@@ -315,11 +333,11 @@ static int list_best_path(const struct request *request, struct event *events) {
     return best->n_tokens;
 }
 
-int fake_answer(const struct request *request, struct event *events) {
-    int n_events = answer_by_drawing(request, events);
+int fake_answer(const struct request *request, const int *windows, struct event *events) {
+    int n_events = answer_by_drawing(request, windows, events);
     if (request->n_beams <= 1 || events[n_events - 1].kind == EVENT_END) {
         return n_events;
     }
     int n_scored = request->score_prompt ? request->n_prompt - 1 : 0;
-    return n_scored + list_best_path(request, events + n_scored);
+    return n_scored + list_best_path(request, windows, events + n_scored);
 }

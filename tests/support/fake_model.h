@@ -13,15 +13,17 @@ enum {
     /* Never drawn. From its position on, a sequence's logits are not finite. */
     FAKE_POISON = FAKE_VOCABULARY - 1,
     FAKE_CONTEXT = 256,
-    FAKE_LAYERS = 2,
+    FAKE_LAYERS = 3,
 };
 
-/* A test may change its context, and its vocabulary up to MASK_WORD_BITS. */
+/* A test may change its context, its layers' windows and heads, and its vocabulary up to
+ * MASK_WORD_BITS. */
 struct model *fake_model_new(void);
 void fake_model_free(struct model *model);
 
-/* An activation is one word, which starts as the token. A block adds what it makes of `seen`, the
- * summary of its cached inputs so far, and then the MLP's output. */
+/* An activation is one word, which starts as the token. A layer adds what it makes of `seen`, the
+ * summary of the cached inputs that it can see, and then the MLP's output. */
+int fake_first_visible(int position, int window);
 uint32_t fake_see(uint32_t seen, uint32_t input);
 uint32_t fake_attend(uint32_t seen);
 uint32_t fake_mlp(uint32_t x);
@@ -38,7 +40,7 @@ void fake_sample(const struct fake_logits *logits, const struct sample_row *row,
                  const int32_t *history, struct sample_result *result);
 
 /* The events that the request must get, worked out with no engine. Returns how many; `events` has
- * room for FAKE_CONTEXT. */
-int fake_answer(const struct request *request, struct event *events);
+ * room for FAKE_CONTEXT. `windows` has each layer's. */
+int fake_answer(const struct request *request, const int *windows, struct event *events);
 
 #endif

@@ -121,5 +121,5 @@ void trial_compare(const struct trial *trial, const struct event *expected, int 
 
 void trial_compare_with_fake(const struct trial *trial) {
     struct event expected[FAKE_CONTEXT];
-    trial_compare(trial, expected, fake_answer(&trial->request, expected));
+    trial_compare(trial, expected, fake_answer(&trial->request, trial->windows, expected));
 }

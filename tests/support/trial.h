@@ -10,6 +10,7 @@ struct trial {
     int32_t prompt[FAKE_CONTEXT];
     struct token_bias biases[2];
     int32_t stop_tokens[2];
+    int windows[FAKE_LAYERS]; /* of the model that it is sent to; none at first */
     struct event events[FAKE_CONTEXT];
     int n_events;
 };

@@ -1,5 +1,5 @@
 /* Searches over the real scheduler with made-up logprobs: what they compute and how they end. */
-#include "engine/decode/beams.h"
+#include "engine/schedule/beams.h"
 #include "engine/schedule/sequence.h"
 #include "tests/unit/suite.h"
 
@@ -30,7 +30,8 @@ static bool always_forks;
 
 static void set_up(void) {
     always_forks = false;
-    scheduler = scheduler_new(&LIMITS, N_PAGES, (struct scheduler_options){0});
+    scheduler = scheduler_new(
+        &LIMITS, &(struct cache_groups){.page_tokens = PAGE_TOKENS, .count = 1}, N_PAGES, false);
     beams = beams_new(scheduler, VOCABULARY);
 }
 
@@ -100,14 +101,12 @@ static void begin_second_round(void) {
     expect_no_events();
 }
 
-START_TEST(only_a_fork_computes_again_and_only_its_partial_page) {
-    const int n_partial = 9;
-    const int n_prompt = 2 * PAGE_TOKENS + n_partial;
+START_TEST(each_beam_computes_one_token_a_round) {
+    always_forks = _i;
+    const int n_prompt = 3 * PAGE_TOKENS - N_TOKENS / 2;
     beams_add(beams, new_sequence(SEARCH_ID, n_prompt, N_BEAMS));
     ck_assert_int_eq(run_step(0), n_prompt);
-    expect_no_events();
-    ck_assert_int_eq(run_step(0), N_BEAMS + (N_BEAMS - 1) * n_partial);
-    for (int round = 2; round < N_TOKENS; round++) {
+    for (int round = 1; round < N_TOKENS; round++) {
         expect_no_events();
         ck_assert_int_eq(run_step(0), N_BEAMS);
     }
@@ -173,7 +172,7 @@ Suite *test_suite(void) {
     Suite *suite = suite_create("beams");
     TCase *cases = tcase_create("beams");
     tcase_add_checked_fixture(cases, set_up, tear_down);
-    tcase_add_test(cases, only_a_fork_computes_again_and_only_its_partial_page);
+    tcase_add_loop_test(cases, each_beam_computes_one_token_a_round, 0, 2);
     tcase_add_test(cases, childless_beams_pages_do_not_pile_up_in_the_cache);
     tcase_add_test(cases, two_failures_in_a_round_give_one_end);
     tcase_add_loop_test(cases, a_cancel_gives_one_end, 0, 2);

@@ -13,7 +13,7 @@ enum {
     LONG_SPAN = MAX_GUESSES + 2, /* the shortest that is not packed row by row */
 };
 
-START_TEST(single_rows_replay_one_recording_for_each_bucket) {
+START_TEST(single_rows_replay_one_graph_for_each_bucket) {
     static const int buckets[][2] = {{1, 1},     {2, 2},     {3, 4},     {4, 4},
                                      {5, 8},     {9, 16},    {16, 16},   {17, 24},
                                      {121, 128}, {129, 144}, {144, 144}, {145, 150}};
@@ -143,10 +143,11 @@ static struct trial *make_sampling_trials(void) {
     return trials;
 }
 
-START_TEST(padding_recordings_guesses_and_launching_ahead_change_no_bit) {
+START_TEST(padding_graphs_drafts_and_launching_ahead_change_no_bit) {
     static float numbers[N_NUMBERS];
     struct error error;
     struct model *model = make_real_model(numbers);
+    model->layers[1].attention.window = model->layers[2].attention.window = _i * 20;
     struct trial *alone = make_sampling_trials();
     struct core *core = trial_open_core(model, cpu_open(1, DTYPE_F32, &error),
                                         (struct engine_options){.max_batch = 1});
@@ -160,13 +161,13 @@ START_TEST(padding_recordings_guesses_and_launching_ahead_change_no_bit) {
     device->is_host = false;
     struct engine_options crowded = {.max_batch = 11,
                                      .max_step_tokens = 37,
-                                     .kv_tokens = 14 * PAGE_TOKENS,
+                                     .kv_tokens = (int64_t)(14 - 6 * _i) * PAGE_TOKENS,
                                      .caches_prefixes = true,
                                      .max_guesses = MAX_GUESSES};
     core = trial_open_core(model, device, crowded);
     trial_run(together, core, 0, N_TRIALS);
     ck_assert_uint_gt(scheduler_counts(core->scheduler).n_preemptions, 0);
-    ck_assert_uint_gt(scheduler_counts(core->scheduler).n_guesses_kept, 0);
+    ck_assert_uint_gt(scheduler_counts(core->scheduler).n_accepted_tokens, 0);
     for (int i = 0; i < N_TRIALS; i++) {
         ck_assert_int_ne(trial_finish(&alone[i]), FINISH_BAD_LOGITS);
         trial_compare(&together[i], alone[i].events, alone[i].n_events);
@@ -181,10 +182,10 @@ END_TEST
 Suite *test_suite(void) {
     Suite *suite = suite_create("runner");
     TCase *cases = tcase_create("runner");
-    tcase_add_test(cases, single_rows_replay_one_recording_for_each_bucket);
+    tcase_add_test(cases, single_rows_replay_one_graph_for_each_bucket);
     tcase_add_loop_test(cases, short_spans_replay_too_but_not_on_the_host, 0, FAKE_TIMINGS);
     tcase_add_loop_test(cases, a_hit_uploads_its_tokens_only_under_penalties, 0, FAKE_TIMINGS);
-    tcase_add_test(cases, padding_recordings_guesses_and_launching_ahead_change_no_bit);
+    tcase_add_loop_test(cases, padding_graphs_drafts_and_launching_ahead_change_no_bit, 0, 2);
     suite_add_tcase(suite, cases);
     return suite;
 }

@@ -19,8 +19,10 @@ static struct step steps[2];
 static int n_planned;
 static int n_committed;
 
-static void open_with(struct step_limits limits, int n_pages, struct scheduler_options options) {
-    scheduler = scheduler_new(&limits, n_pages, options);
+static void open_with(struct step_limits limits, int n_pages, bool caches_prefixes) {
+    scheduler =
+        scheduler_new(&limits, &(struct cache_groups){.page_tokens = PAGE_TOKENS, .count = 1},
+                      n_pages, caches_prefixes);
     steps[0].spans = spans[0];
     steps[1].spans = spans[1];
     n_planned = n_committed = 0;
@@ -28,11 +30,16 @@ static void open_with(struct step_limits limits, int n_pages, struct scheduler_o
 
 static void open_with_mixed_rows(int n_pages, int n_rows) {
     struct step_limits limits = {2 * PAGE_TOKENS, MAX_SPANS, MAX_ROWS, MAX_LOGIT_ROWS, n_rows};
-    open_with(limits, n_pages, (struct scheduler_options){0});
+    open_with(limits, n_pages, false);
 }
 
 static void open_scheduler(int n_pages) {
     open_with_mixed_rows(n_pages, MAX_ROWS);
+}
+
+static void open_sharing(bool caches_prefixes) {
+    struct step_limits limits = {FAKE_CONTEXT, MAX_SPANS, 200, MAX_LOGIT_ROWS, 200};
+    open_with(limits, 20, caches_prefixes);
 }
 
 static void close_scheduler(void) {
@@ -92,15 +99,26 @@ static int count_held(void) {
 START_TEST(budget_goes_to_decodes_then_chunks_then_admissions) {
     open_scheduler(20);
     add(0, 10, 9);
-    add(1, 120, 5);
+    add(1, 110, 5);
     add(2, 80, 5);
-    add(3, 1, 1);
-    add(4, 2, 2);
+    add(3, 40, 1);
+    add(4, 40, 2);
     expect_step("0:0+10* 1:0+90");
-    expect_step("0:10+1* 1:90+30* 2:0+69");
-    expect_step("0:11+1* 1:120+1* 2:69+11* 3:0+1*");
+    expect_step("0:10+1* 1:90+20* 2:0+79");
+    expect_step("0:11+1* 1:110+1* 2:79+1* 3:0+40*");
     ck_assert_int_eq(scheduler_counts(scheduler).n_waiting, 1);
-    expect_step("0:12+1* 1:121+1* 2:80+1* 4:0+2*");
+    expect_step("0:12+1* 1:111+1* 2:80+1* 4:0+40*");
+}
+END_TEST
+
+START_TEST(prompts_half_as_long_pass_with_half_the_budget_shortest_first) {
+    open_sharing(false);
+    add(0, 250, 1);
+    add(1, 76, 1);
+    add(2, 75, 1);
+    add(3, 40, 1);
+    expect_step("0:0+100 3:0+40* 2:0+60");
+    expect_step("0:100+150* 2:60+15* 1:0+35");
 }
 END_TEST
 
@@ -239,11 +257,6 @@ END_TEST
 
 /* ---- Sharing pages ---- */
 
-static void open_sharing(bool caches_prefixes) {
-    struct step_limits limits = {FAKE_CONTEXT, MAX_SPANS, 200, MAX_LOGIT_ROWS, 200};
-    open_with(limits, 20, (struct scheduler_options){.caches_prefixes = caches_prefixes});
-}
-
 /* All these prompts are one text, as far as they go. */
 static struct request *make_alike(int id, int n_prompt, int max_tokens) {
     trial_init(&trials[id], 0, n_prompt, max_tokens);
@@ -336,19 +349,19 @@ START_TEST(the_next_turn_hits_generated_tokens_that_were_computed) {
 }
 END_TEST
 
-START_TEST(a_first_child_computes_one_row_and_goes_ahead_of_the_queue) {
+START_TEST(a_fork_and_then_the_heir_compute_one_row_each) {
     open_sharing(false);
     make_alike(0, 70, 1)->kinship = (struct kinship){.family = 9, .leaves = 1};
     submit(0);
     expect_step("0:0+70*");
-    make_alike(1, 71, 1);
-    submit(1);
-    for (int id = 2; id < 4; id++) {
-        make_alike(id, 71, 1)->kinship = (struct kinship){.family = 9, .resumes = 1};
+    for (int id = 1; id < 4; id++) {
+        make_alike(id, 71, 1)->kinship =
+            (struct kinship){.family = 9, .resumes = 1, .forks = id == 1};
         submit(id);
     }
-    ck_assert_int_eq(scheduler_counts(scheduler).n_resuming, 2);
-    expect_step("2:70+1* 3:64+7* 1:0+71*");
+    ck_assert_int_eq(scheduler_counts(scheduler).n_resuming, 3);
+    expect_step("1:70+1* 2:70+1* 3:64+7*");
+    ck_assert(spans[1][0].is_fork && !spans[1][1].is_fork);
 }
 END_TEST
 
@@ -357,6 +370,7 @@ Suite *test_suite(void) {
     TCase *cases = tcase_create("scheduler");
     tcase_add_checked_fixture(cases, NULL, close_scheduler);
     tcase_add_test(cases, budget_goes_to_decodes_then_chunks_then_admissions);
+    tcase_add_test(cases, prompts_half_as_long_pass_with_half_the_budget_shortest_first);
     tcase_add_test(cases, prompts_get_fewer_rows_only_while_others_decode);
     tcase_add_test(cases, plans_ahead_but_never_past_max_tokens);
     tcase_add_test(cases, drops_the_row_planned_after_a_stop_token);
@@ -371,7 +385,7 @@ Suite *test_suite(void) {
     tcase_add_test(cases, only_requests_that_have_not_begun_expire);
     tcase_add_test(cases, hits_stop_before_the_first_wanted_logit);
     tcase_add_loop_test(cases, the_next_turn_hits_generated_tokens_that_were_computed, 0, 2);
-    tcase_add_test(cases, a_first_child_computes_one_row_and_goes_ahead_of_the_queue);
+    tcase_add_test(cases, a_fork_and_then_the_heir_compute_one_row_each);
     suite_add_tcase(suite, cases);
     return suite;
 }

@@ -13,10 +13,46 @@ enum {
 static const struct model MODEL = {.max_context = 32768};
 static struct step_limits limits;
 static struct error error;
+static struct cache_layout layout;
+static struct layer layers[62];
+
+static void set_up(void) {
+    layout = (struct cache_layout){.groups = {.page_tokens = PAGE_TOKENS, .count = 1},
+                                   .n_slabs = 1,
+                                   .page_stride = PAGE_BYTES};
+    limits = (struct step_limits){.max_context = 1 << 17, .max_rows = 4096};
+}
+
+/* Every `period`th layer has full attention, and the others a window of 1,024. */
+static struct model make_model(int n_layers, int period) {
+    for (int i = 0; i < n_layers; i++) {
+        layers[i].attention.heads = (struct heads){32, 8, 128};
+        layers[i].attention.window = (i + 1) % period == 0 ? 0 : 1024;
+    }
+    return (struct model){.layers = layers, .n_layers = n_layers};
+}
+
+/* Also checks that no two layers of a group overlap. */
+static void lay_out(const struct model *model, enum dtype type, int n_groups, int n_slabs) {
+    ck_assert(cache_layout_choose(&layout, model, type, &limits, &error));
+    ck_assert_int_eq(layout.groups.count, n_groups);
+    ck_assert_int_eq(layout.n_slabs, n_slabs);
+    size_t ends[KV_MAX_GROUPS] = {0};
+    for (int i = 0; i < model->n_layers; i++) {
+        struct layer_place place = layout.places[i];
+        size_t n_bytes = kv_page_bytes(type, layers[i].attention.heads);
+        size_t start = place.slab * layout.page_stride + place.offset;
+        ck_assert(place.slab < n_slabs && place.offset + n_bytes <= layout.page_stride &&
+                  start >= ends[place.group]);
+        ends[place.group] = start + n_bytes;
+        int window = layout.groups.items[place.group].window;
+        ck_assert(window == 0 || window == layers[i].attention.window);
+    }
+}
 
 static int choose(struct engine_options options, bool is_host, struct memory_account memory) {
     return sizing_choose_limits(&MODEL, &options, is_host, &limits, &error)
-               ? sizing_choose_pool(&options, is_host, memory, PAGE_BYTES, &limits, &error)
+               ? sizing_choose_pool(&options, is_host, memory, &layout, &limits, &error)
                : 0;
 }
 
@@ -43,32 +79,72 @@ END_TEST
 
 START_TEST(a_default_context_is_no_more_than_the_card_could_hold) {
     /* 128 KiB a token, and weights that take 16 GiB. */
-    static struct layer layers[32];
-    struct model model = {.layers = layers, .n_layers = 32, .n_parameters = 8 * GIB};
-    for (int i = 0; i < model.n_layers; i++) {
-        layers[i].attention.heads = (struct heads){32, 8, 128};
-    }
+    struct model model = make_model(32, 1);
+    model.n_parameters = 8 * GIB;
+    lay_out(&model, DTYPE_BF16, 1, 32);
     limits.max_context = 1 << 20;
-    sizing_bound_context(&model, &(struct engine_options){.max_context = 1 << 20}, 24 * GIB,
-                         &limits);
+    sizing_bound_context(&model, &(struct engine_options){.max_context = 1 << 20}, &layout,
+                         24 * GIB, &limits);
     ck_assert_int_eq(limits.max_context, 1 << 20);
-    sizing_bound_context(&model, &(struct engine_options){0}, 24 * GIB, &limits);
+    sizing_bound_context(&model, &(struct engine_options){0}, &layout, 24 * GIB, &limits);
     ck_assert_int_eq(limits.max_context, 65536);
     /* In FP8, 65 KiB a token with the scales, and weights of 9 GiB. */
     model.n_fp8_parameters = 7 * GIB;
+    lay_out(&model, DTYPE_F8, 1, 32);
     limits.max_context = 1 << 20;
-    sizing_bound_context(&model, &(struct engine_options){.has_fp8_cache = true}, 22 * GIB,
-                         &limits);
-    ck_assert_int_eq(limits.max_context, (1 << 20) / 5);
+    sizing_bound_context(&model, &(struct engine_options){0}, &layout, 22 * GIB, &limits);
+    ck_assert_int_eq(limits.max_context, (1 << 20) / 5 / PAGE_TOKENS * PAGE_TOKENS);
+}
+END_TEST
+
+START_TEST(layers_with_one_need_share_a_group) {
+    struct model model = make_model(32, 100);
+    lay_out(&model, DTYPE_BF16, 1, 32);
+    model = make_model(32, 4);
+    lay_out(&model, DTYPE_BF16, 4, 8);
+    /* The padding goes to a window group, which holds few pages. */
+    model = make_model(62, 6);
+    lay_out(&model, DTYPE_BF16, 7, 10);
+    model = make_model(60, 6);
+    for (int i = 5; i < model.n_layers; i += 6) {
+        layers[i].attention.heads = (struct heads){32, 2, 256};
+    }
+    lay_out(&model, DTYPE_BF16, 8, 8);
+    ck_assert_uint_eq(layout.places[11].offset, layout.page_stride / 2);
+    model = make_model(32, 4);
+    limits.max_context = 1024;
+    lay_out(&model, DTYPE_BF16, 1, 32);
+}
+END_TEST
+
+START_TEST(too_many_kinds_of_layer_are_refused) {
+    struct model model = make_model(KV_MAX_GROUPS + 1, 100);
+    for (int i = 0; i < model.n_layers; i++) {
+        layers[i].attention.window += i;
+    }
+    ck_assert(!cache_layout_choose(&layout, &model, DTYPE_BF16, &limits, &error));
+    ck_assert_str_eq(error.message,
+                     "the model's layers have over 16 different windows and head shapes");
+}
+END_TEST
+
+/* Of 4 * 128 pages, three window groups hold 16 + 1 + 64 each. */
+START_TEST(windows_let_a_pool_hold_a_longer_context) {
+    struct model model = make_model(32, 4);
+    lay_out(&model, DTYPE_BF16, 4, 8);
+    ck_assert_int_eq(choose_on_card((struct engine_options){.kv_tokens = 8192}), 128);
+    ck_assert_int_eq(limits.max_context, (4 * 128 - 3 * 81) * PAGE_TOKENS);
 }
 END_TEST
 
 START_TEST(a_draft_is_priced_by_the_bytes_that_the_device_reads) {
     const struct model draft = {.n_parameters = 50, .weight_bytes = 200};
     const struct model model = {.n_parameters = 900, .n_fp8_parameters = 800, .weight_bytes = 1000};
-    ck_assert_float_eq_tol(sizing_price_guesses(&model, &draft, true).draft_cost, 0.2, 1e-6);
-    ck_assert_float_eq_tol(sizing_price_guesses(&model, &draft, false).draft_cost, 0.08 + 0.1,
-                           1e-6);
+    for (int is_host = 0; is_host < 2; is_host++) {
+        struct proposer proposer = {.weight_bytes = sizing_step_bytes(&draft, is_host)};
+        ck_assert_float_eq_tol(sizing_price_speculation(&model, &proposer, is_host).token,
+                               is_host ? 0.2 : 0.08 + 0.1, 1e-6);
+    }
 }
 END_TEST
 
@@ -123,6 +199,10 @@ END_TEST
 Suite *test_suite(void) {
     Suite *suite = suite_create("sizing");
     TCase *cases = tcase_create("sizing");
+    tcase_add_checked_fixture(cases, set_up, NULL);
+    tcase_add_test(cases, layers_with_one_need_share_a_group);
+    tcase_add_test(cases, too_many_kinds_of_layer_are_refused);
+    tcase_add_test(cases, windows_let_a_pool_hold_a_longer_context);
     tcase_add_test(cases, the_pool_is_what_the_fraction_leaves);
     tcase_add_test(cases, a_default_context_is_no_more_than_the_card_could_hold);
     tcase_add_test(cases, a_draft_is_priced_by_the_bytes_that_the_device_reads);

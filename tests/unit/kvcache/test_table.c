@@ -2,21 +2,26 @@
 #include <string.h>
 
 #include "base/memory.h"
-#include "kvcache/pages.h"
+#include "kvcache/table.h"
 #include "tests/unit/suite.h"
 
-START_TEST(reserves_all_or_nothing) {
+static const struct cache_groups FULL = {.page_tokens = 4, .count = 1};
+
+static bool reserve(struct page_table *table, struct page_pool *pool, int n_pages) {
+    return page_table_grow(table, pool, 4 * n_pages) == 4 * n_pages;
+}
+
+START_TEST(grows_as_far_as_the_pool_allows) {
     struct page_pool pool;
     struct page_table table = {0};
-    page_pool_init(&pool, 40, 4);
-    ck_assert(page_table_reserve(&table, &pool, 3));
-    ck_assert(page_table_reserve(&table, &pool, 2));
-    ck_assert(!page_table_reserve(&table, &pool, 41));
+    page_pool_init(&pool, &FULL, 40);
+    ck_assert(reserve(&table, &pool, 3));
+    ck_assert(reserve(&table, &pool, 2));
     ck_assert_int_eq(table.n_pages, 3);
     ck_assert_int_eq(pool.n_free, 37);
-    ck_assert(page_table_reserve(&table, &pool, 40));
+    ck_assert_int_eq(page_table_grow(&table, &pool, 161), 160);
     for (int i = 0; i < 40; i++) {
-        ck_assert_int_eq(table.pages[i], i);
+        ck_assert_int_eq(table.groups[0].pages[i], i);
     }
     page_table_release(&table, &pool);
     ck_assert_int_eq(table.n_pages, 0);
@@ -28,14 +33,14 @@ END_TEST
 START_TEST(reuses_freed_pages_before_untouched_ones) {
     struct page_pool pool;
     struct page_table tables[3] = {0};
-    page_pool_init(&pool, 100, 4);
-    ck_assert(page_table_reserve(&tables[0], &pool, 2));
-    ck_assert(page_table_reserve(&tables[1], &pool, 2));
+    page_pool_init(&pool, &FULL, 100);
+    ck_assert(reserve(&tables[0], &pool, 2));
+    ck_assert(reserve(&tables[1], &pool, 2));
     page_table_release(&tables[0], &pool);
     page_table_release(&tables[1], &pool);
-    ck_assert(page_table_reserve(&tables[2], &pool, 5));
+    ck_assert(reserve(&tables[2], &pool, 5));
     const int32_t expected[] = {2, 3, 0, 1, 4};
-    ck_assert_mem_eq(tables[2].pages, expected, sizeof(expected));
+    ck_assert_mem_eq(tables[2].groups[0].pages, expected, sizeof(expected));
     page_table_release(&tables[2], &pool);
     page_pool_free(&pool);
 }
@@ -54,7 +59,7 @@ static const int32_t OTHER_TEXT[N_TOKENS] = {9, 9, 9, 9, 5, 6, 7, 8, 9, 10, 11, 
 static struct page_pool shared;
 
 static void open_pool(void) {
-    page_pool_init(&shared, SHARED_PAGES, 4);
+    page_pool_init(&shared, &FULL, SHARED_PAGES);
 }
 
 static void close_pool(void) {
@@ -70,7 +75,7 @@ static void expect_pool(int n_free, int n_cached, int n_held) {
 
 /* As a sequence that takes no hits would. */
 static void compute(struct page_table *table, int n_tokens) {
-    ck_assert(page_table_reserve(table, &shared, (n_tokens + 3) / 4));
+    ck_assert(reserve(table, &shared, (n_tokens + 3) / 4));
     page_table_publish(table, &shared, n_tokens);
 }
 
@@ -89,7 +94,7 @@ static int count_hits(struct page_table table, int max_tokens) {
 
 static void churn(int n_pages) {
     struct page_table table = {0};
-    ck_assert(page_table_reserve(&table, &shared, n_pages));
+    ck_assert(reserve(&table, &shared, n_pages));
     page_table_release(&table, &shared);
 }
 
@@ -104,11 +109,12 @@ START_TEST(only_full_pages_are_shared_and_the_last_holder_caches_them) {
     ck_assert_int_eq(count_hits(reader(TEXT), 7), 1);
     page_table_match(&second, &shared, N_TOKENS);
     ck_assert_int_eq(second.n_pages, 2);
-    ck_assert_mem_eq(second.pages, first.pages, 2 * sizeof(int32_t));
+    ck_assert_mem_eq(second.groups[0].pages, first.groups[0].pages, 2 * sizeof(int32_t));
     expect_pool(3, 0, 3);
     page_table_release(&first, &shared);
     expect_pool(4, 0, 2);
-    ck_assert(!page_table_reserve(&first, &shared, 5));
+    ck_assert(!reserve(&first, &shared, 5));
+    page_table_release(&first, &shared);
     page_table_release(&second, &shared);
     expect_pool(4, 2, 0);
 }
@@ -210,7 +216,7 @@ END_TEST
 
 static int count_resumed(struct page_table table, int max_tokens, uint64_t name) {
     page_table_match(&table, &shared, max_tokens);
-    int n_tokens = page_table_resume(&table, &shared, max_tokens, name);
+    int n_tokens = page_table_resume(&table, &shared, max_tokens, name, false).n_tokens;
     page_table_release(&table, &shared);
     return n_tokens;
 }
@@ -241,10 +247,73 @@ START_TEST(a_partial_page_counts_as_far_as_it_agrees_and_is_wanted) {
 }
 END_TEST
 
+START_TEST(a_fork_copies_the_partial_page_unless_it_is_the_last_one) {
+    struct page_table forks[SHARED_PAGES];
+    cache(reader(TEXT), 3, 5);
+    for (int i = 0; i < SHARED_PAGES; i++) {
+        forks[i] = reader(TEXT);
+        struct resumption resumption = page_table_resume(&forks[i], &shared, 3, 5, true);
+        bool is_last = i == SHARED_PAGES - 1;
+        ck_assert_int_eq(resumption.n_tokens, 3);
+        ck_assert_int_eq(resumption.is_fork, !is_last);
+        ck_assert_int_eq(forks[i].groups[0].pages[0], is_last ? 0 : i + 1);
+        ck_assert_int_eq(forks[i].groups[0].copied, 0);
+    }
+    for (int i = 0; i < SHARED_PAGES; i++) {
+        page_table_release(&forks[i], &shared);
+    }
+    expect_pool(SHARED_PAGES, 0, 0);
+}
+END_TEST
+
+/* ---- Sliding windows of five tokens, which reach one page back ---- */
+
+/* Computes the text a page at a time. */
+static void slide(struct page_table *table) {
+    for (int end = 4; end <= N_TOKENS; end += 4) {
+        compute(table, end);
+        page_table_trim(table, &shared, end);
+    }
+}
+
+START_TEST(a_window_hits_without_the_pages_behind_it) {
+    page_pool_init(&shared, &(struct cache_groups){4, 1, {{5}}}, 2);
+    struct page_table table = reader(TEXT);
+    slide(&table);
+    expect_pool(0, 1, 1);
+    churn(1);
+    page_table_release(&table, &shared);
+    ck_assert_int_eq(page_table_peek(&table, &shared, 11), 0);
+    ck_assert_int_eq(page_table_match(&table, &shared, N_TOKENS), N_TOKENS);
+    expect_pool(1, 0, 1);
+    page_table_release(&table, &shared);
+    ck_assert_int_eq(count_hits(reader(OTHER_TEXT), N_TOKENS), 0);
+}
+END_TEST
+
+START_TEST(a_hit_ends_where_every_group_can_resume) {
+    page_pool_init(&shared, &(struct cache_groups){4, 2, {{0}, {5}}}, 8);
+    struct page_table table = reader(TEXT);
+    slide(&table);
+    expect_pool(2, 2, 4);
+    page_table_release(&table, &shared);
+    /* Eviction takes the window's first two pages, and then the last page of each group. */
+    ck_assert_int_eq(page_table_peek(&table, &shared, 8), 8);
+    churn(2);
+    ck_assert_int_eq(page_table_peek(&table, &shared, 11), 0);
+    ck_assert_int_eq(page_table_peek(&table, &shared, N_TOKENS), N_TOKENS);
+    /* Another reader of the first page restores it, and is more recent than the last. */
+    cache(reader(TEXT), 4, 0);
+    ck_assert_int_eq(page_table_peek(&table, &shared, 11), 4);
+    churn(2);
+    ck_assert_int_eq(page_table_peek(&table, &shared, N_TOKENS), 4);
+}
+END_TEST
+
 Suite *test_suite(void) {
-    Suite *suite = suite_create("pages");
+    Suite *suite = suite_create("table");
     TCase *cases = tcase_create("pages");
-    tcase_add_test(cases, reserves_all_or_nothing);
+    tcase_add_test(cases, grows_as_far_as_the_pool_allows);
     tcase_add_test(cases, reuses_freed_pages_before_untouched_ones);
     suite_add_tcase(suite, cases);
     TCase *sharing = tcase_create("sharing");
@@ -259,6 +328,12 @@ Suite *test_suite(void) {
     tcase_add_test(sharing, the_child_of_an_evicted_page_matches_nothing);
     tcase_add_test(sharing, a_partial_page_is_resumed_once_and_only_by_its_name);
     tcase_add_test(sharing, a_partial_page_counts_as_far_as_it_agrees_and_is_wanted);
+    tcase_add_test(sharing, a_fork_copies_the_partial_page_unless_it_is_the_last_one);
     suite_add_tcase(suite, sharing);
+    TCase *windows = tcase_create("windows");
+    tcase_add_checked_fixture(windows, NULL, close_pool);
+    tcase_add_test(windows, a_window_hits_without_the_pages_behind_it);
+    tcase_add_test(windows, a_hit_ends_where_every_group_can_resume);
+    suite_add_tcase(suite, windows);
     return suite;
 }

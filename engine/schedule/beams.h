@@ -1,7 +1,9 @@
-/* Beam search, as rounds of one-token requests to a scheduler. Between rounds a beam is only tokens
- * and cached pages, so it holds nothing that others wait for. The scheduler's thread calls it. */
-#ifndef GANNET_ENGINE_DECODE_BEAMS_H
-#define GANNET_ENGINE_DECODE_BEAMS_H
+/* Runs beam searches as rounds of one-token requests to a scheduler. Between rounds a beam is only
+ * tokens and cached pages, so it holds nothing that others wait for. Beams share full pages through
+ * the prefix index and copy a partial one on write, so each computes one token a round. The
+ * scheduler's thread calls it. */
+#ifndef GANNET_ENGINE_SCHEDULE_BEAMS_H
+#define GANNET_ENGINE_SCHEDULE_BEAMS_H
 
 #include "engine/schedule/scheduler.h"
 

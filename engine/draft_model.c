@@ -1,0 +1,158 @@
+#include "engine/draft_model.h"
+
+#include <stdlib.h>
+#include <sys/param.h>
+
+#include "base/memory.h"
+#include "engine/schedule/sequence.h"
+#include "engine/schedule/sizing.h"
+
+static const float FIRST_RATE = 0.7F;
+/* A draft model that has fallen out of use is tried again after some tens of tokens. */
+static const float FORGETTING_RATE = 1.0F / 64;
+
+struct draft_model {
+    struct proposer proposer;
+    struct core *core;
+    int vocabulary;
+};
+
+/* A sequence's acceptance rate, and the last round's tokens until they have been judged. */
+struct score {
+    float rate;
+    int position; /* of the first of those; 0 if there was no round */
+    int32_t tokens[MAX_GUESSES];
+    int count;
+};
+
+/* ---- Estimating ---- */
+
+/* A round that gave no token counts as a miss. */
+static void judge_round(struct score *score, const struct draft *draft) {
+    if (score->position == 0 || score->position == draft->n_tokens) {
+        return;
+    }
+    int n_known = MIN(MAX(score->count, 1), draft->n_tokens - score->position);
+    bool was_right = true;
+    for (int i = 0; i < n_known && was_right; i++) {
+        was_right = i < score->count && score->tokens[i] == draft->tokens[score->position + i];
+        proposer_note_result(&score->rate, was_right);
+    }
+    score->position = 0;
+}
+
+/* With one to spare, as a page that rejected tokens have filled is computed again. */
+static int count_pages(const struct core *core, const struct draft *draft) {
+    const struct cache_groups *groups = &core->forward.cache.layout.groups;
+    int end = MIN(draft->n_tokens + MAX_GUESSES, core->limits.max_context);
+    return groups_count_peak(groups, 0, end, core->limits.max_rows) + groups->count;
+}
+
+static void estimate(struct proposer *proposer, struct draft *const *drafts, int n_drafts) {
+    const struct core *core = ((struct draft_model *)proposer)->core;
+    int n_pages = core->forward.cache.n_pages;
+    int n_taken = 0;
+    for (int i = 0; i < n_drafts; i++) {
+        struct draft *draft = drafts[i];
+        if (draft->state == NULL) {
+            draft->state =
+                memory_copy(&(struct score){.rate = FIRST_RATE}, 1, sizeof(struct score));
+        }
+        struct score *score = draft->state;
+        judge_round(score, draft);
+        score->rate += MAX(FIRST_RATE - score->rate, 0) * FORGETTING_RATE;
+        int n_room = core->limits.max_context - draft->n_tokens;
+        int n_needed = MIN(count_pages(core, draft), n_pages);
+        if (n_room > 0 && n_taken + n_needed <= n_pages) {
+            n_taken += n_needed;
+            for (int j = 0; j < MIN(n_room, MAX_GUESSES); j++) {
+                draft->acceptance[j] = score->rate;
+            }
+        }
+    }
+}
+
+/* ---- Proposing ---- */
+
+/* The two models may pad their vocabularies differently. */
+static bool knows_tokens(const struct draft *draft, int vocabulary) {
+    int32_t largest = 0;
+    for (int i = 0; i < draft->n_tokens; i++) {
+        largest = MAX(largest, draft->tokens[i]);
+    }
+    for (int i = 0; i < draft->request->n_biases; i++) {
+        largest = MAX(largest, draft->request->biases[i].token);
+    }
+    for (int i = 0; i < draft->request->n_stop_tokens; i++) {
+        largest = MAX(largest, draft->request->stop_tokens[i]);
+    }
+    return largest < vocabulary;
+}
+
+static void begin_round(struct core *core, const struct draft *draft, int id) {
+    struct score *score = draft->state;
+    score->position = draft->n_tokens;
+    score->count = 0;
+    if (!knows_tokens(draft, core->forward.model->vocabulary)) {
+        return;
+    }
+    struct request request = *draft->request;
+    int n_generated = draft->n_tokens - request.n_prompt;
+    uint64_t name = request.id + 1;
+    request.id = id;
+    request.max_tokens = n_generated + draft->n_wanted;
+    request.sampling.n_top_logprobs = 0;
+    request.grammar = NULL;
+    request.kinship = (struct kinship){.family = name, .leaves = name, .resumes = name};
+    struct sequence *sequence = sequence_new(&request);
+    sequence_skip(sequence, draft->tokens + request.n_prompt, n_generated);
+    core_add(core, sequence);
+}
+
+static void take_tokens(const struct draft_model *model, struct draft *const *drafts) {
+    size_t n_events;
+    const struct event *events = core_take_events(model->core, &n_events);
+    for (size_t i = 0; i < n_events; i++) {
+        struct draft *draft = drafts[events[i].request_id];
+        struct score *score = draft->state;
+        if (events[i].kind == EVENT_TOKEN) {
+            int32_t token = MIN(events[i].result.chosen.token, model->vocabulary - 1);
+            draft->tokens[draft->n_tokens + draft->count++] = token;
+            score->tokens[score->count++] = token;
+        }
+    }
+}
+
+static bool propose(struct proposer *proposer, struct draft *const *drafts, int n_drafts,
+                    struct error *error) {
+    const struct draft_model *model = (struct draft_model *)proposer;
+    for (int i = 0; i < n_drafts; i++) {
+        if (drafts[i]->n_wanted > 0) {
+            begin_round(model->core, drafts[i], i);
+        }
+    }
+    while (core_is_busy(model->core)) {
+        if (!core_advance(model->core, error)) {
+            return error_prefix(error, "the draft model");
+        }
+        take_tokens(model, drafts);
+    }
+    return true;
+}
+
+static void close_model(struct proposer *proposer) {
+    free(proposer);
+}
+
+struct proposer *draft_model_open(struct core *core, int vocabulary) {
+    static const struct proposer_calls calls = {estimate, propose, close_model};
+    struct draft_model *model = memory_new(1, sizeof(*model));
+    model->proposer = (struct proposer){
+        .calls = &calls,
+        .weight_bytes = sizing_step_bytes(core->forward.model, core->forward.device->is_host),
+        .device_bytes = core->device_bytes,
+    };
+    model->core = core;
+    model->vocabulary = vocabulary;
+    return &model->proposer;
+}
