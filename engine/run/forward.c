@@ -85,19 +85,17 @@ bool forward_init(struct forward *forward, struct device *device, const struct m
     int n_rows = limits->max_rows;
     size_t item_bytes = dtype_bytes(device->activation_type);
     size_t query_bytes = item_bytes * widest_query(model);
-    void *logits = NULL;
-    void *history = NULL;
-    bool ok = allocate_rows(device, n_rows, item_bytes * model->hidden, &forward->x, error) &&
+    size_t logits_bytes = sizeof(float) * limits->max_logit_rows * logits_stride(model->vocabulary);
+    size_t history_bytes = sizeof(int32_t) * limits->max_spans * limits->max_context;
+    forward->logits = device->calls->allocate(device, logits_bytes, error);
+    forward->history = (struct history){device->calls->allocate(device, history_bytes, error),
+                                        limits->max_context};
+    bool ok = forward->logits != NULL && forward->history.tokens != NULL &&
+              allocate_rows(device, n_rows, item_bytes * model->hidden, &forward->x, error) &&
               allocate_rows(device, n_rows, query_bytes, &forward->query, error) &&
               allocate_rows(device, n_rows, query_bytes, &forward->attended, error) &&
               allocate_rows(device, n_rows, item_bytes * model_widest_mlp(model),
-                            &forward->activated, error) &&
-              allocate_rows(device, limits->max_logit_rows,
-                            sizeof(float) * logits_stride(model->vocabulary), &logits, error) &&
-              allocate_rows(device, limits->max_spans, sizeof(int32_t) * limits->max_context,
-                            &history, error);
-    forward->logits = logits;
-    forward->history = (struct history){history, limits->max_context};
+                            &forward->activated, error);
     for (int i = 0; ok && i < model->n_ropes; i++) {
         ok = upload_rope(device, &model->ropes[i], n_rows, &forward->ropes[i], error);
     }
