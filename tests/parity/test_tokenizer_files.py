@@ -70,6 +70,12 @@ BESIDE = {
         "tokenizer_config": decoder(token("<t>", rstrip=True, special=True), first=SIZE + 1)
     },
     "plain-with-a-role": {"tokenizer_config": decoder(token("<new>")) | {"eos_token": "<new>"}},
+    "stays-special": {"tokenizer_config": decoder(token("<s>", lstrip=True), first=SIZE)},
+    "legacy-role": {"tokenizer_config": {"pad_token": "<t>"}},
+    "two-lists-of-extras": {
+        "tokenizer_config": {"additional_special_tokens": ["<new>"]},
+        "special_tokens_map": {"additional_special_tokens": ["<extra>"]},
+    },
     "legacy": {
         "added_tokens": {"<newer>": SIZE + 3, "<new>": SIZE + 2, "<s>": SIZE},
         "special_tokens_map": {"eos_token": "<newer>"},

@@ -111,7 +111,8 @@ static void set_flag(cJSON *item, const char *name, bool value) {
     REQUIRE(cJSON_AddBoolToObject(item, name, value));
 }
 
-/* Appends the token unless it is listed, and gives the item the token's flags. */
+/* Appends the token unless it is listed, and gives the item the token's flags. An item that was
+ * special stays so. */
 static void put_token(struct token_list *list, const cJSON *token, bool is_special) {
     static const char *const flags[] = {"single_word", "lstrip", "rstrip"};
     cJSON *item = find_listed(list, token);
@@ -126,7 +127,7 @@ static void put_token(struct token_list *list, const cJSON *token, bool is_speci
     }
     const cJSON *normalized = json_get(token, "normalized");
     set_flag(item, "normalized", normalized ? cJSON_IsTrue(normalized) : !is_special);
-    set_flag(item, "special", is_special);
+    set_flag(item, "special", is_special || cJSON_IsTrue(json_get(item, "special")));
 }
 
 /* Borrowed tokens, with the ids that a file states for them. */
@@ -162,9 +163,8 @@ static bool is_role(const char *key) {
     return false;
 }
 
-/* The tokens that the files call special: those with a role, then a model's own, such as
- * "image_token", then the extra ones. */
-static struct stated_tokens list_special_tokens(const struct tokenizer_config *config) {
+/* The tokens that have a role: a standard one, or a model's own, such as "image_token". */
+static struct stated_tokens list_named_tokens(const struct tokenizer_config *config) {
     struct stated_tokens tokens = {0};
     for (size_t i = 0; i < COUNT_OF(ROLES); i++) {
         add_stated(&tokens, 0, find_setting(config, ROLES[i]));
@@ -176,14 +176,19 @@ static struct stated_tokens list_special_tokens(const struct tokenizer_config *c
             add_stated(&tokens, 0, item);
         }
     }
-    const cJSON *extras = find_setting(config, "extra_special_tokens");
-    if (!extras || !extras->child) {
-        extras = find_setting(config, "additional_special_tokens");
-    }
-    for (const cJSON *item = extras ? extras->child : NULL; item; item = item->next) {
-        add_stated(&tokens, 0, item);
-    }
     return tokens;
+}
+
+/* NULL if the file has none. */
+static const cJSON *find_extras(const cJSON *file) {
+    const cJSON *extras = json_get(file, "extra_special_tokens");
+    return extras && extras->child ? extras : json_get(file, "additional_special_tokens");
+}
+
+static void add_extras(struct stated_tokens *tokens, const cJSON *extras) {
+    for (const cJSON *item = extras ? extras->child : NULL; item; item = item->next) {
+        add_stated(tokens, 0, item);
+    }
 }
 
 static bool read_decoder(const cJSON *decoder, struct stated_tokens *tokens, struct error *error) {
@@ -233,7 +238,7 @@ static bool is_among(const struct stated_tokens *tokens, const cJSON *token) {
 
 /* Stated ids only order the tokens: as in transformers, a new one takes the next free id. */
 static bool add_listed_tokens(const struct tokenizer_config *config, struct token_list *list,
-                              const struct stated_tokens *specials, struct error *error) {
+                              struct error *error) {
     const cJSON *decoder = json_get(config->settings, DECODER_KEY);
     cJSON *contents = cJSON_CreateArray();
     struct stated_tokens tokens = {0};
@@ -242,12 +247,17 @@ static bool add_listed_tokens(const struct tokenizer_config *config, struct toke
     if (ok && tokens.count > 0) {
         qsort(tokens.items, tokens.count, sizeof *tokens.items, compare_ids);
     }
+    struct stated_tokens specials = list_named_tokens(config);
+    if (!decoder) {
+        add_extras(&specials, find_extras(config->settings));
+    }
     for (size_t i = 0; ok && i < tokens.count; i++) {
         const cJSON *token = tokens.items[i].token;
         bool is_special = cJSON_IsTrue(json_get(token, "special"));
         put_token(list, token,
-                  is_special || (!find_listed(list, token) && is_among(specials, token)));
+                  is_special || (!find_listed(list, token) && is_among(&specials, token)));
     }
+    free(specials.items);
     free(tokens.items);
     cJSON_Delete(contents);
     return ok;
@@ -255,20 +265,26 @@ static bool add_listed_tokens(const struct tokenizer_config *config, struct toke
 
 /* transformers gives an id to a special token that no file lists, often a "pad_token". Where the
  * model has no embedding for that id, the token stays text here. */
-static void add_special_tokens(const struct tokenizer_config *config, struct token_list *list,
-                               const struct stated_tokens *specials) {
+static void add_special_tokens(const struct tokenizer_config *config, struct token_list *list) {
     const cJSON *text_config = json_get(config->model, "text_config");
     int n_embeddings = INT_MAX;
     struct error ignored; /* the model's reader reports it */
     json_int(json_get(text_config ? text_config : config->model, "vocab_size"), 0, INT_MAX,
              &n_embeddings, &ignored);
-    for (size_t i = 0; i < specials->count; i++) {
-        const cJSON *token = specials->items[i].token;
-        if (!find_listed(list, token) &&
-            (list->n_ids < (size_t)n_embeddings || is_in_vocabulary(list, token))) {
+    struct stated_tokens specials = list_named_tokens(config);
+    size_t n_named = specials.count;
+    const cJSON *extras = find_extras(config->settings);
+    add_extras(&specials, extras ? extras : find_extras(config->special_tokens));
+    for (size_t i = 0; i < specials.count; i++) {
+        const cJSON *token = specials.items[i].token;
+        cJSON *item = find_listed(list, token);
+        if (!item && (list->n_ids < (size_t)n_embeddings || is_in_vocabulary(list, token))) {
             put_token(list, token, true);
+        } else if (item && i < n_named && !json_get(config->settings, DECODER_KEY)) {
+            set_flag(item, "special", true);
         }
     }
+    free(specials.items);
 }
 
 static void keep_item(void *item) {
@@ -293,12 +309,10 @@ bool tokenizer_config_add_tokens(const struct tokenizer_config *config, cJSON *r
             index_item(&list, item);
         }
     }
-    struct stated_tokens specials = list_special_tokens(config);
-    bool ok = add_listed_tokens(config, &list, &specials, error);
+    bool ok = add_listed_tokens(config, &list, error);
     if (ok) {
-        add_special_tokens(config, &list, &specials);
+        add_special_tokens(config, &list);
     }
-    free(specials.items);
     tdestroy(list.by_content, keep_item);
     return ok;
 }
