@@ -31,14 +31,14 @@ static bool read_token(struct added_token *token, const cJSON *json,
     if (token->content.length == 0 || token->content.length > MAX_TOKEN_BYTES) {
         return error_set(error, "\"content\" must have 1 to %d bytes", MAX_TOKEN_BYTES);
     }
-    struct draft drafts[2] = {0};
+    struct piece_buffer buffers[2] = {0};
     struct piece pattern = {.data = token->content.data, .length = token->content.length};
     if (token->is_normalized) {
-        pattern = normalizer_apply(normalizer, pattern, drafts);
+        pattern = normalizer_apply(normalizer, pattern, buffers);
     }
     buffer_append(&token->pattern, pattern.data, pattern.length);
-    draft_free(&drafts[0]);
-    draft_free(&drafts[1]);
+    piece_buffer_free(&buffers[0]);
+    piece_buffer_free(&buffers[1]);
     return pattern.length > 0 || error_set(error, "the normalizer leaves nothing of it");
 }
 

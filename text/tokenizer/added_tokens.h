@@ -1,5 +1,6 @@
-/* The "added_tokens" section: strings that become one token wherever they occur, before the model
- * sees the text. Read-only once read. */
+/* The "added_tokens" section of tokenizer.json: strings, such as special tokens, that become one
+ * token wherever they occur, before BPE sees the text. A byte trie finds the leftmost-longest
+ * match. Read-only once read. */
 #ifndef GANNET_TEXT_TOKENIZER_ADDED_TOKENS_H
 #define GANNET_TEXT_TOKENIZER_ADDED_TOKENS_H
 

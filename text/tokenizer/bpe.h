@@ -1,4 +1,5 @@
-/* The "model" section: byte-pair encoding of one word, in O(n log n). Read-only once read. */
+/* The "model" section of tokenizer.json: byte-pair encoding (BPE) of one word. A min-heap of merge
+ * ranks over a linked list of symbols makes it O(n log n). Read-only once read. */
 #ifndef GANNET_TEXT_TOKENIZER_BPE_H
 #define GANNET_TEXT_TOKENIZER_BPE_H
 

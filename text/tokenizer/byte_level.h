@@ -1,5 +1,5 @@
-/* GPT-2's alphabet, in which a byte-level vocabulary spells each of the 256 bytes as one printable
- * character. Any thread. */
+/* The alphabet of byte-level BPE (GPT-2's bytes_to_unicode), in which a vocabulary spells each of
+ * the 256 bytes as one printable character. Any thread. */
 #ifndef GANNET_TEXT_TOKENIZER_BYTE_LEVEL_H
 #define GANNET_TEXT_TOKENIZER_BYTE_LEVEL_H
 

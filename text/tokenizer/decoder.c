@@ -77,13 +77,13 @@ static bool is_byte_token(struct piece spelling) {
 
 /* Runs the steps that work on one token, with `content` in the place of the pattern. */
 static struct decoded_bytes store_bytes(struct decoder *decoder, struct piece spelling,
-                                        const char *content, struct draft *draft) {
+                                        const char *content, struct piece_buffer *scratch) {
     struct buffer *out = &decoder->bytes;
     size_t offset = out->length;
     if (decoder->replacement.pattern.text[0] != '\0') {
-        draft_clear(draft);
-        draft_replace(draft, spelling, decoder->replacement.pattern.text, content);
-        spelling = draft_piece(draft);
+        piece_buffer_clear(scratch);
+        piece_buffer_replace(scratch, spelling, decoder->replacement.pattern.text, content);
+        spelling = piece_buffer_view(scratch);
     }
     if (decoder->byte_fallback && is_byte_token(spelling)) {
         uint8_t byte = (uint8_t)strtoul(spelling.data + 1, NULL, 16);
@@ -95,12 +95,12 @@ static struct decoded_bytes store_bytes(struct decoder *decoder, struct piece sp
 }
 
 static void store_token(struct decoder *decoder, int32_t id, const char *text, size_t length,
-                        struct draft *draft) {
+                        struct piece_buffer *scratch) {
     struct piece spelling = {.data = text, .length = length};
     struct decoded_token *token = &decoder->tokens[id];
-    token->inside = store_bytes(decoder, spelling, decoder->replacement.content.text, draft);
+    token->inside = store_bytes(decoder, spelling, decoder->replacement.content.text, scratch);
     token->first =
-        decoder->first_drops_pattern ? store_bytes(decoder, spelling, "", draft) : token->inside;
+        decoder->first_drops_pattern ? store_bytes(decoder, spelling, "", scratch) : token->inside;
     token->is_known = true;
     token->is_fallback_byte = decoder->byte_fallback && is_byte_token(spelling);
 }
@@ -118,23 +118,23 @@ static int count_ids(const struct vocabulary *vocabulary, const struct added_tok
 
 static void build_table(struct decoder *decoder, const struct vocabulary *vocabulary,
                         const struct added_tokens *added) {
-    struct draft draft = {0};
+    struct piece_buffer scratch = {0};
     decoder->n_ids = count_ids(vocabulary, added);
     decoder->tokens = memory_new((size_t)decoder->n_ids, sizeof *decoder->tokens);
     buffer_append_text(&decoder->bytes, "");
     for (size_t i = 0; i < vocabulary->n_entries; i++) {
         const struct vocabulary_entry *entry = &vocabulary->entries[i];
         store_token(decoder, entry->id, vocabulary->spellings.data + entry->offset, entry->length,
-                    &draft);
+                    &scratch);
     }
     for (size_t i = 0; i < added->n_tokens; i++) {
         const struct added_token *token = &added->tokens[i];
         /* A plain token gives back what it matched, a space that the normalizer adds included. */
         const struct buffer *spelling = token->is_special ? &token->content : &token->pattern;
-        store_token(decoder, token->id, spelling->data, spelling->length, &draft);
+        store_token(decoder, token->id, spelling->data, spelling->length, &scratch);
         decoder->tokens[token->id].is_special = token->is_special;
     }
-    draft_free(&draft);
+    piece_buffer_free(&scratch);
 }
 
 bool decoder_read(struct decoder *decoder, const cJSON *root, const struct vocabulary *vocabulary,

@@ -1,5 +1,5 @@
-/* The "decoder" section, worked out beforehand into a table of each id's bytes.
- * Read-only once read. */
+/* The "decoder" section of tokenizer.json: detokenization. Its steps run once for each id at load,
+ * so decoding is a table lookup. Read-only once read. */
 #ifndef GANNET_TEXT_TOKENIZER_DECODER_H
 #define GANNET_TEXT_TOKENIZER_DECODER_H
 

@@ -1,4 +1,5 @@
-/* Whether a draft model's token ids mean what the model's do. Any thread. */
+/* Speculative decoding passes token ids between the draft model and the target model, so this
+ * checks that their tokenizers agree. Any thread. */
 #ifndef GANNET_TEXT_TOKENIZER_DRAFT_TOKENIZER_H
 #define GANNET_TEXT_TOKENIZER_DRAFT_TOKENIZER_H
 

@@ -1,5 +1,5 @@
-/* A hash table from pairs of non-negative numbers to numbers. Any number of threads may read one.
- */
+/* A hash table with linear probing, keyed by a pair of non-negative integers: BPE's merge ranks,
+ * and the edges of a trie. Any number of threads may read one. */
 #ifndef GANNET_TEXT_TOKENIZER_PAIR_MAP_H
 #define GANNET_TEXT_TOKENIZER_PAIR_MAP_H
 

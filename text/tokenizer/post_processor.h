@@ -1,5 +1,5 @@
-/* The "post_processor" section: the tokens that go around a text, and how ranges treat spaces.
- * Read-only once read. */
+/* The "post_processor" section of tokenizer.json: the special tokens, such as BOS, that go around a
+ * text, and whether offsets leave out spaces (trim_offsets). Read-only once read. */
 #ifndef GANNET_TEXT_TOKENIZER_POST_PROCESSOR_H
 #define GANNET_TEXT_TOKENIZER_POST_PROCESSOR_H
 

@@ -164,7 +164,7 @@ struct encoder {
     struct encode_options options;
     struct encoding encoding;
     size_t capacity;
-    struct draft normalized[2];
+    struct piece_buffer normalized[2];
     struct splitter splitter;
     struct bpe_word word;
 };
@@ -303,8 +303,8 @@ bool tokenizer_encode(const struct tokenizer *tokenizer, const char *text, size_
         n_bytes == 0 || add_around(&encoder, &tokenizer->added.raw, whole, add_raw_text, error);
     add_template_ids(&encoder, processor->n_ids_before, processor->n_ids);
 
-    draft_free(&encoder.normalized[0]);
-    draft_free(&encoder.normalized[1]);
+    piece_buffer_free(&encoder.normalized[0]);
+    piece_buffer_free(&encoder.normalized[1]);
     splitter_free(&encoder.splitter);
     bpe_word_free(&encoder.word);
     *encoding = encoder.encoding;

@@ -1,4 +1,5 @@
-/* The model's "vocab": each token as the file spells it, with its id. Read-only once read. */
+/* The "vocab" of a BPE model: a hash table from each token, as the file spells it, to its id.
+ * Read-only once read. */
 #ifndef GANNET_TEXT_TOKENIZER_VOCABULARY_H
 #define GANNET_TEXT_TOKENIZER_VOCABULARY_H
 

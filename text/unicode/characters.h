@@ -1,5 +1,5 @@
-/* Steps through UTF-8 text, and mends the bytes of tokens, which may end in mid-character.
- * Any thread. */
+/* UTF-8: character boundaries, validation, and lossy decoding (U+FFFD for bad bytes) of tokens'
+ * bytes, which may end in mid-character. Any thread. */
 #ifndef GANNET_TEXT_UNICODE_CHARACTERS_H
 #define GANNET_TEXT_UNICODE_CHARACTERS_H
 

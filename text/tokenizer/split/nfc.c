@@ -100,14 +100,14 @@ static void compose(struct units *units) {
 }
 
 /* As in `tokenizers`, origins go by position: reordered marks do not take theirs along. */
-static void write_units(struct piece piece, const struct units *units, struct draft *out) {
+static void write_units(struct piece piece, const struct units *units, struct piece_buffer *out) {
     size_t at = 0;
     for (size_t i = 0; i < units->count; i++) {
         struct unit unit = units->items[i];
         size_t source = unit.n_sources == 0 && at > 0 ? at - 1 : at;
         uint8_t bytes[4];
         size_t n_bytes = (size_t)utf8proc_encode_char(unit.code, bytes);
-        draft_insert(out, (const char *)bytes, n_bytes, piece_origin(piece, source));
+        piece_buffer_insert(out, (const char *)bytes, n_bytes, piece_origin(piece, source));
         for (int n = 0; n < unit.n_sources; n++) {
             at = character_stop(piece.data, at);
         }
@@ -118,7 +118,7 @@ static bool is_settled(struct piece piece, size_t at) {
     return (uint8_t)piece.data[at] < FIRST_MARK_LEAD;
 }
 
-void nfc_normalize(struct piece piece, struct draft *out) {
+void nfc_normalize(struct piece piece, struct piece_buffer *out) {
     struct units units = {0};
     size_t copied = 0;
     size_t at = 0;
@@ -131,7 +131,7 @@ void nfc_normalize(struct piece piece, struct draft *out) {
         while (at < piece.length && !is_settled(piece, at)) {
             at = character_stop(piece.data, at);
         }
-        draft_copy(out, piece_slice(piece, copied, start));
+        piece_buffer_copy(out, piece_slice(piece, copied, start));
         struct piece run = piece_slice(piece, start, at);
         decompose(run, &units);
         sort_marks(&units);
@@ -139,6 +139,6 @@ void nfc_normalize(struct piece piece, struct draft *out) {
         write_units(run, &units, out);
         copied = at;
     }
-    draft_copy(out, piece_slice(piece, copied, piece.length));
+    piece_buffer_copy(out, piece_slice(piece, copied, piece.length));
     free(units.items);
 }

@@ -1,4 +1,4 @@
-/* Unicode normalization form C that keeps track of origins. utf8proc supplies the tables; its own
+/* Unicode normalization form C that keeps alignments. utf8proc supplies the tables; its own
  * normalizer loses positions, and sorts a run of marks in quadratic time. Any thread. */
 #ifndef GANNET_TEXT_TOKENIZER_SPLIT_NFC_H
 #define GANNET_TEXT_TOKENIZER_SPLIT_NFC_H
@@ -6,6 +6,6 @@
 #include "text/tokenizer/split/piece.h"
 
 /* Appends the piece in NFC. */
-void nfc_normalize(struct piece piece, struct draft *out);
+void nfc_normalize(struct piece piece, struct piece_buffer *out);
 
 #endif

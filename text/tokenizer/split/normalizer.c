@@ -54,25 +54,25 @@ bool normalizer_read(struct normalizer *normalizer, const cJSON *root, struct er
 }
 
 struct piece normalizer_apply(const struct normalizer *normalizer, struct piece piece,
-                              struct draft drafts[2]) {
+                              struct piece_buffer buffers[2]) {
     for (int i = 0; i < normalizer->n_steps && piece.length > 0; i++) {
         const struct normalizer_step *step = &normalizer->steps[i];
         const char *content = step->replacement.content.text;
-        struct draft *out = &drafts[i % 2];
-        draft_clear(out);
+        struct piece_buffer *out = &buffers[i % 2];
+        piece_buffer_clear(out);
         switch (step->kind) {
         case NORMALIZE_NFC:
             nfc_normalize(piece, out);
             break;
         case NORMALIZE_PREPEND:
-            draft_insert(out, content, strlen(content), piece_origin(piece, 0));
-            draft_copy(out, piece);
+            piece_buffer_insert(out, content, strlen(content), piece_origin(piece, 0));
+            piece_buffer_copy(out, piece);
             break;
         case NORMALIZE_REPLACE:
-            draft_replace(out, piece, step->replacement.pattern.text, content);
+            piece_buffer_replace(out, piece, step->replacement.pattern.text, content);
             break;
         }
-        piece = draft_piece(out);
+        piece = piece_buffer_view(out);
     }
     return piece;
 }

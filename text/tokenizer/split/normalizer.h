@@ -1,4 +1,5 @@
-/* The "normalizer" section: rewrites the text before it is split. Read-only once read. */
+/* The "normalizer" section of tokenizer.json: rewrites the text (NFC, Prepend, Replace) before it
+ * is pre-tokenized. Read-only once read. */
 #ifndef GANNET_TEXT_TOKENIZER_SPLIT_NORMALIZER_H
 #define GANNET_TEXT_TOKENIZER_SPLIT_NORMALIZER_H
 
@@ -23,8 +24,8 @@ struct normalizer {
 };
 
 bool normalizer_read(struct normalizer *normalizer, const cJSON *root, struct error *error);
-/* The result is `piece` itself, or lies in one of the drafts. */
+/* The result is `piece` itself, or lies in one of the buffers. */
 struct piece normalizer_apply(const struct normalizer *normalizer, struct piece piece,
-                              struct draft drafts[2]);
+                              struct piece_buffer buffers[2]);
 
 #endif

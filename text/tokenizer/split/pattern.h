@@ -1,5 +1,5 @@
-/* The patterns of tokenizer.json, which are written for Oniguruma, compiled by PCRE2. Syntax that
- * the two read differently is translated or refused. Any thread. */
+/* The regular expressions of tokenizer.json, which are written for Oniguruma, compiled by PCRE2.
+ * Syntax that the two read differently is translated or refused. Any thread. */
 #ifndef GANNET_TEXT_TOKENIZER_SPLIT_PATTERN_H
 #define GANNET_TEXT_TOKENIZER_SPLIT_PATTERN_H
 

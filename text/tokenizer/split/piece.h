@@ -1,5 +1,5 @@
-/* A stretch of text on its way through the tokenizer, which remembers where in the original text
- * each of its bytes came from. One thread at a time. */
+/* Text with alignments, as NormalizedString is in `tokenizers`: each byte knows its offset in the
+ * original text, through normalizing and splitting. One thread at a time. */
 #ifndef GANNET_TEXT_TOKENIZER_SPLIT_PIECE_H
 #define GANNET_TEXT_TOKENIZER_SPLIT_PIECE_H
 
@@ -27,21 +27,22 @@ static inline struct piece piece_slice(struct piece piece, size_t start, size_t 
 }
 
 /* The memory of a piece that has been rewritten. A zeroed struct is empty. */
-struct draft {
+struct piece_buffer {
     struct buffer text;
     uint32_t *origins;
     size_t capacity;
 };
 
-void draft_clear(struct draft *draft);
-void draft_free(struct draft *draft);
+void piece_buffer_clear(struct piece_buffer *buffer);
+void piece_buffer_free(struct piece_buffer *buffer);
 /* Appends bytes that all stand for the original character at `origin`. */
-void draft_insert(struct draft *draft, const char *bytes, size_t n_bytes, uint32_t origin);
-void draft_copy(struct draft *draft, struct piece piece);
+void piece_buffer_insert(struct piece_buffer *buffer, const char *bytes, size_t n_bytes,
+                         uint32_t origin);
+void piece_buffer_copy(struct piece_buffer *buffer, struct piece piece);
 /* Appends the piece with `content` for each `pattern`, which is not empty. */
-void draft_replace(struct draft *draft, struct piece piece, const char *pattern,
-                   const char *content);
-/* Lasts until the draft changes. */
-struct piece draft_piece(const struct draft *draft);
+void piece_buffer_replace(struct piece_buffer *buffer, struct piece piece, const char *pattern,
+                          const char *content);
+/* Lasts until the buffer changes. */
+struct piece piece_buffer_view(const struct piece_buffer *buffer);
 
 #endif

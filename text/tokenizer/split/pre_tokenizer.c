@@ -254,29 +254,29 @@ static bool split_at_pattern(struct splitter *splitter, int index, struct piece 
     return end_word(&split, error);
 }
 
-static struct piece spell(struct piece word, struct draft *out) {
+static struct piece spell(struct piece word, struct piece_buffer *out) {
     struct buffer character = {0};
-    draft_clear(out);
+    piece_buffer_clear(out);
     for (size_t at = 0; at < word.length; at++) {
         buffer_clear(&character);
         byte_level_spell(word.data + at, 1, &character);
-        draft_insert(out, character.data, character.length, piece_origin(word, at));
+        piece_buffer_insert(out, character.data, character.length, piece_origin(word, at));
     }
     buffer_free(&character);
-    return draft_piece(out);
+    return piece_buffer_view(out);
 }
 
 /* The bytes may begin or end in mid-character, which byte-level BPE does not mind. */
-static struct piece unspell(struct piece word, struct draft *out) {
+static struct piece unspell(struct piece word, struct piece_buffer *out) {
     struct buffer byte = {0};
-    draft_clear(out);
+    piece_buffer_clear(out);
     for (size_t at = 0; at < word.length; at = character_stop(word.data, at)) {
         buffer_clear(&byte);
         REQUIRE(byte_level_read(word.data + at, character_stop(word.data, at) - at, &byte));
-        draft_insert(out, byte.data, byte.length, piece_origin(word, at));
+        piece_buffer_insert(out, byte.data, byte.length, piece_origin(word, at));
     }
     buffer_free(&byte);
-    return draft_piece(out);
+    return piece_buffer_view(out);
 }
 
 static bool has_mark_at(struct piece piece, size_t at, const char *mark) {
@@ -288,15 +288,15 @@ static bool run_metaspace(struct splitter *splitter, int index, struct piece pie
                           struct error *error) {
     const struct metaspace *metaspace = &splitter->pre_tokenizer->steps[index].metaspace;
     const char *mark = metaspace->mark.text;
-    struct draft *draft = &splitter->drafts[index];
+    struct piece_buffer *scratch = &splitter->buffers[index];
     bool wants_mark = metaspace->scheme == PREPEND_ALWAYS ||
                       (metaspace->scheme == PREPEND_FIRST && piece_origin(piece, 0) == 0);
-    draft_clear(draft);
+    piece_buffer_clear(scratch);
     if (wants_mark && piece.data[0] != ' ' && !has_mark_at(piece, 0, mark)) {
-        draft_insert(draft, mark, strlen(mark), piece_origin(piece, 0));
+        piece_buffer_insert(scratch, mark, strlen(mark), piece_origin(piece, 0));
     }
-    draft_replace(draft, piece, " ", mark);
-    piece = draft_piece(draft);
+    piece_buffer_replace(scratch, piece, " ", mark);
+    piece = piece_buffer_view(scratch);
 
     size_t start = 0;
     for (size_t at = 1; metaspace->split && at < piece.length; at++) {
@@ -328,11 +328,11 @@ static bool run_step(struct splitter *splitter, int index, struct piece piece,
         return run_metaspace(splitter, index, piece, error);
     }
     if (step->add_prefix_space && piece.data[0] != ' ') {
-        struct draft *draft = &splitter->drafts[index];
-        draft_clear(draft);
-        draft_insert(draft, " ", 1, piece_origin(piece, 0));
-        draft_copy(draft, piece);
-        piece = draft_piece(draft);
+        struct piece_buffer *scratch = &splitter->buffers[index];
+        piece_buffer_clear(scratch);
+        piece_buffer_insert(scratch, " ", 1, piece_origin(piece, 0));
+        piece_buffer_copy(scratch, piece);
+        piece = piece_buffer_view(scratch);
     }
     return step->pattern ? split_at_pattern(splitter, index, piece, error)
                          : run_step(splitter, index + 1, piece, error);
@@ -344,9 +344,9 @@ bool splitter_run(struct splitter *splitter, struct piece piece, struct error *e
 
 void splitter_free(struct splitter *splitter) {
     pcre2_match_data_free(splitter->match);
-    draft_free(&splitter->spelled);
-    draft_free(&splitter->unspelled);
+    piece_buffer_free(&splitter->spelled);
+    piece_buffer_free(&splitter->unspelled);
     for (int i = 0; i < splitter->pre_tokenizer->n_steps; i++) {
-        draft_free(&splitter->drafts[i]);
+        piece_buffer_free(&splitter->buffers[i]);
     }
 }

@@ -46,9 +46,9 @@ struct splitter {
     bool (*on_word)(void *context, struct piece word, struct error *error);
     void *context;
     pcre2_match_data *match;
-    struct draft drafts[SECTION_MAX_STEPS];
-    struct draft spelled;
-    struct draft unspelled;
+    struct piece_buffer buffers[SECTION_MAX_STEPS];
+    struct piece_buffer spelled;
+    struct piece_buffer unspelled;
 };
 
 /* Fails if `on_word` does, or a pattern passes PCRE2's limits. */

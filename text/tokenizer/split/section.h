@@ -1,5 +1,6 @@
-/* What the sections of tokenizer.json share: steps that have a type, and their fields.
- * Any thread. */
+/* Parsing that the pipeline sections of tokenizer.json share. A section (normalizer, pre_tokenizer,
+ * post_processor or decoder) is one step or a Sequence of them, and a table maps each step's "type"
+ * to its reader. Any thread. */
 #ifndef GANNET_TEXT_TOKENIZER_SPLIT_SECTION_H
 #define GANNET_TEXT_TOKENIZER_SPLIT_SECTION_H
 
