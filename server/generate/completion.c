@@ -359,7 +359,7 @@ static bool prepare_grammar(struct completion *completion, const struct served_m
         return true;
     }
     completion->grammar = constraint_compile(&completion->constraint, &completion->chat,
-                                             completion->format, model, error);
+                                             completion->format, model, completion->cancel, error);
     return completion->grammar != NULL;
 }
 

@@ -1,5 +1,6 @@
-/* What a client asks for, whichever dialect it speaks, and the checks that make it requests the
- * engine can take. One thread at a time. */
+/* A generation request, whichever dialect it came in: prompts or a chat, sampling parameters and
+ * stop conditions. Preparing it renders, tokenizes and validates it, after which each choice is one
+ * request to the engine. One thread at a time. */
 #ifndef GANNET_SERVER_GENERATE_COMPLETION_H
 #define GANNET_SERVER_GENERATE_COMPLETION_H
 

@@ -32,8 +32,9 @@ static bool read_content(const struct constraint *constraint, struct rules *rule
 
 struct grammar *constraint_compile(const struct constraint *constraint, const struct chat *chat,
                                    struct chat_format format, const struct served_model *model,
-                                   struct error *error) {
+                                   const atomic_bool *cancel, struct error *error) {
     struct rules *rules = rules_new();
+    rules_set_cancel_flag(rules, cancel);
     term content = TERM_NOTHING;
     term calls = TERM_NOTHING;
     bool is_call = chat->tool_choice == TOOL_CHOICE_REQUIRED;

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from harness import Server, strict_json
-from scripted import api_script
+from scripted import MARK, api_script
 
 TEXT, CHAT, TGI, TGI_CHAT = "/v1/completions", "/v1/chat/completions", "/generate", "/"
 CONTEXT = 64
@@ -93,6 +93,12 @@ def test_an_empty_stop_is_ignored(server, path):
     for stop in ("", [""]):
         assert answer(server, path, "A", stop=stop)[0] == "abcdef"
     assert answer(server, path, "A", stop=["", "d"], include_stop_str_in_output=False)[0] == "abc"
+
+
+@every_route
+def test_special_tokens_are_spelled_on_request(server, path):
+    assert answer(server, path, "M")[0] == "m"
+    assert answer(server, path, "M", skip_special_tokens=False)[0] == f"{MARK}m"
 
 
 @pytest.mark.parametrize("half", ["\ud83d", "\ude00"], ids=["high", "low"])
