@@ -35,7 +35,7 @@ struct rig {
     struct step steps[DEPTH];
     int n_planned;
     int n_requests;
-    char *block;
+    char *buffer;
     struct sample_result results[N_SEQUENCES];
 };
 
@@ -47,7 +47,7 @@ static size_t advance(struct rig *rig) {
     REQUIRE(scheduler_plan(rig->scheduler, step));
     struct pack_shape shape = {step->n_rows, step->n_spans, step->n_logit_rows,
                                step->n_rows > step->n_spans, GROUPS.count};
-    pack_step(rig->block, shape, step);
+    pack_step(rig->buffer, shape, step);
     scheduler_commit(rig->scheduler, &rig->steps[rig->n_planned % DEPTH], rig->results);
     size_t n_events;
     scheduler_take_events(rig->scheduler, &n_events);
@@ -82,7 +82,7 @@ static void measure(int n_queued, bool caches_prefixes) {
     struct rig *rig = memory_new(1, sizeof(*rig));
     rig->scheduler = scheduler_new(&LIMITS, &GROUPS, N_SEQUENCES * step_count_pages(MAX_CONTEXT),
                                    caches_prefixes);
-    rig->block = memory_new(pack_max_bytes(&LIMITS, &GROUPS), 1);
+    rig->buffer = memory_new(pack_max_bytes(&LIMITS, &GROUPS), 1);
     if (caches_prefixes) {
         fill_cache(rig);
     }
@@ -107,7 +107,7 @@ static void measure(int n_queued, bool caches_prefixes) {
            counts.n_running, counts.n_waiting, counts.n_pages_cached, us[N_TIMED_STEPS / 2],
            us[N_TIMED_STEPS * 99 / 100]);
     scheduler_free(rig->scheduler);
-    free(rig->block);
+    free(rig->buffer);
     free(rig);
 }
 

@@ -30,7 +30,7 @@ struct engine_options {
     double gpu_memory_fraction;
     bool caches_prefixes;
     int max_guesses; /* for a sequence in a step, at most MAX_GUESSES; zero turns speculation off */
-    const char *draft_folder; /* optional: the model that guesses, in place of lookup */
+    const char *draft_folder; /* optional: a draft model, in place of prompt lookup */
 
     /* Called on the engine thread with the events of one step, which last until it returns. It
      * must be quick, and may call engine_submit and engine_cancel. */

@@ -109,12 +109,12 @@ static bool try_draft(struct guide *guide, int32_t token, double deadline_second
     return true;
 }
 
-void guide_fill_guess_masks(struct guide *guide, const struct request *request,
-                            const int32_t *guesses, int n_guesses, double deadline_seconds,
+void guide_fill_draft_masks(struct guide *guide, const struct request *request,
+                            const int32_t *tokens, int n_tokens, double deadline_seconds,
                             uint32_t *masks, int n_words) {
     REQUIRE(guide->has_mask && guide->n_drafts == 0);
-    for (int i = 0; i < n_guesses; i++, masks += n_words) {
-        if (guide->n_drafts == i && try_draft(guide, guesses[i], deadline_seconds, masks)) {
+    for (int i = 0; i < n_tokens; i++, masks += n_words) {
+        if (guide->n_drafts == i && try_draft(guide, tokens[i], deadline_seconds, masks)) {
             mask_stop_tokens(guide->drafts[i].matcher, request, masks);
         } else {
             memset(masks, 0, n_words * sizeof(*masks));
@@ -122,15 +122,15 @@ void guide_fill_guess_masks(struct guide *guide, const struct request *request,
     }
 }
 
-int guide_count_allowed(struct guide *guide, const int32_t *guesses, int n_guesses) {
-    if (n_guesses == 0 || guide->progress.is_paused) {
+int guide_count_allowed(struct guide *guide, const int32_t *tokens, int n_tokens) {
+    if (n_tokens == 0 || guide->progress.is_paused) {
         return 0;
     }
     prepare(guide);
     struct matcher matcher = guide->matcher;
     int checkpoint = grammar_checkpoint(matcher.grammar);
     int n_allowed = 0;
-    while (n_allowed < n_guesses && matcher_advance(&matcher, guesses[n_allowed]) &&
+    while (n_allowed < n_tokens && matcher_advance(&matcher, tokens[n_allowed]) &&
            !matcher_is_complete(matcher)) {
         n_allowed++;
     }

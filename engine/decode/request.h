@@ -7,7 +7,6 @@
 enum {
     REQUEST_MAX_BIASES = 1024,
     REQUEST_MAX_STOP_TOKENS = 64,
-    REQUEST_MAX_SALT_BYTES = 256,
 };
 
 struct grammar;
@@ -35,7 +34,8 @@ struct request {
     bool score_prompt; /* report the logprob of every prompt token but the first */
     struct sampling sampling;
     float typical_p; /* 0 is off; see sample_filter */
-    /* Optional; the engine takes a share. Stop tokens are allowed only where its text may end. */
+    /* Optional; the engine takes a reference. Stop tokens are allowed only where its text may end.
+     */
     struct grammar *grammar;
     const struct token_bias *biases; /* each token at most once */
     int n_biases;
@@ -60,8 +60,8 @@ static inline bool request_stops_at(const struct request *request, int32_t token
 }
 
 enum event_kind {
-    EVENT_PROMPT_TOKEN, /* a scored prompt token; all come, in order, before the first EVENT_TOKEN
-                         */
+    /* A prompt token with its logprob. All come, in order, before the first EVENT_TOKEN. */
+    EVENT_PROMPT_TOKEN,
     EVENT_TOKEN,
     EVENT_END, /* no token: only with FINISH_CANCELLED or a failure */
 };

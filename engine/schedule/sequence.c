@@ -146,7 +146,7 @@ void sequence_fill_masks(struct sequence *sequence, int n_draft_tokens, double d
     struct guide *guide = sequence->guide;
     const struct request *request = &sequence->request;
     if (!sequence->has_ended && guide_fill_mask(guide, request, deadline_seconds, masks, n_words)) {
-        guide_fill_guess_masks(guide, request, sequence->tokens + sequence->n_tokens,
+        guide_fill_draft_masks(guide, request, sequence->tokens + sequence->n_tokens,
                                n_draft_tokens, deadline_seconds, masks + n_words, n_words);
     } else {
         sequence->is_unsettled = true;

@@ -158,7 +158,7 @@ bool sizing_check_weights(const struct model *model, struct device *device, stru
     if (n_bytes > free_bytes) {
         return error_set(error,
                          "the model is too large for the GPU: its weights take %.2f GiB, and "
-                         "%.2f of the card's %.2f GiB are free",
+                         "%.2f of the GPU's %.2f GiB are free",
                          n_bytes / GIB, free_bytes / GIB, total_bytes / GIB);
     }
     return true;

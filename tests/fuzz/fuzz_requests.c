@@ -90,7 +90,7 @@ static void check_request(struct request request) {
     REQUIRE(request.n_stop_tokens <= REQUEST_MAX_STOP_TOKENS);
     REQUIRE(request.n_biases <= REQUEST_MAX_BIASES);
     REQUIRE(request.typical_p >= 0 && request.typical_p < 1 && isfinite(request.length_penalty));
-    REQUIRE(request.cache_salt == NULL || strlen(request.cache_salt) <= REQUEST_MAX_SALT_BYTES);
+    REQUIRE(request.cache_salt == NULL || strlen(request.cache_salt) <= COMPLETION_MAX_SALT_BYTES);
     check_ids(request.prompt, request.n_prompt);
     check_ids(request.stop_tokens, request.n_stop_tokens);
     check_sampling(&request.sampling);

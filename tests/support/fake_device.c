@@ -202,7 +202,7 @@ static void run_sample(const struct task *task) {
         int32_t *tokens = history_of(&task->samples.history, row->slot);
         struct sample_result *result = (struct sample_result *)task->out + i;
         fake_sample(&logits, row, tokens, result);
-        /* A GPU's rows run at once, so no draw may overwrite what the next row reads. */
+        /* A GPU's rows run at once, so no sample may overwrite what the next row reads. */
         bool is_followed = i + 1 < task->samples.n_rows && row[1].slot == row->slot;
         bool checks_guess = task->samples.filters[i].checks_guess;
         REQUIRE(checks_guess == (row->scored_token == NO_TOKEN && is_followed));

@@ -70,7 +70,7 @@ static struct token_logprob rate(uint32_t state, int32_t token) {
     return (struct token_logprob){token, -4 * random_unit(fold(state, 0), token)};
 }
 
-static int32_t draw(const struct fake_logits *logits, uint64_t key) {
+static int32_t pick_token(const struct fake_logits *logits, uint64_t key) {
     int32_t usual = (int32_t)((logits->x & TOKEN_BITS) + CYCLE_STRIDE) % FAKE_POISON;
     bool strays = random_key(key, 0) % STRAY_ODDS == 0;
     int32_t best = NO_TOKEN;
@@ -110,7 +110,7 @@ void fake_sample(const struct fake_logits *logits, const struct sample_row *row,
     }
     int32_t token = row->scored_token;
     if (token == NO_TOKEN) {
-        token = draw(logits, random_key(sampling->seed, 0) ^ state);
+        token = pick_token(logits, random_key(sampling->seed, 0) ^ state);
     }
     if (token == NO_TOKEN || (logits->x & POISON_BITS) != 0) {
         result->chosen = (struct token_logprob){NO_TOKEN, 0};
@@ -176,8 +176,8 @@ static void weigh_tokens(const struct request *request, struct matcher matcher, 
     }
 }
 
-static int answer_by_drawing(const struct request *request, const int *windows,
-                             struct event *events) {
+static int answer_by_sampling(const struct request *request, const int *windows,
+                              struct event *events) {
     int32_t tokens[FAKE_CONTEXT] = {0};
     memcpy(tokens, request->prompt, request->n_prompt * sizeof(int32_t));
     struct matcher matcher = {0};
@@ -334,7 +334,7 @@ static int list_best_path(const struct request *request, const int *windows, str
 }
 
 int fake_answer(const struct request *request, const int *windows, struct event *events) {
-    int n_events = answer_by_drawing(request, windows, events);
+    int n_events = answer_by_sampling(request, windows, events);
     if (request->n_beams <= 1 || events[n_events - 1].kind == EVENT_END) {
         return n_events;
     }

@@ -1,6 +1,7 @@
 /* A model that is a hash, for testing the engine without arithmetic. A row's logprobs depend on
  * every cache entry before it, and under penalties on the history, so a wrong page, slot or
- * position changes the answer. Most draws follow a fixed cycle of tokens, so lookup can guess them.
+ * position changes the answer. Most samples follow a fixed cycle of tokens, so lookup can draft
+ * them.
  */
 #ifndef GANNET_TESTS_SUPPORT_FAKE_MODEL_H
 #define GANNET_TESTS_SUPPORT_FAKE_MODEL_H
@@ -10,7 +11,7 @@
 
 enum {
     FAKE_VOCABULARY = 24,
-    /* Never drawn. From its position on, a sequence's logits are not finite. */
+    /* Never sampled. From its position on, a sequence's logits are not finite. */
     FAKE_POISON = FAKE_VOCABULARY - 1,
     FAKE_CONTEXT = 256,
     FAKE_LAYERS = 3,
@@ -28,7 +29,7 @@ uint32_t fake_see(uint32_t seen, uint32_t input);
 uint32_t fake_attend(uint32_t seen);
 uint32_t fake_mlp(uint32_t x);
 
-/* What a row draws from. */
+/* What a row samples from. */
 struct fake_logits {
     uint32_t x;
     int vocabulary;

@@ -148,7 +148,7 @@ START_TEST(a_model_too_large_for_the_device_is_refused) {
     model->n_parameters = (size_t)3 << 28;
     ck_assert_ptr_null(engine_start(model, device, &OPTIONS, &error));
     ck_assert_str_eq(error.message, "the model is too large for the GPU: its weights take 1.50 "
-                                    "GiB, and 1.00 of the card's 1.00 GiB are free");
+                                    "GiB, and 1.00 of the GPU's 1.00 GiB are free");
 }
 END_TEST
 

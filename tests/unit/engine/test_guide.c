@@ -98,7 +98,7 @@ static int take_step(struct guide *guide, const struct run *alone, struct run *r
         return 0;
     }
     deadline = trial_random(seed, 8) ? INFINITY : 0;
-    guide_fill_guess_masks(guide, &REQUEST, drafts, n_drafts, deadline, masks[1], MASK_WORDS);
+    guide_fill_draft_masks(guide, &REQUEST, drafts, n_drafts, deadline, masks[1], MASK_WORDS);
     int n_used = 0;
     /* A step may also be thrown away, or end at any row. */
     for (int i = 0; run->n_tokens < alone->n_tokens && trial_random(seed, 8) > 0; i++) {

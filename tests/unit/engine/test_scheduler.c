@@ -9,7 +9,7 @@ enum {
     MAX_SPANS = 4,
     MAX_ROWS = 100,
     MAX_LOGIT_ROWS = 8,
-    DRAWN = 7,
+    SAMPLED = 7,
 };
 
 static struct scheduler *scheduler;
@@ -81,7 +81,7 @@ static void expect_plan(const char *expected) {
 static void commit(void) {
     struct sample_result results[MAX_LOGIT_ROWS] = {0};
     for (int i = 0; i < MAX_LOGIT_ROWS; i++) {
-        results[i].chosen.token = DRAWN;
+        results[i].chosen.token = SAMPLED;
     }
     scheduler_commit(scheduler, &steps[n_committed++ % 2], results);
     deliver();
@@ -151,7 +151,7 @@ END_TEST
 START_TEST(drops_the_row_planned_after_a_stop_token) {
     open_scheduler(2);
     trial_init(&trials[0], 0, 3, 9);
-    trials[0].stop_tokens[0] = DRAWN;
+    trials[0].stop_tokens[0] = SAMPLED;
     trials[0].request.n_stop_tokens = 1;
     submit(0);
     expect_plan("0:0+3*");
@@ -343,7 +343,7 @@ START_TEST(the_next_turn_hits_generated_tokens_that_were_computed) {
         commit();
     }
     make_alike(1, 70, 1);
-    trials[1].prompt[62] = trials[1].prompt[63] = DRAWN;
+    trials[1].prompt[62] = trials[1].prompt[63] = SAMPLED;
     submit(1);
     expect_step(n_generated == 2 ? "1:0+70*" : "1:64+6*");
 }

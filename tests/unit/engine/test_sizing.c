@@ -56,28 +56,28 @@ static int choose(struct engine_options options, bool is_host, struct memory_acc
                : 0;
 }
 
-static int choose_on_card(struct engine_options options) {
+static int choose_on_gpu(struct engine_options options) {
     return choose(options, false, (struct memory_account){80 * GIB, 63 * GIB, 16 * GIB});
 }
 
 static void expect_refusal(struct engine_options options, const char *words) {
-    ck_assert_int_eq(choose_on_card(options), 0);
+    ck_assert_int_eq(choose_on_gpu(options), 0);
     ck_assert_msg(strstr(error.message, words) != NULL, "%s", error.message);
 }
 
 START_TEST(the_pool_is_what_the_fraction_leaves) {
-    ck_assert_int_eq(choose_on_card((struct engine_options){0}), (72 - 16) * PAGES_PER_GIB);
+    ck_assert_int_eq(choose_on_gpu((struct engine_options){0}), (72 - 16) * PAGES_PER_GIB);
     ck_assert_int_eq(limits.max_spans, 256);
     ck_assert_int_eq(limits.max_rows, 4096);
     ck_assert_int_eq(limits.max_mixed_rows, 1024);
     ck_assert_int_eq(limits.max_logit_rows, 256);
     ck_assert_int_eq(limits.max_context, 32768);
-    ck_assert_int_eq(choose_on_card((struct engine_options){.gpu_memory_fraction = 0.25}),
+    ck_assert_int_eq(choose_on_gpu((struct engine_options){.gpu_memory_fraction = 0.25}),
                      (20 - 16) * PAGES_PER_GIB);
 }
 END_TEST
 
-START_TEST(a_default_context_is_no_more_than_the_card_could_hold) {
+START_TEST(a_default_context_is_no_more_than_the_gpu_could_hold) {
     /* 128 KiB a token, and weights that take 16 GiB. */
     struct model model = make_model(32, 1);
     model.n_parameters = 8 * GIB;
@@ -132,7 +132,7 @@ END_TEST
 START_TEST(windows_let_a_pool_hold_a_longer_context) {
     struct model model = make_model(32, 4);
     lay_out(&model, DTYPE_BF16, 4, 8);
-    ck_assert_int_eq(choose_on_card((struct engine_options){.kv_tokens = 8192}), 128);
+    ck_assert_int_eq(choose_on_gpu((struct engine_options){.kv_tokens = 8192}), 128);
     ck_assert_int_eq(limits.max_context, (4 * 128 - 3 * 81) * PAGE_TOKENS);
 }
 END_TEST
@@ -149,9 +149,9 @@ START_TEST(a_draft_is_priced_by_the_bytes_that_the_device_reads) {
 END_TEST
 
 START_TEST(the_pool_is_no_more_than_is_free_or_usable) {
-    ck_assert_int_eq(choose_on_card((struct engine_options){.gpu_memory_fraction = 1}),
+    ck_assert_int_eq(choose_on_gpu((struct engine_options){.gpu_memory_fraction = 1}),
                      63 * PAGES_PER_GIB - PAGES_PER_GIB / 2);
-    ck_assert_int_eq(choose_on_card((struct engine_options){.max_batch = 3, .max_context = 65}), 6);
+    ck_assert_int_eq(choose_on_gpu((struct engine_options){.max_batch = 3, .max_context = 65}), 6);
     ck_assert_int_eq(limits.max_logit_rows, 64);
 }
 END_TEST
@@ -169,13 +169,13 @@ START_TEST(a_host_pool_is_modest) {
 END_TEST
 
 START_TEST(defaults_give_way_to_stated_options) {
-    ck_assert_int_eq(choose_on_card((struct engine_options){.kv_tokens = 65}), 2);
+    ck_assert_int_eq(choose_on_gpu((struct engine_options){.kv_tokens = 65}), 2);
     ck_assert_int_eq(limits.max_context, 128);
-    ck_assert_int_gt(choose_on_card((struct engine_options){.max_step_tokens = 7}), 0);
+    ck_assert_int_gt(choose_on_gpu((struct engine_options){.max_step_tokens = 7}), 0);
     ck_assert_int_eq(limits.max_spans, 7);
-    ck_assert_int_gt(choose_on_card((struct engine_options){.max_step_tokens = 2048}), 0);
+    ck_assert_int_gt(choose_on_gpu((struct engine_options){.max_step_tokens = 2048}), 0);
     ck_assert_int_eq(limits.max_mixed_rows, 2048);
-    ck_assert_int_gt(choose_on_card((struct engine_options){.max_batch = 5000}), 0);
+    ck_assert_int_gt(choose_on_gpu((struct engine_options){.max_batch = 5000}), 0);
     ck_assert_int_eq(limits.max_rows, 10000);
 }
 END_TEST
@@ -204,7 +204,7 @@ Suite *test_suite(void) {
     tcase_add_test(cases, too_many_kinds_of_layer_are_refused);
     tcase_add_test(cases, windows_let_a_pool_hold_a_longer_context);
     tcase_add_test(cases, the_pool_is_what_the_fraction_leaves);
-    tcase_add_test(cases, a_default_context_is_no_more_than_the_card_could_hold);
+    tcase_add_test(cases, a_default_context_is_no_more_than_the_gpu_could_hold);
     tcase_add_test(cases, a_draft_is_priced_by_the_bytes_that_the_device_reads);
     tcase_add_test(cases, the_pool_is_no_more_than_is_free_or_usable);
     tcase_add_test(cases, a_host_pool_is_modest);
