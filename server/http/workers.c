@@ -1,10 +1,17 @@
 #include "server/http/workers.h"
 
+#include <malloc.h>
 #include <pthread.h>
 #include <stdlib.h>
 
 #include "base/error.h"
 #include "base/memory.h"
+
+enum {
+    MMAP_THRESHOLD_BYTES = 1 << 20,
+    TRIM_THRESHOLD_BYTES = 4 << 20,
+    MIN_TRIMMED_JOB_BYTES = 256 << 10,
+};
 
 struct queue {
     TAILQ_HEAD(, job) jobs;
@@ -21,6 +28,7 @@ struct workers {
     pthread_cond_t has_small;
     struct queue large;
     struct queue small;
+    size_t n_running_bytes; /* of the large jobs */
     uint64_t last_ticket;
     bool stopping;
 };
@@ -39,10 +47,18 @@ static void remove_job(struct workers *workers, struct job *job) {
 static struct job *find_oldest(struct workers *workers, bool only_small) {
     struct job *small = TAILQ_FIRST(&workers->small.jobs);
     struct job *large = only_small ? NULL : TAILQ_FIRST(&workers->large.jobs);
+    if (large != NULL && workers->n_running_bytes > 0 &&
+        workers->n_running_bytes + large->n_bytes > WORKERS_MAX_RUNNING_BYTES) {
+        large = NULL;
+    }
     return small == NULL || (large != NULL && large->ticket < small->ticket) ? large : small;
 }
 
-/* NULL once the workers are stopping and no job is left. */
+static size_t count_running_bytes(const struct job *job) {
+    return job->is_small ? 0 : job->n_bytes;
+}
+
+/* NULL once the workers are stopping, and any job that is left is another thread's to take. */
 static struct job *take_job(struct workers *workers, bool only_small) {
     pthread_mutex_lock(&workers->mutex);
     while (find_oldest(workers, only_small) == NULL && !workers->stopping) {
@@ -51,16 +67,32 @@ static struct job *take_job(struct workers *workers, bool only_small) {
     struct job *job = find_oldest(workers, only_small);
     if (job != NULL) {
         remove_job(workers, job);
+        workers->n_running_bytes += count_running_bytes(job);
     }
     pthread_mutex_unlock(&workers->mutex);
     return job;
 }
 
+/* Each thread has a malloc arena of its own, which would keep the memory of its largest job. */
+static void return_memory(struct workers *workers, size_t n_bytes) {
+    if (n_bytes >= MIN_TRIMMED_JOB_BYTES) {
+        malloc_trim(0);
+    }
+    pthread_mutex_lock(&workers->mutex);
+    workers->n_running_bytes -= n_bytes;
+    if (!TAILQ_EMPTY(&workers->large.jobs)) {
+        pthread_cond_broadcast(&workers->has_any);
+    }
+    pthread_mutex_unlock(&workers->mutex);
+}
+
 static void work(struct workers *workers, bool only_small) {
     for (struct job *job = take_job(workers, only_small); job != NULL;
          job = take_job(workers, only_small)) {
+        size_t n_bytes = count_running_bytes(job);
         job->work(job->done.context);
         loop_post(workers->loop, &job->done);
+        return_memory(workers, n_bytes);
     }
 }
 
@@ -75,6 +107,10 @@ static void *work_on_small(void *context) {
 }
 
 struct workers *workers_start(struct loop *loop, int n_threads, size_t max_waiting_bytes) {
+    /* Left alone, glibc raises both with each large block that is freed, up to 32 and 64 MiB. */
+    mallopt(M_MMAP_THRESHOLD, MMAP_THRESHOLD_BYTES);
+    mallopt(M_TRIM_THRESHOLD, TRIM_THRESHOLD_BYTES);
+    mallopt(M_MXFAST, 0); /* or the nodes of a freed tree would not merge, and so never go back */
     struct workers *workers = memory_new(1, sizeof(*workers));
     workers->loop = loop;
     workers->n_threads = n_threads + 1;
@@ -144,6 +180,7 @@ bool workers_cancel(struct workers *workers, struct job *job) {
     bool was_waiting = job->is_waiting;
     if (was_waiting) {
         remove_job(workers, job);
+        pthread_cond_signal(&workers->has_any); /* the next may fit where this did not */
     }
     pthread_mutex_unlock(&workers->mutex);
     return was_waiting;

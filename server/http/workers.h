@@ -1,6 +1,7 @@
 /* A thread pool for work that would stall the event loop, such as parsing and tokenizing a large
  * body. Small jobs have a queue and a thread of their own, so that they never wait behind large
- * ones. Called on the loop's thread. */
+ * ones. Large jobs take many times their size in memory while they run, so they run together only
+ * up to WORKERS_MAX_RUNNING_BYTES. Called on the loop's thread. */
 #ifndef GANNET_SERVER_HTTP_WORKERS_H
 #define GANNET_SERVER_HTTP_WORKERS_H
 
@@ -9,6 +10,10 @@
 #include <sys/queue.h>
 
 #include "server/http/loop.h"
+
+enum {
+    WORKERS_MAX_RUNNING_BYTES = 5 << 20 /* of `n_bytes`; a larger job runs alone */
+};
 
 /* `work` runs on a worker, with the context of `done`; then `done` runs on the loop. */
 struct job {
