@@ -1,14 +1,15 @@
+/* Checks with assert, because REQUIRE logs, and the log is written with buffers. */
 #include "base/buffer.h"
 
+#include <assert.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/error.h"
 #include "base/memory.h"
 
 void buffer_append(struct buffer *buffer, const void *bytes, size_t n_bytes) {
-    REQUIRE(n_bytes < SIZE_MAX - buffer->length);
+    assert(n_bytes < SIZE_MAX - buffer->length);
     buffer->data = memory_grow(buffer->data, &buffer->capacity, buffer->length + n_bytes + 1, 1);
     if (n_bytes > 0) {
         memcpy(buffer->data + buffer->length, bytes, n_bytes);
@@ -44,7 +45,7 @@ void buffer_append_number(struct buffer *buffer, uint64_t number, int n_decimals
 }
 
 void buffer_consume(struct buffer *buffer, size_t n_bytes) {
-    REQUIRE(n_bytes <= buffer->length);
+    assert(n_bytes <= buffer->length);
     if (n_bytes > 0) {
         buffer->length -= n_bytes;
         memmove(buffer->data, buffer->data + n_bytes, buffer->length);

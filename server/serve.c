@@ -40,6 +40,7 @@ struct program {
     struct service service;
     int signals;
     struct task on_signal;
+    struct task on_events;
     bool was_signalled;
     double phase_end_seconds; /* once it has left PHASE_SERVING */
     int exit_status;
@@ -221,12 +222,18 @@ static bool start_listening(struct program *program, struct error *error) {
     return true;
 }
 
+static void wake_relay(void *context) {
+    struct program *program = context;
+    loop_post(program->loop, &program->on_events);
+}
+
 static void start_service(struct program *program) {
     int n_workers = MIN_WORKERS + system_cpu_count() / 4;
     program->service.workers =
         workers_start(program->loop, n_workers < MAX_WORKERS ? n_workers : MAX_WORKERS,
                       (size_t)program->options->max_held_bytes / WORKERS_SHARE);
-    program->service.relay = relay_new(program->loop);
+    program->service.relay = relay_new(wake_relay, program);
+    program->on_events = (struct task){.run = relay_hand_out, .context = program->service.relay};
     struct loader *loader = &program->loader;
     loader->model = program->options->model;
     loader->draft_model = program->options->draft_model;

@@ -38,11 +38,11 @@ struct subscription {
 };
 
 struct relay {
-    struct loop *loop;
-    struct task on_arrival;
+    void (*wake)(void *context);
+    void *wake_context;
     pthread_mutex_t mutex; /* guards the next two */
     struct event_list arrived;
-    bool is_posted;
+    bool is_awake;
     struct event_list taken;
     size_t n_handed_out; /* of `taken` */
     uint64_t last_id;
@@ -97,27 +97,27 @@ static void hand_out(struct relay *relay, const struct event *event, double now_
     subscriber.on_event(subscriber.context, progress == PROGRESS_REPLY_ENDED);
 }
 
-/* Returns whether any have arrived. If none has, the next to arrive posts the task again. */
+/* Returns whether any have arrived. If none has, the next to arrive wakes the loop again. */
 static bool take_arrived(struct relay *relay) {
     pthread_mutex_lock(&relay->mutex);
     struct event_list batch = relay->arrived;
     relay->arrived = relay->taken;
     relay->arrived.count = 0;
-    relay->is_posted = batch.count > 0;
+    relay->is_awake = batch.count > 0;
     pthread_mutex_unlock(&relay->mutex);
     relay->taken = batch;
     relay->n_handed_out = 0;
     return batch.count > 0;
 }
 
-static void hand_out_events(void *context) {
+void relay_hand_out(void *context) {
     struct relay *relay = context;
     double start_seconds = system_seconds();
     while (relay->n_handed_out < relay->taken.count || take_arrived(relay)) {
         double now_seconds = system_seconds();
         /* With no subscriber, as at the end of the process, it leaves nothing posted. */
         if (now_seconds - start_seconds > MAX_TURN_SECONDS && relay->n_entries > 0) {
-            loop_post(relay->loop, &relay->on_arrival);
+            relay->wake(relay->wake_context);
             return;
         }
         hand_out(relay, &relay->taken.events[relay->n_handed_out++], now_seconds);
@@ -131,15 +131,15 @@ void relay_on_events(void *context, const struct event *events, size_t n_events)
     struct relay *relay = context;
     struct event_list *list = &relay->arrived;
     pthread_mutex_lock(&relay->mutex);
-    bool was_posted = relay->is_posted;
-    relay->is_posted = true;
+    bool was_awake = relay->is_awake;
+    relay->is_awake = true;
     list->events =
         memory_grow(list->events, &list->capacity, list->count + n_events, sizeof(*events));
     memcpy(list->events + list->count, events, n_events * sizeof(*events));
     list->count += n_events;
     pthread_mutex_unlock(&relay->mutex);
-    if (!was_posted) {
-        loop_post(relay->loop, &relay->on_arrival);
+    if (!was_awake) {
+        relay->wake(relay->wake_context);
     }
 }
 
@@ -189,10 +189,10 @@ void relay_unsubscribe(struct subscription *subscription) {
     free(subscription);
 }
 
-struct relay *relay_new(struct loop *loop) {
+struct relay *relay_new(void (*wake)(void *context), void *context) {
     struct relay *relay = memory_new(1, sizeof(*relay));
-    relay->loop = loop;
-    relay->on_arrival = (struct task){.run = hand_out_events, .context = relay};
+    relay->wake = wake;
+    relay->wake_context = context;
     pthread_mutex_init(&relay->mutex, NULL);
     return relay;
 }

@@ -7,16 +7,18 @@
 #define GANNET_SERVER_GENERATE_RELAY_H
 
 #include "server/generate/generation.h"
-#include "server/http/loop.h"
 
 struct relay;
 
-struct relay *relay_new(struct loop *loop);
+/* `wake`, which any thread may call, must have the loop call relay_hand_out once. */
+struct relay *relay_new(void (*wake)(void *context), void *context);
 /* After the engine has closed and the loop has run what was posted. */
 void relay_free(struct relay *relay);
 
 /* The engine's `on_events`, with the relay as its context. */
 void relay_on_events(void *context, const struct event *events, size_t n_events);
+/* Gives queued events to their subscribers, and wakes the loop again if time runs out first. */
+void relay_hand_out(void *context);
 
 struct subscriber {
     struct generation *generation;

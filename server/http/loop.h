@@ -1,5 +1,5 @@
-/* The event loop. Its thread owns every connection and every reply in progress, so those need no
- * locks; other threads reach it through loop_post alone. */
+/* The epoll event loop. Its thread owns every connection and every reply in progress, so those need
+ * no locks; other threads reach it through loop_post alone. */
 #ifndef GANNET_SERVER_HTTP_LOOP_H
 #define GANNET_SERVER_HTTP_LOOP_H
 

@@ -112,9 +112,9 @@ static void write_engine(struct buffer *out, struct engine *engine, const char *
     write_counter(out, "gannet_preemptions_total", status.n_preemptions,
                   "Times that a sequence gave up its pages, to be computed again.");
     write_counter(out, "gannet_guesses_total", status.n_guesses,
-                  "Tokens that speculation guessed.");
+                  "Draft tokens that speculation proposed.");
     write_counter(out, "gannet_guesses_kept_total", status.n_guesses_kept,
-                  "Guessed tokens that proved right.");
+                  "Draft tokens that were accepted.");
 }
 
 static void write_requests(struct buffer *out, const struct metrics *metrics) {

@@ -1,5 +1,5 @@
-/* What the server has done, counted, and spelled for Prometheus. Only the loop's thread counts or
- * reads, so there is no lock. No label's value comes from a client. */
+/* The server's counters and histograms, and their Prometheus text exposition. Only the event loop's
+ * thread counts or reads, so there is no lock. No label's value comes from a client. */
 #ifndef GANNET_SERVER_OBSERVE_METRICS_H
 #define GANNET_SERVER_OBSERVE_METRICS_H
 

@@ -1,4 +1,5 @@
-/* The program as its own health check, for images that hold no other HTTP client. */
+/* `gannet --probe`: asks a running server's /ready, as the health check of a container image that
+ * holds no other HTTP client. */
 #ifndef GANNET_SERVER_OBSERVE_PROBE_H
 #define GANNET_SERVER_OBSERVE_PROBE_H
 

@@ -1,5 +1,6 @@
-/* What is told of one request: its line in the log, and its share of the metrics. Beyond the id it
- * holds no text that a client has sent or that the model has made. Runs on the loop's thread. */
+/* One request's timings, token counts and outcome, which become its line in the access log and
+ * update the metrics. Beyond the id it holds no text that a client has sent or that the model has
+ * made. Runs on the event loop's thread. */
 #ifndef GANNET_SERVER_OBSERVE_RECORD_H
 #define GANNET_SERVER_OBSERVE_RECORD_H
 
