@@ -98,6 +98,9 @@ static void work(void *context) {
         read_body(post, parse_body(post));
     }
     prepare_reply(post);
+    /* What failed or was abandoned can hold large trees, which would take the loop long to free. */
+    completion_free(&post->completion);
+    post->completion = completion_new();
 }
 
 static void send_answer(struct exchange *exchange, struct answer answer) {
@@ -167,6 +170,7 @@ void post_start(const struct service *service, struct post_action action, struct
     post->arrival_seconds = system_seconds();
     *body = (struct buffer){0};
     post->completion = completion_new();
+    post->completion.cancel = &post->is_abandoned;
     post->completion.key_number = action.key_number;
     if (post->n_body_bytes > MAX_INLINE_BODY_BYTES) {
         hand_to_worker(post);

@@ -48,6 +48,7 @@ struct reply *reply_new(const struct service *service, const struct dialect *dia
     reply->service = service;
     reply->dialect = dialect;
     reply->completion = *completion;
+    reply->completion.cancel = NULL; /* it was borrowed for preparing */
     reply->state = state;
     *completion = completion_new();
     reply->generation = generation_new(&service->model, &reply->completion);

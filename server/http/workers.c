@@ -1,6 +1,5 @@
 #include "server/http/workers.h"
 
-#include <malloc.h>
 #include <pthread.h>
 #include <stdlib.h>
 
@@ -8,10 +7,12 @@
 #include "base/memory.h"
 
 enum {
-    MMAP_THRESHOLD_BYTES = 1 << 20,
-    TRIM_THRESHOLD_BYTES = 4 << 20,
-    MIN_TRIMMED_JOB_BYTES = 256 << 10,
+    MIN_PURGED_JOB_BYTES = 256 << 10
 };
+
+/* jemalloc's, and so NULL in a build with sanitizers. */
+int mallctl(const char *name, void *old_value, size_t *n_old_bytes, void *new_value,
+            size_t n_new_bytes) __attribute__((weak));
 
 struct queue {
     TAILQ_HEAD(, job) jobs;
@@ -73,10 +74,10 @@ static struct job *take_job(struct workers *workers, bool only_small) {
     return job;
 }
 
-/* Each thread has a malloc arena of its own, which would keep the memory of its largest job. */
+/* jemalloc keeps freed pages for seconds, in an arena that the other workers cannot use. */
 static void return_memory(struct workers *workers, size_t n_bytes) {
-    if (n_bytes >= MIN_TRIMMED_JOB_BYTES) {
-        malloc_trim(0);
+    if (n_bytes >= MIN_PURGED_JOB_BYTES && mallctl != NULL) {
+        mallctl("arena.4096.purge", NULL, NULL, NULL, 0); /* MALLCTL_ARENAS_ALL */
     }
     pthread_mutex_lock(&workers->mutex);
     workers->n_running_bytes -= n_bytes;
@@ -107,10 +108,6 @@ static void *work_on_small(void *context) {
 }
 
 struct workers *workers_start(struct loop *loop, int n_threads, size_t max_waiting_bytes) {
-    /* Left alone, glibc raises both with each large block that is freed, up to 32 and 64 MiB. */
-    mallopt(M_MMAP_THRESHOLD, MMAP_THRESHOLD_BYTES);
-    mallopt(M_TRIM_THRESHOLD, TRIM_THRESHOLD_BYTES);
-    mallopt(M_MXFAST, 0); /* or the nodes of a freed tree would not merge, and so never go back */
     struct workers *workers = memory_new(1, sizeof(*workers));
     workers->loop = loop;
     workers->n_threads = n_threads + 1;
