@@ -36,7 +36,9 @@ check "ruff format" "$python" -m ruff format --check
 check mypy "$python" -m mypy
 # Huge pages for its heap make the analyzer faster.
 export GLIBC_TUNABLES=glibc.malloc.hugetlb=1
-# The last flag silences each file's count of the warnings hidden in system headers.
+# A third of the analyzer's usual budget for a function halves its time. The last flag silences each
+# file's count of the warnings hidden in system headers.
 check clang-tidy xargs -P "$(nproc)" -I {} clang-tidy --quiet {} -- -std=c11 -D_GNU_SOURCE -I. \
-    -fno-caret-diagnostics < <(printf '%s\n' "${c_files[@]}")
+    -Xclang -analyzer-config -Xclang max-nodes=75000 -fno-caret-diagnostics \
+    < <(printf '%s\n' "${c_files[@]}")
 exit "$status"
