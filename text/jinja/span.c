@@ -15,17 +15,20 @@ enum {
 static void add_run(struct task *task, struct writer *out, struct origin_run run) {
     if (!out->origins) {
         out->origins = jinja_allocate(task, sizeof *out->origins);
-        out->origins->base = out->data;
+        struct origin_run *first = jinja_allocate(task, sizeof *first);
+        *first = run;
+        *out->origins = (struct origin_map){out->data, {first, 1}};
+        return;
     }
     struct origin_runs *runs = &out->origins->runs;
-    struct origin_run *last = runs->count > 0 ? &runs->at[runs->count - 1] : NULL;
-    if (last && last->stop == run.start && last->origin == run.origin) {
+    struct origin_run *last = &runs->at[runs->count - 1];
+    if (last->stop == run.start && last->origin == run.origin) {
         last->stop = run.stop;
         return;
     }
     /* The room doubles at each power of two. */
     if ((runs->count & (runs->count - 1)) == 0) {
-        struct origin_run *grown = jinja_allocate(task, MAX(2 * runs->count, 1) * sizeof *grown);
+        struct origin_run *grown = jinja_allocate(task, 2 * runs->count * sizeof *grown);
         for (size_t i = 0; i < runs->count; i++) {
             grown[i] = runs->at[i];
         }
