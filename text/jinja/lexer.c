@@ -36,7 +36,7 @@ static struct lexeme *emit(struct lexer *lexer, enum lexeme_kind kind, size_t n_
     *lexeme = (struct lexeme){.kind = kind,
                               .line = lexer->task->line,
                               .column = lexer->task->column,
-                              .text = {lexer->at, n_bytes}};
+                              .text = {lexer->at, n_bytes, NULL}};
     *lexer->tail = lexeme;
     lexer->tail = &lexeme->next;
     move_to(lexer, lexer->at + n_bytes);
