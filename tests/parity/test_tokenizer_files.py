@@ -118,6 +118,7 @@ SETTINGS = {
     "prefix-space": {"add_prefix_space": True},
     "surrounded": {"bos_token": "<s>", "add_bos_token": True, "add_eos_token": True},
     "added": decoder(token("<|endoftext|>", special=True), token("<new>"), first=SIZE),
+    "flags-of-a-role": decoder(token("<new>", rstrip=True), first=SIZE) | {"pad_token": "<new>"},
     "other-roles": {"eos_token": "<new>", "unk_token": None, "pad_token": None, "bos_token": None},
 }
 

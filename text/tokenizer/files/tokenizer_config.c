@@ -283,6 +283,9 @@ static void add_special_tokens(const struct tokenizer_config *config, struct tok
         } else if (item && i < n_named && !json_get(config->settings, DECODER_KEY)) {
             set_flag(item, "special", true);
         }
+        if (config->resets_special_tokens && find_listed(list, token)) {
+            put_token(list, content_of(token), true);
+        }
     }
     free(specials.items);
 }

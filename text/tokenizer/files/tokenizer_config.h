@@ -14,8 +14,10 @@ struct tokenizer_config {
     cJSON *special_tokens; /* special_tokens_map.json */
     cJSON *added_tokens;   /* added_tokens.json */
     cJSON *model;          /* config.json */
-    cJSON
-        *class_defaults; /* special tokens that the tokenizer's class supplies; set by the owner */
+
+    /* What the tokenizer's class implies, where one is used. */
+    cJSON *class_defaults;      /* special tokens, for the roles that no file mentions */
+    bool resets_special_tokens; /* it adds each of them again, without its flags */
 };
 
 /* Whether added_tokens.json counts: tokenizer_config.json has no "added_tokens_decoder". */

@@ -6,7 +6,7 @@
 
 #include "text/tokenizer/files/tokenizer_config.h"
 
-/* Also sets the config's `class_defaults`. The caller frees the tree with cJSON_Delete. Messages
+/* Also tells `config` what the class implies. The caller frees the tree with cJSON_Delete. Messages
  * start with a path. */
 cJSON *vocab_merges_convert(const char *folder, struct tokenizer_config *config,
                             struct error *error);
