@@ -67,7 +67,8 @@ char *file_read_word(const char *path) {
         return NULL;
     }
     char text[4096];
-    bool has_word = fscanf(file, "%4095s", text) == 1;
+    /* The first call skips a BOM. */
+    bool has_word = fscanf(file, "\xEF\xBB\xBF") != EOF && fscanf(file, "%4095s", text) == 1;
     (void)fclose(file);
     return has_word ? memory_format("%s", text) : NULL;
 }

@@ -386,7 +386,7 @@ def test_token_reaches_the_hub_alone(hub, env, source, host):
     hub.mishaps = iter([cut_reply(hub)])
     if source == "file":
         env["HF_HOME"].mkdir()
-        (env["HF_HOME"] / "token").write_text("hf_right\r\n")
+        (env["HF_HOME"] / "token").write_text("hf_right\r\n", encoding="utf-8-sig")
     else:
         env["HF_TOKEN"] = " hf_right\n"
     assert hub.token not in serve(env)
