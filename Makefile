@@ -96,7 +96,7 @@ executables = $(patsubst %.c,$(BUILD)/%,$(wildcard $1))
 OBJECTS := $(call objects,$(SOURCES))
 LIBRARY := $(BUILD)/libgannet_kernels.so
 LIBRARY_OBJECTS := $(call objects,$(addprefix kernels/cuda/,library/*.cu attention/*.cu \
-	runtime/*.cu rowwise/qkv.cu sample/*.cu))
+	runtime/*.cu))
 OP_SUITES := $(call executables,tests/ops/test_*.c)
 UNIT_TESTS := $(call executables,tests/unit/*/test_*.c tests/sim/test_*.c) $(OP_SUITES)
 
@@ -159,10 +159,6 @@ $(BUILD)/bench/load: $(call objects,bench/load*.c) $(BUILD)/libgannet.a
 $(call executables,tests/tools/*.c): %: %.c.o $(BUILD)/libgannet.a
 	@$(LINK)
 
-$(BUILD)/tests/gpu/%.so: tests/gpu/%.c $(BUILD)/settings/c
-	@mkdir -p $(@D); echo "CC   $@"
-	@$(CC) $(C_FLAGS) -shared -fPIC $(LDFLAGS) -o $@ $< -ldl
-
 $(UNIT_TESTS): %: %.c.o $(BUILD)/tests/unit/main.c.o $(BUILD)/tests/libsupport.a \
 		$(BUILD)/libgannet.a
 	@$(LINK) $(shell pkg-config --libs check)
@@ -171,7 +167,7 @@ $(BUILD)/tests/sim/test_simulation: private LIBS += -Wl,--wrap=matcher_work_on_m
 
 FAULTY_SERVER := $(BUILD)/tests/faults/gannet
 $(FAULTY_SERVER): $(call objects,server/main.c tests/faults/device.c) $(BUILD)/libgannet.a
-	@$(LINK) $(ALLOCATOR) -Wl,--wrap=cpu_open,--wrap=mmap,--wrap=model_release_files
+	@$(LINK) $(ALLOCATOR) -Wl,--wrap=cpu_open,--wrap=cuda_open,--wrap=mmap,--wrap=model_release_files
 
 # The parsers alone, since the engine and its kernels would take longer to instrument.
 FUZZED_SOURCES := base/*.c config/*.c kernels/dtype.c $(call files_under,text,*.c) \
@@ -228,13 +224,14 @@ programs: $(BUILD)/gannet $(BENCH_PROGRAMS) $(UNIT_TESTS) $(call executables,tes
 library: $(if $(NVCC),$(LIBRARY))
 	$(if $(NVCC),,$(error the kernel library needs nvcc, and there is no usable one))
 
-op-suites: $(OP_SUITES) $(BUILD)/tests/gpu/skewed_products.so
+op-suites: $(OP_SUITES)
 	$(if $(NVCC),,$(error the GPU tests need nvcc, and there is no usable one))
 
 sm80-programs:
 	@$(MAKE) BUILD=$(BUILD)/sm80 NVCC=$(NVCC) CUDA_ARCH=80 op-suites library
 
-gpu-programs: $(BUILD)/gannet $(call executables,tests/tools/*.c) op-suites library sm80-programs
+gpu-programs: $(BUILD)/gannet $(FAULTY_SERVER) \
+	$(call executables,tests/tools/*.c) op-suites library sm80-programs
 
 run:
 	@scripts/install-packages.sh build run

@@ -67,6 +67,7 @@ struct device {
     char description[160];
     enum dtype activation_type;
     enum dtype kv_type;
+    int rope_pair_unit; /* RoPE must have a multiple of this many pairs */
     /* True if the ops go on reading the host memory given to `load`. Such a device shares the
      * host's memory and runs its ops during the call that enqueues them, so there is nothing to
      * gain from padding a step or from launching ahead. */

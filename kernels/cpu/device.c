@@ -191,6 +191,7 @@ struct device *cpu_open_with(const struct routines *routines, int n_threads, enu
         .kind = "cpu",
         .activation_type = DTYPE_F32,
         .kv_type = kv_type,
+        .rope_pair_unit = 1,
         .is_host = true,
     };
     snprintf(cpu->device.description, sizeof cpu->device.description, "CPU (%s, %d thread%s)",

@@ -5,12 +5,12 @@
 #include <vector>
 
 #include "kernels/cuda/attention/attention.cuh"
-#include "kernels/cuda/gemm/cublas.cuh"
+#include "kernels/cuda/gemm/gemm.cuh"
 
 struct cuda_device : device {
     queue q;
-    struct products *products;
     int n_threads;
+    bool shares_host_memory;
     cudaEvent_t events[DEVICE_EVENTS];
     std::vector<void *> allocations;
     std::vector<void *> pinned_allocations;
@@ -18,44 +18,26 @@ struct cuda_device : device {
 
     /* From `reserve` on. */
     struct workload workload;
-    void *normed;  /* [rows, hidden] */
-    void *product; /* [rows, the widest product's outputs] */
-    float2 *rotations;
+    void
+        *unfinished; /* a GEMM's output, where a kernel must see whole heads or rows to finish it */
+    float2 *row_norms;
     float *sample_scratch;
-    attention_plan plan;
+    attention_plan plans[MAX_CACHE_GROUPS];
 
     /* From `load` on. */
-    void *quantized; /* [rows, the widest product's inputs] */
-    float *input_scales;
-    int scales_stride;
-
-    const float *frequencies; /* of RoPE, as the last `plan` found */
+    void *gemm_scratch;
 };
 
 inline cuda_device &cuda_of(device *base) {
     return *static_cast<cuda_device *>(base);
 }
 
-/* Only on Hopper is cuBLASLt known to round a product before it adds it, as our kernels do. */
-inline bool products_add(const cuda_device &d) {
-    return d.q.card.runs_hopper_code;
-}
-
 const struct ops *cuda_ops();
-/* The distinct products that the ops may give to cuBLASLt with these weights. */
-std::vector<product_shape> cuda_product_shapes(const cuda_device &d, weight *const *weights,
-                                               int n_weights);
-
-/* The stride of a loaded matrix's scales. */
-inline int scales_stride_of(const weight &w) {
-    return w.format == WEIGHT_FP8_BLOCKS ? divide_up(w.n_rows, SCALE_RUN_ROWS) : 0;
-}
 
 bool cuda_reserve(device *base, const workload *workload, struct error *error);
-/* The scratch memory that only FP8 weights need. */
-bool cuda_reserve_fp8(cuda_device &d, weight *const *weights, int n_weights, struct error *error);
-/* Leaves each weight as one part, of the device's type or as fp8.cuh lays it out, with zero rows up
- * to ROW_ALIGNMENT, and checks cuBLASLt's products meanwhile. */
+/* The scratch memory that depends on the weights' formats. */
+bool cuda_reserve_gemms(cuda_device &d, weight *const *weights, int n_weights, struct error *error);
+/* Leaves each weight as one part, as weight_layout.cuh and fp8.cuh lay it out. */
 bool cuda_load(device *base, weight *const *weights, int n_weights, struct error *error);
 
 #endif

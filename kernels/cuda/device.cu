@@ -1,17 +1,27 @@
-/* Opening the GPU, and its memory, events and graphs. It uses the first visible card. */
+/* Opening the GPU, and its memory, events and graphs. It uses the first visible GPU. */
 #include <algorithm>
 #include <cstdio>
 #include <unistd.h>
 
 #include "kernels/cuda/backend.cuh"
+#include "kernels/cuda/rowwise/qkv.cuh"
+
+extern "C" {
+#include "base/system.h"
+}
 
 constexpr double BYTES_PER_GIB = 1 << 30;
 constexpr int LEAST_MAJOR_CAPABILITY = 8;
 
+/* A GPU that shares the host's memory reports the page cache as taken, the checkpoint's own pages
+ * included, and knows nothing of what the host needs. */
 static void memory(device *base, size_t *free_bytes, size_t *total_bytes) {
     *free_bytes = 0;
     *total_bytes = 0;
     cuda_of(base).q.check(cudaMemGetInfo(free_bytes, total_bytes));
+    if (cuda_of(base).shares_host_memory) {
+        *free_bytes = std::min(system_spare_bytes(""), *total_bytes);
+    }
 }
 
 static void *allocate(device *base, size_t n_bytes, struct error *error) {
@@ -102,7 +112,6 @@ static void close_device(device *base) {
     for (void *pointer : d->pinned_allocations) {
         cudaFreeHost(pointer);
     }
-    products_close(d->products);
     delete d;
 }
 
@@ -113,7 +122,7 @@ static const device_calls *cuda_calls() {
     return &calls;
 }
 
-static bool find_card(cudaDeviceProp *properties, bool *gpu_present, struct error *error) {
+static bool find_gpu(cudaDeviceProp *properties, bool *gpu_present, struct error *error) {
     constexpr int VERSION_MAJOR_UNIT = 1000;
     int driver_version = 0;
     cudaDriverGetVersion(&driver_version);
@@ -136,7 +145,7 @@ static bool find_card(cudaDeviceProp *properties, bool *gpu_present, struct erro
                          cudaGetErrorString(status));
     }
     if (properties->major < LEAST_MAJOR_CAPABILITY) {
-        return error_set(error, "the %s has compute capability %d.%d; use a card of %d.0 or later",
+        return error_set(error, "the %s has compute capability %d.%d; use a GPU of %d.0 or later",
                          properties->name, properties->major, properties->minor,
                          LEAST_MAJOR_CAPABILITY);
     }
@@ -152,7 +161,7 @@ static bool start_queue(cuda_device &d, const cudaDeviceProp &properties, struct
         return error_set(error, "the %s cannot be used (%s); check nvidia-smi for what holds it",
                          properties.name, d.q.failure);
     }
-    cudaError_t status = card_probe(&d.q.card);
+    cudaError_t status = gpu_probe(&d.q.gpu);
     if (status != cudaSuccess) {
         return error_set(error,
                          "this build has no code that the %s (sm_%d%d) runs (%s); build it again "
@@ -166,7 +175,7 @@ static bool start_queue(cuda_device &d, const cudaDeviceProp &properties, struct
 device *cuda_open(int n_threads, enum dtype type, bool has_fp8_cache, bool *gpu_present,
                   struct error *error) {
     cudaDeviceProp properties = {};
-    if (!find_card(&properties, gpu_present, error)) {
+    if (!find_gpu(&properties, gpu_present, error)) {
         return nullptr;
     }
     REQUIRE(type != DTYPE_F32);
@@ -176,15 +185,16 @@ device *cuda_open(int n_threads, enum dtype type, bool has_fp8_cache, bool *gpu_
     d->kind = "cuda";
     d->activation_type = type;
     d->kv_type = has_fp8_cache ? DTYPE_F8 : type;
+    d->rope_pair_unit = ROPE_PAIR_UNIT;
     d->n_threads = n_threads;
-    if (!start_queue(*d, properties, error) ||
-        (d->products = products_open(type, error)) == nullptr) {
+    d->shares_host_memory = properties.integrated != 0;
+    if (!start_queue(*d, properties, error)) {
         close_device(d);
         return nullptr;
     }
-    d->has_fp8_products = d->q.card.runs_hopper_code;
+    d->has_fp8_products = d->q.gpu.runs_hopper_code;
     snprintf(d->description, sizeof d->description, "%.80s, %.0f GiB, %s kernels", properties.name,
              properties.totalGlobalMem / BYTES_PER_GIB,
-             d->q.card.runs_hopper_code ? "sm_90a" : "sm_80");
+             d->q.gpu.runs_hopper_code ? "sm_90a" : "sm_80");
     return d;
 }

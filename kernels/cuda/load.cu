@@ -1,32 +1,29 @@
-/* Moves weights to the card. Several threads each convert a piece into a pinned buffer of their own
+/* Moves weights to the GPU. Several threads each convert a piece into a pinned buffer of their own
  * and send it, so that reading, converting and the bus all stay busy. */
 #include <algorithm>
 #include <atomic>
+#include <cstring>
 #include <deque>
-#include <future>
 #include <map>
 #include <sys/mman.h>
 #include <thread>
 #include <unistd.h>
 
 #include "kernels/cuda/backend.cuh"
-#include "kernels/cuda/gemm/cublas_check.cuh"
 #include "kernels/cuda/rowwise/quantize.cuh"
 
 constexpr size_t PIECE_BYTES = 4 << 20;
 constexpr size_t WEIGHT_ALIGNMENT = 256;
 constexpr int MAX_LOADERS = 12;
-/* For the kernels that the check of the products loads. */
-constexpr size_t SPARE_BYTES = 512 << 20;
 
-/* Whole rows of a part. */
+/* Consecutive rows of a weight as the GPU will hold it. */
 struct piece {
-    const char *from;
-    rows_shape shape;
-    enum dtype staged_type;
+    weight source;
+    int first_row;
+    rows_shape staged;
+    size_t staged_pitch;
     size_t offset; /* in the arena */
-    size_t pitch;  /* there, from one row to the next */
-    /* Where its scales go if the card is to round it to FP8, or else 0. */
+    /* Where its scales go if the GPU is to round it to FP8, or else 0. */
     size_t scales_offset;
 };
 
@@ -37,9 +34,10 @@ struct placement {
 
 struct upload {
     enum dtype type;
-    struct card card;
+    gpu_info gpu;
     char *arena = nullptr;
     size_t n_bytes = 0;
+    size_t readable_bytes = 0; /* with the slack that kernels may read past a weight */
     size_t staging_bytes = 0;
     std::vector<piece> pieces;
     std::deque<std::vector<float>> scales;    /* as fp8.cuh lays them out */
@@ -48,42 +46,65 @@ struct upload {
     std::atomic<const char *> failure = nullptr;
 };
 
-static size_t take_room(upload &u, size_t n_bytes) {
+static size_t take_rows(upload &u, size_t n_rows, size_t pitch) {
     size_t offset = u.n_bytes;
-    u.n_bytes += round_up(n_bytes, WEIGHT_ALIGNMENT);
+    u.n_bytes += round_up(n_rows * pitch, WEIGHT_ALIGNMENT);
+    u.readable_bytes = std::max(u.readable_bytes, u.n_bytes + SLACK_ROWS * pitch);
     return offset;
 }
 
-static void add_pieces(upload &u, piece whole) {
-    const size_t row_bytes = whole.shape.width * dtype_bytes(whole.staged_type);
-    const int piece_rows = (int)std::max<size_t>(PIECE_BYTES / row_bytes, 1);
-    for (int first = 0; first < whole.shape.n_rows; first += piece_rows) {
-        piece p = whole;
-        p.from += (size_t)first * whole.shape.width * dtype_bytes(whole.shape.type);
-        p.shape.n_rows = std::min(piece_rows, whole.shape.n_rows - first);
-        p.offset += first * whole.pitch;
-        p.scales_offset += whole.scales_offset > 0 ? first * sizeof(float) : 0;
-        u.pieces.push_back(p);
+static size_t pitch_of(const weight &w, enum dtype type) {
+    return type == DTYPE_F8 ? fp8_row_bytes(w.n_columns) : w.n_columns * dtype_bytes(type);
+}
+
+static void add_pieces(upload &u, const weight &w, enum dtype staged_type, placement at) {
+    const bool becomes_fp8 = w.format == WEIGHT_TO_FP8;
+    const size_t staged_pitch = pitch_of(w, staged_type);
+    const size_t pitch = becomes_fp8 ? pitch_of(w, DTYPE_F8) : staged_pitch;
+    const int piece_rows = (int)round_up<size_t>(PIECE_BYTES / staged_pitch + 1, UNIT_ROWS);
+    for (int first = 0; first < w.n_rows; first += piece_rows) {
+        const int n_rows = std::min(piece_rows, w.n_rows - first);
+        u.pieces.push_back({w,
+                            first,
+                            {staged_type, n_rows, w.n_columns},
+                            staged_pitch,
+                            at.data + first * pitch,
+                            becomes_fp8 ? at.scales + first * sizeof(float) : 0});
         u.staging_bytes =
-            std::max(u.staging_bytes, round_up(p.shape.n_rows * row_bytes, WEIGHT_ALIGNMENT));
+            std::max(u.staging_bytes, round_up(n_rows * staged_pitch, WEIGHT_ALIGNMENT));
     }
+}
+
+struct part_row {
+    int part;
+    int row;
+};
+
+/* Where a row of the loaded weight comes from. */
+static part_row source_of(const weight &w, int row) {
+    part_row at = {0, interleaves(w.pair_distance) ? original_row(row, w.pair_distance) : row};
+    while (at.row >= w.parts[at.part].n_rows) {
+        at.row -= w.parts[at.part++].n_rows;
+    }
+    return at;
 }
 
 static std::vector<float> spread_scales(const weight &w) {
     const int stride = scales_stride_of(w);
-    const int rows_each = stride > 0 ? SCALE_RUN_ROWS : 1;
+    const int rows_each = stride > 0 ? RUN_ROWS : 1;
     const int n_across = stride > 0 ? divide_up<int>(w.n_columns, FP8_BLOCK) : 1;
-    std::vector<float> spread((size_t)n_across * divide_up(w.n_rows, rows_each));
-    int place = 0;
+    std::vector<float> own[MAX_WEIGHT_PARTS];
     for (int i = 0; i < w.n_parts; i++) {
-        const weight_part &part = w.parts[i];
-        std::vector<float> own((size_t)divide_up(part.n_rows, part.scales.rows_each) * n_across);
-        dtype_convert(own.data(), DTYPE_F32, part.scales.data, part.scales.type, own.size());
-        for (int row = 0; row < part.n_rows; row += rows_each, place++) {
-            for (int block = 0; block < n_across; block++) {
-                spread[block * stride + place] =
-                    own[row / part.scales.rows_each * n_across + block];
-            }
+        const weight_scales &scales = w.parts[i].scales;
+        own[i].resize((size_t)divide_up(w.parts[i].n_rows, scales.rows_each) * n_across);
+        dtype_convert(own[i].data(), DTYPE_F32, scales.data, scales.type, own[i].size());
+    }
+    std::vector<float> spread((size_t)n_across * divide_up(w.n_rows, rows_each));
+    for (int row = 0; row < w.n_rows; row += rows_each) {
+        const part_row at = source_of(w, row);
+        const float *from = &own[at.part][at.row / w.parts[at.part].scales.rows_each * n_across];
+        for (int block = 0; block < n_across; block++) {
+            spread[block * stride + row / rows_each] = from[block];
         }
     }
     return spread;
@@ -91,17 +112,21 @@ static std::vector<float> spread_scales(const weight &w) {
 
 static size_t place_scales(upload &u, const weight &w) {
     if (w.format == WEIGHT_TO_FP8) {
-        return take_room(u, (w.n_rows + SCALES_SLACK) * sizeof(float));
+        return take_rows(u, w.n_rows, sizeof(float));
     }
     const std::vector<float> &scales = u.scales.emplace_back(spread_scales(w));
-    size_t offset = take_room(u, (scales.size() + SCALES_SLACK) * sizeof(float));
-    add_pieces(u, {(const char *)scales.data(),
-                   {DTYPE_F32, (int)scales.size(), 1},
-                   DTYPE_F32,
-                   offset,
-                   sizeof(float),
-                   0});
+    const int count = (int)scales.size();
+    const size_t offset = take_rows(u, count, sizeof(float));
+    add_pieces(u, {{{scales.data(), DTYPE_F32, count, {}}}, 1, count, 1, WEIGHT_PLAIN, 0},
+               DTYPE_F32, {offset, 0});
     return offset;
+}
+
+/* A type that holds every part exactly. */
+static enum dtype common_type(const weight &w) {
+    const enum dtype first = w.parts[0].type;
+    auto is_alike = [&](const weight_part &part) { return part.type == first; };
+    return std::all_of(w.parts, w.parts + w.n_parts, is_alike) ? first : DTYPE_F32;
 }
 
 static void place_weight(upload &u, const weight &w) {
@@ -109,56 +134,71 @@ static void place_weight(upload &u, const weight &w) {
         return;
     }
     const bool is_plain = w.format == WEIGHT_PLAIN;
-    const size_t pitch = is_plain ? w.n_columns * dtype_bytes(u.type) : fp8_row_bytes(w.n_columns);
-    const placement at = {take_room(u, round_up<size_t>(w.n_rows, ROW_ALIGNMENT) * pitch),
+    const placement at = {take_rows(u, w.n_rows, pitch_of(w, is_plain ? u.type : DTYPE_F8)),
                           is_plain ? 0 : place_scales(u, w)};
     u.places[w.parts[0].data] = at;
-    size_t row = 0;
-    for (int i = 0; i < w.n_parts; row += w.parts[i++].n_rows) {
-        const weight_part &part = w.parts[i];
-        add_pieces(u, {(const char *)part.data,
-                       {part.type, part.n_rows, w.n_columns},
-                       is_plain ? u.type : part.type,
-                       at.data + row * pitch,
-                       pitch,
-                       w.format == WEIGHT_TO_FP8 ? at.scales + row * sizeof(float) : 0});
-    }
+    add_pieces(u, w, is_plain ? u.type : common_type(w), at);
 }
 
-static size_t count_elements(const piece &p) {
-    return (size_t)p.shape.n_rows * p.shape.width;
+static size_t row_bytes_of(const weight &w, int part) {
+    return w.n_columns * dtype_bytes(w.parts[part].type);
 }
 
-/* Maps a piece's pages with one call rather than a fault at a time. It is only advice. */
+/* Maps a piece's pages with a call for each part, rather than a fault at a time. It is only advice.
+ */
 static void map_ahead([[maybe_unused]] const piece &p) {
 #ifdef MADV_POPULATE_READ
-    size_t lead = (uintptr_t)p.from % sysconf(_SC_PAGESIZE);
-    madvise((void *)(p.from - lead), lead + count_elements(p) * dtype_bytes(p.shape.type),
-            MADV_POPULATE_READ);
+    /* A gate and its up may be far apart in one part, so each side of a unit has its own range. */
+    std::map<std::pair<int, int>, std::pair<int, int>> ranges;
+    for (int row = 0; row < p.staged.n_rows; row += RUN_ROWS) {
+        const part_row at = source_of(p.source, p.first_row + row);
+        auto &range = ranges.try_emplace({at.part, row % UNIT_ROWS}, at.row, 0).first->second;
+        range.second = std::min(at.row + RUN_ROWS, p.source.parts[at.part].n_rows);
+    }
+    for (const auto &[key, range] : ranges) {
+        const size_t row_bytes = row_bytes_of(p.source, key.first);
+        const char *from = (const char *)p.source.parts[key.first].data + range.first * row_bytes;
+        const size_t lead = (uintptr_t)from % sysconf(_SC_PAGESIZE);
+        madvise((void *)(from - lead), lead + (range.second - range.first) * row_bytes,
+                MADV_POPULATE_READ);
+    }
 #endif
+}
+
+/* Converts as many rows at a time as follow one another on both sides. */
+static void stage_piece(const piece &p, char *staging) {
+    const weight &w = p.source;
+    const size_t row_bytes = w.n_columns * dtype_bytes(p.staged.type);
+    const int most_rows = row_bytes < p.staged_pitch     ? 1
+                          : interleaves(w.pair_distance) ? RUN_ROWS
+                                                         : p.staged.n_rows;
+    for (int row = 0, count = 0; row < p.staged.n_rows; row += count) {
+        const part_row at = source_of(w, p.first_row + row);
+        const weight_part &part = w.parts[at.part];
+        count = std::min({most_rows, part.n_rows - at.row, p.staged.n_rows - row});
+        char *to = staging + row * p.staged_pitch;
+        dtype_convert(to, p.staged.type,
+                      (const char *)part.data + at.row * row_bytes_of(w, at.part), part.type,
+                      (size_t)count * w.n_columns);
+        memset(to + row_bytes, 0, p.staged_pitch - row_bytes);
+    }
 }
 
 /* `scratch` is device memory, as large as the pinned `staging`. */
 static void send_piece(const upload &u, queue &q, const piece &p, char *staging, char *scratch) {
-    const size_t row_bytes = p.shape.width * dtype_bytes(p.staged_type);
-    const size_t n_bytes = p.shape.n_rows * row_bytes;
     char *to = u.arena + p.offset;
     map_ahead(p);
-    dtype_convert(staging, p.staged_type, p.from, p.shape.type, count_elements(p));
+    stage_piece(p, staging);
+    q.check(cudaMemcpyAsync(p.scales_offset > 0 ? scratch : to, staging,
+                            p.staged.n_rows * p.staged_pitch, cudaMemcpyHostToDevice, q.stream));
     if (p.scales_offset > 0) {
-        q.check(cudaMemcpyAsync(scratch, staging, n_bytes, cudaMemcpyHostToDevice, q.stream));
-        quantize_weights(q, p.shape, scratch, to, (float *)(u.arena + p.scales_offset));
-    } else if (p.pitch == row_bytes) {
-        q.check(cudaMemcpyAsync(to, staging, n_bytes, cudaMemcpyHostToDevice, q.stream));
-    } else {
-        q.check(cudaMemcpy2DAsync(to, p.pitch, staging, row_bytes, row_bytes, p.shape.n_rows,
-                                  cudaMemcpyHostToDevice, q.stream));
+        quantize_weights(q, p.staged, scratch, to, (float *)(u.arena + p.scales_offset));
     }
     q.check(cudaStreamSynchronize(q.stream));
 }
 
 static void send_pieces(upload &u, char *staging, char *scratch) {
-    queue q = {cudaStreamPerThread, u.card, nullptr};
+    queue q = {cudaStreamPerThread, u.gpu, nullptr};
     for (size_t i = u.next_piece++; i < u.pieces.size(); i = u.next_piece++) {
         send_piece(u, q, u.pieces[i], staging, scratch);
         if (q.failure != nullptr) {
@@ -172,10 +212,10 @@ static void send_pieces(upload &u, char *staging, char *scratch) {
 static const char *send_all(upload &u, int n_threads) {
     size_t n_loaders =
         std::clamp<size_t>(u.n_bytes / PIECE_BYTES / 4, 1, std::clamp(n_threads, 1, MAX_LOADERS));
-    queue q = {cudaStreamPerThread, u.card, nullptr};
+    queue q = {cudaStreamPerThread, u.gpu, nullptr};
     char *staging = nullptr;
     char *scratch = nullptr;
-    q.check(cudaMemsetAsync(u.arena, 0, u.n_bytes, q.stream));
+    q.check(cudaMemsetAsync(u.arena, 0, u.readable_bytes, q.stream));
     q.check(cudaStreamSynchronize(q.stream));
     q.check(cudaMallocHost(&staging, n_loaders * u.staging_bytes));
     q.check(cudaMalloc(&scratch, n_loaders * u.staging_bytes));
@@ -194,48 +234,38 @@ static const char *send_all(upload &u, int n_threads) {
 
 static weight as_loaded(const upload &u, const weight &w) {
     const placement at = u.places.at(w.parts[0].data);
-    weight loaded = {
-        {{u.arena + at.data, u.type, w.n_rows, {}}}, 1, w.n_rows, w.n_columns, w.format};
+    weight loaded = {{{u.arena + at.data, u.type, w.n_rows, {}}},
+                     1,
+                     w.n_rows,
+                     w.n_columns,
+                     w.format,
+                     w.pair_distance};
     if (w.format != WEIGHT_PLAIN) {
         const bool has_blocks = w.format == WEIGHT_FP8_BLOCKS;
         loaded.format = has_blocks ? WEIGHT_FP8_BLOCKS : WEIGHT_FP8_ROWS;
         loaded.parts[0].type = DTYPE_F8;
-        loaded.parts[0].scales = {u.arena + at.scales, DTYPE_F32, has_blocks ? SCALE_RUN_ROWS : 1};
+        loaded.parts[0].scales = {u.arena + at.scales, DTYPE_F32, has_blocks ? RUN_ROWS : 1};
     }
     return loaded;
 }
 
 bool cuda_load(device *base, weight *const *weights, int n_weights, struct error *error) {
     cuda_device &d = cuda_of(base);
-    if (!cuda_reserve_fp8(d, weights, n_weights, error)) {
+    if (!cuda_reserve_gemms(d, weights, n_weights, error)) {
         return false;
     }
     upload u;
     u.type = d.activation_type;
-    u.card = d.q.card;
+    u.gpu = d.q.gpu;
     for (int i = 0; i < n_weights; i++) {
         place_weight(u, *weights[i]);
     }
-    const std::vector<product_shape> shapes = cuda_product_shapes(d, weights, n_weights);
-    size_t free_bytes;
-    size_t total_bytes;
-    d.calls->memory(base, &free_bytes, &total_bytes);
-    struct error check_error;
-    std::future<bool> is_checked = std::async(std::launch::async, product_check, d.products, d.q,
-                                              u.type, shapes, &check_error);
-    if (free_bytes < u.n_bytes + product_check_bytes(shapes) + SPARE_BYTES) {
-        is_checked.wait();
-    }
-    u.arena = (char *)d.calls->allocate(base, u.n_bytes, error);
+    u.arena = (char *)d.calls->allocate(base, u.readable_bytes, error);
     if (u.arena == nullptr) {
         return error_prefix(error, "the weights do not fit");
     }
     if (const char *failure = send_all(u, d.n_threads)) {
         return error_set(error, "copying the weights to the GPU: %s", failure);
-    }
-    if (!is_checked.get()) {
-        *error = check_error;
-        return false;
     }
     for (int i = 0; i < n_weights; i++) {
         weight &w = *weights[i];

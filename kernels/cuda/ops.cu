@@ -1,10 +1,6 @@
 /* The table of ops: which kernels each one runs. */
+#include "kernels/cuda/attention/plan.cuh"
 #include "kernels/cuda/backend.cuh"
-#include "kernels/cuda/gemm/large_m.cuh"
-#include "kernels/cuda/gemm/large_m_fp8.cuh"
-#include "kernels/cuda/gemm/portable.cuh"
-#include "kernels/cuda/gemm/small_m.cuh"
-#include "kernels/cuda/rowwise/quantize.cuh"
 #include "kernels/cuda/sample/sample.cuh"
 
 static const void *data_of(const weight &w) {
@@ -19,174 +15,128 @@ static norm_weights weights_of(const struct norm &norm) {
     return {data_of(norm.scale), data_of(norm.shift), norm.epsilon};
 }
 
-static bool is_few(const cuda_device &d, const few_rows_input &input) {
-    return few_rows_suits(d.q.card, input);
+static kv_pages pages_of(const cuda_device &d, const kv_layer &kv) {
+    return {kv.data, (unsigned)kv.page_stride, d.kv_type == DTYPE_F8};
 }
 
-/* Runs the optional norm and the rounding to FP8 now, unless the product will. */
-static few_rows_input prepare_input(cuda_device &d, int n_rows, norm_weights norm,
-                                    const weight &matrix, const void *in,
-                                    const int32_t *picks = nullptr) {
-    const fp8_scales scales = {(const float *)matrix.parts[0].scales.data,
-                               scales_stride_of(matrix)};
-    few_rows_input input = {d.activation_type,
-                            n_rows,
-                            matrix.n_rows,
-                            matrix.n_columns,
-                            data_of(matrix),
-                            in,
-                            scales,
-                            {},
-                            false,
-                            {},
-                            nullptr};
-    const rows_shape shape = {input.type, n_rows, input.n_inputs};
-    const bool is_rounded = scales.data != nullptr && d.has_fp8_products;
-    if (!is_rounded && norm.scale == nullptr) {
-        return input;
-    }
-    if (is_few(d, input) && few_rows_fuses_inputs(input)) {
-        input.is_fused = true;
-        input.norm = norm;
-        input.picks = picks;
-    } else if (is_rounded) {
-        input.in = d.quantized;
-        input.input_scales = {d.input_scales, scales.stride > 0 ? d.scales_stride : 0};
-        quantize_inputs(d.q, shape, norm, in, d.quantized, d.input_scales,
-                        input.input_scales.stride);
-    } else {
-        input.in = d.normed;
-        rows_norm(d.q, shape, norm, picks, in, d.normed);
-    }
-    return input;
+static void multiply(cuda_device &d, int n_rows, const void *in, norm_weights norm,
+                     const weight &matrix, const gemm_epilogue &epilogue,
+                     const int32_t *picks = nullptr) {
+    gemm_run(d.q, {d.activation_type, n_rows, &matrix, in, norm, picks, epilogue}, d.gemm_scratch);
 }
 
-static product_problem problem_of(const few_rows_input &input, const product_output &out) {
-    return {input.n_rows, input.n_outputs,    input.n_inputs, input.matrix, input.in,
-            out,          input.matrix_scales};
-}
-
-static void multiply(cuda_device &d, const few_rows_input &input, const product_output &out) {
-    if (is_few(d, input)) {
-        few_rows_store(d.q, input, out);
-    } else if (input.input_scales.data != nullptr) {
-        fp8_product(d.q, problem_of(input, out), input.input_scales, false);
-    } else if (input.matrix_scales.data != nullptr) {
-        tiled_product(d.q, input.type, problem_of(input, out));
-    } else {
-        products_run(d.products, d.q, problem_of(input, out));
-    }
-}
-
-static void multiply_into_scratch(cuda_device &d, const few_rows_input &input) {
-    multiply(d, input, {d.product, input.type, input.n_outputs, false});
-}
-
-static void op_plan(device *base, const batch *batch, const rope *rope) {
+static void op_plan_attention(device *base, const batch *batch) {
     cuda_device &d = cuda_of(base);
-    d.frequencies = rope->frequencies;
-    if (d.frequencies != nullptr) {
-        qkv_rotations(d.q, batch->n_rows, batch->rows, d.workload.heads.size, *rope, d.rotations);
+    attention_plan_fill<span>(d.q, d.workload.heads[batch->group],
+                              {batch->spans, batch->n_spans, batch->has_long_spans},
+                              d.plans[batch->group]);
+}
+
+static void op_plan_rope(device *base, const batch *batch, const rope *rope) {
+    REQUIRE(rope->n_pairs % ROPE_PAIR_UNIT == 0);
+    qkv_plan_rope(cuda_of(base).q, batch->n_rows, batch->rows, *rope);
+}
+
+static void op_embed(device *base, const batch *batch, const embedding_weights *weights,
+                     const history *history, void *x) {
+    cuda_device &d = cuda_of(base);
+    rows_embed(d.q, hidden_rows(d, batch->n_rows), batch->rows, data_of(weights->tokens),
+               data_of(weights->positions), weights->scale, *history, x);
+}
+
+static void op_qkv(device *base, const batch *batch, const qkv_weights *weights, const rope *rope,
+                   const void *x, const kv_layer *kv, void *query) {
+    cuda_device &d = cuda_of(base);
+    const weight &matrix = weights->linear.matrix;
+    qkv_problem p = {};
+    p.type = d.activation_type;
+    p.heads = d.workload.heads[batch->group];
+    p.n_rows = batch->n_rows;
+    p.packed = d.unfinished;
+    p.is_interleaved = interleaves(matrix.pair_distance);
+    p.bias = data_of(weights->linear.bias);
+    p.query_scale = data_of(weights->query_norm.scale);
+    p.key_scale = data_of(weights->key_norm.scale);
+    p.epsilon = weights->query_norm.epsilon;
+    p.row_norms = weights->query_norm.scale.n_rows > p.heads.size ? d.row_norms : nullptr;
+    if (rope != nullptr) {
+        p.rope = *rope;
     }
-    attention_plan_fill(d.q, d.workload.heads, *batch, d.plan);
-}
-
-static void op_embed(device *base, const batch *batch, const weight *tokens,
-                     const weight *positions, const history *history, void *x) {
-    cuda_device &d = cuda_of(base);
-    rows_embed(d.q, hidden_rows(d, batch->n_rows), batch->rows, data_of(*tokens),
-               positions != nullptr ? data_of(*positions) : nullptr, *history, x);
-}
-
-static void op_qkv(device *base, const batch *batch, const qkv_weights *weights, const void *x,
-                   const kv_layer *kv, void *query) {
-    cuda_device &d = cuda_of(base);
-    few_rows_input input =
-        prepare_input(d, batch->n_rows, weights_of(weights->norm), weights->linear.matrix, x);
-    qkv_problem problem = {d.activation_type,
-                           d.workload.heads,
-                           batch->n_rows,
-                           batch->rows,
-                           d.product,
-                           data_of(weights->linear.bias),
-                           data_of(weights->query_norm.scale),
-                           data_of(weights->key_norm.scale),
-                           weights->query_norm.epsilon,
-                           d.frequencies != nullptr ? d.rotations : nullptr,
-                           query,
-                           kv->data,
-                           d.kv_type == DTYPE_F8,
-                           d.frequencies};
-    if (is_few(d, input) && few_rows_fuses_qkv(problem)) {
-        few_rows_qkv(d.q, input, problem);
+    p.query_scaling = weights->query_scaling;
+    p.query = query;
+    p.cache = pages_of(d, *kv);
+    REQUIRE(matrix.pair_distance == p.heads.size / 2);
+    if (gemm_fuses_qkv(p)) {
+        multiply(d, p.n_rows, x, weights_of(weights->norm), matrix,
+                 {EPILOGUE_QKV, nullptr, 0, p.bias, 1.0F, p, batch->rows});
     } else {
-        multiply_into_scratch(d, input);
-        qkv_bias(d.q, problem);
+        multiply(d, p.n_rows, x, weights_of(weights->norm), matrix,
+                 {EPILOGUE_STORE, d.unfinished, matrix.n_rows});
+        qkv_run(d.q, p, batch->rows);
     }
 }
 
 static void op_attention(device *base, const batch *batch, const void *query, const kv_layer *kv,
-                         const attention_mask *mask, void *out) {
+                         float scale, const attention_mask *mask, void *out) {
     cuda_device &d = cuda_of(base);
-    attention_run(d.q, {d.activation_type, d.workload.heads, *batch, d.plan, query, kv->data, *mask,
-                        out, true, d.kv_type == DTYPE_F8});
+    attention_run(d.q, {d.activation_type, d.workload.heads[batch->group], *batch,
+                        d.plans[batch->group], query, pages_of(d, *kv), scale, *mask, out, true});
 }
 
-/* cuBLASLt does not say in which order it would add both a bias and the residual. */
-static void op_project_add(device *base, int n_rows, const linear *linear, const void *in,
-                           void *x) {
+static void op_project_add(device *base, int n_rows, const projection_weights *weights,
+                           const void *in, void *x) {
     cuda_device &d = cuda_of(base);
-    few_rows_input input = prepare_input(d, n_rows, {}, linear->matrix, in);
-    if (data_of(linear->bias) == nullptr && products_add(d)) {
-        multiply(d, input, {x, input.type, input.n_outputs, true});
+    const weight &matrix = weights->linear.matrix;
+    const void *bias = data_of(weights->linear.bias);
+    if (data_of(weights->norm.scale) == nullptr) {
+        multiply(d, n_rows, in, {}, matrix, {EPILOGUE_ADD, x, matrix.n_rows, bias, weights->scale});
     } else {
-        multiply_into_scratch(d, input);
-        rows_add(d.q, hidden_rows(d, n_rows), d.product, data_of(linear->bias), x);
+        multiply(d, n_rows, in, {}, matrix, {EPILOGUE_STORE, d.unfinished, matrix.n_rows, bias});
+        rows_norm_add(d.q, hidden_rows(d, n_rows), weights_of(weights->norm), weights->scale,
+                      d.unfinished, x);
     }
 }
 
 static void op_mlp_up(device *base, int n_rows, const mlp_up_weights *weights, const void *x,
                       void *out) {
+    const weight &matrix = weights->linear.matrix;
+    const bool is_gated = weights->activation == ACTIVATION_SILU_GATE;
+    REQUIRE(2 * matrix.pair_distance == (is_gated ? matrix.n_rows : 0));
+    multiply(cuda_of(base), n_rows, x, weights_of(weights->norm), matrix,
+             {is_gated ? EPILOGUE_SILU_GATE : EPILOGUE_GELU, out,
+              matrix.n_rows - matrix.pair_distance, data_of(weights->linear.bias)});
+}
+
+static void op_logits(device *base, int n_rows, const int32_t *rows, const head_weights *weights,
+                      const void *x, float *logits) {
     cuda_device &d = cuda_of(base);
-    few_rows_input input =
-        prepare_input(d, n_rows, weights_of(weights->norm), weights->linear.matrix, x);
-    const void *bias = data_of(weights->linear.bias);
-    bool is_plain_gate = weights->activation == ACTIVATION_SILU_GATE && bias == nullptr;
-    gate_problem gate = {input.type, n_rows, d.workload.intermediate, input.n_inputs, input.matrix,
-                         input.in,   out};
-    if (is_plain_gate && is_few(d, input)) {
-        few_rows_gate(d.q, input, out);
-    } else if (is_plain_gate && input.input_scales.data != nullptr) {
-        fp8_product(d.q, problem_of(input, {out, input.type, gate.width, false}),
-                    input.input_scales, true);
-    } else if (is_plain_gate && gate_product_suits(d.q.card, gate)) {
-        gate_product(d.q, gate);
-    } else {
-        multiply_into_scratch(d, input);
-        rows_activate(d.q, {input.type, n_rows, d.workload.intermediate}, weights->activation,
-                      d.product, bias, out);
+    if (n_rows > 0) {
+        multiply(d, n_rows, x, weights_of(weights->norm), weights->matrix,
+                 {EPILOGUE_LOGITS, logits, logits_stride(d.workload.vocabulary), nullptr,
+                  weights->scale},
+                 rows);
     }
 }
 
-static void op_logits(device *base, int n_rows, const int32_t *rows, const struct norm *norm,
-                      const weight *head, const void *x, float *logits) {
-    cuda_device &d = cuda_of(base);
-    if (n_rows > 0) {
-        multiply(d, prepare_input(d, n_rows, weights_of(*norm), *head, x, rows),
-                 {logits, DTYPE_F32, logits_stride(d.workload.vocabulary), false});
-    }
+static void op_copy_page(device *base, const kv_layer *first, int n_layers, int to, int from) {
+    char *pages = (char *)first->data;
+    const size_t stride = first->page_stride;
+    rows_copy(cuda_of(base).q, n_layers, stride, first->n_pages * stride, pages + from * stride,
+              pages + to * stride);
 }
 
 static void op_sample(device *base, const sample_batch *batch, const float *logits,
                       sample_result *results) {
     cuda_device &d = cuda_of(base);
     if (batch->n_rows > 0) {
-        sample_run(d.q, {*batch, d.workload.vocabulary, logits, d.sample_scratch, results});
+        sample_run(d.q, {batch->n_rows, batch->rows, batch->biases, batch->history, batch->filters,
+                         batch->masks, d.workload.vocabulary, logits, d.sample_scratch, results});
     }
 }
 
 const struct ops *cuda_ops() {
-    static const struct ops table = {op_plan,        op_embed,  op_qkv,    op_attention,
-                                     op_project_add, op_mlp_up, op_logits, op_sample};
+    static const struct ops table = {op_plan_attention, op_plan_rope,   op_embed,  op_qkv,
+                                     op_attention,      op_project_add, op_mlp_up, op_logits,
+                                     op_copy_page,      op_sample};
     return &table;
 }

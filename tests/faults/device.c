@@ -1,9 +1,10 @@
-/* Linked with the server's own objects through --wrap, this makes its CPU device fail on demand.
+/* Linked with the server's own objects through --wrap, this makes its device fail on demand.
  *
  * FAULT_ALLOCATION=n  the device's n-th allocation fails, and no other
  * FAULT_CARD_BYTES=n  the device passes for a GPU of that size, so steps are launched ahead
  * FAULT_FOLDER=path   while it holds a file "slow", "stall" or "fail", the end of a step comes
- *                     late, does not come, or fails */
+ *                     late, does not come, or fails. On a GPU, once it holds "stray", the next
+ *                     prefill gives a GEMM a bad pointer */
 #include <errno.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -19,6 +20,8 @@ enum {
 };
 
 static struct device_calls calls;
+static const struct ops *gpu_ops;
+static struct ops stray_ops;
 
 static long long read_number(const char *variable) {
     const char *text = getenv(variable);
@@ -52,10 +55,36 @@ static void card_memory(struct device *device, size_t *free_bytes, size_t *total
     *free_bytes = *total_bytes;
 }
 
+static void mlp_up(struct device *device, int n_rows, const struct mlp_up_weights *weights,
+                   const void *x, void *out) {
+    enum {
+        LEAST_PREFILL_ROWS = 33
+    };
+    struct mlp_up_weights own = *weights;
+    if (n_rows >= LEAST_PREFILL_ROWS && is_asked("stray")) {
+        log_info("injected: a bad pointer");
+        own.linear.bias.parts[0].data = (const char *)x + (1L << 44);
+    }
+    gpu_ops->mlp_up(device, n_rows, &own, x, out);
+}
+
 // NOLINTBEGIN(*-reserved-identifier,cert-dcl*,readability-identifier-naming): the linker's names
 __typeof__(cpu_open) __real_cpu_open;
 __typeof__(model_release_files) __real_model_release_files;
 __typeof__(mmap) __real_mmap;
+__typeof__(cuda_open) __real_cuda_open;
+
+struct device *__wrap_cuda_open(int n_threads, enum dtype type, bool has_fp8_cache,
+                                bool *gpu_present, struct error *error) {
+    struct device *device = __real_cuda_open(n_threads, type, has_fp8_cache, gpu_present, error);
+    if (device != NULL) {
+        gpu_ops = device->ops;
+        stray_ops = *gpu_ops;
+        stray_ops.mlp_up = mlp_up;
+        device->ops = &stray_ops;
+    }
+    return device;
+}
 
 struct device *__wrap_cpu_open(int n_threads, enum dtype kv_type, struct error *error) {
     struct device *device = __real_cpu_open(n_threads, kv_type, error);

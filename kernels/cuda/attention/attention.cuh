@@ -1,8 +1,8 @@
-/* Masked attention with grouped heads over pages: planned once a step, run once a layer.
+/* Causal grouped-query attention over a paged KV cache: planned once a step, run once a layer.
  *
- * A span of one row goes to the split kernel, which spreads its keys over the card; a longer one to
- * a tiled kernel. All keep the order of arithmetic in attention_math.cuh, so a position's result
- * has the same bits either way. */
+ * A span of one row goes to the decode kernel, which spreads its keys over the GPU (split-KV); a
+ * longer one to a FlashAttention-style prefill kernel. All keep the order of arithmetic in
+ * online_softmax.cuh, so a position's result has the same bits either way. */
 #ifndef GANNET_KERNELS_CUDA_ATTENTION_ATTENTION_CUH
 #define GANNET_KERNELS_CUDA_ATTENTION_ATTENTION_CUH
 
@@ -13,6 +13,12 @@
 constexpr int MAX_HEAD_SIZE = 128;
 constexpr int HEAD_SIZE_UNIT = 8;
 constexpr int FP8_HEAD_SIZE_UNIT = 16;
+
+struct kv_pages {
+    void *data;
+    unsigned page_stride; /* in bytes */
+    bool is_fp8;          /* the head size is then a multiple of FP8_HEAD_SIZE_UNIT */
+};
 
 struct attention_limits {
     struct heads heads; /* the size is a multiple of HEAD_SIZE_UNIT, at most MAX_HEAD_SIZE */
@@ -33,49 +39,59 @@ struct alignas(16) attention_item {
 };
 
 struct attention_plan {
-    int32_t *n_split_items;
-    int32_t *n_tiled_items;
-    uint32_t *n_claimed;         /* by the split kernel's blocks; zero between launches */
-    attention_item *split_items; /* both lists put the longest work first */
-    attention_item *tiled_items;
+    int32_t *n_decode_items;
+    int32_t *n_prefill_items;
+    uint32_t *n_claimed;          /* by the decode kernel's blocks; zero between launches */
+    attention_item *decode_items; /* both lists put the longest work first */
+    attention_item *prefill_items;
     int32_t *arrivals;     /* [max_spans, n_query]: segments done; zero between launches */
     float2 *partial_norms; /* [max_spans, n_query, max_segments]: maximum and sum */
     float *partial_values; /* [max_spans, n_query, max_segments, size] */
     int max_segments;
-    size_t n_bytes;
 };
 
 struct attention_problem {
     enum dtype type;
     struct heads heads;
-    struct batch batch; /* its rows are not read */
+    struct batch batch; /* its rows and spans are not read */
     attention_plan plan;
     const void *query;
-    const void *cache;
+    kv_pages cache;
+    float scale;
     struct attention_mask mask;
     void *out;
     /* True if, since the plan, neither the page tables nor any pages but those of the batch's rows
      * have been written, as ops.h bounds them. The others may then be read while earlier kernels
      * still run. */
     bool has_settled_pages;
-    bool has_fp8_cache; /* the head size is then a multiple of FP8_HEAD_SIZE_UNIT */
 };
 
-/* Lays a plan out in `memory`, which is 256-byte aligned. With NULL it only gives n_bytes. */
-attention_plan attention_plan_place(const attention_limits &limits, void *memory);
-void attention_plan_fill(queue &q, struct heads heads, const batch &batch,
-                         const attention_plan &plan);
+/* Hands out pieces of 256-byte aligned memory, or with NULL only counts their bytes. */
+struct arena {
+    void *memory;
+    size_t n_bytes = 0;
+
+    template <class Item> void place(Item *&array, size_t count) {
+        constexpr size_t ALIGNMENT = 256;
+        array = reinterpret_cast<Item *>((uintptr_t)memory + n_bytes);
+        n_bytes += round_up(count * sizeof(Item), ALIGNMENT);
+    }
+};
+
+/* The partial results are of use only within a launch, so several plans may share their memory. */
+attention_plan attention_plan_place(const attention_limits &limits, arena &lists, arena &partials);
 void attention_run(queue &q, const attention_problem &problem);
 
-/* The kernels behind attention_run. A tiled kernel's block of rows counts each head of a group. */
+/* The kernels behind attention_run. A prefill kernel's block of rows counts each head of a group.
+ */
 constexpr int MMA_BLOCK_ROWS = 64;
-constexpr int HOPPER_BLOCK_ROWS = 128;
-void attention_split(queue &q, const attention_problem &problem);
-void attention_tiled_mma(queue &q, const attention_problem &problem);
-void attention_tiled_hopper(queue &q, const attention_problem &problem);
+constexpr int WGMMA_BLOCK_ROWS = 128;
+void attention_decode(queue &q, const attention_problem &problem);
+void attention_prefill_mma(queue &q, const attention_problem &problem);
+void attention_prefill_wgmma(queue &q, const attention_problem &problem);
 
-/* How many blocks of the split kernel an H100's multiprocessor holds, for groups up to 8. */
-__host__ __device__ constexpr int split_blocks_each(int head_size) {
+/* How many blocks of the decode kernel an H100's SM holds, for groups up to 8. */
+__host__ __device__ constexpr int decode_blocks_per_sm(int head_size) {
     return head_size <= 64 ? 4 : 3;
 }
 

@@ -1,11 +1,11 @@
-/* Decode attention. A block takes one item of the plan for one KV head at a time, with the
- * group's query heads as the rows of a tensor-core tile, so K and V are read once for the group.
- * Bound by memory bandwidth, or with few sequences by latency.
+/* Decode attention, split-KV as in Flash-Decoding. A block takes one item of the plan for one KV
+ * head at a time, with the group's query heads as the rows of a tensor-core tile, so K and V are
+ * read once for the group. Bound by memory bandwidth, or with few sequences by latency.
  *
- * Pages stream through a ring: a tile's two of K, then its two of V. The four warps share the keys
- * of Q K^T and the columns of the product with V, and each repeats the small softmax between; no
- * sum is cut, so the bits are those of one warp working alone. Where a head has several
- * items, the last block to finish merges them. */
+ * Pages stream through a pipeline: a tile's two of K, then its two of V. The four warps share the
+ * keys of Q K^T and the columns of P V, and each repeats the small softmax between; no sum is cut,
+ * so the bits are those of one warp working alone. Where a head has several items, the last block
+ * to finish merges them. */
 #include <algorithm>
 
 #include "kernels/cuda/attention/fp8_cache.cuh"
@@ -16,14 +16,14 @@ constexpr int N_WARPS = N_THREADS / WARP_LANES;
 constexpr int WARP_KEYS = PAGE_TOKENS / N_WARPS;
 constexpr int SCORE_STRIDE = TILE_KEYS + 8; /* keeps a half-warp's rows in different banks */
 
-/* FP8 pages stay bytes in the ring, so twice as many are in flight. */
-template <int D, bool IS_FP8> struct ring_layout {
+/* FP8 pages stay bytes in the pipeline, so twice as many are in flight. */
+template <int D, bool IS_FP8> struct pipeline_layout {
     static constexpr int N_STAGES = (D == 64 ? 6 : 4) * (IS_FP8 ? 2 : 1);
     static constexpr int STAGE_BYTES = IS_FP8 ? fp8_page<D>::BYTES : PAGE_TOKENS * D * 2;
     static constexpr int BYTES = N_STAGES * STAGE_BYTES;
 };
 
-struct split_work {
+struct decode_work {
     int span_index;
     int row;
     int position;
@@ -35,22 +35,23 @@ struct split_work {
     int last_part;
     int first_key; /* at the start of a tile */
     int n_keys;
+    bool skips_page;      /* the first page lies behind the window, and may have been freed */
     const int32_t *pages; /* from first_key's on */
 };
 
 /* A work is an item for one KV head, and for 8 * HALVES of its query heads. The plan's lists are
  * read past L1, which may still hold an earlier step's. */
 template <int HALVES>
-static DEVICE split_work work_at(const attention_problem &p, int index, int n_head_blocks) {
+static DEVICE decode_work work_at(const attention_problem &p, int index, int n_head_blocks) {
     const int item_works = p.heads.n_kv * n_head_blocks;
-    const int4 *from = (const int4 *)(p.plan.split_items + index / item_works);
+    const int4 *from = (const int4 *)(p.plan.decode_items + index / item_works);
     const int4 words[2] = {__ldcg(from), __ldcg(from + 1)};
     attention_item item;
     memcpy(&item, words, sizeof item);
     const int group = p.heads.n_query / p.heads.n_kv;
     const int head_in_group = index % n_head_blocks * 8 * HALVES;
     const int visible = first_visible_key(item.span.position, p.mask.window);
-    split_work w;
+    decode_work w;
     w.span_index = item.span_index;
     w.row = item.span.first_row;
     w.position = item.span.position;
@@ -63,33 +64,34 @@ static DEVICE split_work work_at(const attention_problem &p, int index, int n_he
     w.first_key =
         max(w.part == item.joined ? 0 : segment_start(w.part), visible / TILE_KEYS * TILE_KEYS);
     w.n_keys = min(segment_start(w.part + 1), w.position + 1) - w.first_key;
+    w.skips_page = w.first_key + PAGE_TOKENS <= visible;
     w.pages = p.batch.pages + item.span.first_page + w.first_key / PAGE_TOKENS;
     return w;
 }
 
-/* The prompt kernel lets this one start only once their inputs are whole, and they write different
- * rows. So this one does not wait for it, and takes each multiprocessor that it leaves. */
-static DEVICE bool runs_beside_prompts(const attention_problem &p) {
+/* The prefill kernel lets this one start only once their inputs are whole, and they write different
+ * rows. So this one does not wait for it, and takes each SM that it leaves. */
+static DEVICE bool runs_beside_prefill(const attention_problem &p) {
     return HOPPER_CODE && p.batch.has_long_spans;
 }
 
 static DEVICE void await_inputs(const attention_problem &p) {
-    if (!runs_beside_prompts(p)) {
+    if (!runs_beside_prefill(p)) {
         await_previous_kernel();
     }
 }
 
-template <class T, int D, bool IS_FP8> struct page_ring {
-    using layout = ring_layout<D, IS_FP8>;
+template <class T, int D, bool IS_FP8> struct page_pipeline {
+    using layout = pipeline_layout<D, IS_FP8>;
     static constexpr int TILE_LOADS = 2 * TILE_PAGES;
     const attention_problem &p;
-    const split_work &w;
+    const decode_work &w;
     uint32_t memory;
     int lane_page; /* the lanes hold 32 page numbers at a time */
     int n_taken = 0;
 
     /* Includes await_inputs(), as late as the pages allow. */
-    DEVICE page_ring(const attention_problem &problem, const split_work &work, uint32_t stages)
+    DEVICE page_pipeline(const attention_problem &problem, const decode_work &work, uint32_t stages)
         : p(problem), w(work), memory(stages) {
         if (!p.has_settled_pages) {
             await_inputs(p);
@@ -115,7 +117,8 @@ template <class T, int D, bool IS_FP8> struct page_ring {
 
     DEVICE void read_pages(int first) {
         int index = first + threadIdx.x % WARP_LANES;
-        lane_page = index * PAGE_TOKENS < w.n_keys ? __ldcg(w.pages + index) : 0;
+        lane_page =
+            index >= w.skips_page && index * PAGE_TOKENS < w.n_keys ? __ldcg(w.pages + index) : 0;
     }
 
     DEVICE void fetch(unsigned load) {
@@ -124,15 +127,14 @@ template <class T, int D, bool IS_FP8> struct page_ring {
             int index = page_of(load);
             int page = __shfl_sync(ALL_LANES, lane_page, index);
             bool is_value = load % TILE_LOADS >= TILE_PAGES;
-            int n_keys = w.n_keys - index * PAGE_TOKENS;
+            int n_keys = index >= w.skips_page ? w.n_keys - index * PAGE_TOKENS : 0;
             if constexpr (IS_FP8) {
-                fp8_page<D>{stage_of(load)}.copy(
-                    fp8_page_run(p.cache, p.heads, page, is_value, w.kv_head), n_keys,
-                    p.heads.size);
+                fp8_page<D>{stage_of(load)}.copy(page_run<uint8_t>(p, page, is_value, w.kv_head),
+                                                 n_keys, p.heads.size);
             } else {
-                copy_page<PAGE_TOKENS, D, true>(
-                    stage_of(load), page_run<T>(p.cache, p.heads, page, is_value, w.kv_head),
-                    n_keys, p.heads.size);
+                stage_page<PAGE_TOKENS, D, true>(stage_of(load),
+                                                 page_run<T>(p, page, is_value, w.kv_head), n_keys,
+                                                 p.heads.size);
             }
             if (load % LANES_LOADS == LANES_LOADS - 1) {
                 read_pages(index + 1);
@@ -180,17 +182,17 @@ static DEVICE float2 *own_scores(float *shared_scores, int half, int key) {
 }
 
 template <class T, int D, int HALVES, bool IS_FP8>
-static DEVICE void score_tile(page_ring<T, D, IS_FP8> &ring, const uint32_t (&query)[D / 16][4],
-                              const row_view (&views)[HALVES], int tile_key, float scale,
-                              float *shared_scores) {
+static DEVICE void score_tile(page_pipeline<T, D, IS_FP8> &pipeline,
+                              const uint32_t (&query)[D / 16][4], const row_view (&views)[HALVES],
+                              int tile_key, float scale, float *shared_scores) {
     int warp_key = threadIdx.x / WARP_LANES * WARP_KEYS;
 #pragma unroll
     for (int page = 0; page < TILE_PAGES; page++) {
         float scores[WARP_KEYS / 8][4];
         if constexpr (IS_FP8) {
-            fp8_page<D>{ring.take()}.template multiply_keys<T>(scores, query, warp_key);
+            fp8_page<D>{pipeline.take()}.template multiply_keys<T>(scores, query, warp_key);
         } else {
-            multiply_keys<T, PAGE_TOKENS>(scores, query, ring.take(), warp_key);
+            multiply_keys<T, PAGE_TOKENS>(scores, query, pipeline.take(), warp_key);
         }
         int key = page * PAGE_TOKENS + warp_key;
 #pragma unroll
@@ -206,9 +208,9 @@ static DEVICE void score_tile(page_ring<T, D, IS_FP8> &ring, const uint32_t (&qu
 }
 
 template <class T, int D, int HALVES, bool IS_FP8>
-static DEVICE void sum_tile(page_ring<T, D, IS_FP8> &ring, float *shared_scores, float scale,
-                            segment_sums<D, HALVES> &sums) {
-    uint32_t stage = ring.take(); /* its barrier also publishes the scores */
+static DEVICE void sum_tile(page_pipeline<T, D, IS_FP8> &pipeline, float *shared_scores,
+                            float scale, segment_sums<D, HALVES> &sums) {
+    uint32_t stage = pipeline.take(); /* its barrier also publishes the scores */
     float scores[TILE_FRAGMENTS][4] = {};
 #pragma unroll
     for (int half = 0; half < HALVES; half++) {
@@ -227,7 +229,7 @@ static DEVICE void sum_tile(page_ring<T, D, IS_FP8> &ring, float *shared_scores,
 #pragma unroll
     for (int step = 0; step < TILE_STEPS; step += IS_FP8 ? 2 : 1) {
         if (step > 0 && step % PAGE_STEPS == 0) {
-            stage = ring.take();
+            stage = pipeline.take();
         }
         if constexpr (IS_FP8) {
             fp8_page<D>{stage}.template multiply_values<T>(
@@ -241,10 +243,10 @@ static DEVICE void sum_tile(page_ring<T, D, IS_FP8> &ring, float *shared_scores,
 }
 
 template <class T, int D, int HALVES, bool IS_FP8>
-static DEVICE segment_sums<D, HALVES> sum_part(const attention_problem &p, const split_work &w,
+static DEVICE segment_sums<D, HALVES> sum_part(const attention_problem &p, const decode_work &w,
                                                char *shared) {
-    page_ring<T, D, IS_FP8> ring(p, w, shared_address(shared));
-    float *shared_scores = (float *)(shared + ring_layout<D, IS_FP8>::BYTES);
+    page_pipeline<T, D, IS_FP8> pipeline(p, w, shared_address(shared));
+    float *shared_scores = (float *)(shared + pipeline_layout<D, IS_FP8>::BYTES);
     uint32_t query[D / 16][4] = {};
     row_view views[HALVES];
 #pragma unroll
@@ -254,13 +256,13 @@ static DEVICE segment_sums<D, HALVES> sum_part(const attention_problem &p, const
         load_query(query, half, (const T *)p.query + line * p.heads.size, p.heads.size);
         views[half] = view_of(p.mask, w.span_index, head, w.position);
     }
-    float scale = score_scale(p.heads.size);
+    float scale = score_scale(p);
     segment_sums<D, HALVES> total;
     segment_sums<D, HALVES> segment;
     const int end = w.first_key + w.n_keys;
     for (int key = w.first_key; key < end; key += TILE_KEYS) {
-        score_tile(ring, query, views, key, scale, shared_scores);
-        sum_tile(ring, shared_scores, scale_after_mask(p.mask, scale), segment);
+        score_tile(pipeline, query, views, key, scale, shared_scores);
+        sum_tile(pipeline, shared_scores, scale_after_mask(p.mask, scale), segment);
         if (key + TILE_KEYS >= end || starts_segment(key / TILE_KEYS + 1)) {
             total.merge(segment);
             segment = {};
@@ -269,13 +271,13 @@ static DEVICE segment_sums<D, HALVES> sum_part(const attention_problem &p, const
     return total;
 }
 
-static DEVICE size_t first_partial(const attention_problem &p, const split_work &w, int head) {
+static DEVICE size_t first_partial(const attention_problem &p, const decode_work &w, int head) {
     return ((size_t)w.span_index * p.heads.n_query + w.first_head + head) * p.plan.max_segments;
 }
 
 /* Writes the part's sums for the merge or, where it is the only one, the output itself. */
 template <class T, int D, int HALVES>
-static DEVICE void store_part(const attention_problem &p, const split_work &w,
+static DEVICE void store_part(const attention_problem &p, const decode_work &w,
                               const segment_sums<D, HALVES> &sums) {
     const int size = p.heads.size;
     int first_column = threadIdx.x / WARP_LANES * 8 * sums.FRAGMENTS + threadIdx.x % QUAD_LANES * 2;
@@ -311,7 +313,7 @@ struct handover {
 };
 
 /* Every work claims one more, so the count wraps to zero with the last claim. */
-static DEVICE handover finish_work(const attention_problem &p, const split_work &w, int n_works) {
+static DEVICE handover finish_work(const attention_problem &p, const decode_work &w, int n_works) {
     __shared__ handover found;
     __syncthreads();
     if (threadIdx.x == WARP_LANES) {
@@ -334,7 +336,7 @@ static DEVICE handover finish_work(const attention_problem &p, const split_work 
 
 /* One thread merges eight columns of one head, with several segments' loads in flight. */
 template <class T>
-static DEVICE void merge_columns(const attention_problem &p, const split_work &w, int head,
+static DEVICE void merge_columns(const attention_problem &p, const decode_work &w, int head,
                                  int column) {
     constexpr int IN_FLIGHT = 6;
     const int size = p.heads.size;
@@ -373,16 +375,16 @@ static DEVICE void merge_columns(const attention_problem &p, const split_work &w
 }
 
 template <class T, int D, int HALVES, bool IS_FP8>
-static __global__ void __launch_bounds__(N_THREADS, HALVES == 1 ? split_blocks_each(D) : 2)
-    split_kernel(const __grid_constant__ attention_problem p, int n_head_blocks) {
+static __global__ void __launch_bounds__(N_THREADS, HALVES == 1 ? decode_blocks_per_sm(D) : 2)
+    decode_kernel(const __grid_constant__ attention_problem p, int n_head_blocks) {
     extern __shared__ __align__(128) char shared[];
     let_next_kernel_start();
-    if (runs_beside_prompts(p)) {
+    if (runs_beside_prefill(p)) {
         __threadfence(); /* in place of the wait, so that no stale line of L1 is read */
     }
     /* The grid is no larger than the list's room, so the first item is read beside the count. */
-    const int n_works = __ldcg(p.plan.n_split_items) * p.heads.n_kv * n_head_blocks;
-    split_work w = work_at<HALVES>(p, blockIdx.x, n_head_blocks);
+    const int n_works = __ldcg(p.plan.n_decode_items) * p.heads.n_kv * n_head_blocks;
+    decode_work w = work_at<HALVES>(p, blockIdx.x, n_head_blocks);
     while ((int)blockIdx.x < n_works) {
         if (w.n_keys > 0) {
             store_part<T>(p, w, sum_part<T, D, HALVES, IS_FP8>(p, w, shared));
@@ -404,28 +406,28 @@ static __global__ void __launch_bounds__(N_THREADS, HALVES == 1 ? split_blocks_e
         w = work_at<HALVES>(p, next.next_work, n_head_blocks);
     }
     if (blockIdx.x == 0) {
-        await_previous_kernel(); /* which keeps the next kernel behind the prompt kernel too */
+        await_previous_kernel(); /* which keeps the next kernel behind the prefill kernel too */
     }
 }
 
-void attention_split(queue &q, const attention_problem &problem) {
+void attention_decode(queue &q, const attention_problem &problem) {
     int group = problem.heads.n_query / problem.heads.n_kv;
     int halves = group <= 8 ? 1 : 2;
     int n_head_blocks = divide_up(group, 8 * halves);
     int64_t max_works = (int64_t)problem.batch.n_spans * problem.plan.max_segments *
                         problem.heads.n_kv * n_head_blocks;
-    int n_blocks = std::min<int64_t>(max_works, q.card.n_multiprocessors *
-                                                    split_blocks_each(problem.heads.size));
+    int n_blocks =
+        std::min<int64_t>(max_works, q.gpu.n_sms * decode_blocks_per_sm(problem.heads.size));
     with_attention_shape(problem, [&](auto element, auto padded_size) {
         using T = decltype(element);
         constexpr int D = padded_size;
-        auto kernel = halves == 1 ? split_kernel<T, D, 1, false> : split_kernel<T, D, 2, false>;
-        int ring_bytes = ring_layout<D, false>::BYTES;
-        if (problem.has_fp8_cache) {
-            kernel = halves == 1 ? split_kernel<T, D, 1, true> : split_kernel<T, D, 2, true>;
-            ring_bytes = ring_layout<D, true>::BYTES;
+        auto kernel = halves == 1 ? decode_kernel<T, D, 1, false> : decode_kernel<T, D, 2, false>;
+        int pipeline_bytes = pipeline_layout<D, false>::BYTES;
+        if (problem.cache.is_fp8) {
+            kernel = halves == 1 ? decode_kernel<T, D, 1, true> : decode_kernel<T, D, 2, true>;
+            pipeline_bytes = pipeline_layout<D, true>::BYTES;
         }
-        int shared_bytes = ring_bytes + 8 * halves * SCORE_STRIDE * sizeof(float);
+        int shared_bytes = pipeline_bytes + 8 * halves * SCORE_STRIDE * sizeof(float);
         launch(q, kernel, {dim3(n_blocks), N_THREADS, shared_bytes}, problem, n_head_blocks);
     });
 }

@@ -9,21 +9,8 @@
 
 #include <cuda_fp8.h>
 
-#include "kernels/cuda/ptx/mma.cuh"
-
-constexpr int KEY_SCALE_BYTES = 2;
-constexpr int RUN_SCALE_BYTES = PAGE_TOKENS * KEY_SCALE_BYTES;
-
-/* Where a run starts. A page's runs are its K heads and then its V heads. */
-DEVICE size_t fp8_run_offset(struct heads heads, int page, int run_in_page) {
-    size_t run = (size_t)page * 2 * heads.n_kv + run_in_page;
-    return run * (PAGE_TOKENS * heads.size + RUN_SCALE_BYTES);
-}
-
-DEVICE const uint8_t *fp8_page_run(const void *cache, struct heads heads, int page, bool is_value,
-                                   int kv_head) {
-    return (const uint8_t *)cache + fp8_run_offset(heads, page, is_value * heads.n_kv + kv_head);
-}
+#include "kernels/cuda/attention/pages.cuh"
+#include "kernels/cuda/ptx/fp8_widen.cuh"
 
 /* ---- Writing ---- */
 
@@ -53,42 +40,9 @@ struct head_scale {
     }
 };
 
-/* ---- Widening ---- */
-
-template <class T> DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
-    using pair = std::conditional_t<is_half<T>, __half2, __nv_bfloat162>;
-    pair product = __hmul2_rn(*reinterpret_cast<pair *>(&a), *reinterpret_cast<pair *>(&b));
-    return *reinterpret_cast<uint32_t *>(&product);
-}
-
-/* Two scales, times the gap between T's exponent bias and FP8's. */
-template <class T> DEVICE uint32_t widening_factors(uint32_t scales) {
-    if constexpr (is_half<T>) {
-        float2 pair = unpack_pair<__nv_bfloat16>(scales);
-        return pack_pair<T>(pair.x * 0x1p8F, pair.y * 0x1p8F);
-    } else {
-        constexpr uint32_t TWO_TO_120 = (127 + 120) << 7;
-        return multiply_pairs<T>(scales, TWO_TO_120 << 16 | TWO_TO_120);
-    }
-}
-
-/* Selectors of prmt that extend two of a word's bytes, by their signs, to 16 bits each. */
-constexpr uint32_t EVEN_BYTES = 0xa280;
-constexpr uint32_t ODD_BYTES = 0xb391;
-
-/* Puts each byte's seven low bits where T has its lowest exponent and highest fraction bits. The
- * product then mends the exponent, of subnormals too. */
-template <class T> DEVICE uint32_t widen_pair(uint32_t word, uint32_t which, uint32_t factors) {
-    constexpr int SHIFT = is_half<T> ? 7 : 4;
-    constexpr uint32_t KEPT = 0x80008000U | 0x007f007fU << SHIFT;
-    uint32_t extended;
-    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(word), "r"(which));
-    return multiply_pairs<T>(extended << SHIFT & KEPT, factors);
-}
-
 /* ---- A tile widened on its way to shared memory ---- */
 
-/* One thread's share of two pages, which COPY_THREADS threads turn into a tile of tiles.cuh: one
+/* One thread's share of two pages, which COPY_THREADS threads turn into a tile of mma.cuh: one
  * chunk of each of N_ROWS consecutive keys. */
 template <int D> struct fp8_tile_share {
     static constexpr int ROW_CHUNKS = D / CHUNK_BYTES;

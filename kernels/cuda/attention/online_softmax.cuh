@@ -19,8 +19,8 @@ constexpr int TILE_FRAGMENTS = TILE_KEYS / 8;
 constexpr int TILE_STEPS = TILE_KEYS / 16;
 constexpr int QUAD_LANES = 4;
 
-/* Short segments spread one token's short context over the card; longer ones later on spare a
- * prompt the merges. They hold 256 keys up to position 1,024, 512 up to 4,096, 1,024 up to 32,768
+/* Short segments spread one token's short context over the GPU; longer ones later on spare
+ * prefill the merges. They hold 256 keys up to position 1,024, 512 up to 4,096, 1,024 up to 32,768
  * and 2,048 from there. */
 constexpr int MAX_SEGMENT_KEYS = 2048;
 
@@ -65,8 +65,8 @@ DEVICE row_view view_of(const attention_mask &mask, int span_index, int head, in
 }
 
 /* Turns a dot product into an exponent of 2. */
-DEVICE float score_scale(int head_size) {
-    return __fdiv_rn(LOG2_E, __fsqrt_rn((float)head_size));
+DEVICE float score_scale(const attention_problem &p) {
+    return __fmul_rn(LOG2_E, p.scale);
 }
 
 /* An additive mask scales the scores as it is added, and then leaves softmax_tile a scale of 1:
@@ -139,7 +139,7 @@ template <int N> DEVICE void scale_values(float (&values)[N][4], int half, float
     }
 }
 
-/* Rounds the weights into the A operands of the product with V. */
+/* Rounds the weights into the A operands of P V. */
 template <class T>
 DEVICE void pack_weights(const float (&scores)[TILE_FRAGMENTS][4],
                          uint32_t (&weights)[TILE_STEPS][4]) {

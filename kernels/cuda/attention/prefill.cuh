@@ -1,4 +1,4 @@
-/* What the two tiled attention kernels share: a block of query rows, and its merged segments.
+/* What the two prefill attention kernels share: a block of query rows, and its merged segments.
  *
  * A block's rows run over (token, head of the group), so all of them read one KV head. Each warp
  * owns 16 of them. */
@@ -16,19 +16,21 @@ struct query_block {
     int n_rows;
     int first_position;
     int last_position;
+    int first_page; /* those before it lie behind the window, and may have been freed */
     int first_tile;
     int last_tile;
 
     /* `index` counts the plan's items by KV heads. */
     DEVICE query_block(const attention_problem &p, int index, int block_rows) {
-        item = p.plan.tiled_items[index / p.heads.n_kv];
+        item = p.plan.prefill_items[index / p.heads.n_kv];
         kv_head = index % p.heads.n_kv;
         group = p.heads.n_query / p.heads.n_kv;
         first_row = item.part * block_rows;
         n_rows = min(block_rows, item.span.n_rows * group - first_row);
         first_position = item.span.position + token_of(0);
         last_position = item.span.position + token_of(n_rows - 1);
-        first_tile = first_visible_key(first_position, p.mask.window) / TILE_KEYS;
+        first_page = first_visible_key(first_position, p.mask.window) / PAGE_TOKENS;
+        first_tile = first_page / TILE_PAGES;
         last_tile = last_position / TILE_KEYS;
     }
 
@@ -67,27 +69,29 @@ struct query_block {
     DEVICE int2 pages_of(const attention_problem &p, int tile) const {
         const int32_t *pages = p.batch.pages + item.span.first_page;
         int last = last_position / PAGE_TOKENS;
-        return {pages[min(TILE_PAGES * tile, last)], pages[min(TILE_PAGES * tile + 1, last)]};
+        return {pages[min(max(TILE_PAGES * tile, first_page), last)],
+                pages[min(TILE_PAGES * tile + 1, last)]};
     }
 
     template <class T, int D>
     DEVICE void copy_tile(const attention_problem &p, uint32_t to, int tile, int2 pages,
                           bool is_value) const {
         int n_keys = last_position + 1 - tile * TILE_KEYS;
-        copy_page<TILE_KEYS, D>(to, page_run<T>(p.cache, p.heads, pages.x, is_value, kv_head),
-                                n_keys, p.heads.size);
-        copy_page<TILE_KEYS, D>(to + PAGE_TOKENS * PANEL_ROW_BYTES,
-                                page_run<T>(p.cache, p.heads, pages.y, is_value, kv_head),
-                                n_keys - PAGE_TOKENS, p.heads.size);
+        stage_page<TILE_KEYS, D>(to, page_run<T>(p, pages.x, is_value, kv_head),
+                                 TILE_PAGES * tile < first_page ? 0 : n_keys, p.heads.size);
+        stage_page<TILE_KEYS, D>(to + PAGE_TOKENS * PANEL_ROW_BYTES,
+                                 page_run<T>(p, pages.y, is_value, kv_head), n_keys - PAGE_TOKENS,
+                                 p.heads.size);
     }
 
     template <int D>
     DEVICE fp8_tile_share<D> load_fp8_tile(const attention_problem &p, int tile, int2 pages,
                                            bool is_value) const {
         static_assert(fp8_tile_share<D>::TILE_ROWS == TILE_KEYS);
-        int page = fp8_tile_share<D>::first_row() < PAGE_TOKENS ? pages.x : pages.y;
-        return {fp8_page_run(p.cache, p.heads, page, is_value, kv_head),
-                last_position + 1 - tile * TILE_KEYS, p.heads.size};
+        bool is_first = fp8_tile_share<D>::first_row() < PAGE_TOKENS;
+        bool is_freed = is_first && TILE_PAGES * tile < first_page;
+        return {page_run<uint8_t>(p, is_first ? pages.x : pages.y, is_value, kv_head),
+                is_freed ? 0 : last_position + 1 - tile * TILE_KEYS, p.heads.size};
     }
 };
 

@@ -1,6 +1,6 @@
-/* Prompt attention with mma.sync, for cards other than Hopper. A block owns 64 query rows and walks
- * their keys tile by tile, loading V during Q K^T and the next K during the product with V. Bound
- * by shared-memory reads, since each warp reads the whole tile. */
+/* Prefill attention with mma.sync, as in FlashAttention-2, for GPUs other than Hopper. A block owns
+ * 64 query rows and walks their keys tile by tile, loading V during Q K^T and the next K during P
+ * V. Bound by shared-memory reads, since each warp reads the whole tile. */
 #include "kernels/cuda/attention/prefill.cuh"
 
 constexpr int N_THREADS = COPY_THREADS;
@@ -8,17 +8,17 @@ template <int D> constexpr int TILE_BYTES = TILE_KEYS *D * 2;
 
 template <class T, int D, bool IS_FP8>
 static __global__ void __launch_bounds__(N_THREADS)
-    tiled_kernel(const __grid_constant__ attention_problem p) {
+    prefill_mma_kernel(const __grid_constant__ attention_problem p) {
     extern __shared__ __align__(128) char shared[];
     take_turn();
-    if ((int)blockIdx.x >= *p.plan.n_tiled_items * p.heads.n_kv) {
+    if ((int)blockIdx.x >= *p.plan.n_prefill_items * p.heads.n_kv) {
         return;
     }
     const query_block block(p, blockIdx.x, MMA_BLOCK_ROWS);
     const uint32_t key_tile = shared_address(shared);
     const uint32_t value_tile = key_tile + TILE_BYTES<D>;
     const int own_row = threadIdx.x / WARP_LANES * 16 + threadIdx.x % WARP_LANES / QUAD_LANES;
-    const float scale = score_scale(p.heads.size);
+    const float scale = score_scale(p);
 
     int2 pages = block.pages_of(p, block.first_tile);
     auto fill = [&](uint32_t to, int tile, bool is_value) {
@@ -71,12 +71,14 @@ static __global__ void __launch_bounds__(N_THREADS)
     merged.template finish<T>(p, block, own_row, values, states);
 }
 
-void attention_tiled_mma(queue &q, const attention_problem &problem) {
+void attention_prefill_mma(queue &q, const attention_problem &problem) {
     with_attention_shape(problem, [&](auto element, auto padded_size) {
         using T = decltype(element);
         constexpr int D = padded_size;
         int shared_bytes = 2 * TILE_BYTES<D> + merged_segments<D, N_THREADS>::SHARED_BYTES;
-        launch(q, problem.has_fp8_cache ? tiled_kernel<T, D, true> : tiled_kernel<T, D, false>,
+        launch(q,
+               problem.cache.is_fp8 ? prefill_mma_kernel<T, D, true>
+                                    : prefill_mma_kernel<T, D, false>,
                {dim3(max_query_blocks(problem, MMA_BLOCK_ROWS)), N_THREADS, shared_bytes}, problem);
     });
 }

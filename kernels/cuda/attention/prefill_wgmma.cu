@@ -1,9 +1,10 @@
-/* Prompt attention with wgmma. One block a multiprocessor takes blocks of 128 query rows in turn.
- * Its first warpgroup copies Q, K and V into shared memory; the other two own 64 rows each.
+/* Prefill attention with wgmma, warp-specialised as in FlashAttention-3. One block per SM takes
+ * blocks of 128 query rows in turn. Its first warpgroup copies Q, K and V into shared memory; the
+ * other two own 64 rows each.
  *
  * The tensor cores and exp limit it about equally, so they are overlapped twice: a warpgroup's
- * softmax of one tile runs during its product with the V before, and the two warpgroups take turns
- * to start their products. */
+ * softmax of one tile runs during P V of the one before, and the two warpgroups take turns
+ * to start their MMAs (ping-pong). */
 #include <algorithm>
 
 #include "kernels/cuda/attention/prefill.cuh"
@@ -19,14 +20,14 @@ template <int D> struct shared_layout {
     static constexpr int MERGED = N_TILES * TILE_BYTES;
     static constexpr int BARRIERS = MERGED + merged_segments<D, N_COMPUTE_THREADS>::SHARED_BYTES;
     static constexpr int BYTES = BARRIERS + 2 * N_TILES * sizeof(uint64_t);
-    static_assert(HOPPER_BLOCK_ROWS == TILE_KEYS, "Q takes the room of one tile");
+    static_assert(WGMMA_BLOCK_ROWS == TILE_KEYS, "Q takes the room of one tile");
 };
 
 #if HOPPER_CODE
 
 /* STAGES tiles from number FIRST on, each with a barrier for "full" and one for "empty". Every
  * thread counts its own way round. */
-template <int D, int FIRST, int STAGES> struct tile_ring {
+template <int D, int FIRST, int STAGES> struct tile_pipeline {
     uint32_t memory;
     unsigned count = 0;
 
@@ -50,14 +51,14 @@ template <int D, int FIRST, int STAGES> struct tile_ring {
     }
 
     DEVICE void publish_stores() {
-        fence_for_wgmma();
+        fence_async_proxy();
         barrier_arrive(full());
         count++;
     }
 
     DEVICE uint32_t await_full() const {
         barrier_wait(full(), count / STAGES % 2);
-        fence_for_wgmma();
+        fence_async_proxy();
         return tile();
     }
 
@@ -69,10 +70,10 @@ template <int D, int FIRST, int STAGES> struct tile_ring {
     }
 };
 
-template <int D> struct tile_rings {
-    tile_ring<D, 0, 1> query;
-    tile_ring<D, 1, N_KV_STAGES> keys;
-    tile_ring<D, 1 + N_KV_STAGES, N_KV_STAGES> values;
+template <int D> struct tile_pipelines {
+    tile_pipeline<D, 0, 1> query;
+    tile_pipeline<D, 1, N_KV_STAGES> keys;
+    tile_pipeline<D, 1 + N_KV_STAGES, N_KV_STAGES> values;
 };
 
 /* The plan lists work from longest to shortest, so odd rounds deal it out backwards. */
@@ -84,14 +85,14 @@ template <class T, int D>
 static DEVICE void copy_query(const attention_problem &p, const query_block &block, uint32_t tile) {
     constexpr int ROW_THREADS = 4;
 #pragma unroll 1
-    for (int row = threadIdx.x / ROW_THREADS; row < HOPPER_BLOCK_ROWS;
+    for (int row = threadIdx.x / ROW_THREADS; row < WGMMA_BLOCK_ROWS;
          row += COPY_THREADS / ROW_THREADS) {
         const T *head = (const T *)p.query + block.offset_of(p, row);
 #pragma unroll
         for (int first = 0; first < D / CHUNK_ELEMENTS; first += ROW_THREADS) {
             int chunk = first + threadIdx.x % ROW_THREADS;
             bool is_real = chunk * CHUNK_ELEMENTS < p.heads.size;
-            copy_chunk(tile + tile_offset<HOPPER_BLOCK_ROWS>(row, chunk),
+            copy_chunk(tile + tile_offset<WGMMA_BLOCK_ROWS>(row, chunk),
                        is_real ? head + chunk * CHUNK_ELEMENTS : head, is_real);
         }
     }
@@ -100,29 +101,29 @@ static DEVICE void copy_query(const attention_problem &p, const query_block &blo
 /* Copies in the order of use: each K one tile ahead of the V. */
 template <class T, int D, bool IS_FP8>
 static DEVICE void copy_block(const attention_problem &p, const query_block &block,
-                              tile_rings<D> &rings) {
-    auto fill = [&](auto &ring, int tile, int2 tile_pages, bool is_value) {
+                              tile_pipelines<D> &pipelines) {
+    auto fill = [&](auto &pipeline, int tile, int2 tile_pages, bool is_value) {
         if constexpr (IS_FP8) {
             const fp8_tile_share<D> share = block.load_fp8_tile<D>(p, tile, tile_pages, is_value);
-            share.template store<T>(ring.await_empty());
-            ring.publish_stores();
+            share.template store<T>(pipeline.await_empty());
+            pipeline.publish_stores();
         } else {
-            block.copy_tile<T, D>(p, ring.await_empty(), tile, tile_pages, is_value);
-            ring.publish();
+            block.copy_tile<T, D>(p, pipeline.await_empty(), tile, tile_pages, is_value);
+            pipeline.publish();
         }
     };
     int2 pages = block.pages_of(p, block.first_tile);
-    fill(rings.keys, block.first_tile, pages, false);
-    copy_query<T, D>(p, block, rings.query.await_empty());
-    rings.query.publish();
+    fill(pipelines.keys, block.first_tile, pages, false);
+    copy_query<T, D>(p, block, pipelines.query.await_empty());
+    pipelines.query.publish();
     int2 next_pages = block.pages_of(p, block.first_tile + 1);
 #pragma unroll 1
     for (int tile = block.first_tile; tile <= block.last_tile; tile++) {
         int2 later_pages = block.pages_of(p, tile + 2);
         if (tile < block.last_tile) {
-            fill(rings.keys, tile + 1, next_pages, false);
+            fill(pipelines.keys, tile + 1, next_pages, false);
         }
-        fill(rings.values, tile, pages, true);
+        fill(pipelines.values, tile, pages, true);
         pages = next_pages;
         next_pages = later_pages;
     }
@@ -131,14 +132,14 @@ static DEVICE void copy_block(const attention_problem &p, const query_block &blo
 template <class T, int D>
 static DEVICE void start_scores(float (&scores)[TILE_FRAGMENTS][4], uint32_t query_tile,
                                 uint32_t key_tile) {
-    uint64_t query = wgmma_tile<HOPPER_BLOCK_ROWS>(query_tile);
+    uint64_t query = wgmma_tile<WGMMA_BLOCK_ROWS>(query_tile);
     uint64_t keys = wgmma_tile<TILE_KEYS>(key_tile);
     wgmma_begin();
-    wgmma_shared<T, false, TILE_FRAGMENTS>(scores, query, keys);
+    wgmma_shared<T, false>(scores, query, keys);
 #pragma unroll
     for (int step = 1; step < D / 16; step++) {
         int chunks = 2 * step / PANEL_CHUNKS * TILE_KEYS * PANEL_CHUNKS + 2 * step % PANEL_CHUNKS;
-        wgmma_shared<T, true, TILE_FRAGMENTS>(scores, query + chunks, keys + chunks);
+        wgmma_shared<T, true>(scores, query + chunks, keys + chunks);
     }
     wgmma_commit();
 }
@@ -157,7 +158,7 @@ static DEVICE void start_values(float (&values)[N][4], uint32_t (&weights)[TILE_
     wgmma_commit();
 }
 
-/* Named barrier 1 + g holds warpgroup g until the other has started its products. */
+/* Named barrier 1 + g holds warpgroup g until the other has started its MMAs. */
 static DEVICE void await_turn(int warpgroup) {
     named_barrier_sync(1 + warpgroup, N_COMPUTE_THREADS);
 }
@@ -168,10 +169,11 @@ static DEVICE void pass_turn(int warpgroup) {
 
 template <class T, int D>
 static DEVICE void compute_block(const attention_problem &p, const query_block &block,
-                                 tile_rings<D> &rings, int warpgroup, float4 *merged_values) {
+                                 tile_pipelines<D> &pipelines, int warpgroup,
+                                 float4 *merged_values) {
     const int thread = threadIdx.x - COPY_THREADS;
     const int own_row = thread / WARP_LANES * 16 + thread % WARP_LANES / QUAD_LANES;
-    const float mask_scale = score_scale(p.heads.size);
+    const float mask_scale = score_scale(p);
     const float scale = scale_after_mask(p.mask, mask_scale);
     merged_segments<D, N_COMPUTE_THREADS> merged = {merged_values + thread};
     row_state states[2];
@@ -179,12 +181,12 @@ static DEVICE void compute_block(const attention_problem &p, const query_block &
     uint32_t weights[TILE_STEPS][4];
     float values[D / 8][4] = {};
 
-    const uint32_t query = rings.query.await_full() + warpgroup * 64 * PANEL_ROW_BYTES;
+    const uint32_t query = pipelines.query.await_full() + warpgroup * 64 * PANEL_ROW_BYTES;
     auto take_scores = [&](int tile) {
         pin_registers(scores);
-        rings.keys.release();
+        pipelines.keys.release();
         if (tile == block.last_tile) {
-            rings.query.release();
+            pipelines.query.release();
         }
         block.mask_tile(p, scores, tile, own_row, mask_scale);
         return float2{softmax_tile(scores, 0, scale, states[0]),
@@ -194,19 +196,19 @@ static DEVICE void compute_block(const attention_problem &p, const query_block &
         wgmma_wait<0>();
         pin_registers(values);
         pin_registers(weights);
-        rings.values.release();
+        pipelines.values.release();
     };
 
-    start_scores<T, D>(scores, query, rings.keys.await_full());
+    start_scores<T, D>(scores, query, pipelines.keys.await_full());
     wgmma_wait<0>();
     take_scores(block.first_tile);
     pack_weights<T>(scores, weights);
 #pragma unroll 1
     for (int tile = block.first_tile + 1; tile <= block.last_tile; tile++) {
-        uint32_t key_tile = rings.keys.await_full();
+        uint32_t key_tile = pipelines.keys.await_full();
         await_turn(warpgroup);
         start_scores<T, D>(scores, query, key_tile);
-        start_values<T>(values, weights, rings.values.await_full());
+        start_values<T>(values, weights, pipelines.values.await_full());
         pass_turn(warpgroup);
 
         const row_state earlier[2] = {states[0], states[1]};
@@ -226,7 +228,7 @@ static DEVICE void compute_block(const attention_problem &p, const query_block &
             scale_values(values, 1, factors.y);
         }
     }
-    start_values<T>(values, weights, rings.values.await_full());
+    start_values<T>(values, weights, pipelines.values.await_full());
     take_values();
     merged.template finish<T>(p, block, own_row, values, states);
 }
@@ -235,7 +237,7 @@ static DEVICE void compute_block(const attention_problem &p, const query_block &
 
 template <class T, int D, bool IS_FP8>
 static __global__ void __launch_bounds__(N_THREADS, 1)
-    hopper_kernel([[maybe_unused]] const __grid_constant__ attention_problem p) {
+    prefill_wgmma_kernel([[maybe_unused]] const __grid_constant__ attention_problem p) {
 #if HOPPER_CODE
     using layout = shared_layout<D>;
     extern __shared__ __align__(128) char shared[];
@@ -246,19 +248,19 @@ static __global__ void __launch_bounds__(N_THREADS, 1)
         barrier_init(full + sizeof(uint64_t), N_COMPUTE_THREADS / WARP_LANES);
     }
     __syncthreads();
-    /* In this order, since the split kernel comes next and does not wait for this one. */
+    /* In this order, since the decode kernel comes next and does not wait for this one. */
     await_previous_kernel();
     let_next_kernel_start();
-    const int n_works = *p.plan.n_tiled_items * p.heads.n_kv;
+    const int n_works = *p.plan.n_prefill_items * p.heads.n_kv;
     /* The shuffle tells the compiler that this is the same in all lanes. */
     const int warpgroup = __shfl_sync(ALL_LANES, (int)threadIdx.x / WARPGROUP_THREADS - 1, 0);
-    tile_rings<D> rings = {{memory}, {memory}, {memory}};
+    tile_pipelines<D> pipelines = {{memory}, {memory}, {memory}};
     /* FP8 tiles pass through the copying threads' registers. */
     if (warpgroup < 0) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(IS_FP8 ? 72 : 56));
         for (int round = 0; work_index(round) < n_works; round++) {
-            copy_block<T, D, IS_FP8>(p, query_block(p, work_index(round), HOPPER_BLOCK_ROWS),
-                                     rings);
+            copy_block<T, D, IS_FP8>(p, query_block(p, work_index(round), WGMMA_BLOCK_ROWS),
+                                     pipelines);
         }
         copies_commit();
         copies_wait<0>();
@@ -269,8 +271,8 @@ static __global__ void __launch_bounds__(N_THREADS, 1)
             pass_turn(warpgroup);
         }
         for (int round = 0; work_index(round) < n_works; round++) {
-            query_block block(p, work_index(round), HOPPER_BLOCK_ROWS);
-            compute_block<T, D>(p, block, rings, warpgroup, merged);
+            query_block block(p, work_index(round), WGMMA_BLOCK_ROWS);
+            compute_block<T, D>(p, block, pipelines, warpgroup, merged);
         }
         if (warpgroup == 0) {
             await_turn(warpgroup);
@@ -279,12 +281,14 @@ static __global__ void __launch_bounds__(N_THREADS, 1)
 #endif
 }
 
-void attention_tiled_hopper(queue &q, const attention_problem &problem) {
-    int n_blocks = std::min(max_query_blocks(problem, HOPPER_BLOCK_ROWS), q.card.n_multiprocessors);
+void attention_prefill_wgmma(queue &q, const attention_problem &problem) {
+    int n_blocks = std::min(max_query_blocks(problem, WGMMA_BLOCK_ROWS), q.gpu.n_sms);
     with_attention_shape(problem, [&](auto element, auto padded_size) {
         using T = decltype(element);
         constexpr int D = padded_size;
-        launch(q, problem.has_fp8_cache ? hopper_kernel<T, D, true> : hopper_kernel<T, D, false>,
+        launch(q,
+               problem.cache.is_fp8 ? prefill_wgmma_kernel<T, D, true>
+                                    : prefill_wgmma_kernel<T, D, false>,
                {dim3(n_blocks), N_THREADS, shared_layout<D>::BYTES + SWIZZLE_ALIGNMENT}, problem);
     });
 }

@@ -1,120 +1,252 @@
-/* What the product for few rows does with its sums.
+/* The epilogues of gemm.cuh, written once for every kernel.
  *
- * A unit is two runs of eight matrix rows, and a thread holds, for each of its tokens, one sum from
- * each run. An ending places the runs so that sums which belong together meet in one thread:
- * `low_row` gives a unit's first run, and the second lies `distance` rows on. It reads its operands
- * with `fetch` while the product runs, and `store` is given them back with the sums. */
+ * Each works on V consecutive outputs of one token from the low run of a unit, starting at
+ * `output`, and on their partners in the high run (weight_layout.cuh). V is 1 for a kernel that
+ * calls it from its accumulators, and 8 for one that has passed its tile through shared memory.
+ * `fetch` reads the other operands, so a kernel may call it early and hide the wait. */
 #ifndef GANNET_KERNELS_CUDA_GEMM_EPILOGUES_CUH
 #define GANNET_KERNELS_CUDA_GEMM_EPILOGUES_CUH
 
-#include "kernels/cuda/gemm/small_m.cuh"
+#include "kernels/cuda/attention/pages.cuh"
+#include "kernels/cuda/gemm/gemm.cuh"
 #include "kernels/cuda/rowwise/row_math.cuh"
 
-constexpr int RUN_ROWS = 8;
-constexpr int UNIT_ROWS = 2 * RUN_ROWS;
+template <class T, int V> struct bias_pair {
+    packed<T, V> sides[2];
 
-template <class T> struct store_ending {
-    product_output output;
+    DEVICE void fetch(const gemm_epilogue &e, int side, int index) {
+        sides[side] =
+            e.bias != nullptr ? load_packed<V>((const T *)e.bias + index) : packed<T, V>{};
+    }
+
+    DEVICE floats<V> apply(const gemm_epilogue &e, int side, const floats<V> &sums) const {
+        floats<V> values = widen(narrow<T>(sums));
+        if (e.bias != nullptr) {
+            add_floats(values, widen(sides[side]));
+        }
+        return values;
+    }
+};
+
+DEVICE void store_logit(const gemm_epilogue &e, int token, int output, float sum) {
+    ((float *)e.out)[(size_t)token * e.stride + output] = __fmul_rn(sum, e.scale);
+}
+
+/* The kinds whose outputs stand alone. The last unit may be partial. */
+template <class T> struct elementwise_epilogue {
+    const gemm_epilogue &e;
     int n_outputs;
-    int distance = RUN_ROWS;
 
-    struct operands {
-        T low;
-        T high;
+    template <int V> struct operands {
+        bias_pair<T, V> bias;
+        packed<T, V> old[2];
     };
 
-    DEVICE int low_row(int unit) const {
-        return unit * UNIT_ROWS;
+    DEVICE T *place(int token, int output) const {
+        return (T *)e.out + (size_t)token * e.stride + output;
     }
 
-    DEVICE operands fetch(int token, int row) const {
-        const T *old = (const T *)output.data + (size_t)token * output.stride + row;
-        return {output.adds ? old[0] : T{},
-                output.adds && row + RUN_ROWS < n_outputs ? old[RUN_ROWS] : T{}};
-    }
-
-    /* cuBLASLt rounds the product before it adds it. */
-    DEVICE void store_one(int token, int row, float sum, T old) const {
-        size_t at = (size_t)token * output.stride + row;
-        if (row < n_outputs && output.type == DTYPE_F32) {
-            ((float *)output.data)[at] = sum;
-        } else if (row < n_outputs) {
-            ((T *)output.data)[at] = (T)(output.adds ? __fadd_rn((float)(T)sum, (float)old) : sum);
-        }
-    }
-
-    DEVICE void store(int token, int row, float2 sums, const operands &old) const {
-        store_one(token, row, sums.x, old.low);
-        store_one(token, row + RUN_ROWS, sums.y, old.high);
-    }
-};
-
-template <class T> struct gate_ending {
-    T *out;
-    int distance; /* the intermediate size */
-
-    struct operands {};
-
-    DEVICE int low_row(int unit) const {
-        return unit * RUN_ROWS;
-    }
-
-    DEVICE operands fetch(int, int) const {
-        return {};
-    }
-
-    DEVICE void store(int token, int row, float2 sums, const operands &) const {
-        sums = rounded<T>(sums);
-        out[(size_t)token * distance + row] = (T)silu_gate(sums.x, sums.y);
-    }
-};
-
-template <class T> struct qkv_ending {
-    qkv_problem p;
-    int distance; /* half a head */
-
-    struct operands {
-        row own;
-        float2 turn;
-        T low_bias;
-        T high_bias;
-    };
-
-    DEVICE int low_row(int unit) const {
-        return unit * RUN_ROWS + unit * RUN_ROWS / distance * distance;
-    }
-
-    DEVICE operands fetch(int token, int row) const {
-        operands fetched = {p.rows[token], {}, {}, {}};
-        if (p.rotations != nullptr) {
-            fetched.turn = p.rotations[token * distance + row % distance];
-        }
-        if (p.bias != nullptr) {
-            fetched.low_bias = ((const T *)p.bias)[row];
-            fetched.high_bias = ((const T *)p.bias)[row + distance];
+    template <int V> DEVICE operands<V> fetch(int token, int output) const {
+        operands<V> fetched = {};
+#pragma unroll
+        for (int side = 0; side < 2; side++, output += RUN_ROWS) {
+            if (output < n_outputs) {
+                fetched.bias.fetch(e, side, output);
+                if (e.kind == EPILOGUE_ADD) {
+                    fetched.old[side] = load_packed<V>(place(token, output));
+                }
+            }
         }
         return fetched;
     }
 
-    DEVICE void store(int token, int row, float2 sums, const operands &fetched) const {
-        if (fetched.own.slot == NO_SLOT) {
+    template <int V>
+    DEVICE void store_side(int token, int output, int side, const floats<V> &sums,
+                           const operands<V> &fetched) const {
+        if (output >= n_outputs) {
             return;
         }
-        const int head = row / p.heads.size;
-        sums = rounded<T>(sums);
-        if (p.bias != nullptr) {
-            sums = {__fadd_rn(sums.x, (float)fetched.low_bias),
-                    __fadd_rn(sums.y, (float)fetched.high_bias)};
+        if (V == 1 && e.kind == EPILOGUE_LOGITS) {
+            store_logit(e, token, output, sums.at[0]);
+            return;
         }
-        if (p.rotations != nullptr && head < p.heads.n_query + p.heads.n_kv) {
-            rope_turn(sums.x, sums.y, fetched.turn);
+        floats<V> values = fetched.bias.apply(e, side, sums);
+        if (e.kind == EPILOGUE_ADD) {
+            scale_floats(values, e.scale);
+            values = widen(narrow<T>(values));
+            add_floats(values, widen(fetched.old[side]));
+        } else if (e.kind == EPILOGUE_GELU) {
+#pragma unroll
+            for (float &value : values.at) {
+                value = gelu_tanh(value);
+            }
         }
-        T *out = head < p.heads.n_query
-                     ? (T *)p.query + token * p.heads.n_query * p.heads.size + row
-                     : (T *)p.cache + cache_offset(p.heads, fetched.own, head) + row % distance;
-        out[0] = (T)sums.x;
-        out[distance] = (T)sums.y;
+        store_floats(place(token, output), values);
+    }
+
+    template <int V>
+    DEVICE void store(int token, int output, const floats<V> &low, const floats<V> &high,
+                      const operands<V> &fetched) const {
+        store_side(token, output, 0, low, fetched);
+        store_side(token, output + RUN_ROWS, 1, high, fetched);
     }
 };
+
+template <class T> struct gate_epilogue {
+    const gemm_epilogue &e;
+    int n_outputs;
+
+    template <int V> using operands = bias_pair<T, V>;
+
+    static DEVICE int column_of(unsigned output) {
+        return output / UNIT_ROWS * RUN_ROWS + output % RUN_ROWS;
+    }
+
+    template <int V> DEVICE operands<V> fetch(int, int output) const {
+        operands<V> bias;
+        bias.fetch(e, 0, column_of(output));
+        bias.fetch(e, 1, column_of(output) + n_outputs / 2);
+        return bias;
+    }
+
+    /* Of values that are already rounded. */
+    template <int V> static DEVICE packed<T, V> gate(floats<V> gates, const floats<V> &ups) {
+#pragma unroll
+        for (int i = 0; i < V; i++) {
+            gates.at[i] = silu_gate(gates.at[i], ups.at[i]);
+        }
+        return narrow<T>(gates);
+    }
+
+    template <int V>
+    DEVICE void store(int token, int output, const floats<V> &low, const floats<V> &high,
+                      const operands<V> &bias) const {
+        *(packed<T, V> *)((T *)e.out + (size_t)token * e.stride + column_of(output)) =
+            gate(bias.apply(e, 0, low), bias.apply(e, 1, high));
+    }
+};
+
+template <class T> struct qkv_epilogue {
+    const gemm_epilogue &e;
+    int n_outputs;
+
+    template <int V> struct alignas(V == 1 ? 8 : 16) rotations { float2 at[V]; };
+
+    template <int V> struct operands {
+        rotations<V> turns;
+        bias_pair<T, V> bias;
+        row own;
+        int head;
+        int column;
+    };
+
+    DEVICE bool turns(int head) const {
+        return e.qkv.rope.n_pairs > 0 && head < e.qkv.heads.n_query + e.qkv.heads.n_kv;
+    }
+
+    template <int V> DEVICE operands<V> fetch(int token, int output) const {
+        const int size = e.qkv.heads.size;
+        operands<V> fetched = {};
+        fetched.own = e.rows[token];
+        fetched.head = (unsigned)output / (unsigned)size;
+        fetched.column = gate_epilogue<T>::column_of(output - fetched.head * size);
+        if (turns(fetched.head)) {
+            const float2 *table = (const float2 *)e.qkv.rope.table;
+            fetched.turns = *(const rotations<V> *)(table + token * (size / 2) + fetched.column);
+        }
+        fetched.bias.fetch(e, 0, fetched.head * size + fetched.column);
+        fetched.bias.fetch(e, 1, fetched.head * size + fetched.column + size / 2);
+        return fetched;
+    }
+
+    template <int V>
+    DEVICE void store(int token, int, floats<V> low, floats<V> high,
+                      const operands<V> &fetched) const {
+        const qkv_problem &p = e.qkv;
+        const row &own = fetched.own;
+        const int size = p.heads.size;
+        if (own.slot == NO_SLOT) {
+            return;
+        }
+        low = fetched.bias.apply(e, 0, low);
+        high = fetched.bias.apply(e, 1, high);
+        if (turns(fetched.head)) {
+#pragma unroll
+            for (int i = 0; i < V; i++) {
+                rope_turn(low.at[i], high.at[i], fetched.turns.at[i]);
+            }
+        }
+        T *out = (T *)p.query + ((size_t)token * p.heads.n_query + fetched.head) * size;
+        if (fetched.head >= p.heads.n_query) {
+            out = page_run<T>(p.cache, size, own.page, fetched.head - p.heads.n_query) +
+                  (unsigned)own.position % PAGE_TOKENS * size;
+        } else if (p.query_scaling.beta != 0.0F) {
+            const float factor = query_factor(p.query_scaling, own.position);
+            scale_floats(low, factor);
+            scale_floats(high, factor);
+        }
+        store_floats(out + fetched.column, low);
+        store_floats(out + fetched.column + size / 2, high);
+    }
+};
+
+/* Calls `body` with the epilogue of that kind: on the host to pick a kernel, or within one. */
+#pragma nv_exec_check_disable
+template <class T, class Body>
+__host__ DEVICE void with_epilogue(const gemm_epilogue &e, int n_outputs, Body body) {
+    if (e.kind == EPILOGUE_QKV) {
+        body(qkv_epilogue<T>{e, n_outputs});
+    } else if (e.kind == EPILOGUE_SILU_GATE) {
+        body(gate_epilogue<T>{e, n_outputs});
+    } else {
+        body(elementwise_epilogue<T>{e, n_outputs});
+    }
+}
+
+/* One token's rounded sums in shared memory. Run i, of 16 bytes, lies at
+ * address + (i >> box_shift) * box_bytes + ((i ^ swizzle) & box mask) * 16. */
+struct staged_row {
+    uint32_t address;
+    int box_shift;
+    int box_bytes;
+    int swizzle;
+
+    DEVICE uint32_t run(int index) const {
+        return address + (index >> box_shift) * box_bytes +
+               ((index ^ swizzle) & ((1 << box_shift) - 1)) * CHUNK_BYTES;
+    }
+};
+
+/* Finishes every other unit of a staged row that starts at `first_output`, from `first_unit` on, so
+ * that two neighbouring lanes write whole sectors. It is a call, since a copy in the kernel of
+ * every tile would double the build's time. */
+template <class T>
+__device__ __noinline__ void finish_staged(const gemm_epilogue &shared_by_all, int n_outputs,
+                                           staged_row staged, int token, int first_output,
+                                           int first_unit, int n_units) {
+    constexpr int IN_FLIGHT = 2;
+    const gemm_epilogue e = shared_by_all;
+    auto read = [&](int run) {
+        return load_floats<RUN_ROWS>((const T *)__cvta_shared_to_generic(staged.run(run)));
+    };
+    n_units = min(n_units, divide_up(n_outputs - first_output, UNIT_ROWS));
+    with_epilogue<T>(e, n_outputs, [&](auto epilogue) {
+#pragma unroll 1
+        for (int first = first_unit; first < n_units; first += 2 * IN_FLIGHT) {
+            typename decltype(epilogue)::template operands<RUN_ROWS> fetched[IN_FLIGHT];
+#pragma unroll
+            for (int i = 0; i < IN_FLIGHT; i++) {
+                const int unit = min(first + 2 * i, n_units - 1);
+                fetched[i] =
+                    epilogue.template fetch<RUN_ROWS>(token, first_output + unit * UNIT_ROWS);
+            }
+#pragma unroll
+            for (int i = 0, unit = first; i < IN_FLIGHT && unit < n_units; i++, unit += 2) {
+                epilogue.store(token, first_output + unit * UNIT_ROWS, read(2 * unit),
+                               read(2 * unit + 1), fetched[i]);
+            }
+        }
+    });
+}
 
 #endif

@@ -1,275 +1,368 @@
-/* What the wgmma products for many rows share. One block a multiprocessor takes tiles of 128 rows
- * by two halves of W matrix rows in turn. Three threads have the copy engine fill a ring with them,
- * and two warpgroups multiply 64 rows each. Under a gate the halves are gate and up, which thus
- * meet in one thread. Bound by reading the matrix up to about 128 rows, and by the tensor cores
- * beyond.
+/* The large-M GEMM on Hopper: persistent and warp-specialised, with TMA and wgmma. A block takes
+ * tiles in turn. Two producer warps fill the pipeline's stages, one with input rows and one with
+ * weights, which do not wait for the kernel before. One or two consumer warpgroups multiply 64 rows
+ * each with a Mainloop, and each of their warps then runs the epilogue for its own 16.
  *
- * L2 limits it too, so two blocks with neighbouring tiles form a cluster, and each fetches half of
- * the operand that they share for both. */
+ * Up to about 200 rows it is bound by reading the weights, or for a narrow matrix by what an SM can
+ * take in from L2; beyond, by the tensor cores. The blocks of a cluster have neighbouring tiles,
+ * and take turns to multicast the operand that they share. */
 #ifndef GANNET_KERNELS_CUDA_GEMM_LARGE_M_PIPELINE_CUH
 #define GANNET_KERNELS_CUDA_GEMM_LARGE_M_PIPELINE_CUH
 
 #include <algorithm>
 
-#include "kernels/cuda/gemm/cublas.cuh"
+#include "kernels/cuda/gemm/epilogues.cuh"
+#include "kernels/cuda/gemm/kernels.cuh"
+#include "kernels/cuda/gemm/staging.cuh"
 #include "kernels/cuda/ptx/cluster.cuh"
-#include "kernels/cuda/ptx/tma.cuh"
 #include "kernels/cuda/ptx/wgmma.cuh"
-#include "kernels/cuda/rowwise/row_math.cuh"
 
-constexpr int N_WARPGROUPS = 2;
-constexpr int N_THREADS = (1 + N_WARPGROUPS) * WARPGROUP_THREADS;
-constexpr int TILE_ROWS = WARPGROUP_ROWS * N_WARPGROUPS;
-constexpr int ROWS_BYTES = TILE_ROWS * PANEL_ROW_BYTES;
-static_assert(TILE_ROW_ALIGNMENT == 2 * TILE_ROWS, "the rows of a pair of blocks");
-constexpr int BAND_ROWS = 4096;
-/* A block's 227 KB, but for the barriers and the alignment, which take 1 KB together. */
-constexpr int BLOCK_BYTES = 226 * 1024;
-constexpr int BARRIER_BYTES = 256;
+constexpr int WARPGROUP_WARPS = WARPGROUP_THREADS / WARP_LANES;
+constexpr int MAX_THREADS = 3 * WARPGROUP_THREADS;
+constexpr int MAX_STAGES = 16;
+constexpr int BARRIER_BYTES = 2 * MAX_STAGES * sizeof(uint64_t);
 
-struct tile_problem {
-    int n_rows;
-    int n_outputs; /* the matrix's rows */
-    int n_panels;
-    const void *matrix;
-    const void *in;
-    bool is_gated;
-};
+/* A wide tile leaves in two slices, since the stages need the rest of the shared memory. */
+template <int W> constexpr int SLICE_WIDTH = W <= 144 ? W : W / 2;
 
-/* The blocks of a team, down the rows and across the matrix: 1 by 1, 2 by 1 or 1 by 2. */
-struct tile_team {
-    int down;
-    int across;
-    int n_teams; /* that the card holds at once */
-};
-
-/* A team's tile is those of all its blocks. */
-struct tile_plan {
+/* Shared memory holds the stages, each its panels of rows and then of weights, and then every
+ * consumer warp's staging area. The counts are of whole clusters' tiles. */
+struct large_m_plan {
     CUtensorMap matrix_map;
     CUtensorMap input_map;
-    tile_team team;
+    CUtensorMap output_map;
+    gemm_operands input;
+    large_m_tile tile;
+    bool stores_by_tma;
     int n_panels;
     int n_down;
     int n_across;
-    int band;     /* this many tiles down are finished across the matrix first, and so stay in L2 */
-    int step;     /* matrix rows from one tile's first half to the next's */
-    int distance; /* and to its own second half */
-    /* Under a gate, the last tile across stays inside the matrix by overlapping the one before, and
-     * writes the same values again there. */
-    int last_start;
+    int band;
+    int n_stages;
+    int stage_bytes;
+    /* Of a panel of rows. wgmma may read further, and what that gives is never stored. */
+    int rows_bytes;
 };
 
-/* The ring takes the shared memory that the tile does not keep for its ending. */
-template <int W, int KEPT_BYTES> struct tile_ring {
-    static constexpr int HALF_ROWS = W;
-    static constexpr int STAGE_BYTES = ROWS_BYTES + 2 * W * PANEL_ROW_BYTES;
-    static constexpr int N_STAGES = (BLOCK_BYTES - KEPT_BYTES) / STAGE_BYTES;
-    static constexpr int BYTES = N_STAGES * STAGE_BYTES + KEPT_BYTES;
+#if HOPPER_CODE
 
+/* One thread's way round the stages. */
+struct stage_cursor {
     uint32_t stages;
     uint32_t barriers;
-    unsigned count = 0;
+    int stage = 0;
+    unsigned parity = 0;
 
-#if HOPPER_CODE
-    DEVICE uint32_t kept() const {
-        return stages + N_STAGES * STAGE_BYTES;
-    }
-
-    DEVICE uint32_t stage() const {
-        return stages + count % N_STAGES * STAGE_BYTES;
+    DEVICE uint32_t memory(const large_m_plan &p) const {
+        return stages + stage * p.stage_bytes;
     }
 
     DEVICE uint32_t full() const {
-        return barriers + count % N_STAGES * 2 * sizeof(uint64_t);
+        return barriers + stage * 2 * sizeof(uint64_t);
     }
 
     DEVICE uint32_t empty() const {
         return full() + sizeof(uint64_t);
     }
 
-    DEVICE uint64_t rows(int warpgroup) const {
-        return wgmma_tile<TILE_ROWS>(stage() + warpgroup * WARPGROUP_ROWS * PANEL_ROW_BYTES);
+    DEVICE void advance(const large_m_plan &p) {
+        if (++stage == p.n_stages) {
+            stage = 0;
+            parity ^= 1;
+        }
     }
 
-    DEVICE uint64_t matrix() const {
-        return wgmma_tile<2 * W>(stage() + ROWS_BYTES);
+    /* The operands' descriptors, at the stage's first panel. */
+    DEVICE uint64_t rows(const large_m_plan &p, int warpgroup) const {
+        return wgmma_tile<1>(memory(p) + warpgroup * WARPGROUP_ROWS * PANEL_ROW_BYTES);
     }
 
-    DEVICE unsigned parity() const {
-        return count / N_STAGES % 2;
-    }
-#endif
-};
-
-#if HOPPER_CODE
-
-struct tile_place {
-    int warpgroup;
-    int first_row; /* the warpgroup's */
-    int first_output;
-
-    /* A thread has this row and the one 8 below. */
-    DEVICE int row() const {
-        const int thread = threadIdx.x % WARPGROUP_THREADS;
-        return first_row + thread / WARP_LANES * 16 + thread % WARP_LANES / 4;
+    DEVICE uint64_t weights(const large_m_plan &p) const {
+        return wgmma_tile<1>(memory(p) + p.tile.stage_panels * p.rows_bytes);
     }
 };
+
+/* By each consumer warp, once its MMAs on the stage have ended. */
+DEVICE void release_stage(uint32_t empty) {
+    if (const int lane = threadIdx.x % WARP_LANES; lane < cluster::n_blocks()) {
+        barrier_arrive_in_block(empty, lane);
+    }
+}
 
 /* Calls visit(first row, first output) for each of this block's tiles. */
-template <class Visit> static DEVICE void each_tile(const tile_plan &p, Visit visit) {
-    const int n_teams = gridDim.x / team::n_blocks();
-    for (int tile = team::index(); tile < p.n_down * p.n_across; tile += n_teams) {
-        int top = tile / (p.band * p.n_across) * p.band;
-        int height = min(p.band, p.n_down - top);
-        int within = tile - top * p.n_across;
-        int down = (top + within % height) * p.team.down + team::rank() % p.team.down;
-        int across = within / height * p.team.across + team::rank() / p.team.down;
-        visit(down * TILE_ROWS, min(across * p.step, p.last_start));
+template <class Visit> static DEVICE void each_tile(const large_m_plan &p, Visit visit) {
+    const int n_clusters = gridDim.x / cluster::n_blocks();
+#pragma unroll 1
+    for (int index = cluster::index(); index < p.n_down * p.n_across; index += n_clusters) {
+        const int top = index / (p.band * p.n_across) * p.band;
+        const int height = min(p.band, p.n_down - top);
+        const int within = index - top * p.n_across;
+        const int down = (top + within % height) * p.tile.down + cluster::rank() % p.tile.down;
+        const int across = within / height * p.tile.across + cluster::rank() / p.tile.down;
+        visit(down * p.tile.n_warpgroups * WARPGROUP_ROWS, across * p.tile.width);
     }
 }
 
-/* Copies one box into every stage: rows of `map`, from row_of(first row, first output) on. */
-template <class Ring, class RowOf>
-static DEVICE void copy_boxes(const tile_plan &p, Ring &ring, const CUtensorMap &map, int offset,
-                              bool is_shared, uint64_t policy, bool expects, RowOf row_of) {
-    each_tile(p, [&](int first_row, int first_output) {
-        const int row = row_of(first_row, first_output);
+/* The blocks that need the same box of an operand, and whose turn it is to fetch it. */
+struct sharers {
+    int count;
+    int turn; /* 0 for this block's */
+    uint16_t mask;
+
+    DEVICE sharers(int n_blocks, int rank_distance) : count(n_blocks) {
+        turn = cluster::rank() / rank_distance % count;
+        mask = (1 | 1 << rank_distance) << (cluster::rank() - turn * rank_distance);
+    }
+
+    DEVICE bool takes_turn() {
+        const bool is_own = turn == 0;
+        turn = is_own ? count - 1 : 0;
+        return is_own;
+    }
+
+    DEVICE void load(uint32_t to, const CUtensorMap &map, int row, int panel, uint32_t full,
+                     uint64_t policy) const {
+        if (count > 1) {
+            tma_load_multicast(to, map, row, panel, full, policy, mask);
+        } else {
+            tma_load(to, map, row, panel, full, policy);
+        }
+    }
+};
+
+static DEVICE void produce_rows(const large_m_plan &p, stage_cursor at) {
+    sharers blocks(p.tile.across, p.tile.down);
+    const uint64_t policy = evict_normally();
+    tma_prefetch_map(p.input_map);
+    await_previous_kernel();
+    each_tile(p, [&](int first_row, int) {
 #pragma unroll 1
-        for (int panel = 0; panel < p.n_panels; panel++, ring.count++) {
-            barrier_wait(ring.empty(), ring.parity() ^ 1);
-            if (expects) {
-                barrier_expect(ring.full(), Ring::STAGE_BYTES);
+        for (int panel = 0; panel < p.n_panels; panel += p.tile.stage_panels, at.advance(p)) {
+            barrier_wait(at.empty(), at.parity ^ 1);
+            barrier_expect(at.full(), p.stage_bytes);
+            if (blocks.takes_turn()) {
+                blocks.load(at.memory(p), p.input_map, first_row, panel, at.full(), policy);
             }
-            if (is_shared) {
-                copy_box_to_pair(ring.stage() + offset, map, row, panel, ring.full(), policy);
-            } else {
-                copy_box(ring.stage() + offset, map, row, panel, ring.full(), policy);
+        }
+    });
+    /* A block must last until the others have made their last arrivals in it. */
+    for (int i = 0; i < p.n_stages && cluster::n_blocks() > 1; i++, at.advance(p)) {
+        barrier_wait(at.empty(), at.parity ^ 1);
+    }
+}
+
+/* It waits only in its own turns: nothing holds the other stages back for it, so it could miss a
+ * phase there. */
+static DEVICE void produce_weights(const large_m_plan &p, stage_cursor at) {
+    sharers blocks(p.tile.down, 1);
+    const uint64_t policy = p.n_down == 1 ? evict_first() : evict_normally();
+    each_tile(p, [&](int, int first_output) {
+#pragma unroll 1
+        for (int panel = 0; panel < p.n_panels; panel += p.tile.stage_panels, at.advance(p)) {
+            if (blocks.takes_turn()) {
+                barrier_wait(at.empty(), at.parity ^ 1);
+                blocks.load(at.memory(p) + p.tile.stage_panels * p.rows_bytes, p.matrix_map,
+                            first_output, panel, at.full(), policy);
             }
         }
     });
 }
 
-/* Each box has a warp, since one thread cannot start three copies in the time of a narrow stage.
- * Only the rows wait for the kernel before. */
-template <class Ring> static DEVICE void copy_tiles(const tile_plan &p, Ring ring, int warp) {
-    if (warp == 0) {
-        const int own_rows = team::rank() / p.team.down * TILE_ROWS / 2;
-        prefetch_map(p.input_map);
-        await_previous_kernel();
-        copy_boxes(p, ring, p.input_map, own_rows * PANEL_ROW_BYTES, p.team.across > 1,
-                   evict_normally(), true,
-                   [&](int first_row, int) { return first_row + own_rows; });
-        /* A block must last until its fellow has made its last arrival in it. */
-        for (int stage = 0; stage < Ring::N_STAGES; stage++, ring.count++) {
-            barrier_wait(ring.empty(), ring.parity() ^ 1);
+/* A warp's 16 rows of a tile. A thread has row() and the one 8 below. */
+struct warp_tile {
+    int warpgroup;
+    int first_row;
+    int first_output;
+    unsigned lane;
+
+    DEVICE int row() const {
+        return first_row + lane / 4;
+    }
+};
+
+template <int N>
+static DEVICE void store_logits(const large_m_plan &p, const gemm_epilogue &e, warp_tile at,
+                                const float (&sums)[N][4]) {
+    const int output = at.first_output + at.lane % 4 * 2;
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        const int row = at.row() + 8 * half;
+        const int n_left = row < p.input.n_rows ? p.input.n_outputs - output : 0;
+        float *to = (float *)e.out + (size_t)row * e.stride + output;
+#pragma unroll
+        for (int j = 0; j < N; j++) {
+            /* An odd vocabulary spills one logit into the row's padding. */
+            if (8 * j < n_left) {
+                floats<2> pair = {sums[j][2 * half], sums[j][2 * half + 1]};
+                scale_floats(pair, e.scale);
+                store_floats(to + 8 * j, pair);
+            }
         }
-    } else if (warp <= 2 / p.team.down) {
-        const int half = p.team.down > 1 ? team::rank() : warp - 1;
-        copy_boxes(p, ring, p.matrix_map, ROWS_BYTES + half * Ring::HALF_ROWS * PANEL_ROW_BYTES,
-                   p.team.down > 1, p.n_down == 1 ? evict_first() : evict_normally(), false,
-                   [&](int, int first_output) { return first_output + half * p.distance; });
     }
 }
 
-DEVICE void release_stage(uint32_t empty) {
-    const int thread = threadIdx.x % WARPGROUP_THREADS;
-    if (thread < team::n_blocks()) {
-        barrier_arrive_in_block(empty, thread);
+/* Epilogues with no operand of their own leave by TMA, the gate straight from the registers. */
+template <class T, int N>
+static DEVICE void finish_tile(const large_m_plan &p, const gemm_epilogue &e, warp_tile at,
+                               const float (&sums)[N][4], uint32_t memory) {
+    constexpr int W = 8 * N;
+    constexpr int SLICE = SLICE_WIDTH<W>;
+    const int n_outputs = p.input.n_outputs;
+    if (e.kind == EPILOGUE_LOGITS) {
+        store_logits(p, e, at, sums);
+        return;
+    }
+    uint32_t pairs[N][2];
+#pragma unroll
+    for (int i = 0; i < 2 * N; i++) {
+        pairs[i / 2][i % 2] = pack_pair<T>(sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1]);
+    }
+    if (p.stores_by_tma && e.kind == EPILOGUE_SILU_GATE) {
+        const staging<W / 2> staged = {memory, at.lane};
+        staged.write([&](int j, int half) {
+            return gate_epilogue<T>::gate(widen(packed<T, 2>{pairs[2 * j][half]}),
+                                          widen(packed<T, 2>{pairs[2 * j + 1][half]}))
+                .words[0];
+        });
+        staged.send(p.output_map, at.first_row, at.first_output / 2, n_outputs / 2, false);
+        return;
+    }
+    const staging<SLICE> staged = {memory, at.lane};
+#pragma unroll 1
+    for (int first = 0; first < W; first += SLICE) {
+        staged.write([&](int j, int half) {
+            return first == 0 ? pairs[j][half] : pairs[(W - SLICE) / 8 + j][half];
+        });
+        if (p.stores_by_tma) {
+            staged.send(p.output_map, at.first_row, at.first_output + first, n_outputs,
+                        e.kind == EPILOGUE_ADD);
+        } else if (const int token = at.first_row + at.lane / 2; token < p.input.n_rows) {
+            finish_staged<T>(e, n_outputs, staged.row(at.lane / 2), token, at.first_output + first,
+                             at.lane % 2, SLICE / UNIT_ROWS);
+        }
     }
 }
 
-/* Fragment j of the first half, gated with its fellow in the second. */
-template <class T, int N> DEVICE uint32_t gated_pair(const float (&sums)[N][4], int j, int half) {
-    float2 gate = rounded<T>({sums[j][2 * half], sums[j][2 * half + 1]});
-    float2 up = rounded<T>({sums[j + N / 2][2 * half], sums[j + N / 2][2 * half + 1]});
-    return pack_pair<T>(silu_gate(gate.x, up.x), silu_gate(gate.y, up.y));
-}
-
-template <class Tile>
-static DEVICE void multiply_tiles(const tile_plan &p, const typename Tile::ending &ending,
-                                  typename Tile::ring_type ring, int warpgroup) {
+template <class T, class Mainloop>
+static DEVICE void consume(const large_m_plan &p, const gemm_epilogue &e, stage_cursor at,
+                           int warp) {
+    constexpr int W = Mainloop::WIDTH;
+    const uint32_t memory =
+        at.stages + p.n_stages * p.stage_bytes + warp * staging<SLICE_WIDTH<W>>::BYTES;
+    if (threadIdx.x == 0 && p.stores_by_tma) {
+        tma_prefetch_map(p.output_map);
+    }
     await_previous_kernel();
     each_tile(p, [&](int first_row, int first_output) {
-        const tile_place at = {warpgroup, first_row + WARPGROUP_ROWS * warpgroup, first_output};
-        Tile{p, ending, at}.run(ring);
+        warp_tile own = {warp / WARPGROUP_WARPS, first_row + warp * WARP_ROWS, first_output,
+                         threadIdx.x % WARP_LANES};
+        float sums[W / 8][4] = {};
+        Mainloop::run(sums, p, own, at);
+        /* Or else the epilogue's addresses are worked out early, and crowd the mainloop. */
+        asm volatile("" : "+r"(own.lane), "+r"(own.first_row), "+r"(own.first_output));
+        if (own.first_row < p.input.n_rows) {
+            finish_tile<T>(p, e, own, sums, memory);
+        }
     });
+    tma_await_store_reads();
 }
 
 #endif
 
-template <class Tile>
-static __global__ void __launch_bounds__(N_THREADS, 1)
-    tile_kernel([[maybe_unused]] const __grid_constant__ tile_plan p,
-                [[maybe_unused]] const __grid_constant__ typename Tile::ending ending) {
+template <class T, class Mainloop>
+static __global__ void __launch_bounds__(MAX_THREADS, 1)
+    large_m_kernel([[maybe_unused]] const __grid_constant__ large_m_plan p,
+                   [[maybe_unused]] const __grid_constant__ gemm_epilogue epilogue) {
 #if HOPPER_CODE
-    using Ring = typename Tile::ring_type;
     __shared__ uint64_t barriers[BARRIER_BYTES / sizeof(uint64_t)];
-    static_assert(2 * Ring::N_STAGES * sizeof(uint64_t) <= BARRIER_BYTES);
     extern __shared__ __align__(BARRIER_BYTES) char shared[];
+    const int n_consumers = p.tile.n_warpgroups * WARPGROUP_WARPS;
     /* The shuffles keep the compiler from working these out anew in every stage. */
     const uint32_t stages = round_up<uint32_t>(shared_address(shared), SWIZZLE_ALIGNMENT);
-    Ring ring = {__shfl_sync(ALL_LANES, stages, 0),
-                 __shfl_sync(ALL_LANES, shared_address(barriers), 0)};
-    if (threadIdx.x < Ring::N_STAGES) {
-        Ring own = {ring.stages, ring.barriers, threadIdx.x};
+    const stage_cursor start = {__shfl_sync(ALL_LANES, stages, 0),
+                                __shfl_sync(ALL_LANES, shared_address(barriers), 0)};
+    const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP_LANES, 0);
+    if (threadIdx.x < MAX_STAGES) {
+        const stage_cursor own = {start.stages, start.barriers, (int)threadIdx.x};
         barrier_init(own.full(), 1);
-        barrier_init(own.empty(), N_WARPGROUPS * team::n_blocks());
-        fence_for_wgmma();
+        barrier_init(own.empty(), n_consumers * cluster::n_blocks());
+        fence_async_proxy();
         publish_barriers();
     }
     __syncthreads();
-    team::announce();
-    team::await_all();
+    cluster::announce();
+    cluster::await_all();
     let_next_kernel_start();
-    const int warpgroup = __shfl_sync(ALL_LANES, (int)threadIdx.x / WARPGROUP_THREADS - 1, 0);
-    if (warpgroup < 0) {
-        asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-        const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP_LANES, 0);
-        if (threadIdx.x % WARP_LANES == 0) {
-            copy_tiles(p, ring, warp);
+    if (warp >= n_consumers) {
+        if constexpr (Mainloop::IS_WIDE) {
+            asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+        }
+        if (threadIdx.x % WARP_LANES == 0 && warp == n_consumers) {
+            produce_weights(p, start);
+        } else if (threadIdx.x % WARP_LANES == 0 && warp == n_consumers + 1) {
+            produce_rows(p, start);
         }
     } else {
-        asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-        multiply_tiles<Tile>(p, ending, ring, warpgroup);
-        await_boxes_read();
+        if constexpr (Mainloop::IS_WIDE) {
+            asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+        }
+        consume<T, Mainloop>(p, epilogue, start, warp);
     }
 #endif
 }
 
-inline int count_tiles(const tile_problem &problem, int w, tile_team team) {
-    return divide_up(problem.n_rows, TILE_ROWS * team.down) *
-           divide_up(problem.n_outputs, 2 * w * team.across);
+inline bool can_store_by_tma(const gemm_epilogue &e) {
+    return e.bias == nullptr && (e.kind == EPILOGUE_STORE || e.kind == EPILOGUE_SILU_GATE ||
+                                 (e.kind == EPILOGUE_ADD && e.scale == 1.0F));
 }
 
-/* How many tiles of width `w` the busiest block takes. */
-inline int count_rounds(const tile_problem &problem, int w, tile_team team) {
-    return divide_up(count_tiles(problem, w, team), team.n_teams);
+template <class T, class Mainloop>
+static void launch_large_m(queue &q, const gemm_operands &input, const gemm_epilogue &epilogue,
+                           const large_m_tile &tile, int row_bytes) {
+    constexpr int W = Mainloop::WIDTH;
+    const int tile_rows = tile.n_warpgroups * WARPGROUP_ROWS;
+    const int box_rows = std::min(tile_rows, round_up(input.n_rows, 8));
+    const int n_consumers = tile.n_warpgroups * WARPGROUP_WARPS;
+    const int other_bytes = std::max(n_consumers * staging<SLICE_WIDTH<W>>::BYTES,
+                                     (tile_rows - box_rows) * PANEL_ROW_BYTES) +
+                            SWIZZLE_ALIGNMENT - BARRIER_BYTES;
+    large_m_plan p = {};
+    p.input = input;
+    p.tile = tile;
+    p.stores_by_tma = can_store_by_tma(epilogue);
+    p.n_panels = row_bytes / PANEL_ROW_BYTES;
+    p.n_down = divide_up(input.n_rows, tile_rows * tile.down);
+    p.n_across = divide_up(input.n_outputs, W * tile.across);
+    p.band = tile.band_rows / tile_rows / tile.down;
+    p.rows_bytes = box_rows * PANEL_ROW_BYTES;
+    p.stage_bytes = tile.stage_panels * (p.rows_bytes + W * PANEL_ROW_BYTES);
+    p.n_stages =
+        std::min((tile.shared_bytes - BARRIER_BYTES - other_bytes) / p.stage_bytes, MAX_STAGES);
+    if (p.n_stages < 3) {
+        q.fail("a GEMM's tile leaves room for too few stages");
+        return;
+    }
+    p.matrix_map =
+        panel_map(q, input.matrix, p.n_across * tile.across * W, p.n_panels, W, tile.stage_panels);
+    p.input_map = panel_map(q, input.in, p.n_down * tile.down * tile_rows, p.n_panels, box_rows,
+                            tile.stage_panels);
+    if (p.stores_by_tma) {
+        const bool is_gated = epilogue.kind == EPILOGUE_SILU_GATE;
+        p.output_map = staging_map(q, input.type, epilogue, input.n_rows,
+                                   input.n_outputs >> is_gated, is_gated ? W / 2 : SLICE_WIDTH<W>);
+    }
+    const int cluster_blocks = tile.down * tile.across;
+    const int n_clusters = std::min(p.n_down * p.n_across, q.gpu.n_sms / cluster_blocks);
+    const int n_threads = Mainloop::IS_WIDE ? MAX_THREADS : (n_consumers + 2) * WARP_LANES;
+    launch(q, large_m_kernel<T, Mainloop>,
+           {dim3(n_clusters * cluster_blocks), n_threads, p.n_stages * p.stage_bytes + other_bytes,
+            cluster_blocks},
+           p, epilogue);
 }
 
-template <class Tile>
-static void launch_tiles(queue &q, const tile_problem &problem, tile_team team,
-                         typename Tile::ending ending) {
-    using Ring = typename Tile::ring_type;
-    constexpr int W = Ring::HALF_ROWS;
-    const int team_blocks = team.down * team.across;
-    const int n_down = divide_up(problem.n_rows, TILE_ROWS * team.down);
-    const int width = problem.n_outputs / 2;
-    tile_plan p = {panel_map(q, problem.matrix, problem.n_outputs, problem.n_panels, W, 1),
-                   panel_map(q, problem.in, n_down * team.down * TILE_ROWS, problem.n_panels,
-                             TILE_ROWS / team.across, 1),
-                   team,
-                   problem.n_panels,
-                   n_down,
-                   divide_up(width, W * team.across),
-                   BAND_ROWS / TILE_ROWS / team.down,
-                   problem.is_gated ? W : 2 * W,
-                   problem.is_gated ? width : W,
-                   problem.is_gated ? std::max(0, width - W) : problem.n_outputs};
-    int n_teams = std::min(p.n_down * p.n_across, team.n_teams);
-    launch(q, tile_kernel<Tile>,
-           {dim3(n_teams * team_blocks), N_THREADS, Ring::BYTES + SWIZZLE_ALIGNMENT - BARRIER_BYTES,
-            team_blocks},
-           p, ending);
+/* Calls `body` with the listed width that equals `width`, as a constant. */
+template <int... WIDTHS, class Body> void with_width(width_list<WIDTHS...>, int width, Body body) {
+    ((width == WIDTHS ? body(std::integral_constant<int, WIDTHS>{}) : void()), ...);
 }
 
 #endif

@@ -1,9 +1,7 @@
-/* The product for few rows in 16 bits: a warp's unit is mma.sync's A operand, and the tokens are
- * B's columns. */
+/* The small-M GEMM's mainloop in 16 bits: a warp's unit is mma.sync's A operand, and the tokens
+ * are B's columns. */
 #include "kernels/cuda/gemm/small_m_pipeline.cuh"
 
-constexpr int MAX_ROWS = 32;
-constexpr int MAX_FUSED_BYTES = 32 * 1024;
 constexpr int STAGE_COLUMNS = STAGE_PANELS * PANEL_COLUMNS;
 
 #if HOPPER_CODE
@@ -21,7 +19,7 @@ template <class T, int N> struct stage_slice {
     uint32_t weights[STEPS][4];
     uint32_t tokens[STEPS / 2][N][4];
 
-    DEVICE void load(const stream_plan &p, const stream_memory &memory, const stream_cursor &at,
+    DEVICE void load(const small_m_plan &p, const small_m_memory &memory, const small_m_cursor &at,
                      int slice) {
         const int lane = threadIdx.x % WARP_LANES;
         const int n_rows = p.input.n_rows;
@@ -53,8 +51,8 @@ template <class T, int N> struct stage_slice {
 
 /* Sums one unit along all of K, reading each slice while the one before is multiplied. */
 template <class T, int N>
-static DEVICE void sum_unit(float (&sums)[N][4], const stream_plan &p, const stream_memory &memory,
-                            stream_cursor &at) {
+static DEVICE void sum_unit(float (&sums)[N][4], const small_m_plan &p,
+                            const small_m_memory &memory, small_m_cursor &at) {
     stage_slice<T, N> slices[2];
     barrier_wait(memory.full(at.stage), at.parity);
     slices[0].load(p, memory, at, 0);
@@ -64,9 +62,12 @@ static DEVICE void sum_unit(float (&sums)[N][4], const stream_plan &p, const str
             slices[slice % 2].load(p, memory, at, slice);
             slices[1 - slice % 2].multiply(sums);
         }
-        __syncwarp();
-        if (threadIdx.x % WARP_LANES == 0) {
-            barrier_arrive(memory.empty(at.stage));
+        if (p.reuses_stages) {
+            fence_async_proxy(); /* so that TMA overwrites nothing that ldmatrix has yet to read */
+            __syncwarp();
+            if (threadIdx.x % WARP_LANES == 0) {
+                barrier_arrive(memory.empty(at.stage));
+            }
         }
         at.advance(p);
         if (at.panel == 0) {
@@ -79,7 +80,7 @@ static DEVICE void sum_unit(float (&sums)[N][4], const stream_plan &p, const str
     }
 }
 
-template <class T> static DEVICE void norm_inputs(const few_rows_input &input, char *normed) {
+template <class T> static DEVICE void norm_inputs(const gemm_operands &input, char *normed) {
     const row_norm<T> norm(input.norm, input.n_inputs);
     await_previous_kernel();
     for (int token = 0; token < input.n_rows; token++) {
@@ -99,71 +100,24 @@ template <class T> static DEVICE void norm_inputs(const few_rows_input &input, c
 
 #endif
 
-template <class T, int N> struct plain_math {
+template <class T, int N> struct mma_mainloop {
     static constexpr bool NEEDS_ALL_WARPS = false;
 
 #if HOPPER_CODE
-    static DEVICE void prepare_inputs(const few_rows_input &input, char *inputs) {
+    static DEVICE void prepare_inputs(const gemm_operands &input, char *inputs) {
         norm_inputs<T>(input, inputs);
     }
 
-    static DEVICE void multiply_unit(float (&sums)[N][4], const stream_plan &p,
-                                     const stream_memory &memory, stream_cursor &at, int2) {
+    static DEVICE void multiply_unit(float (&sums)[N][4], const small_m_plan &p,
+                                     const small_m_memory &memory, small_m_cursor &at, int) {
         sum_unit<T>(sums, p, memory, at);
     }
 #endif
 };
 
-bool few_rows_suits(const card &card, const few_rows_input &input) {
-    if (input.matrix_scales.data != nullptr) {
-        return card.runs_hopper_code && input.n_rows <= MAX_ROWS;
-    }
-    /* Each block reads all the inputs, which L2 cannot keep up for long if its share of the matrix
-     * is smaller than they are. */
-    bool is_flat = input.n_inputs > 2 * input.n_outputs;
-    int max_rows = is_flat ? MAX_ROWS / 2 : MAX_ROWS;
-    return card.runs_hopper_code && input.n_rows <= max_rows && input.n_inputs % PANEL_COLUMNS == 0;
-}
-
-bool few_rows_fuses_inputs(const few_rows_input &input) {
-    int item_bytes = input.matrix_scales.data != nullptr ? 1 : (int)dtype_bytes(input.type);
-    return input.n_rows <= MAX_ROWS_FUSED && input.matrix_scales.stride == 0 &&
-           input.n_rows * input.n_inputs * item_bytes <= MAX_FUSED_BYTES;
-}
-
-template <class T, class Ending>
-static void run(queue &q, const few_rows_input &input, const Ending &ending) {
-    if (input.matrix_scales.data != nullptr) {
-        few_rows_fp8<T>(q, input, ending);
-        return;
-    }
-    int normed_bytes = input.n_rows * round_up(input.n_inputs, STAGE_COLUMNS) * (int)sizeof(T);
-    launch_stream<plain_math, T>(
-        q, input, {input.n_inputs / PANEL_COLUMNS, input.n_rows, normed_bytes}, ending);
-}
-
-void few_rows_store(queue &q, const few_rows_input &input, const product_output &output) {
-    with_16_bit_type(input.type, [&](auto element) {
-        using T = decltype(element);
-        run<T>(q, input, store_ending<T>{output, input.n_outputs});
-    });
-}
-
-void few_rows_gate(queue &q, const few_rows_input &input, void *out) {
-    with_16_bit_type(input.type, [&](auto element) {
-        using T = decltype(element);
-        run<T>(q, input, gate_ending<T>{(T *)out, input.n_outputs / 2});
-    });
-}
-
-bool few_rows_fuses_qkv(const qkv_problem &problem) {
-    return !problem.has_fp8_cache && problem.query_scale == nullptr &&
-           problem.heads.size % UNIT_ROWS == 0;
-}
-
-void few_rows_qkv(queue &q, const few_rows_input &input, const qkv_problem &problem) {
-    with_16_bit_type(input.type, [&](auto element) {
-        using T = decltype(element);
-        run<T>(q, input, qkv_ending<T>{problem, problem.heads.size / 2});
-    });
+void gemm_small_m(queue &q, const gemm_operands &input, const gemm_epilogue &epilogue) {
+    int normed_bytes =
+        input.n_rows * round_up(input.n_inputs, STAGE_COLUMNS) * (int)dtype_bytes(input.type);
+    launch_small_m<mma_mainloop>(
+        q, input, {input.n_inputs / PANEL_COLUMNS, input.n_rows, normed_bytes}, epilogue);
 }

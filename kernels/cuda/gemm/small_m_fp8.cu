@@ -1,4 +1,4 @@
-/* The product for few rows in FP8. The block's four warps issue wgmma together, with its runs of
+/* The small-M GEMM's mainloop in FP8. The block's four warps issue wgmma together, with its runs of
  * the matrix as the A operand; a warp without a unit multiplies whatever follows, and stores
  * nothing. The tokens are B's columns, and the columns past the last token are as harmless. */
 #include "kernels/cuda/gemm/small_m_pipeline.cuh"
@@ -9,20 +9,20 @@ constexpr int STAGE_COLUMNS = STAGE_PANELS * FP8_BLOCK;
 
 /* Inputs that the block rounds for itself lie without a swizzle, as [chunk, token, 16 bytes], and
  * the normed row that they come from lies after them. */
-static __host__ DEVICE int rounded_bytes(const few_rows_input &input) {
+static __host__ DEVICE int rounded_bytes(const gemm_operands &input) {
     return input.n_rows * round_up(input.n_inputs, STAGE_COLUMNS) + PANEL_ROW_BYTES;
 }
 
-template <class T, int N> struct fp8_math {
+template <class T, int N> struct fp8_mainloop {
     static constexpr bool NEEDS_ALL_WARPS = true;
 
 #if HOPPER_CODE
     static DEVICE float *fused_scales() {
-        __shared__ float scales[MAX_ROWS_FUSED];
+        __shared__ float scales[SMALL_M_FUSED_ROWS];
         return scales;
     }
 
-    static DEVICE void prepare_inputs(const few_rows_input &input, char *inputs) {
+    static DEVICE void prepare_inputs(const gemm_operands &input, char *inputs) {
         T *normed = (T *)(inputs + rounded_bytes(input));
         const bool has_norm = input.norm.scale != nullptr;
         const row_norm<T> norm(input.norm, has_norm ? input.n_inputs : 0);
@@ -41,14 +41,14 @@ template <class T, int N> struct fp8_math {
             if (threadIdx.x == 0) {
                 fused_scales()[token] = scale;
             }
-            fence_for_wgmma();
+            fence_async_proxy();
             norm.sync();
         }
     }
 
     /* Each of the stage's panels has a sum of its own, so their chains overlap. */
-    static DEVICE void multiply_stage(float (&parts)[STAGE_PANELS][N][4], const stream_plan &p,
-                                      const stream_memory &memory, const stream_cursor &at) {
+    static DEVICE void multiply_stage(float (&parts)[STAGE_PANELS][N][4], const small_m_plan &p,
+                                      const small_m_memory &memory, const small_m_cursor &at) {
         constexpr int RUN_CHUNKS = RUN_BYTES / CHUNK_BYTES;
         const uint64_t matrix = wgmma_tile<RUN_ROWS, RUN_CHUNKS>(
             memory.matrix + at.stage * 2 * p.block_units * RUN_BYTES);
@@ -86,11 +86,11 @@ template <class T, int N> struct fp8_math {
         float matrix[2];
         float inputs[N][2];
 
-        DEVICE own_scales(const few_rows_input &input, int2 rows, int block) {
+        DEVICE own_scales(const gemm_operands &input, int row, int block) {
             const fp8_scales &all = input.matrix_scales;
-            const int rows_each = all.stride > 0 ? SCALE_RUN_ROWS : 1;
-            matrix[0] = __ldg(all.data + block * all.stride + rows.x / rows_each);
-            matrix[1] = __ldg(all.data + block * all.stride + rows.y / rows_each);
+            const int rows_each = all.stride > 0 ? RUN_ROWS : 1;
+            matrix[0] = __ldg(all.data + block * all.stride + row / rows_each);
+            matrix[1] = __ldg(all.data + block * all.stride + (row + RUN_ROWS) / rows_each);
             const float *tokens = input.is_fused
                                       ? fused_scales()
                                       : input.input_scales.data + block * input.input_scales.stride;
@@ -101,10 +101,10 @@ template <class T, int N> struct fp8_math {
         }
     };
 
-    static DEVICE void multiply_unit(float (&sums)[N][4], const stream_plan &p,
-                                     const stream_memory &memory, stream_cursor &at, int2 rows) {
+    static DEVICE void multiply_unit(float (&sums)[N][4], const small_m_plan &p,
+                                     const small_m_memory &memory, small_m_cursor &at, int row) {
         const bool has_blocks = p.input.matrix_scales.stride > 0;
-        const own_scales whole(p.input, rows, 0);
+        const own_scales whole(p.input, row, 0);
         do {
             float parts[STAGE_PANELS][N][4] = {};
             barrier_wait(memory.full(at.stage), at.parity);
@@ -115,7 +115,7 @@ template <class T, int N> struct fp8_math {
             if (has_blocks) {
 #pragma unroll
                 for (int panel = 0; panel < STAGE_PANELS; panel++) {
-                    const own_scales block(p.input, rows, min(at.panel + panel, p.n_panels - 1));
+                    const own_scales block(p.input, row, min(at.panel + panel, p.n_panels - 1));
 #pragma unroll
                     for (int j = 0; j < 4 * N; j++) {
                         float &sum = sums[j / 4][j % 4];
@@ -141,19 +141,11 @@ template <class T, int N> struct fp8_math {
 #endif
 };
 
-template <class T, class Ending>
-void few_rows_fp8(queue &q, const few_rows_input &input, const Ending &ending) {
-    int normed_bytes = input.norm.scale != nullptr ? input.n_inputs * (int)sizeof(T) : 0;
-    stream_operands operands = {fp8_row_bytes(input.n_inputs) / PANEL_ROW_BYTES,
-                                8 * count_token_runs(input.n_rows),
-                                rounded_bytes(input) + normed_bytes};
-    launch_stream<fp8_math, T>(q, input, operands, ending);
+void gemm_small_m_fp8(queue &q, const gemm_operands &input, const gemm_epilogue &epilogue) {
+    int normed_bytes =
+        input.norm.scale != nullptr ? input.n_inputs * (int)dtype_bytes(input.type) : 0;
+    small_m_operands operands = {fp8_row_bytes(input.n_inputs) / PANEL_ROW_BYTES,
+                                 8 * count_token_runs(input.n_rows),
+                                 rounded_bytes(input) + normed_bytes};
+    launch_small_m<fp8_mainloop>(q, input, operands, epilogue);
 }
-
-template void few_rows_fp8<__half>(queue &, const few_rows_input &, const store_ending<__half> &);
-template void few_rows_fp8<__half>(queue &, const few_rows_input &, const gate_ending<__half> &);
-template void few_rows_fp8<__half>(queue &, const few_rows_input &, const qkv_ending<__half> &);
-using bf16 = __nv_bfloat16;
-template void few_rows_fp8<bf16>(queue &, const few_rows_input &, const store_ending<bf16> &);
-template void few_rows_fp8<bf16>(queue &, const few_rows_input &, const gate_ending<bf16> &);
-template void few_rows_fp8<bf16>(queue &, const few_rows_input &, const qkv_ending<bf16> &);

@@ -1,35 +1,35 @@
-/* The product for few rows. It is bound by reading the matrix, so its aim is never to let memory
- * idle: one warp streams the matrix through a ring with the copy engine, starting while the kernel
+/* The small-M GEMM on Hopper. It is bound by reading the weights, so its aim is never to let memory
+ * idle: one warp streams them through the pipeline's stages with TMA, starting while the kernel
  * before still runs, and lets the next kernel start as soon as its last copy is on the way.
  *
- * A block takes up to four units of 16 matrix rows at a time, one for each of its other warps, and
- * a Math multiplies them. A small matrix is bound instead by the chain of dependent sums along K.
- */
+ * A block takes up to four units of 16 weight rows at a time, one for each of its other warps, and
+ * a Mainloop multiplies them. A small matrix is bound instead by the chain of MMAs along K. */
 #ifndef GANNET_KERNELS_CUDA_GEMM_SMALL_M_PIPELINE_CUH
 #define GANNET_KERNELS_CUDA_GEMM_SMALL_M_PIPELINE_CUH
 
 #include <algorithm>
 
 #include "kernels/cuda/gemm/epilogues.cuh"
+#include "kernels/cuda/gemm/kernels.cuh"
 #include "kernels/cuda/ptx/barriers.cuh"
 #include "kernels/cuda/ptx/tma.cuh"
 
 constexpr int MAX_UNITS = NORM_THREADS / WARP_LANES;
 constexpr int N_THREADS = NORM_THREADS + WARP_LANES;
 constexpr int MAX_STAGES = 24;
-constexpr int MAX_ROWS_FUSED = 2;
 constexpr int STAGE_PANELS = 4;
 constexpr int RUN_BYTES = STAGE_PANELS * RUN_ROWS * PANEL_ROW_BYTES;
 
 /* Shared memory holds every stage's matrix runs, and then the inputs as swizzled panels:
  * every stage's, or if they are fused all of them at once. */
-struct stream_plan {
+struct small_m_plan {
     CUtensorMap matrix_map;
     CUtensorMap input_map;
-    few_rows_input input;
+    gemm_operands input;
     int n_units;
     int block_units;
     int n_stages;
+    bool reuses_stages;
     int n_panels;
     int input_bytes; /* copied into a stage; 0 if they are fused */
     /* How far the inputs move on, in rows of 128 bytes. One of the two is 0. */
@@ -39,7 +39,7 @@ struct stream_plan {
 
 #if HOPPER_CODE
 
-struct stream_memory {
+struct small_m_memory {
     uint32_t matrix;
     uint32_t inputs;
     uint32_t barriers;
@@ -53,21 +53,21 @@ struct stream_memory {
     }
 };
 
-/* A block's way through the matrix and round the ring. */
-struct stream_cursor {
+/* A block's way through the matrix and round the pipeline. */
+struct small_m_cursor {
     int first_unit;
     int panel = 0;
     int stage = 0;
     unsigned parity = 0;
 
-    DEVICE explicit stream_cursor(const stream_plan &p) : first_unit(blockIdx.x * p.block_units) {
+    DEVICE explicit small_m_cursor(const small_m_plan &p) : first_unit(blockIdx.x * p.block_units) {
     }
 
-    DEVICE bool is_done(const stream_plan &p) const {
+    DEVICE bool is_done(const small_m_plan &p) const {
         return first_unit >= p.n_units;
     }
 
-    DEVICE void advance(const stream_plan &p) {
+    DEVICE void advance(const small_m_plan &p) {
         if ((panel += STAGE_PANELS) >= p.n_panels) {
             panel = 0;
             first_unit += gridDim.x * p.block_units;
@@ -80,30 +80,28 @@ struct stream_cursor {
 };
 
 /* The warp's first lanes copy a run each. */
-template <class Ending>
-static DEVICE void copy_stream(const stream_plan &p, const stream_memory &memory,
-                               const Ending &ending) {
+static DEVICE void produce(const small_m_plan &p, const small_m_memory &memory) {
     const int lane = threadIdx.x % WARP_LANES;
-    auto copy_matrix = [&](const stream_cursor &at) {
+    auto copy_matrix = [&](const small_m_cursor &at) {
         int n_runs = 2 * min(p.block_units, p.n_units - at.first_unit);
         if (lane == 0) {
             barrier_expect(memory.full(at.stage), n_runs * RUN_BYTES + p.input_bytes);
         }
         __syncwarp();
         if (lane < n_runs) {
-            int row = ending.low_row(at.first_unit + lane / 2) + lane % 2 * ending.distance;
-            copy_box(memory.matrix + (at.stage * 2 * p.block_units + lane) * RUN_BYTES,
+            int row = at.first_unit * UNIT_ROWS + lane * RUN_ROWS;
+            tma_load(memory.matrix + (at.stage * 2 * p.block_units + lane) * RUN_BYTES,
                      p.matrix_map, row, at.panel, memory.full(at.stage), evict_first());
         }
     };
-    auto copy_inputs = [&](const stream_cursor &at) {
+    auto copy_inputs = [&](const small_m_cursor &at) {
         if (lane == 0 && p.input_bytes > 0) {
-            copy_box(memory.inputs + at.stage * p.stage_lines * PANEL_ROW_BYTES, p.input_map, 0,
+            tma_load(memory.inputs + at.stage * p.stage_lines * PANEL_ROW_BYTES, p.input_map, 0,
                      at.panel, memory.full(at.stage), evict_normally());
         }
     };
 
-    stream_cursor at(p);
+    small_m_cursor at(p);
     int n_early = 0;
     for (; n_early < p.n_stages && !at.is_done(p); n_early++, at.advance(p)) {
         copy_matrix(at);
@@ -112,9 +110,9 @@ static DEVICE void copy_stream(const stream_plan &p, const stream_memory &memory
         let_next_kernel_start();
     }
     if (p.input_bytes > 0) {
-        prefetch_map(p.input_map);
+        tma_prefetch_map(p.input_map);
         await_previous_kernel();
-        for (stream_cursor early(p); n_early > 0; n_early--, early.advance(p)) {
+        for (small_m_cursor early(p); n_early > 0; n_early--, early.advance(p)) {
             copy_inputs(early);
         }
     }
@@ -131,28 +129,28 @@ DEVICE int own_token(int i) {
     return i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
 }
 
-template <class Math, int N, class Ending>
-static DEVICE void multiply_stream(const stream_plan &p, const stream_memory &memory,
-                                   const Ending &ending) {
+template <class Mainloop, int N, class Epilogue>
+static DEVICE void consume(const small_m_plan &p, const small_m_memory &memory,
+                           const Epilogue &epilogue) {
     const int warp = threadIdx.x / WARP_LANES;
-    for (stream_cursor at(p); !at.is_done(p);) {
+    for (small_m_cursor at(p); !at.is_done(p);) {
         const int unit = at.first_unit + warp;
         const int n_tokens = warp < p.block_units && unit < p.n_units ? p.input.n_rows : 0;
-        const int row = ending.low_row(min(unit, p.n_units - 1)) + threadIdx.x % WARP_LANES / 4;
-        typename Ending::operands operands[2 * N];
+        const int row = min(unit, p.n_units - 1) * UNIT_ROWS + threadIdx.x % WARP_LANES / 4;
+        typename Epilogue::template operands<1> operands[2 * N];
 #pragma unroll
         for (int i = 0; i < 2 * N; i++) {
             if (own_token(i) < n_tokens) {
-                operands[i] = ending.fetch(own_token(i), row);
+                operands[i] = epilogue.template fetch<1>(own_token(i), row);
             }
         }
         float sums[N][4] = {};
-        Math::multiply_unit(sums, p, memory, at, {row, row + ending.distance});
+        Mainloop::multiply_unit(sums, p, memory, at, row);
 #pragma unroll
         for (int i = 0; i < 2 * N; i++) {
             if (own_token(i) < n_tokens) {
-                float2 pair = {sums[i / 2][i % 2], sums[i / 2][2 + i % 2]};
-                ending.store(own_token(i), row, pair, operands[i]);
+                epilogue.store(own_token(i), row, floats<1>{sums[i / 2][i % 2]},
+                               floats<1>{sums[i / 2][2 + i % 2]}, operands[i]);
             }
         }
     }
@@ -161,35 +159,35 @@ static DEVICE void multiply_stream(const stream_plan &p, const stream_memory &me
 #endif
 
 /* N is the number of runs of eight tokens. */
-template <class Math, int N, class Ending>
+template <class Mainloop, int N, class Epilogue>
 static __global__ void __launch_bounds__(N_THREADS, N < 4 ? 2 : 1)
-    few_rows_kernel([[maybe_unused]] const __grid_constant__ stream_plan p,
-                    [[maybe_unused]] const __grid_constant__ Ending ending) {
+    small_m_kernel([[maybe_unused]] const __grid_constant__ small_m_plan p,
+                   [[maybe_unused]] const __grid_constant__ gemm_epilogue epilogue) {
 #if HOPPER_CODE
     __shared__ uint64_t barriers[2 * MAX_STAGES];
     extern __shared__ __align__(128) char shared[];
     const uint32_t start = round_up<uint32_t>(shared_address(shared), SWIZZLE_ALIGNMENT);
-    const stream_memory memory = {start, start + p.n_stages * 2 * p.block_units * RUN_BYTES,
-                                  shared_address(barriers)};
-    const int n_warps = Math::NEEDS_ALL_WARPS ? MAX_UNITS : p.block_units;
+    const small_m_memory memory = {start, start + p.n_stages * 2 * p.block_units * RUN_BYTES,
+                                   shared_address(barriers)};
+    const int n_warps = Mainloop::NEEDS_ALL_WARPS ? MAX_UNITS : p.block_units;
     if (threadIdx.x < MAX_STAGES) {
         barrier_init(memory.full(threadIdx.x), 1);
         barrier_init(memory.empty(threadIdx.x), n_warps);
-        fence_for_wgmma();
+        fence_async_proxy();
     }
     __syncthreads();
     const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP_LANES, 0);
     if (warp == MAX_UNITS) {
-        copy_stream(p, memory, ending);
+        produce(p, memory);
         return;
     }
     if (N == 1 && p.input_bytes == 0) {
-        Math::prepare_inputs(p.input, shared + (memory.inputs - shared_address(shared)));
+        Mainloop::prepare_inputs(p.input, shared + (memory.inputs - shared_address(shared)));
     } else {
         await_previous_kernel();
     }
     if (warp < n_warps) {
-        multiply_stream<Math, N>(p, memory, ending);
+        consume<Mainloop, N>(p, memory, Epilogue{epilogue, p.input.n_outputs});
     }
 #endif
 }
@@ -204,49 +202,58 @@ inline int count_token_runs(int n_rows) {
     return n_rows <= 8 ? 1 : n_rows <= 16 ? 2 : 4;
 }
 
-struct stream_operands {
+struct small_m_operands {
     int n_panels;
     int copied_rows; /* of the inputs, unless they are fused */
     int fused_bytes; /* of shared memory, if they are */
 };
 
-template <template <class, int> class Math, class T, class Ending>
-static void launch_stream(queue &q, const few_rows_input &input, stream_operands operands,
-                          const Ending &ending) {
-    stream_plan p = {};
+template <template <class, int> class Mainloop, class T, class Epilogue>
+static void launch_with_epilogue(queue &q, const gemm_operands &input, small_m_operands operands,
+                                 const gemm_epilogue &epilogue) {
+    small_m_plan p = {};
     p.input = input;
     p.n_units = divide_up(input.n_outputs, UNIT_ROWS);
-    p.block_units = choose_block_units(p.n_units, q.card.n_multiprocessors);
+    p.block_units = choose_block_units(p.n_units, q.gpu.n_sms);
     p.n_panels = operands.n_panels;
     p.input_bytes = input.is_fused ? 0 : operands.copied_rows * STAGE_PANELS * PANEL_ROW_BYTES;
     p.stage_lines = round_up(p.input_bytes, SWIZZLE_ALIGNMENT) / PANEL_ROW_BYTES;
     p.panel_lines = input.is_fused ? input.n_rows : 0;
     const int n_groups = divide_up(p.n_units, p.block_units);
-    const int n_rounds = divide_up(n_groups, q.card.n_multiprocessors);
+    const int n_rounds = divide_up(n_groups, q.gpu.n_sms);
     const int n_loads = n_rounds * divide_up(p.n_panels, STAGE_PANELS);
     const int stage_bytes = 2 * p.block_units * RUN_BYTES + p.stage_lines * PANEL_ROW_BYTES;
-    const int idle_units = Math<T, 1>::NEEDS_ALL_WARPS ? MAX_UNITS - p.block_units : 0;
+    const int idle_units = Mainloop<T, 1>::NEEDS_ALL_WARPS ? MAX_UNITS - p.block_units : 0;
     const int other_bytes =
         std::max(input.is_fused ? operands.fused_bytes : 0, 2 * idle_units * RUN_BYTES);
-    /* A deep ring keeps memory busy through the gaps between kernels. A small matrix gains more
+    /* A deep pipeline keeps memory busy through the gaps between kernels. A small matrix gains more
      * from leaving the next kernel room to start beside it. */
     const int budget_bytes = p.block_units > 1 ? 210 * 1024 : 111 * 1024;
     p.n_stages = std::min({(budget_bytes - other_bytes) / stage_bytes, MAX_STAGES, n_loads});
+    p.reuses_stages = n_loads > p.n_stages;
     p.matrix_map = panel_map(q, input.matrix, input.n_outputs, p.n_panels, RUN_ROWS, STAGE_PANELS);
     p.input_map = panel_map(q, input.in, operands.copied_rows, p.n_panels, operands.copied_rows,
                             STAGE_PANELS);
     const int n_runs = count_token_runs(input.n_rows);
     launch(q,
-           n_runs == 1   ? few_rows_kernel<Math<T, 1>, 1, Ending>
-           : n_runs == 2 ? few_rows_kernel<Math<T, 2>, 2, Ending>
-                         : few_rows_kernel<Math<T, 4>, 4, Ending>,
+           n_runs == 1   ? small_m_kernel<Mainloop<T, 1>, 1, Epilogue>
+           : n_runs == 2 ? small_m_kernel<Mainloop<T, 2>, 2, Epilogue>
+                         : small_m_kernel<Mainloop<T, 4>, 4, Epilogue>,
            {dim3(divide_up(n_groups, n_rounds)), N_THREADS,
             p.n_stages * stage_bytes + other_bytes + SWIZZLE_ALIGNMENT},
-           p, ending);
+           p, epilogue);
 }
 
-/* In few_rows_fp8.cu. */
-template <class T, class Ending>
-void few_rows_fp8(queue &q, const few_rows_input &input, const Ending &ending);
+template <template <class, int> class Mainloop>
+static void launch_small_m(queue &q, const gemm_operands &input, small_m_operands operands,
+                           const gemm_epilogue &epilogue) {
+    with_16_bit_type(input.type, [&](auto element) {
+        using T = decltype(element);
+        with_epilogue<T>(epilogue, input.n_outputs, [&](auto chosen) {
+            using Epilogue = decltype(chosen);
+            launch_with_epilogue<Mainloop, T, Epilogue>(q, input, operands, epilogue);
+        });
+    });
+}
 
 #endif

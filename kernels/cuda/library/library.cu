@@ -4,19 +4,13 @@
 #include <initializer_list>
 #include <mutex>
 
-#include "kernels/cuda/attention/attention.cuh"
+#include "kernels/cuda/attention/plan.cuh"
+#include "kernels/cuda/library/records.cuh"
 #include "kernels/cuda/library/softmax.cuh"
-#include "kernels/cuda/rowwise/qkv.cuh"
-#include "kernels/cuda/sample/sample.cuh"
+#include "kernels/cuda/rowwise/qkv_kernel.cuh"
+#include "kernels/cuda/sample/sample_kernel.cuh"
 
-/* The public structs that live in device memory are read as the engine's own. */
-static_assert(sizeof(gannet_row) == sizeof(row) && sizeof(gannet_span) == sizeof(span));
-static_assert(sizeof(gannet_sample_row) == sizeof(sample_row) &&
-              offsetof(gannet_sample_row, slot) == offsetof(sample_row, slot));
-static_assert(sizeof(gannet_token_bias) == sizeof(token_bias) &&
-              sizeof(gannet_sample_result) == sizeof(sample_result));
-static_assert((int)GANNET_PAGE_TOKENS == PAGE_TOKENS && (int)GANNET_FLOAT16 == DTYPE_F16 &&
-              (int)GANNET_BFLOAT16 == DTYPE_BF16);
+static_assert((int)GANNET_PAGE_TOKENS == PAGE_TOKENS, "the header promises the cache's layout");
 
 constexpr int VECTOR_ALIGNMENT = 16;
 constexpr int WORKSPACE_ALIGNMENT = 256;
@@ -59,19 +53,19 @@ static bool within(int value, int max) {
 }
 
 /* Probing waits for the device, which a capture forbids, so each device is probed once. */
-static cudaError_t current_card(card *out) {
+static cudaError_t current_gpu(gpu_info *out) {
     constexpr int MAX_DEVICES = 64;
     static std::mutex mutex;
-    static card cards[MAX_DEVICES];
+    static gpu_info gpus[MAX_DEVICES];
     int ordinal = 0;
     cudaError_t status = cudaGetDevice(&ordinal);
     if (status != cudaSuccess || ordinal >= MAX_DEVICES) {
         return status != cudaSuccess ? status : cudaErrorInvalidDevice;
     }
     std::lock_guard<std::mutex> lock(mutex);
-    *out = cards[ordinal];
-    if (out->n_multiprocessors == 0 && (status = card_probe(out)) == cudaSuccess) {
-        cards[ordinal] = *out;
+    *out = gpus[ordinal];
+    if (out->n_sms == 0 && (status = gpu_probe(out)) == cudaSuccess) {
+        gpus[ordinal] = *out;
     }
     return status;
 }
@@ -80,7 +74,7 @@ static cudaError_t current_card(card *out) {
 template <class Body> static const char *run(const char *failure, void *stream, Body body) {
     queue q = {(cudaStream_t)stream, {}, failure};
     if (q.failure == nullptr) {
-        q.check(current_card(&q.card));
+        q.check(current_gpu(&q.gpu));
     }
     if (q.failure == nullptr) {
         body(q);
@@ -140,6 +134,15 @@ static heads heads_of(gannet_heads h) {
     return {h.n_query, h.n_kv, h.size};
 }
 
+static enum dtype type_of(enum gannet_type type) {
+    return type == GANNET_FLOAT16 ? DTYPE_F16 : DTYPE_BF16;
+}
+
+static kv_pages pages_of(const void *cache, gannet_heads h, bool is_fp8) {
+    const unsigned token_bytes = is_fp8 ? h.size + KEY_SCALE_BYTES : 2 * h.size;
+    return {(void *)cache, 2 * h.n_kv * GANNET_PAGE_TOKENS * token_bytes, is_fp8};
+}
+
 const char *gannet_rotations(const gannet_rotations_args *a, void *stream) {
     const char *failure = first_broken({
         head_size_rule(a->head_size),
@@ -149,8 +152,8 @@ const char *gannet_rotations(const gannet_rotations_args *a, void *stream) {
         {all_aligned(sizeof(float2), {a->rotations}), "rotations must be aligned to 8 bytes"},
     });
     return run(failure, stream, [&](queue &q) {
-        qkv_rotations(q, a->n_rows, (const row *)a->rows, a->head_size, {a->frequencies, a->gain},
-                      (float2 *)a->rotations);
+        rotations_launch(q, a->n_rows, a->rows,
+                         {a->head_size / 2, a->frequencies, a->gain, a->rotations});
     });
 }
 
@@ -174,9 +177,21 @@ static const char *run_qkv_bias(const gannet_qkv_bias_args *a, bool has_fp8_cach
          "arrays of elements must be aligned to 16 bytes, and rotations to 8"},
     });
     return run(failure, stream, [&](queue &q) {
-        qkv_bias(q, {(enum dtype)a->type, heads_of(a->heads), a->n_rows, (const row *)a->rows,
-                     a->packed, a->bias, a->query_scale, a->key_scale, a->epsilon,
-                     (const float2 *)a->rotations, a->query, a->cache, has_fp8_cache, frequencies});
+        qkv_problem problem = {};
+        problem.type = type_of(a->type);
+        problem.heads = heads_of(a->heads);
+        problem.n_rows = a->n_rows;
+        problem.packed = a->packed;
+        problem.bias = a->bias;
+        problem.query_scale = a->query_scale;
+        problem.key_scale = a->key_scale;
+        problem.epsilon = a->epsilon;
+        problem.rope.n_pairs = a->rotations != nullptr ? a->heads.size / 2 : 0;
+        problem.rope.frequencies = frequencies;
+        problem.rope.table = (float *)a->rotations;
+        problem.query = a->query;
+        problem.cache = pages_of(a->cache, a->heads, has_fp8_cache);
+        qkv_launch(q, problem, a->rows);
     });
 }
 
@@ -204,24 +219,29 @@ static const char *check_batch(const gannet_batch &b, bool needs_arrays) {
     });
 }
 
-static attention_plan plan_of(const gannet_batch &b) {
-    return attention_plan_place({heads_of(b.heads), b.max_context, b.n_rows, b.n_spans},
-                                b.workspace);
-}
-
-static batch batch_of(const gannet_batch &b) {
-    return {b.n_rows, b.n_spans, b.has_long_spans != 0, nullptr, (const span *)b.spans, b.pages};
+static attention_plan plan_of(const gannet_batch &b, size_t *n_bytes = nullptr) {
+    arena workspace = {b.workspace};
+    const attention_plan plan = attention_plan_place(
+        {heads_of(b.heads), b.max_context, b.n_rows, b.n_spans}, workspace, workspace);
+    if (n_bytes != nullptr) {
+        *n_bytes = workspace.n_bytes;
+    }
+    return plan;
 }
 
 const char *gannet_attention_workspace(const gannet_batch *b, size_t *n_bytes) {
     const char *failure = check_batch(*b, false);
-    *n_bytes = failure == nullptr ? plan_of(*b).n_bytes : 0;
+    *n_bytes = 0;
+    if (failure == nullptr) {
+        plan_of(*b, n_bytes);
+    }
     return failure;
 }
 
 const char *gannet_attention_plan(const gannet_batch *b, void *stream) {
     return run(check_batch(*b, true), stream, [&](queue &q) {
-        attention_plan_fill(q, heads_of(b->heads), batch_of(*b), plan_of(*b));
+        attention_plan_fill<gannet_span>(
+            q, heads_of(b->heads), {b->spans, b->n_spans, b->has_long_spans != 0}, plan_of(*b));
     });
 }
 
@@ -241,9 +261,23 @@ static const char *run_attention(const gannet_batch *b, const gannet_attention_a
          "an additive mask needs a stride, and 1 head or as many as the query"},
     });
     return run(failure, stream, [&](queue &q) {
-        attention_mask mask = {a->window, a->additive_mask, a->n_mask_heads, a->mask_stride};
-        attention_run(q, {(enum dtype)a->type, heads_of(b->heads), batch_of(*b), plan_of(*b),
-                          a->query, a->cache, mask, a->out, false, has_fp8_cache});
+        attention_problem problem = {};
+        problem.type = type_of(a->type);
+        problem.heads = heads_of(b->heads);
+        problem.batch.n_rows = b->n_rows;
+        problem.batch.n_spans = b->n_spans;
+        problem.batch.has_long_spans = b->has_long_spans != 0;
+        problem.batch.pages = b->pages;
+        problem.plan = plan_of(*b);
+        problem.query = a->query;
+        problem.cache = pages_of(a->cache, b->heads, has_fp8_cache);
+        problem.scale = 1.0F / sqrtf((float)b->heads.size);
+        problem.mask.window = a->window;
+        problem.mask.bias = a->additive_mask;
+        problem.mask.n_bias_heads = a->n_mask_heads;
+        problem.mask.bias_stride = a->mask_stride;
+        problem.out = a->out;
+        attention_run(q, problem);
     });
 }
 
@@ -267,7 +301,7 @@ static const char *check_sample_sizes(const gannet_sample_args &a) {
 const char *gannet_sample_workspace(const gannet_sample_args *a, size_t *n_bytes) {
     *n_bytes = 0;
     return run(check_sample_sizes(*a), nullptr, [&](queue &q) {
-        *n_bytes = sample_scratch_bytes(q.card, a->n_rows, a->vocabulary);
+        *n_bytes = sample_workspace_bytes(q.gpu, a->n_rows, a->vocabulary);
     });
 }
 
@@ -281,17 +315,21 @@ const char *gannet_sample(const gannet_sample_args *a, void *stream) {
          "logits and workspace must be aligned to 16 bytes"},
     });
     return run(failure, stream, [&](queue &q) {
-        if (a->workspace == nullptr && sample_scratch_bytes(q.card, a->n_rows, a->vocabulary) > 0) {
-            q.fail("this vocabulary needs a workspace on this card");
+        if (a->workspace == nullptr &&
+            sample_workspace_bytes(q.gpu, a->n_rows, a->vocabulary) > 0) {
+            q.fail("this vocabulary needs a workspace on this GPU");
             return;
         }
-        sample_batch rows = {a->n_rows,
-                             (const sample_row *)a->rows,
-                             (const token_bias *)a->biases,
+        sample_launch(q, sample_problem<gannet_sample_row, gannet_token_bias, gannet_sample_result>{
+                             a->n_rows,
+                             a->rows,
+                             a->biases,
                              {a->history, a->history_stride},
                              nullptr,
-                             nullptr};
-        sample_run(q, {rows, a->vocabulary, a->logits, (float *)a->workspace,
-                       (sample_result *)a->results});
+                             nullptr,
+                             a->vocabulary,
+                             a->logits,
+                             (float *)a->workspace,
+                             a->results});
     });
 }

@@ -12,8 +12,8 @@ constexpr int MAX_TEAM_WARPS = MAX_CLUSTER_BLOCKS * MAX_THREADS / WARP_LANES;
 
 static DEVICE normalizer merge_team(normalizer own) {
     __shared__ normalizer slots[MAX_TEAM_WARPS];
-    team::await_all();
-    return team_reduce(own, normalizer::empty(), slots, normalizer::merge);
+    cluster::await_all();
+    return cluster_reduce(own, normalizer::empty(), slots, normalizer::merge);
 }
 
 template <int N> static DEVICE void take_max(float &maximum, const floats<N> &values) {
@@ -42,20 +42,20 @@ template <int N> static DEVICE floats<N> affine(floats<N> values, float factor, 
     return values;
 }
 
-/* A row belongs to `row_lanes` lanes or, if that is 0, to the whole team. Each thread takes exp
+/* A row belongs to `row_lanes` lanes or, if that is 0, to the whole cluster. Each thread takes exp
  * against its own maximum, so one reduction and one exp an element are enough. */
 template <class T, int N_VALUES, bool IS_GENERAL, bool HAS_SINGLES = true>
 static __global__ void __launch_bounds__(MAX_THREADS)
     resident_kernel(const __grid_constant__ gannet_softmax_args a, unsigned n_rows, int row_lanes) {
-    const int n_threads = row_lanes > 0 ? row_lanes : team::n_blocks() * blockDim.x;
-    unsigned row_index = team::index();
-    int thread = team::rank() * blockDim.x + threadIdx.x;
+    const int n_threads = row_lanes > 0 ? row_lanes : cluster::n_blocks() * blockDim.x;
+    unsigned row_index = cluster::index();
+    int thread = cluster::rank() * blockDim.x + threadIdx.x;
     if (row_lanes > 0) {
         int lane_bits = __ffs(row_lanes) - 1;
         row_index = blockIdx.x * (blockDim.x >> lane_bits) + (threadIdx.x >> lane_bits);
         thread &= row_lanes - 1;
     }
-    team::announce();
+    cluster::announce();
     take_turn();
     const softmax_row<T, IS_GENERAL> row(a, n_rows, row_index);
     constexpr int N = N_VALUES / VECTOR<T>;
@@ -93,7 +93,7 @@ static __global__ void __launch_bounds__(MAX_THREADS)
 }
 
 /* Where two_pass_kernel reads its vectors. Shared memory holds values unwidened and needs few
- * registers, so more blocks have loads on their way while one waits for its team. */
+ * registers, so more blocks have loads on their way while one waits for its cluster. */
 enum class source {
     SHARED,
     GLOBAL,
@@ -102,18 +102,19 @@ enum class source {
 
 constexpr int PASS_VECTORS = 2;
 
-/* A team owns a row, and uses the online normalizer. Its threads meet once, between the passes. */
+/* A cluster owns a row, and uses the online normalizer. Its threads meet once, between the passes.
+ */
 template <class T, source SOURCE>
 static __global__ void __launch_bounds__(MAX_THREADS, SOURCE == source::SHARED ? 3 : 2)
     two_pass_kernel(const __grid_constant__ gannet_softmax_args a, unsigned n_rows) {
     constexpr int N = SOURCE == source::GLOBAL ? 2 * PASS_VECTORS : PASS_VECTORS;
     extern __shared__ uint4 stage[];
     vector_bits<T> *own_stage = (vector_bits<T> *)stage + threadIdx.x;
-    const int n_threads = team::n_blocks() * blockDim.x;
-    const int thread = team::rank() * blockDim.x + threadIdx.x;
-    team::announce();
+    const int n_threads = cluster::n_blocks() * blockDim.x;
+    const int thread = cluster::rank() * blockDim.x + threadIdx.x;
+    cluster::announce();
     take_turn();
-    const softmax_row<T, SOURCE == source::GLOBAL_GENERAL> row(a, n_rows, team::index());
+    const softmax_row<T, SOURCE == source::GLOBAL_GENERAL> row(a, n_rows, cluster::index());
     if (SOURCE == source::SHARED) {
         for (int j = 0, at = thread; at < row.n_valid_vectors; j++, at += n_threads) {
             copy_chunk(shared_address(own_stage + j * blockDim.x),
@@ -178,15 +179,14 @@ static void launch_short(queue &q, const gannet_softmax_args &a, unsigned n_rows
            {dim3(divide_up<unsigned>(n_rows, N_THREADS / lanes)), N_THREADS}, a, n_rows, lanes);
 }
 
-/* Enough blocks to hold the row, and more if there are too few rows to fill the card. */
-static int count_team_blocks(const card &card, unsigned n_rows, int n_values, int block_values) {
+/* Enough blocks to hold the row, and more if there are too few rows to fill the GPU. */
+static int count_team_blocks(const gpu_info &gpu, unsigned n_rows, int n_values, int block_values) {
     constexpr int LEAST_BLOCK_VALUES = 4096;
-    /* Only a card near full size is sure to have that many multiprocessors in one cluster. */
-    const int max_blocks =
-        card.n_multiprocessors >= 128 ? MAX_CLUSTER_BLOCKS : MAX_CLUSTER_BLOCKS / 2;
+    /* Only a GPU near full size is sure to have that many SMs in one cluster. */
+    const int max_blocks = gpu.n_sms >= 128 ? MAX_CLUSTER_BLOCKS : MAX_CLUSTER_BLOCKS / 2;
     int n_blocks = 1;
-    while (card.runs_hopper_code && n_blocks < max_blocks) {
-        bool is_sparse = n_rows < (unsigned)card.n_multiprocessors / n_blocks;
+    while (gpu.runs_hopper_code && n_blocks < max_blocks) {
+        bool is_sparse = n_rows < (unsigned)gpu.n_sms / n_blocks;
         if (n_values <= n_blocks * (is_sparse ? LEAST_BLOCK_VALUES : block_values)) {
             break;
         }
@@ -207,7 +207,7 @@ static void launch_rows(queue &q, const gannet_softmax_args &a) {
         return;
     }
     const bool stages = !IS_GENERAL && n_values > BLOCK_VALUES;
-    const int n_blocks = count_team_blocks(q.card, n_rows, n_values,
+    const int n_blocks = count_team_blocks(q.gpu, n_rows, n_values,
                                            stages ? STAGED_BYTES / sizeof(T) : BLOCK_VALUES);
     const int block_values = divide_up(n_values, n_blocks);
     launch_shape shape = {dim3(n_rows * n_blocks), MAX_THREADS, 0, n_blocks};

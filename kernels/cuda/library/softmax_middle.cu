@@ -1,6 +1,6 @@
-/* Softmax along the middle axis of [outer, length, inner]. A team owns a tile of neighbouring inner
- * columns, so that a warp's accesses coalesce, and shares its length out. It reads the tile twice,
- * the second time backwards and mostly from cache. Bound by memory bandwidth. */
+/* Softmax along the middle axis of [outer, length, inner]. A cluster owns a tile of neighbouring
+ * inner columns, so that a warp's accesses coalesce, and shares its length out. It reads the tile
+ * twice, the second time backwards and mostly from cache. Bound by memory bandwidth. */
 #include "kernels/cuda/library/softmax_row.cuh"
 
 constexpr int N_THREADS = 256;
@@ -29,7 +29,7 @@ static DEVICE void load_lines(floats<V> (&values)[IN_FLIGHT], const T *column,
     }
 }
 
-/* Merges each column's normalizers over the team's threads, which stand n_across to a line. */
+/* Merges each column's normalizers over the cluster's threads, which stand n_across to a line. */
 template <int V> static DEVICE void merge_columns(normalizer (&own)[V], int n_across) {
     __shared__ normalizer parts[V][N_THREADS];
     const int across = threadIdx.x % n_across;
@@ -51,15 +51,15 @@ template <int V> static DEVICE void merge_columns(normalizer (&own)[V], int n_ac
             }
         }
     }
-    team::sync();
+    cluster::sync();
 #pragma unroll
     for (int i = 0; i < V; i++) {
-        own[i] = *team::in_block(&parts[i][across], 0);
+        own[i] = *cluster::in_block(&parts[i][across], 0);
     }
-    for (int rank = 1; rank < team::n_blocks(); rank++) {
+    for (int rank = 1; rank < cluster::n_blocks(); rank++) {
 #pragma unroll
         for (int i = 0; i < V; i++) {
-            own[i] = normalizer::merge(own[i], *team::in_block(&parts[i][across], rank));
+            own[i] = normalizer::merge(own[i], *cluster::in_block(&parts[i][across], rank));
         }
     }
 }
@@ -69,11 +69,11 @@ static __global__ void __launch_bounds__(N_THREADS, 3)
     middle_kernel(const __grid_constant__ gannet_softmax_middle_args a, int n_across,
                   unsigned n_tiles) {
     take_turn();
-    const int n_down = N_THREADS / n_across * team::n_blocks();
-    const int down = (team::rank() * N_THREADS + threadIdx.x) / n_across;
-    const int column = (team::index() % n_tiles * n_across + threadIdx.x % n_across) * V;
+    const int n_down = N_THREADS / n_across * cluster::n_blocks();
+    const int down = (cluster::rank() * N_THREADS + threadIdx.x) / n_across;
+    const int column = (cluster::index() % n_tiles * n_across + threadIdx.x % n_across) * V;
     const int length = column < a.inner ? a.length : 0;
-    const size_t start = (size_t)(team::index() / n_tiles) * a.length * a.inner + column;
+    const size_t start = (size_t)(cluster::index() / n_tiles) * a.length * a.inner + column;
     const int stride = IN_FLIGHT * n_down;
 
     floats<V> values[IN_FLIGHT];
@@ -92,7 +92,7 @@ static __global__ void __launch_bounds__(N_THREADS, 3)
         }
     }
     merge_columns(columns, n_across);
-    team::take_leave();
+    cluster::take_leave();
     softmax_output outputs[V];
 #pragma unroll
     for (int i = 0; i < V; i++) {
@@ -114,7 +114,7 @@ static __global__ void __launch_bounds__(N_THREADS, 3)
             }
         }
     }
-    team::await_all();
+    cluster::await_all();
 }
 
 template <class T, int V> static void launch_middle(queue &q, const gannet_softmax_middle_args &a) {
@@ -131,7 +131,7 @@ template <class T, int V> static void launch_middle(queue &q, const gannet_softm
         n_across /= 2;
     }
     int n_blocks = 1;
-    while (q.card.runs_hopper_code && n_blocks < MAX_CLUSTER_BLOCKS &&
+    while (q.gpu.runs_hopper_code && n_blocks < MAX_CLUSTER_BLOCKS &&
            a.length > n_blocks * N_THREADS / n_across * THREAD_LINES) {
         n_blocks *= 2;
     }

@@ -7,13 +7,13 @@
 
 constexpr int WARPGROUP_THREADS = 128;
 constexpr int WARPGROUP_ROWS = 64;
-constexpr int SWIZZLE_ALIGNMENT = 1024; /* of a tile that wgmma or the copy engine uses */
+constexpr int SWIZZLE_ALIGNMENT = 1024; /* of a tile that wgmma or TMA uses */
 
 DEVICE void barrier_init(uint32_t barrier, int n_arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(n_arrivals) : "memory");
 }
 
-/* Lets the cluster's blocks see new barriers after a team::announce(), with no full fence. */
+/* Lets the cluster's blocks see new barriers after a cluster::announce(), with no full fence. */
 DEVICE void publish_barriers() {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
@@ -33,7 +33,7 @@ DEVICE void barrier_arrive_in_block(uint32_t barrier, int rank) {
                  : "memory");
 }
 
-/* Arrives, and makes the phase wait for this many bytes from the copy engine too. */
+/* Arrives, and makes the phase wait for this many bytes from TMA too. */
 DEVICE void barrier_expect(uint32_t barrier, int n_bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(n_bytes)
                  : "memory");
@@ -64,15 +64,17 @@ DEVICE void named_barrier_arrive(int name, int n_threads) {
     asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(n_threads) : "memory");
 }
 
-/* The reverse of ldmatrix, for four matrices. */
-DEVICE void store_matrices(uint32_t row, uint4 pairs) {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(row),
-                 "r"(pairs.x), "r"(pairs.y), "r"(pairs.z), "r"(pairs.w)
+/* The reverse of ldmatrix, for two 8 x 8 matrices. Lanes 0 to 15 give the rows' addresses. */
+DEVICE void store_matrices(uint32_t row, uint32_t upper, uint32_t lower) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1,%2};" ::"r"(row), "r"(upper),
+                 "r"(lower)
                  : "memory");
 }
 
-/* Lets wgmma and the copy engine see shared memory that ordinary stores and copies wrote. */
-DEVICE void fence_for_wgmma() {
+/* Orders this thread's earlier generic-proxy accesses to shared memory (loads, stores, ldmatrix,
+ * cp.async) before later ones by wgmma or TMA. A read needs it too, before TMA may overwrite what
+ * it read. The other way needs no fence, once the asynchronous operation's end has been awaited. */
+DEVICE void fence_async_proxy() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 

@@ -5,7 +5,7 @@
 #include "kernels/cuda/ptx/numbers.cuh"
 
 /* The blocks of a cluster, or one block where there are no clusters. */
-struct team {
+struct cluster {
     static DEVICE int n_blocks() {
 #if HOPPER_CODE
         return __clusterSizeInBlocks();
@@ -22,7 +22,7 @@ struct team {
 #endif
     }
 
-    /* Which team this is, along the grid's first axis. */
+    /* Which cluster this is, along the grid's first axis. */
     static DEVICE unsigned index() {
 #if HOPPER_CODE
         return __clusterIdx().x;
@@ -78,20 +78,21 @@ struct team {
     }
 };
 
-/* Merges a value from every thread of the team, by one fixed tree and with one barrier, and gives
- * all of them the result. `slots` is shared memory for one value per warp of the team, which nobody
- * may write again before the team's next barrier. */
+/* Merges a value from every thread of the cluster, by one fixed tree and with one barrier, and
+ * gives all of them the result. `slots` is shared memory for one value per warp of the cluster,
+ * which nobody may write again before the cluster's next barrier. */
 template <class Value, class Merge>
-DEVICE Value team_reduce(Value value, Value identity, Value *slots, Merge merge) {
+DEVICE Value cluster_reduce(Value value, Value identity, Value *slots, Merge merge) {
     const int lane = threadIdx.x % WARP_LANES;
     const int block_warps = blockDim.x / WARP_LANES;
     value = lanes_reduce(value, WARP_LANES, merge);
-    if (lane < team::n_blocks()) {
-        team::in_block(slots, lane)[team::rank() * block_warps + threadIdx.x / WARP_LANES] = value;
+    if (lane < cluster::n_blocks()) {
+        cluster::in_block(slots, lane)[cluster::rank() * block_warps + threadIdx.x / WARP_LANES] =
+            value;
     }
-    team::sync();
+    cluster::sync();
     value = identity;
-    for (int i = lane; i < team::n_blocks() * block_warps; i += WARP_LANES) {
+    for (int i = lane; i < cluster::n_blocks() * block_warps; i += WARP_LANES) {
         value = merge(value, slots[i]);
     }
     return lanes_reduce(value, WARP_LANES, merge);

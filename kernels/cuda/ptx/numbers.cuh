@@ -17,6 +17,12 @@ constexpr float LN_2 = 0.6931471805599453F;
 
 template <class T> constexpr bool is_half = std::is_same_v<T, __half>;
 
+/* Kernels that the public library shares read their records through this, and the library overloads
+ * it for its own structs. */
+template <class Record> DEVICE const Record &translate(const Record &record) {
+    return record;
+}
+
 /* Rounds two floats into one word, `low` at the lower address. */
 template <class T> DEVICE uint32_t pack_pair(float low, float high) {
     uint32_t word;
@@ -41,16 +47,22 @@ template <class T, int N> struct alignas(sizeof(T) * N) packed {
     uint32_t words[sizeof(T) * N / sizeof(uint32_t)];
 };
 
+template <class T> struct packed<T, 1> { T element; };
+
 template <int N> struct floats { float at[N]; };
 
 template <class T, int N> DEVICE floats<N> widen(const packed<T, N> &bits) {
     floats<N> values;
+    if constexpr (N == 1) {
+        values.at[0] = (float)bits.element;
+    } else if constexpr (std::is_same_v<T, float>) {
 #pragma unroll
-    for (int i = 0; i < N; i += 2) {
-        if constexpr (std::is_same_v<T, float>) {
+        for (int i = 0; i < N; i++) {
             values.at[i] = __uint_as_float(bits.words[i]);
-            values.at[i + 1] = __uint_as_float(bits.words[i + 1]);
-        } else {
+        }
+    } else {
+#pragma unroll
+        for (int i = 0; i < N; i += 2) {
             float2 pair = unpack_pair<T>(bits.words[i / 2]);
             values.at[i] = pair.x;
             values.at[i + 1] = pair.y;
@@ -61,35 +73,52 @@ template <class T, int N> DEVICE floats<N> widen(const packed<T, N> &bits) {
 
 template <class T, int N> DEVICE packed<T, N> narrow(const floats<N> &values) {
     packed<T, N> bits;
+    if constexpr (N == 1) {
+        bits.element = (T)values.at[0];
+    } else if constexpr (std::is_same_v<T, float>) {
 #pragma unroll
-    for (int i = 0; i < N; i += 2) {
-        if constexpr (std::is_same_v<T, float>) {
+        for (int i = 0; i < N; i++) {
             bits.words[i] = __float_as_uint(values.at[i]);
-            bits.words[i + 1] = __float_as_uint(values.at[i + 1]);
-        } else {
+        }
+    } else {
+#pragma unroll
+        for (int i = 0; i < N; i += 2) {
             bits.words[i / 2] = pack_pair<T>(values.at[i], values.at[i + 1]);
         }
     }
     return bits;
 }
 
+template <int N, class T> DEVICE packed<T, N> load_packed(const T *from) {
+    return *reinterpret_cast<const packed<T, N> *>(from);
+}
+
 template <int N, class T> DEVICE floats<N> load_floats(const T *from) {
-    packed<T, N> bits = *reinterpret_cast<const packed<T, N> *>(from);
-    return widen(bits);
+    return widen(load_packed<N>(from));
 }
 
 template <int N, class T> DEVICE void store_floats(T *to, const floats<N> &values) {
     *reinterpret_cast<packed<T, N> *>(to) = narrow<T>(values);
 }
 
+template <int N> DEVICE void scale_floats(floats<N> &values, float factor) {
+#pragma unroll
+    for (int i = 0; i < N; i++) {
+        values.at[i] = __fmul_rn(values.at[i], factor);
+    }
+}
+
+template <int N> DEVICE void add_floats(floats<N> &values, const floats<N> &addend) {
+#pragma unroll
+    for (int i = 0; i < N; i++) {
+        values.at[i] = __fadd_rn(values.at[i], addend.at[i]);
+    }
+}
+
 /* Adds N elements of an optional vector. */
 template <int N, class T> DEVICE void add_optional(floats<N> &values, const T *vector, size_t at) {
     if (vector != nullptr) {
-        floats<N> addend = load_floats<N>(vector + at);
-#pragma unroll
-        for (int i = 0; i < N; i++) {
-            values.at[i] = __fadd_rn(values.at[i], addend.at[i]);
-        }
+        add_floats(values, load_floats<N>(vector + at));
     }
 }
 

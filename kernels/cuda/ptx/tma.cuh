@@ -1,5 +1,5 @@
-/* Hopper's copy engine on row-major matrices, which it reads as panels of 128 bytes, and writes
- * or adds to as boxes. */
+/* The tensor memory accelerator (TMA) on row-major matrices, which it reads as panels of 128 bytes,
+ * and writes or adds to as boxes. */
 #ifndef GANNET_KERNELS_CUDA_PTX_TMA_CUH
 #define GANNET_KERNELS_CUDA_PTX_TMA_CUH
 
@@ -26,7 +26,7 @@ CUtensorMap encode_map(queue &q, CUtensorMapDataType type, const void *data,
     return map;
 }
 
-/* A box arrives as a swizzled tile of tiles.cuh; what lies outside the matrix arrives as zeros. */
+/* A box arrives as a swizzled tile of mma.cuh; what lies outside the matrix arrives as zeros. */
 inline CUtensorMap panel_map(queue &q, const void *matrix, uint64_t n_rows, uint64_t n_panels,
                              uint32_t box_rows, uint32_t box_panels) {
     const cuuint64_t sizes[] = {PANEL_COLUMNS, n_rows, n_panels};
@@ -37,7 +37,7 @@ inline CUtensorMap panel_map(queue &q, const void *matrix, uint64_t n_rows, uint
 }
 
 /* Counts the box's bytes towards the barrier's barrier_expect. */
-DEVICE void copy_box(uint32_t to, const CUtensorMap &map, int row, int panel, uint32_t barrier,
+DEVICE void tma_load(uint32_t to, const CUtensorMap &map, int row, int panel, uint32_t barrier,
                      uint64_t policy) {
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  ".L2::cache_hint [%0], [%1, {0, %2, %3}], [%4], %5;" ::"r"(to),
@@ -45,19 +45,18 @@ DEVICE void copy_box(uint32_t to, const CUtensorMap &map, int row, int panel, ui
                  : "memory");
 }
 
-/* Likewise, to the same place and barrier in both blocks of a cluster. */
-DEVICE void copy_box_to_pair(uint32_t to, const CUtensorMap &map, int row, int panel,
-                             uint32_t barrier, uint64_t policy) {
-    constexpr uint16_t BOTH_BLOCKS = 3;
+/* Likewise, to the same place and barrier in each block of the cluster whose rank is in `mask`. */
+DEVICE void tma_load_multicast(uint32_t to, const CUtensorMap &map, int row, int panel,
+                               uint32_t barrier, uint64_t policy, uint16_t mask) {
     asm volatile(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
         ".multicast::cluster.L2::cache_hint [%0], [%1, {0, %2, %3}], [%4], %5, %6;" ::"r"(to),
-        "l"(&map), "r"(row), "r"(panel), "r"(barrier), "h"(BOTH_BLOCKS), "l"(policy)
+        "l"(&map), "r"(row), "r"(panel), "r"(barrier), "h"(mask), "l"(policy)
         : "memory");
 }
 
 /* For a map of columns and rows. */
-DEVICE void store_box(const CUtensorMap &map, int row, int column, uint32_t from, bool adds) {
+DEVICE void tma_store(const CUtensorMap &map, int row, int column, uint32_t from, bool adds) {
     if (adds) {
         asm volatile("cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.tile.bulk_group"
                      " [%0, {%1, %2}], [%3];" ::"l"(&map),
@@ -71,14 +70,14 @@ DEVICE void store_box(const CUtensorMap &map, int row, int column, uint32_t from
     }
 }
 
-/* Returns once this thread's store_box calls are done with shared memory. */
-DEVICE void await_boxes_read() {
+/* Returns once this thread's tma_store calls are done with shared memory. */
+DEVICE void tma_await_store_reads() {
     asm volatile("cp.async.bulk.commit_group;\n"
                  "cp.async.bulk.wait_group.read 0;" ::
                      : "memory");
 }
 
-DEVICE void prefetch_map(const CUtensorMap &map) {
+DEVICE void tma_prefetch_map(const CUtensorMap &map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 

@@ -33,7 +33,7 @@ template <int N> DEVICE void pin_registers(uint32_t (&operands)[N][4]) {
 
 constexpr uint32_t ADDRESS_MASK = 0x3ffff;
 
-/* Describes a tile of tiles.cuh with ROWS rows, each eight of them EIGHT_ROW_STRIDE chunks after
+/* Describes a tile of mma.cuh with ROWS rows, each eight of them EIGHT_ROW_STRIDE chunks after
  * the last. Adding n to it moves the start by n chunks. */
 template <int ROWS, uint64_t EIGHT_ROW_STRIDE = 8 * PANEL_CHUNKS>
 DEVICE uint64_t wgmma_tile(uint32_t tile) {
@@ -50,102 +50,103 @@ DEVICE uint64_t wgmma_plain_tile(uint32_t tile, uint64_t stride) {
 }
 
 /* Inline assembly has to list every register, so each width is spelled out. */
-#define SUMS_4(j) "+f"(sums[j][0]), "+f"(sums[j][1]), "+f"(sums[j][2]), "+f"(sums[j][3])
-#define SUMS_8(j) SUMS_4(j), SUMS_4(j + 1)
-#define SUMS_32(j) SUMS_8(j), SUMS_8(j + 2), SUMS_8(j + 4), SUMS_8(j + 6)
-#define FIRST_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
-#define FIRST_32 FIRST_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define FIRST_48 FIRST_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
-#define FIRST_56 FIRST_48 ",%48,%49,%50,%51,%52,%53,%54,%55"
-#define FIRST_64 FIRST_56 ",%56,%57,%58,%59,%60,%61,%62,%63"
-#define FIRST_72 FIRST_64 ",%64,%65,%66,%67,%68,%69,%70,%71"
-#define FIRST_96                                                                                   \
-    FIRST_72 ",%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,"                                   \
-             "%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
-#define FIRST_128                                                                                  \
-    FIRST_96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,"       \
-             "%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
-#define FOR_TYPE(...)                                                                              \
-    if constexpr (is_half<T>) {                                                                    \
-        WGMMA("f32.f16.f16", __VA_ARGS__);                                                         \
-    } else {                                                                                       \
-        WGMMA("f32.bf16.bf16", __VA_ARGS__);                                                       \
-    }
+#define REGISTERS_8 "%0,%1,%2,%3"
+#define REGISTERS_16 REGISTERS_8 ",%4,%5,%6,%7"
+#define REGISTERS_32 REGISTERS_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define REGISTERS_48 REGISTERS_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define REGISTERS_64 REGISTERS_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define REGISTERS_80 REGISTERS_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define REGISTERS_96 REGISTERS_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define REGISTERS_112 REGISTERS_96 ",%48,%49,%50,%51,%52,%53,%54,%55"
+#define REGISTERS_128 REGISTERS_112 ",%56,%57,%58,%59,%60,%61,%62,%63"
+#define REGISTERS_144 REGISTERS_128 ",%64,%65,%66,%67,%68,%69,%70,%71"
+#define REGISTERS_160 REGISTERS_144 ",%72,%73,%74,%75,%76,%77,%78,%79"
+#define REGISTERS_176 REGISTERS_160 ",%80,%81,%82,%83,%84,%85,%86,%87"
+#define REGISTERS_192 REGISTERS_176 ",%88,%89,%90,%91,%92,%93,%94,%95"
+#define REGISTERS_208 REGISTERS_192 ",%96,%97,%98,%99,%100,%101,%102,%103"
+#define REGISTERS_224 REGISTERS_208 ",%104,%105,%106,%107,%108,%109,%110,%111"
+#define REGISTERS_240 REGISTERS_224 ",%112,%113,%114,%115,%116,%117,%118,%119"
+#define REGISTERS_256 REGISTERS_240 ",%120,%121,%122,%123,%124,%125,%126,%127"
+#define FRAGMENT(j) "+f"(sums[j][0]), "+f"(sums[j][1]), "+f"(sums[j][2]), "+f"(sums[j][3])
+#define SUMS_8 FRAGMENT(0)
+#define SUMS_16 SUMS_8, FRAGMENT(1)
+#define SUMS_32 SUMS_16, FRAGMENT(2), FRAGMENT(3)
+#define SUMS_48 SUMS_32, FRAGMENT(4), FRAGMENT(5)
+#define SUMS_64 SUMS_48, FRAGMENT(6), FRAGMENT(7)
+#define SUMS_80 SUMS_64, FRAGMENT(8), FRAGMENT(9)
+#define SUMS_96 SUMS_80, FRAGMENT(10), FRAGMENT(11)
+#define SUMS_112 SUMS_96, FRAGMENT(12), FRAGMENT(13)
+#define SUMS_128 SUMS_112, FRAGMENT(14), FRAGMENT(15)
+#define SUMS_144 SUMS_128, FRAGMENT(16), FRAGMENT(17)
+#define SUMS_160 SUMS_144, FRAGMENT(18), FRAGMENT(19)
+#define SUMS_176 SUMS_160, FRAGMENT(20), FRAGMENT(21)
+#define SUMS_192 SUMS_176, FRAGMENT(22), FRAGMENT(23)
+#define SUMS_208 SUMS_192, FRAGMENT(24), FRAGMENT(25)
+#define SUMS_224 SUMS_208, FRAGMENT(26), FRAGMENT(27)
+#define SUMS_240 SUMS_224, FRAGMENT(28), FRAGMENT(29)
+#define SUMS_256 SUMS_240, FRAGMENT(30), FRAGMENT(31)
+
+/* A, B and C number the operands that follow the accumulators. */
+#define AT_WIDTH(WIDTH, A, B, C, TYPES, FLAGS)                                                     \
+    if constexpr (8 * N == WIDTH) {                                                                \
+        asm volatile("wgmma.mma_async.sync.aligned.m64n" #WIDTH TYPES " {" REGISTERS_##WIDTH       \
+                     "}, %" #A ", %" #B ", %" #C FLAGS                                             \
+                     : SUMS_##WIDTH                                                                \
+                     : "l"(a), "l"(b), "n"((int)ADDS));                                            \
+    } else
+/* clang-format off */
+#define AT_ANY_WIDTH(...) \
+    AT_WIDTH(8, 4, 5, 6, __VA_ARGS__) \
+    AT_WIDTH(16, 8, 9, 10, __VA_ARGS__) \
+    AT_WIDTH(32, 16, 17, 18, __VA_ARGS__) \
+    AT_WIDTH(48, 24, 25, 26, __VA_ARGS__) \
+    AT_WIDTH(64, 32, 33, 34, __VA_ARGS__) \
+    AT_WIDTH(80, 40, 41, 42, __VA_ARGS__) \
+    AT_WIDTH(96, 48, 49, 50, __VA_ARGS__) \
+    AT_WIDTH(112, 56, 57, 58, __VA_ARGS__) \
+    AT_WIDTH(128, 64, 65, 66, __VA_ARGS__) \
+    AT_WIDTH(144, 72, 73, 74, __VA_ARGS__) \
+    AT_WIDTH(160, 80, 81, 82, __VA_ARGS__) \
+    AT_WIDTH(192, 96, 97, 98, __VA_ARGS__) \
+    AT_WIDTH(224, 112, 113, 114, __VA_ARGS__) \
+    AT_WIDTH(256, 128, 129, 130, __VA_ARGS__) \
+    { static_assert(N < 0, "this width is not spelled out"); }
+/* clang-format on */
 
 /* sums[64, 8 * N] = (ADDS ? sums : 0) + a[64, 16] * b[8 * N, 16]^T */
-#define WGMMA(TYPES, SHAPE, OPERANDS, ...)                                                         \
-    asm volatile("wgmma.mma_async.sync.aligned." SHAPE "." TYPES " " OPERANDS ", 1, 1, 0, 0;"      \
-                 : __VA_ARGS__                                                                     \
-                 : "l"(a), "l"(b), "n"((int)ADDS))
 template <class T, bool ADDS, int N>
-DEVICE void wgmma_shared(float (*sums)[4], uint64_t a, uint64_t b) {
-    if constexpr (N == 16) {
-        FOR_TYPE("m64n128k16", "{" FIRST_64 "}, %64, %65, %66", SUMS_32(0), SUMS_32(8))
-    } else if constexpr (N == 18) {
-        FOR_TYPE("m64n144k16", "{" FIRST_72 "}, %72, %73, %74", SUMS_32(0), SUMS_32(8), SUMS_8(16))
-    } else if constexpr (N == 24) {
-        FOR_TYPE("m64n192k16", "{" FIRST_96 "}, %96, %97, %98", SUMS_32(0), SUMS_32(8), SUMS_32(16))
+DEVICE void wgmma_shared(float (&sums)[N][4], uint64_t a, uint64_t b) {
+    if constexpr (is_half<T>) {
+        AT_ANY_WIDTH("k16.f32.f16.f16", ", 1, 1, 0, 0;")
     } else {
-        static_assert(N == 32, "no other width is spelled out");
-        FOR_TYPE("m64n256k16", "{" FIRST_128 "}, %128, %129, %130", SUMS_32(0), SUMS_32(8),
-                 SUMS_32(16), SUMS_32(24))
+        AT_ANY_WIDTH("k16.f32.bf16.bf16", ", 1, 1, 0, 0;")
     }
 }
-#undef WGMMA
-
-/* sums[64, 8 * N] += a[64, 16] * b[16, 8 * N] */
-#define WGMMA(TYPES, SHAPE, OPERANDS, ...)                                                         \
-    asm volatile("wgmma.mma_async.sync.aligned." SHAPE "." TYPES " " OPERANDS ", 1, 1, 1, 1;"      \
-                 : __VA_ARGS__                                                                     \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
-template <class T, int N>
-DEVICE void wgmma_registers(float (&sums)[N][4], const uint32_t (&a)[4], uint64_t b) {
-    if constexpr (N == 8) {
-        FOR_TYPE("m64n64k16", "{" FIRST_32 "}, {%32,%33,%34,%35}, %36", SUMS_32(0))
-    } else {
-        static_assert(N == 16, "no other width is spelled out");
-        FOR_TYPE("m64n128k16", "{" FIRST_64 "}, {%64,%65,%66,%67}, %68", SUMS_32(0), SUMS_32(8))
-    }
-}
-#undef WGMMA
 
 /* sums[64, 8 * N] = (ADDS ? sums : 0) + a[64, 32] * b[8 * N, 32]^T, in FP8 */
-#define WGMMA(SHAPE, OPERANDS, ...)                                                                \
-    asm volatile("wgmma.mma_async.sync.aligned." SHAPE ".f32.e4m3.e4m3 " OPERANDS ", 1, 1;"        \
-                 : __VA_ARGS__                                                                     \
-                 : "l"(a), "l"(b), "n"((int)ADDS))
 template <bool ADDS, int N> DEVICE void wgmma_fp8(float (&sums)[N][4], uint64_t a, uint64_t b) {
-    if constexpr (N == 1) {
-        WGMMA("m64n8k32", "{%0,%1,%2,%3}, %4, %5, %6", SUMS_4(0));
-    } else if constexpr (N == 2) {
-        WGMMA("m64n16k32", "{%0,%1,%2,%3,%4,%5,%6,%7}, %8, %9, %10", SUMS_8(0));
-    } else if constexpr (N == 4) {
-        WGMMA("m64n32k32", "{" FIRST_16 "}, %16, %17, %18", SUMS_8(0), SUMS_8(2));
+    AT_ANY_WIDTH("k32.f32.e4m3.e4m3", ", 1, 1;")
+}
+
+#define FROM_REGISTERS(WIDTH, TYPES, OPERANDS)                                                     \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #WIDTH "k16.f32." TYPES                       \
+                 " {" REGISTERS_##WIDTH "}, " OPERANDS ", 1, 1, 1, 1;"                             \
+                 : SUMS_##WIDTH                                                                    \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+
+/* sums[64, 8 * N] += a[64, 16] * b[16, 8 * N] */
+template <class T, int N>
+DEVICE void wgmma_registers(float (&sums)[N][4], const uint32_t (&a)[4], uint64_t b) {
+    static_assert(N == 8 || N == 16, "this width is not spelled out");
+    if constexpr (N == 8 && is_half<T>) {
+        FROM_REGISTERS(64, "f16.f16", "{%32,%33,%34,%35}, %36");
     } else if constexpr (N == 8) {
-        WGMMA("m64n64k32", "{" FIRST_32 "}, %32, %33, %34", SUMS_32(0));
-    } else if constexpr (N == 12) {
-        WGMMA("m64n96k32", "{" FIRST_48 "}, %48, %49, %50", SUMS_32(0), SUMS_8(8), SUMS_8(10));
-    } else if constexpr (N == 14) {
-        WGMMA("m64n112k32", "{" FIRST_56 "}, %56, %57, %58", SUMS_32(0), SUMS_8(8), SUMS_8(10),
-              SUMS_8(12));
+        FROM_REGISTERS(64, "bf16.bf16", "{%32,%33,%34,%35}, %36");
+    } else if constexpr (is_half<T>) {
+        FROM_REGISTERS(128, "f16.f16", "{%64,%65,%66,%67}, %68");
     } else {
-        static_assert(N == 16, "no other width is spelled out");
-        WGMMA("m64n128k32", "{" FIRST_64 "}, %64, %65, %66", SUMS_32(0), SUMS_32(8));
+        FROM_REGISTERS(128, "bf16.bf16", "{%64,%65,%66,%67}, %68");
     }
 }
-#undef WGMMA
-
-#undef SUMS_4
-#undef SUMS_8
-#undef SUMS_32
-#undef FIRST_16
-#undef FIRST_32
-#undef FIRST_48
-#undef FIRST_56
-#undef FIRST_64
-#undef FIRST_72
-#undef FIRST_96
-#undef FIRST_128
-#undef FOR_TYPE
 
 #endif

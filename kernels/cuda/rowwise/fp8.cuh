@@ -1,17 +1,11 @@
-/* FP8 operands as the card holds them. A row is padded with zeros to a multiple of FP8_BLOCK. */
+/* FP8 operands as the GPU holds them. A row is padded with zeros to a multiple of FP8_BLOCK. */
 #ifndef GANNET_KERNELS_CUDA_ROWWISE_FP8_CUH
 #define GANNET_KERNELS_CUDA_ROWWISE_FP8_CUH
 
-#include "kernels/cuda/runtime/launch.cuh"
-
-/* A matrix's block scales are kept for each run of this many rows, so that its parts need not start
- * on a block's edge. */
-constexpr int SCALE_RUN_ROWS = 8;
-/* A kernel may read this many scales past a matrix's last. */
-constexpr int SCALES_SLACK = 512;
+#include "kernels/cuda/rowwise/weight_layout.cuh"
 
 /* One for each row, or else [columns / FP8_BLOCK, stride]: for each row of inputs, and for each run
- * of a matrix. */
+ * of a matrix's rows (weight_layout.cuh), whose parts thus need not start on a block's edge. */
 struct fp8_scales {
     const float *data; /* NULL for an operand that is not FP8 */
     int stride;        /* 0 for one in a row */

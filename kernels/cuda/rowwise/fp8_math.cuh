@@ -1,4 +1,4 @@
-/* The arithmetic of FP8 products, which all their kernels take from here.
+/* The arithmetic of FP8 GEMMs, which all their kernels take from here.
  *
  * The tensor core keeps few bits of an FP8 sum. So each FP8_BLOCK columns are summed from zero, by
  * four wgmma in order, and these parts are then added in FP32, from first to last. */

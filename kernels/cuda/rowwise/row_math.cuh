@@ -1,5 +1,5 @@
-/* The arithmetic between the products. Both the kernels that stand alone and the product that fuses
- * them take it from here, with the rounding spelled out, so that they agree bit for bit. */
+/* The arithmetic between the GEMMs. Epilogues and the kernels that stand alone both take it from
+ * here, with the rounding spelled out, so that they agree bit for bit. */
 #ifndef GANNET_KERNELS_CUDA_ROWWISE_ROW_MATH_CUH
 #define GANNET_KERNELS_CUDA_ROWWISE_ROW_MATH_CUH
 
@@ -7,11 +7,6 @@
 #include "kernels/cuda/rowwise/rows.cuh"
 
 using row_floats = floats<ROW_VECTOR>;
-
-/* A product's sums as a separate kernel would read them. */
-template <class T> DEVICE float2 rounded(float2 sums) {
-    return unpack_pair<T>(pack_pair<T>(sums.x, sums.y));
-}
 
 DEVICE float sigmoid(float x) {
     return __fdividef(1.0F, __fadd_rn(1.0F, fast_exp2(__fmul_rn(x, -LOG2_E))));
@@ -21,18 +16,23 @@ DEVICE float silu_gate(float gate, float up) {
     return __fmul_rn(__fmul_rn(gate, sigmoid(gate)), up);
 }
 
+/* 0.5 * (1 + tanh(u)) is sigmoid(2u). */
+DEVICE float gelu_tanh(float x) {
+    constexpr float TWICE_SQRT_2_OVER_PI = 1.5957691216057308F;
+    constexpr float CUBIC = 0.044715F;
+    float inner = __fmaf_rn(__fmul_rn(CUBIC, __fmul_rn(x, x)), x, x);
+    return __fmul_rn(x, sigmoid(__fmul_rn(TWICE_SQRT_2_OVER_PI, inner)));
+}
+
+DEVICE float query_factor(query_scaling scaling, int position) {
+    return __fmaf_rn(scaling.beta, __logf((float)(1 + position / scaling.period)), 1.0F);
+}
+
 /* Turns an element of a head's lower half and its partner by (cosine, sine). */
 DEVICE void rope_turn(float &low, float &high, float2 turn) {
     float turned_low = __fmaf_rn(low, turn.x, -__fmul_rn(high, turn.y));
     high = __fmaf_rn(high, turn.x, __fmul_rn(low, turn.y));
     low = turned_low;
-}
-
-/* Where a row's head goes in the cache. A page lists its K heads and then its V heads, as a packed
- * row does after its query heads. */
-DEVICE size_t cache_offset(struct heads heads, const row &own, int packed_head) {
-    size_t run = (size_t)own.page * 2 * heads.n_kv + (packed_head - heads.n_query);
-    return (run * PAGE_TOKENS + own.position % PAGE_TOKENS) * heads.size;
 }
 
 /* One row's norm, by the first NORM_THREADS threads of a block, with one reduction tree. Later
@@ -97,6 +97,11 @@ template <class T> struct row_norm {
 
     /* Writes the vector that starts at each column to place(column). */
     template <class Place> DEVICE void run(const T *x, Place place) const {
+        each_vector(
+            x, [&](int column, const row_floats &values) { store_floats(place(column), values); });
+    }
+
+    template <class Visit> DEVICE void each_vector(const T *x, Visit visit) const {
         float centre = weights.shift != nullptr ? mean<false>(x, 0.0F) : 0.0F;
         float inverse = rsqrtf(__fadd_rn(mean<true>(x, centre), weights.epsilon));
         bits scales[IN_FLIGHT];
@@ -115,7 +120,7 @@ template <class T> struct row_norm {
                     values.at[i] = __fmul_rn(__fmul_rn(centred, inverse), factors.at[i]);
                 }
                 add_optional(values, (const T *)weights.shift, column);
-                store_floats(place(column), values);
+                visit(column, values);
             }
             fetch(scales, (const T *)weights.scale, first + IN_FLIGHT * STRIDE);
         }

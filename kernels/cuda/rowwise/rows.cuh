@@ -1,4 +1,4 @@
-/* The kernels that work on activations row by row, between the products. Widths are multiples of
+/* The kernels that work on activations row by row, between the GEMMs. Widths are multiples of
  * ROW_VECTOR, and every array has the one 16-bit `type`. */
 #ifndef GANNET_KERNELS_CUDA_ROWWISE_ROWS_CUH
 #define GANNET_KERNELS_CUDA_ROWWISE_ROWS_CUH
@@ -22,14 +22,15 @@ struct norm_weights {
 
 /* `positions` is optional. */
 void rows_embed(queue &q, rows_shape shape, const row *rows, const void *tokens,
-                const void *positions, struct history history, void *x);
+                const void *positions, float scale, struct history history, void *x);
 /* out[i] = norm(x[picks[i]]), or of x[i] without picks. */
 void rows_norm(queue &q, rows_shape shape, norm_weights weights, const int32_t *picks,
                const void *x, void *out);
-/* `in` is twice as wide under a gate. `bias` is optional. */
-void rows_activate(queue &q, rows_shape shape, enum activation activation, const void *in,
-                   const void *bias, void *out);
-/* x += in + bias */
-void rows_add(queue &q, rows_shape shape, const void *in, const void *bias, void *x);
+/* x += scale * norm(in) */
+void rows_norm_add(queue &q, rows_shape shape, norm_weights weights, float scale, const void *in,
+                   void *x);
+
+/* Rows of any type, `pitch` bytes apart on both sides. Sizes are multiples of 16. */
+void rows_copy(queue &q, int n_rows, size_t row_bytes, size_t pitch, const void *from, void *to);
 
 #endif

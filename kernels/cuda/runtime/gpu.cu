@@ -3,7 +3,7 @@
 
 static __device__ int image_is_hopper = HOPPER_CODE;
 
-cudaError_t card_probe(card *out) {
+cudaError_t gpu_probe(gpu_info *out) {
     int is_hopper = 0;
     int ordinal = 0;
     cudaError_t status = cudaMemcpyFromSymbol(&is_hopper, image_is_hopper, sizeof is_hopper);
@@ -12,8 +12,7 @@ cudaError_t card_probe(card *out) {
         status = cudaGetDevice(&ordinal);
     }
     if (status == cudaSuccess) {
-        status = cudaDeviceGetAttribute(&out->n_multiprocessors, cudaDevAttrMultiProcessorCount,
-                                        ordinal);
+        status = cudaDeviceGetAttribute(&out->n_sms, cudaDevAttrMultiProcessorCount, ordinal);
     }
     if (status == cudaSuccess) {
         status = cudaDeviceGetAttribute(&out->max_shared_bytes,

@@ -19,18 +19,18 @@ extern "C" {
 #define HOPPER_CODE 0
 #endif
 
-struct card {
-    bool runs_hopper_code; /* false for any other card, and for a build without sm_90a */
-    int n_multiprocessors;
+struct gpu_info {
+    bool runs_hopper_code; /* false for any other GPU, and for a build without sm_90a */
+    int n_sms;
     int max_shared_bytes; /* for one block */
 };
 
 /* Describes the current device. Fails if this build has no code that it can run. */
-cudaError_t card_probe(card *out);
+cudaError_t gpu_probe(gpu_info *out);
 
 struct queue {
     cudaStream_t stream;
-    struct card card;
+    gpu_info gpu;
     const char *failure; /* the first one, or NULL */
 
     void fail(const char *cause) {
@@ -67,7 +67,7 @@ struct launch_config : cudaLaunchConfig_t {
             q.check(cudaFuncGetAttributes(&fixed, kernel));
             if (fixed.maxDynamicSharedSizeBytes < shape.shared_bytes) {
                 q.check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                             q.card.max_shared_bytes - (int)fixed.sharedSizeBytes));
+                                             q.gpu.max_shared_bytes - (int)fixed.sharedSizeBytes));
             }
         }
         if (shape.cluster_blocks > PORTABLE_CLUSTER_BLOCKS) {
@@ -75,7 +75,7 @@ struct launch_config : cudaLaunchConfig_t {
                 cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
         }
         attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-        attributes[0].val.programmaticStreamSerializationAllowed = q.card.runs_hopper_code;
+        attributes[0].val.programmaticStreamSerializationAllowed = q.gpu.runs_hopper_code;
         attributes[1].id = cudaLaunchAttributeClusterDimension;
         attributes[1].val.clusterDim = {(unsigned)shape.cluster_blocks, 1, 1};
         gridDim = shape.grid;

@@ -4,16 +4,23 @@
 
 #include "kernels/cuda/runtime/launch.cuh"
 
-struct sample_problem {
-    struct sample_batch batch;
+/* The first members are those of a sample_batch. Row and Bias are any types that translate() makes
+ * a sample_row and a token_bias of, and Result has the members of a sample_result. */
+template <class Row, class Bias, class Result> struct sample_problem {
+    int n_rows;
+    const Row *rows;
+    const Bias *biases;
+    struct history history;
+    const sample_filter *filters;
+    const uint32_t *masks;
     int vocabulary;
     const float *logits; /* 16-byte aligned, with rows logits_stride() apart */
     float *scratch;      /* of sample_scratch_bytes() */
-    sample_result *results;
+    Result *results;
 };
 
 /* Zero where a row fits on chip. */
-size_t sample_scratch_bytes(const card &card, int n_rows, int vocabulary);
-void sample_run(queue &q, const sample_problem &problem);
+size_t sample_scratch_bytes(const gpu_info &gpu, int n_rows, int vocabulary);
+void sample_run(queue &q, const sample_problem<sample_row, token_bias, sample_result> &problem);
 
 #endif

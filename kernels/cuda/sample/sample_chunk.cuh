@@ -1,4 +1,4 @@
-/* A row of logits as the sampler's team holds it, and the order of its tokens. */
+/* A row of logits as the sampler's cluster holds it, and the order of its tokens. */
 #ifndef GANNET_KERNELS_CUDA_SAMPLE_SAMPLE_CHUNK_CUH
 #define GANNET_KERNELS_CUDA_SAMPLE_SAMPLE_CHUNK_CUH
 
@@ -41,7 +41,7 @@ struct ranked {
     }
 };
 
-struct team_memory {
+struct cluster_memory {
     float4 slots[2][CLUSTER_BLOCKS * N_THREADS / WARP_LANES];
     int block_counts[2][N_DIGITS];
     int team_counts[N_DIGITS];
@@ -50,7 +50,7 @@ struct team_memory {
 /* One block's part of a row. Outside the penalties and biases, a thread touches only its own
  * values, so passes need no barrier between them. */
 struct chunk {
-    team_memory &shared;
+    cluster_memory &shared;
     const float *logits; /* from the chunk's first token, as `values` is */
     float *values;
     int first_token;
@@ -96,7 +96,7 @@ struct chunk {
     template <class Value, class Merge>
     DEVICE Value reduce(Value value, Value identity, Merge merge) {
         static_assert(sizeof(Value) <= sizeof(float4), "a slot holds it");
-        return team_reduce(value, identity, (Value *)shared.slots[n_reductions++ % 2], merge);
+        return cluster_reduce(value, identity, (Value *)shared.slots[n_reductions++ % 2], merge);
     }
 };
 

@@ -48,12 +48,12 @@ static DEVICE ranked top_k_floor(const chunk &c, int k) {
                 atomicAdd(counts + digit, 1);
             }
         });
-        team::sync();
+        cluster::sync();
         if (threadIdx.x < N_DIGITS) {
             int total = 0;
 #pragma unroll CLUSTER_BLOCKS
-            for (int rank = 0; rank < team::n_blocks(); rank++) {
-                total += team::in_block(counts, rank)[threadIdx.x];
+            for (int rank = 0; rank < cluster::n_blocks(); rank++) {
+                total += cluster::in_block(counts, rank)[threadIdx.x];
             }
             c.shared.team_counts[threadIdx.x] = total;
         }

@@ -114,6 +114,19 @@ START_TEST(memory_is_at_most_what_is_installed) {
 }
 END_TEST
 
+START_TEST(a_shared_gpu_gets_the_page_cache_but_not_the_hosts_share) {
+    char root[] = "/tmp/gannet-meminfo-XXXXXX";
+    ck_assert_ptr_nonnull(mkdtemp(root));
+    plant(root, "proc/meminfo", "MemTotal:  8000 kB\nMemFree:  10 kB\nMemAvailable:  7000 kB\n");
+    size_t spare = system_spare_bytes(root);
+    plant(root, "proc/meminfo", "MemTotal:  8000 kB\nMemFree:  10 kB\nMemAvailable:  900 kB\n");
+    size_t scarce = system_spare_bytes(root);
+    nftw(root, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
+    ck_assert_uint_eq(spare, 6000 * 1024);
+    ck_assert_uint_eq(scarce, 0);
+}
+END_TEST
+
 START_TEST(the_clock_advances_across_a_sleep) {
     double before = system_seconds();
     usleep(2000);
@@ -127,6 +140,7 @@ Suite *test_suite(void) {
     tcase_add_loop_test(cases, the_tightest_cgroup_limit_holds, 0, COUNT_OF(layouts));
     tcase_add_test(cases, the_cpu_count_follows_the_affinity_mask);
     tcase_add_test(cases, memory_is_at_most_what_is_installed);
+    tcase_add_test(cases, a_shared_gpu_gets_the_page_cache_but_not_the_hosts_share);
     tcase_add_test(cases, the_clock_advances_across_a_sleep);
     suite_add_tcase(suite, cases);
     return suite;

@@ -1,0 +1,68 @@
+/* The kernels that gemm.cu chooses among, and the shapes of their tiles. */
+#ifndef GANNET_KERNELS_CUDA_GEMM_KERNELS_CUH
+#define GANNET_KERNELS_CUDA_GEMM_KERNELS_CUH
+
+#include "kernels/cuda/gemm/gemm.cuh"
+
+struct gemm_operands {
+    enum dtype type;
+    int n_rows;
+    int n_outputs;
+    int n_inputs;
+    const void *matrix;
+    const void *in;
+    fp8_scales matrix_scales;
+    fp8_scales input_scales; /* present if `in` is FP8 */
+    /* Small M only: the kernel applies the norm to `in`, and for an FP8 matrix rounds it too. */
+    bool is_fused;
+    norm_weights norm; /* optional for an FP8 matrix */
+    const int32_t *picks;
+};
+
+/* ---- Hopper. In 16 bits n_inputs is a multiple of 64. ---- */
+
+constexpr int SMALL_M_ROWS = 32;
+constexpr int SMALL_M_FUSED_ROWS = 2;
+
+void gemm_small_m(queue &q, const gemm_operands &input, const gemm_epilogue &epilogue);
+void gemm_small_m_fp8(queue &q, const gemm_operands &input, const gemm_epilogue &epilogue);
+
+/* A block's tile is 64 rows for each warpgroup by `width` outputs. */
+struct large_m_tile {
+    int n_warpgroups;
+    int width;
+    int down; /* the cluster's blocks along the rows, and along the outputs: 1 or 2 each */
+    int across;
+    int stage_panels; /* of 128 bytes of K; divides their number */
+    int shared_bytes; /* the most that a block takes */
+    int band_rows;    /* these are finished across the whole matrix first, and so stay in L2 */
+};
+
+/* Wider tiles take registers from the producer, and need two warpgroups. */
+constexpr int LARGE_M_NARROW_WIDTH = 160;
+constexpr int LARGE_M_NARROW_WIDTH_FP8 = 96;
+template <int... WIDTHS> struct width_list {};
+using large_m_widths = width_list<16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256>;
+using large_m_widths_fp8 = width_list<32, 48, 64, 96, 128, 192, 224, 256>;
+
+template <class T>
+void gemm_large_m(queue &q, const gemm_operands &input, const gemm_epilogue &epilogue,
+                  const large_m_tile &tile);
+template <class T>
+void gemm_large_m_fp8(queue &q, const gemm_operands &input, const gemm_epilogue &epilogue,
+                      const large_m_tile &tile);
+
+/* ---- Any GPU ---- */
+
+/* Outputs by rows. */
+enum portable_tile {
+    PORTABLE_16_BY_8,
+    PORTABLE_32_BY_32,
+    PORTABLE_64_BY_64,
+    PORTABLE_128_BY_128,
+};
+
+void gemm_portable(queue &q, const gemm_operands &input, const gemm_epilogue &epilogue,
+                   portable_tile tile);
+
+#endif

@@ -1,0 +1,239 @@
+/* Bias, QK norm, RoPE and the append to the page. A run of 8 or 16 lanes owns one head of one row,
+ * and each lane the two groups of four elements that RoPE turns together, so nothing is exchanged
+ * but the norm's sum and an FP8 head's maximum. Bound by launch latency in decoding and by memory
+ * in prefill. Row is any type that translate() makes a `row` of. */
+#ifndef GANNET_KERNELS_CUDA_ROWWISE_QKV_KERNEL_CUH
+#define GANNET_KERNELS_CUDA_ROWWISE_QKV_KERNEL_CUH
+
+#include "kernels/cuda/attention/fp8_cache.cuh"
+#include "kernels/cuda/rowwise/qkv.cuh"
+#include "kernels/cuda/rowwise/row_math.cuh"
+#include "kernels/cuda/rowwise/weight_layout.cuh"
+
+constexpr int QKV_THREADS = 128;
+constexpr int GROUP = ROPE_PAIR_UNIT;
+using group_floats = floats<GROUP>;
+
+template <class Row> static __global__ void rotations_kernel(const Row *rows, struct rope rope) {
+    take_turn();
+    float sine;
+    float cosine;
+    const int position = translate(rows[blockIdx.x]).position;
+    sincosf((float)position * rope.frequencies[threadIdx.x], &sine, &cosine);
+    ((float2 *)rope.table)[blockIdx.x * blockDim.x + threadIdx.x] = {cosine * rope.gain,
+                                                                     sine * rope.gain};
+}
+
+template <class Row>
+void rotations_launch(queue &q, int n_rows, const Row *rows, struct rope rope) {
+    launch(q, rotations_kernel<Row>, {dim3(n_rows), rope.n_pairs}, rows, rope);
+}
+
+/* A group of this block's row, with its bias. */
+template <class T>
+static DEVICE group_floats load_group(const qkv_problem &p, int head, int column) {
+    const int size = p.heads.size;
+    const size_t line = (size_t)blockIdx.x * (p.heads.n_query + 2 * p.heads.n_kv) + head;
+    const int stored = p.is_interleaved ? interleaved_row(column, size / 2) : column;
+    group_floats values = load_floats<GROUP>((const T *)p.packed + line * size + stored);
+    add_optional(values, (const T *)p.bias, head * size + column);
+    return values;
+}
+
+static DEVICE float sum_of_squares(const group_floats &values) {
+    float sum = 0.0F;
+#pragma unroll
+    for (float value : values.at) {
+        sum = __fmaf_rn(value, value, sum);
+    }
+    return sum;
+}
+
+/* The inverse root mean squares of a row's whole Q and whole K. */
+template <class T> static __global__ void row_norms_kernel(const qkv_problem p) {
+    __shared__ float2 warp_sums[QKV_THREADS / WARP_LANES];
+    take_turn();
+    const int query_width = p.heads.n_query * p.heads.size;
+    const int key_width = p.heads.n_kv * p.heads.size;
+    float2 sums = {};
+    for (int at = threadIdx.x * GROUP; at < query_width + key_width; at += QKV_THREADS * GROUP) {
+        float squares = sum_of_squares(load_group<T>(p, at / p.heads.size, at % p.heads.size));
+        sums.x += at < query_width ? squares : 0.0F;
+        sums.y += at < query_width ? 0.0F : squares;
+    }
+    sums = {lanes_sum(sums.x, WARP_LANES), lanes_sum(sums.y, WARP_LANES)};
+    if (threadIdx.x % WARP_LANES == 0) {
+        warp_sums[threadIdx.x / WARP_LANES] = sums;
+    }
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        sums = {};
+        for (float2 part : warp_sums) {
+            sums = {sums.x + part.x, sums.y + part.y};
+        }
+        p.row_norms[blockIdx.x] = {rsqrtf(sums.x / (float)query_width + p.epsilon),
+                                   rsqrtf(sums.y / (float)key_width + p.epsilon)};
+    }
+}
+
+/* A lane's two groups. Past RoPE's pairs, the rest of the head is dealt out in the same way. */
+template <class T> struct head_share {
+    const qkv_problem &p;
+    int head;
+    int pair;
+    int columns[2];
+    group_floats values[2] = {};
+
+    DEVICE head_share(const qkv_problem &problem, int own_head, int first_pair)
+        : p(problem), head(own_head), pair(first_pair) {
+        columns[0] = turns() ? pair : pair + p.rope.n_pairs;
+        columns[1] = turns() ? pair + p.rope.n_pairs : pair + p.heads.size / 2;
+    }
+
+    DEVICE bool turns() const {
+        return pair < p.rope.n_pairs;
+    }
+
+    DEVICE const float2 *rotations() const {
+        return (const float2 *)p.rope.table + (size_t)blockIdx.x * p.rope.n_pairs + pair;
+    }
+
+    DEVICE void normalize(float squares) {
+        const bool is_query = head < p.heads.n_query;
+        const T *scale = (const T *)(is_query ? p.query_scale : p.key_scale);
+        float inverse = rsqrtf(squares / (float)p.heads.size + p.epsilon);
+        if (p.row_norms != nullptr) {
+            inverse = is_query ? p.row_norms[blockIdx.x].x : p.row_norms[blockIdx.x].y;
+            scale += (is_query ? head : head - p.heads.n_query) * p.heads.size;
+        }
+#pragma unroll
+        for (int side = 0; side < 2; side++) {
+            const group_floats scales = load_floats<GROUP>(scale + columns[side]);
+#pragma unroll
+            for (int i = 0; i < GROUP; i++) {
+                values[side].at[i] = values[side].at[i] * inverse * scales.at[i];
+            }
+        }
+    }
+
+    DEVICE void rotate() {
+#pragma unroll
+        for (int i = 0; i < GROUP; i++) {
+            rope_turn(values[0].at[i], values[1].at[i], rotations()[i]);
+        }
+    }
+
+    /* RoPE has multiplied the bias by its gain, which is the length of any rotation. */
+    DEVICE void remove_steady_bias() {
+        const float2 turn = turns() ? *rotations() : float2{1.0F, 0.0F};
+        const float gain = __fsqrt_rn(__fmaf_rn(turn.x, turn.x, __fmul_rn(turn.y, turn.y)));
+#pragma unroll
+        for (int side = 0; side < 2; side++) {
+            const group_floats bias =
+                load_floats<GROUP>((const T *)p.bias + head * p.heads.size + columns[side]);
+#pragma unroll
+            for (int i = 0; i < GROUP; i++) {
+                if (!turns() || p.rope.frequencies[pair + i] * KV_STEADY_POSITIONS < 1.0F) {
+                    values[side].at[i] = __fmaf_rn(-gain, bias.at[i], values[side].at[i]);
+                }
+            }
+        }
+    }
+
+    /* The whole warp calls it. */
+    DEVICE head_scale fp8_scale(int head_lanes) const {
+        constexpr uint32_t MAGNITUDE = 0x7fffffff;
+        uint32_t largest = 0;
+#pragma unroll
+        for (int i = 0; i < 2 * GROUP; i++) {
+            largest = max(largest, __float_as_uint(values[i / GROUP].at[i % GROUP]) & MAGNITUDE);
+        }
+        return head_scale(
+            lanes_reduce(largest, head_lanes, [](uint32_t a, uint32_t b) { return max(a, b); }));
+    }
+
+    DEVICE void append_fp8(const row &own, head_scale scale) const {
+        const int size = p.heads.size;
+        const int token = own.position % PAGE_TOKENS;
+        uint8_t *run = page_run<uint8_t>(p.cache, size, own.page, head - p.heads.n_query);
+        scale.store(run + token * size, columns[0], values[0]);
+        scale.store(run + token * size, columns[1], values[1]);
+        if (pair == 0) {
+            ((uint16_t *)(run + PAGE_TOKENS * size))[token] = scale.bits;
+        }
+    }
+
+    DEVICE void store(const row &own) {
+        const int size = p.heads.size;
+        T *out = (T *)p.query + ((size_t)blockIdx.x * p.heads.n_query + head) * size;
+        if (head >= p.heads.n_query) {
+            out = page_run<T>(p.cache, size, own.page, head - p.heads.n_query) +
+                  own.position % PAGE_TOKENS * size;
+        } else if (p.query_scaling.beta != 0.0F) {
+            scale_floats(values[0], query_factor(p.query_scaling, own.position));
+            scale_floats(values[1], query_factor(p.query_scaling, own.position));
+        }
+        store_floats(out + columns[0], values[0]);
+        store_floats(out + columns[1], values[1]);
+    }
+};
+
+template <class T, bool IS_FP8, class Row>
+static __global__ void qkv_kernel(const __grid_constant__ qkv_problem p, const Row *rows,
+                                  int head_lanes) {
+    take_turn();
+    const int head = (blockIdx.y * QKV_THREADS + threadIdx.x) / head_lanes;
+    head_share<T> share(p, head, threadIdx.x % head_lanes * GROUP);
+    const bool is_active =
+        head < p.heads.n_query + 2 * p.heads.n_kv && share.pair < p.heads.size / 2;
+    const bool is_query = head < p.heads.n_query;
+    const bool is_query_or_key = is_active && head < p.heads.n_query + p.heads.n_kv;
+    const row own = translate(rows[blockIdx.x]);
+
+    if (is_active) {
+        share.values[0] = load_group<T>(p, head, share.columns[0]);
+        share.values[1] = load_group<T>(p, head, share.columns[1]);
+    }
+    if (p.query_scale != nullptr) {
+        float squares = lanes_sum(sum_of_squares(share.values[0]) + sum_of_squares(share.values[1]),
+                                  head_lanes);
+        if (is_query_or_key) {
+            share.normalize(squares);
+        }
+    }
+    if (own.slot == NO_SLOT) {
+        return;
+    }
+    if (is_query_or_key && share.turns()) {
+        share.rotate();
+    }
+    if constexpr (IS_FP8) {
+        if (is_query_or_key && !is_query && p.bias != nullptr && p.key_scale == nullptr) {
+            share.remove_steady_bias();
+        }
+        head_scale scale = share.fp8_scale(head_lanes);
+        if (is_active && !is_query) {
+            share.append_fp8(own, scale);
+            return;
+        }
+    }
+    if (is_active) {
+        share.store(own);
+    }
+}
+
+template <class Row> void qkv_launch(queue &q, const qkv_problem &problem, const Row *rows) {
+    int head_lanes = problem.heads.size <= 8 * 2 * GROUP ? 8 : 16;
+    int n_lanes = (problem.heads.n_query + 2 * problem.heads.n_kv) * head_lanes;
+    launch_shape shape = {dim3(problem.n_rows, divide_up(n_lanes, QKV_THREADS)), QKV_THREADS};
+    with_16_bit_type(problem.type, [&](auto element) {
+        using T = decltype(element);
+        if (problem.row_norms != nullptr) {
+            launch(q, row_norms_kernel<T>, {dim3(problem.n_rows), QKV_THREADS}, problem);
+        }
+        launch(q, problem.cache.is_fp8 ? qkv_kernel<T, true, Row> : qkv_kernel<T, false, Row>,
+               shape, problem, rows, head_lanes);
+    });
+}
+
+#endif
