@@ -172,8 +172,8 @@ $(FAULTY_SERVER): $(call objects,server/main.c tests/faults/device.c) $(BUILD)/l
 # The parsers alone, since the engine and its kernels would take longer to instrument.
 FUZZED_SOURCES := base/*.c config/*.c kernels/dtype.c $(call files_under,text,*.c) \
 	$(filter-out engine/model/hub/%,$(call files_under,engine/model,*.c)) \
-	$(addprefix server/generate/,completion.c constraint.c) \
-	$(addprefix server/api/,dialect.c fields.c messages.c tokenize.c */*.c) \
+	$(filter-out %/relay.c,$(wildcard server/generate/*.c)) $(addprefix server/observe/,record.c \
+	metrics.c) $(addprefix server/api/,fields.c messages.c tokenize.c */*.c) \
 	$(filter-out tests/fuzz/fuzz_%,$(wildcard tests/fuzz/*.c)) tests/support/tiny_tokenizer.c
 $(call executables,tests/fuzz/fuzz_*.c): %: %.c.o $(call objects,$(FUZZED_SOURCES))
 	@$(LINK) -fsanitize=fuzzer
