@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -16,7 +15,6 @@ SLOW_SHARE = 0.03
 MOST_CONNECTIONS = 900  # within the usual limit on a process's open files
 WATCH_INTERVAL_S = 0.1
 PROGRESS_ANSWERS = 10_000
-LAST_EXPIRY = re.compile(rb'data: \{"error":.*"code":"overloaded"\}\}\n\n\Z')
 
 
 @dataclass
@@ -124,10 +122,6 @@ class Load:
     def find_outcome(self, call):
         """None if no rule allows what happened."""
         case, body = call.case, call.body()
-        # A stream begins with its first choice, and a later one may still expire in the queue.
-        expiry = case.streams and case.n_choices > 1 and LAST_EXPIRY.search(body)
-        if expiry:
-            body = body[: expiry.start()]
         if call.ending == "left":
             if call.leaves_at_upload < len(call.message):
                 return "left in upload"
@@ -136,8 +130,6 @@ class Load:
             return "left in mid-reply" if not case.streams or case.is_begun_by(body) else None
         if call.ending != "whole":
             return None
-        if expiry:
-            return "refused" if case.is_begun_by(body) else None
         if call.status == 429:
             is_stated = b"\r\nRetry-After: " in call.head and b'"overloaded"' in body
             return "refused" if is_stated else None
