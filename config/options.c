@@ -85,7 +85,7 @@ static const struct option OPTIONS[] = {
      1, INT_MAX, "Most bytes of all bodies, prompts and unsent replies; past it, status 429."},
     {"max-backlog-bytes", "N", "16777216", OPTION_INTEGER,
      offsetof(struct options, max_backlog_bytes), 1, INT_MAX,
-     "How far a client may stay behind its reply before that is cut short."},
+     "A request that holds more is cut if its client stops reading."},
     {"max-connections", "N", "16384", OPTION_INTEGER, offsetof(struct options, max_connections), 1,
      1 << 20, "Most open connections; a request on one more gets status 429."},
     {"max-upload-seconds", "X", "60", OPTION_NUMBER, offsetof(struct options, max_upload_seconds),

@@ -12,6 +12,7 @@ from scripted import api_script
 
 MIB = 1 << 20
 MAX_HELD_BYTES = 4 * MIB
+GROWING = {"prompt": "L", "n": 128, "max_tokens": 500, "logprobs": 20}
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +72,7 @@ def test_long_tokenization(server):
     [
         ("/tokenize", {"inputs": "a" * 400_000}),
         ("/v1/completions", {"prompt": ["a" * 1000] * 30, "prompt_logprobs": 20}),
-        ("/v1/completions", {"prompt": "L", "n": 128, "max_tokens": 500, "logprobs": 20}),
+        ("/v1/completions", json.dumps(GROWING).encode().ljust(MAX_HELD_BYTES - 100_000)),
     ],
     ids=["tokens", "prompt scores", "growing logprobs"],
 )

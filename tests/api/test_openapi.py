@@ -247,6 +247,9 @@ def test_refusals(server):
             exchange(server, path, b"{", 400)
             exchange(server, path, {}, 400 if path.startswith("/v1/") else 422)
             exchange(server, path, b" " * (MAX_BODY_BYTES + 1), 413)
+            encoded = server.request(method, path, b"{}", {"Content-Encoding": "br"})
+            assert encoded[0] == 415
+            check_reply(path, *encoded)
     for path in (COMPLETIONS, CHAT):
         exchange(server, path, says("A", path) | {"min_tokens": 10**6}, 400)
         exchange(server, path, says("N", path), 500)
