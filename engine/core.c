@@ -108,10 +108,10 @@ struct core *core_open(struct model *model, struct device *device, struct propos
                        const struct engine_options *options, struct error *error) {
     struct core *core = memory_new(1, sizeof(*core));
     proposer = proposer != NULL ? proposer : lookup_open();
-    REQUIRE(options->max_guesses <= MAX_GUESSES);
+    REQUIRE(options->max_draft_tokens <= MAX_GUESSES);
     core->speculation = (struct speculation){
         .proposer = proposer,
-        .max_draft_tokens = options->max_guesses,
+        .max_draft_tokens = options->max_draft_tokens,
         .costs = sizing_price_speculation(model, proposer, device->is_host),
     };
     size_t free_bytes = count_free_bytes(device);

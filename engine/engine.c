@@ -123,8 +123,8 @@ static void publish(struct engine *engine) {
         engine->status.n_pages_held;
     engine->status.n_preemptions = counts.n_preemptions;
     engine->status.n_steps = counts.n_steps;
-    engine->status.n_guesses = counts.n_draft_tokens;
-    engine->status.n_guesses_kept = counts.n_accepted_tokens;
+    engine->status.n_draft_tokens = counts.n_draft_tokens;
+    engine->status.n_accepted_tokens = counts.n_accepted_tokens;
     engine->progress_seconds = system_seconds();
     pthread_mutex_unlock(&engine->lock);
 

@@ -33,8 +33,8 @@ struct engine_status {
     int n_pages_cached; /* held by no request, and kept for hits until they are needed */
     uint64_t n_preemptions;
     uint64_t n_steps;
-    uint64_t n_guesses;
-    uint64_t n_guesses_kept;
+    uint64_t n_draft_tokens;
+    uint64_t n_accepted_tokens;
 };
 
 enum submit_result {

@@ -60,7 +60,7 @@ static struct engine_options engine_options_from(const struct options *options) 
         .kv_tokens = options->kv_tokens,
         .gpu_memory_fraction = options->gpu_memory_fraction,
         .caches_prefixes = !options->no_prefix_cache,
-        .max_guesses = options->no_speculation ? 0 : options->max_guesses,
+        .max_draft_tokens = options->no_speculation ? 0 : options->max_guesses,
     };
     if (strcmp(options->device, "auto") != 0) {
         engine.device = strcmp(options->device, "cuda") == 0 ? DEVICE_CUDA : DEVICE_CPU;

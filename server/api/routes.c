@@ -76,8 +76,8 @@ static void probe_health(const struct service *service, struct exchange *exchang
     json_put_count(json, "kv_pages_cached", (uint64_t)status.n_pages_cached);
     json_put_count(json, "preemptions", status.n_preemptions);
     json_put_count(json, "steps", status.n_steps);
-    json_put_count(json, "guesses", status.n_guesses);
-    json_put_count(json, "guesses_kept", status.n_guesses_kept);
+    json_put_count(json, "guesses", status.n_draft_tokens);
+    json_put_count(json, "guesses_kept", status.n_accepted_tokens);
     json_close_object(json);
     http_reply_json(exchange);
 }

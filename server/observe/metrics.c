@@ -111,9 +111,9 @@ static void write_engine(struct buffer *out, struct engine *engine, const char *
     write_counter(out, "gannet_steps_total", status.n_steps, "Steps of the engine.");
     write_counter(out, "gannet_preemptions_total", status.n_preemptions,
                   "Times that a sequence gave up its pages, to be computed again.");
-    write_counter(out, "gannet_guesses_total", status.n_guesses,
+    write_counter(out, "gannet_guesses_total", status.n_draft_tokens,
                   "Draft tokens that speculation proposed.");
-    write_counter(out, "gannet_guesses_kept_total", status.n_guesses_kept,
+    write_counter(out, "gannet_guesses_kept_total", status.n_accepted_tokens,
                   "Draft tokens that were accepted.");
 }
 

@@ -23,7 +23,7 @@ static void open_cores(int n_draft_pages) {
     struct error error;
     core =
         core_open(model, fake_device_open(FAKE_LAZY), draft_model_open(draft_core, FAKE_VOCABULARY),
-                  &(struct engine_options){.max_guesses = MAX_GUESSES}, &error);
+                  &(struct engine_options){.max_draft_tokens = MAX_GUESSES}, &error);
     ck_assert_msg(core != NULL, "%s", error.message);
 }
 

@@ -163,7 +163,7 @@ START_TEST(padding_graphs_drafts_and_launching_ahead_change_no_bit) {
                                      .max_step_tokens = 37,
                                      .kv_tokens = (int64_t)(14 - 6 * _i) * PAGE_TOKENS,
                                      .caches_prefixes = true,
-                                     .max_guesses = MAX_GUESSES};
+                                     .max_draft_tokens = MAX_GUESSES};
     core = trial_open_core(model, device, crowded);
     trial_run(together, core, 0, N_TRIALS);
     ck_assert_uint_gt(scheduler_counts(core->scheduler).n_preemptions, 0);
