@@ -169,14 +169,14 @@ FAULTY_SERVER := $(BUILD)/tests/faults/gannet
 $(FAULTY_SERVER): $(call objects,server/main.c tests/faults/device.c) $(BUILD)/libgannet.a
 	@$(LINK) $(ALLOCATOR) -Wl,--wrap=cpu_open,--wrap=cuda_open,--wrap=mmap,--wrap=model_release_files
 
-# The parsers alone, since the engine and its kernels would take longer to instrument.
-FUZZED_SOURCES := base/*.c config/*.c kernels/dtype.c $(call files_under,text,*.c) \
-	$(filter-out engine/model/hub/%,$(call files_under,engine/model,*.c)) \
-	$(filter-out %/relay.c,$(wildcard server/generate/*.c)) $(addprefix server/observe/,record.c \
-	metrics.c) $(addprefix server/api/,fields.c messages.c tokenize.c */*.c) \
-	$(filter-out tests/fuzz/fuzz_%,$(wildcard tests/fuzz/*.c)) tests/support/tiny_tokenizer.c
-$(call executables,tests/fuzz/fuzz_*.c): %: %.c.o $(call objects,$(FUZZED_SOURCES))
+FUZZ_HARNESS := $(filter-out tests/fuzz/fuzz_%,$(wildcard tests/fuzz/*.c)) \
+	tests/support/tiny_tokenizer.c
+$(call executables,tests/fuzz/fuzz_*.c): %: %.c.o $(call objects,$(FUZZ_HARNESS)) \
+		$(BUILD)/libgannet.a
 	@$(LINK) -fsanitize=fuzzer
+# No fuzzer runs the kernels, which are slow to instrument.
+$(BUILD)/kernels/cpu/%.o: private C_FLAGS += \
+	$(if $(findstring fuzzer,$(SANITIZE)),-fno-sanitize=all -O0)
 # Tracing comparisons would take two thirds of a grammar's time.
 $(BUILD)/text/grammar/%.o: private C_FLAGS += \
 	$(if $(findstring fuzzer,$(SANITIZE)),-fno-sanitize-coverage=trace-cmp)
