@@ -1,6 +1,6 @@
 define HELP
 make            build $(BUILD)/gannet, with CUDA if there is a usable nvcc; installs nothing
-make run        install what is missing, build and serve; MODEL=id-or-folder ARGS='--port 9000'
+make run        install what is missing, build for this machine and serve; MODEL=id-or-folder ARGS='--port 9000'
 make install    build, and copy the server and its systemd unit to $$(DESTDIR)$$(PREFIX)
 make uninstall  remove them, but not the settings
 make deb        install what is missing and build a Debian package in $(BUILD)
@@ -19,6 +19,7 @@ make test-replicas  restart two replicas behind nginx, which it needs, under loa
 make test-kubernetes  apply the manifests to a local API server; see docs/operations.md
 make bench      measure tokens a second through HTTP; BENCH_ARGS=--help
 make bench-kernels  check the kernels and time them beside their peers; BENCH_ARGS=--help
+make bench-gemm  time the GEMMs beside cuBLASLt's, which the toolkit must have; takes BENCH_ARGS
 make library    build $(BUILD)/libgannet_kernels.so; installs nothing
 make fuzz       fuzz each parser for FUZZ_SECONDS (600) of processor time; FUZZ_TARGETS=names
 make lint       run the formatters and static checks
@@ -27,7 +28,7 @@ make clean      remove $(BUILD)
 BUILD=folder    where everything goes
 PREFIX=folder   where to install, by default /usr/local; also DESTDIR and SYSCONFDIR
 NVCC=path       the CUDA compiler; empty builds for the CPU alone
-CUDA_ARCH=list  what to compile for, by default '80 90a'; 80 also adds PTX for newer cards
+CUDA_ARCH=list  what to compile for, by default '80 90a'; 80 also adds PTX for newer GPUs
 PYTHON=path     a Python that has tests/requirements*.txt; the tests then install nothing
 SANITIZE=list   passed to -fsanitize
 WERROR=1        treat warnings as errors
@@ -45,7 +46,7 @@ MAKEFLAGS += --no-builtin-rules --no-print-directory
 .SECONDARY:
 .PHONY: all run test unit test-clients test-gpu bench bench-kernels library lint clean help FORCE
 .PHONY: libraries programs gpu-programs sm80-programs op-suites python torch-python pytest
-.PHONY: install uninstall deb test-image test-parity test-sanitized test-bench
+.PHONY: install uninstall deb test-image test-parity test-sanitized test-bench bench-gemm for-this-machine
 all: $(BUILD)/gannet
 
 # ---- Compilers and flags
@@ -77,13 +78,14 @@ SOURCES := $(filter-out server/main.c,$(call files_under,base config kvcache ker
 ifeq ($(NVCC),)
 SOURCES += kernels/no_cuda.c
 else
-SOURCES += $(filter-out kernels/cuda/library/%,$(call files_under,kernels/cuda,*.cu))
+SOURCES += $(filter-out kernels/cuda/bench/% kernels/cuda/library/%, \
+	$(call files_under,kernels/cuda,*.cu))
 CUDA_ROOT := $(shell dirname "$$(dirname "$$(realpath "$$(command -v $(NVCC))")")")
-# The back end opens cuBLASLt by its bare name, and the RUNPATH leads it to this toolkit's.
-RUNPATH = $(CUDA_ROOT)/lib64:$(CUDA_ROOT)/lib
-CUDA_LIBS = -L"$(CUDA_ROOT)/lib64" -L"$(CUDA_ROOT)/lib" -lcudart_static -ldl -lrt -lstdc++ \
-	-Wl,--enable-new-dtags,-rpath,'$(RUNPATH)'
-# Every later card can compile the PTX of sm_80, but none that of sm_90a.
+CUDA_LIBS = -L"$(CUDA_ROOT)/lib64" -L"$(CUDA_ROOT)/lib" -lcudart_static -ldl -lrt -lstdc++
+# The GEMM benchmark's peer. NVIDIA's wheels have it only under its versioned name.
+CUBLAS := $(and $(wildcard $(patsubst %,$(CUDA_ROOT)/%/cublasLt.h,include targets/*/include)), \
+	$(firstword $(wildcard $(patsubst %,$(CUDA_ROOT)/%/libcublasLt.so*,lib64 lib lib/*-linux-gnu))))
+# Every later GPU can compile the PTX of sm_80, but none that of sm_90a.
 PTX := -gencode arch=compute_80,code=compute_80
 NVCC_FLAGS := -std=c++17 -O3 -I. -Xcompiler -fPIC,-Wall,-Wextra \
 	$(if $(WERROR),-Werror all-warnings -Xcompiler -Werror) \
@@ -139,9 +141,7 @@ $(BUILD)/libgannet.a $(BUILD)/tests/libsupport.a: $(BUILD)/settings/link
 	@mkdir -p $(@D); rm -f $@
 	@$(AR) qcs $@ $(filter %.o,$^)
 
-# The installed server has a copy of cuBLASLt, and looks for no library where it was built.
-$(BUILD)/gannet-installed: private RUNPATH = $$ORIGIN/../lib/gannet
-$(BUILD)/gannet $(BUILD)/gannet-installed: $(BUILD)/server/main.c.o $(BUILD)/libgannet.a
+$(BUILD)/gannet: $(BUILD)/server/main.c.o $(BUILD)/libgannet.a
 	@echo "LINK $@ ($(if $(NVCC),CPU and CUDA,CPU only))"
 	@$(LINK) $(ALLOCATOR)
 
@@ -155,6 +155,16 @@ $(BUILD)/bench/grammar $(BUILD)/bench/schedule: %: %.c.o $(BUILD)/libgannet.a
 
 $(BUILD)/bench/load: $(call objects,bench/load*.c) $(BUILD)/libgannet.a
 	@$(LINK)
+
+ifneq ($(CUBLAS),)
+$(BUILD)/bench/gemm: $(BUILD)/kernels/cuda/bench/gemm.cu.o $(BUILD)/libgannet.a
+	@mkdir -p $(@D)
+	@$(LINK) -L$(dir $(CUBLAS)) -l:$(notdir $(CUBLAS)) -Wl,-rpath,$(dir $(CUBLAS))
+else
+$(BUILD)/bench/gemm: FORCE
+	$(error the GEMM benchmark needs a CUDA toolkit with cuBLAS, and $(if $(NVCC),$(CUDA_ROOT) \
+		has none; name another with NVCC=path,there is no usable nvcc))
+endif
 
 $(call executables,tests/tools/*.c): %: %.c.o $(BUILD)/libgannet.a
 	@$(LINK)
@@ -195,7 +205,7 @@ $(BUILD)/venv/installed $(BUILD)/venv-torch/installed:
 unexport PYTHONDONTWRITEBYTECODE
 
 -include $(patsubst %.o,%.d,$(OBJECTS) $(LIBRARY_OBJECTS) \
-	$(call objects,server/main.c bench/*.c tests/*/*.c tests/unit/*/*.c))
+	$(call objects,server/main.c bench/*.c kernels/cuda/bench/*.cu tests/*/*.c tests/unit/*/*.c))
 
 # ---- Commands. Each installs first, then builds in a sub-make that sees what was installed.
 
@@ -219,7 +229,7 @@ torch-python: $(if $(OWN_PYTHON),$(BUILD)/venv-torch/installed)
 
 BENCH_PROGRAMS := $(BUILD)/bench/grammar $(BUILD)/bench/load $(BUILD)/bench/schedule
 programs: $(BUILD)/gannet $(BENCH_PROGRAMS) $(UNIT_TESTS) $(call executables,tests/tools/*.c) \
-	$(BUILD)/gannet-installed $(if $(NVCC),library)
+	$(if $(NVCC),library) $(if $(CUBLAS),$(call objects,kernels/cuda/bench/*.cu))
 
 library: $(if $(NVCC),$(LIBRARY))
 	$(if $(NVCC),,$(error the kernel library needs nvcc, and there is no usable one))
@@ -233,16 +243,26 @@ sm80-programs:
 gpu-programs: $(BUILD)/gannet $(FAULTY_SERVER) \
 	$(call executables,tests/tools/*.c) op-suites library sm80-programs
 
+# Builds for the GPUs that are here. Without one it leaves CUDA out, unless NVCC or CUDA_ARCH is given.
+for-this-machine:
+ifeq ($(and $(NVCC),$(filter file,$(origin CUDA_ARCH))),)
+	@$(MAKE) $(JOBS) all
+else
+	@arch=$$(scripts/local-arch.sh $(NVCC)) || exit; \
+	if [ -n "$$arch" ]; then $(MAKE) $(JOBS) all CUDA_ARCH="$$arch"; \
+	else $(MAKE) $(JOBS) all $(if $(filter file,$(origin NVCC)),NVCC=); fi
+endif
+
 run:
 	@scripts/install-packages.sh build run
 	@$(PREPARE_GPU)
-	@$(MAKE) $(JOBS) all
+	@$(MAKE) for-this-machine
 	@exec $(BUILD)/gannet $(if $(MODEL),--model "$(MODEL:~/%=$(HOME)/%)") $(ARGS)
 
-install: $(BUILD)/gannet-installed
-	@packaging/install.sh "$(DESTDIR)" "$(PREFIX:~/%=$(HOME)/%)" "$(SYSCONFDIR:~/%=$(HOME)/%)" $< \
-		$(if $(NVCC),"$(CUDA_ROOT)")
+install: $(BUILD)/gannet
+	@packaging/install.sh "$(DESTDIR)" "$(PREFIX:~/%=$(HOME)/%)" "$(SYSCONFDIR:~/%=$(HOME)/%)" $<
 
+# lib/gannet is where 0.1.0 kept a copy of cuBLASLt.
 uninstall:
 	cd "$(DESTDIR)$(PREFIX:~/%=$(HOME)/%)" && rm -rf bin/gannet lib/gannet lib/systemd/system/gannet.service
 
@@ -337,6 +357,10 @@ bench-kernels:
 	@$(if $(OWN_PYTHON),$(PREPARE_GPU))
 	@$(MAKE) $(JOBS) torch-python library
 	BUILD_DIR=$(BUILD) $(TORCH_PYTHON) -m bench.kernels.run $(BENCH_ARGS)
+
+bench-gemm:
+	@$(MAKE) $(JOBS) $(BUILD)/bench/gemm
+	$(BUILD)/bench/gemm $(BENCH_ARGS)
 
 FUZZ_TARGETS ?= $(patsubst tests/fuzz/fuzz_%.c,%,$(wildcard tests/fuzz/fuzz_*.c))
 FUZZ_PROGRAMS := $(FUZZ_TARGETS:%=$(BUILD)/fuzz/tests/fuzz/fuzz_%)

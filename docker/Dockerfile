@@ -41,7 +41,6 @@ ARG CUDA_ARCH="80 90a"
 RUN make -j"$(nproc)" install DESTDIR=/out NVCC=/opt/cuda/bin/nvcc CUDA_ARCH="$CUDA_ARCH"
 
 FROM runtime AS cuda
-# cuBLASLt and its licence. NVIDIA's container toolkit mounts the driver's libraries.
-COPY --from=build-cuda /out/usr/local/lib/gannet /usr/local/lib/gannet
 COPY --from=build-cuda /out/usr/local/bin /usr/local/bin
+# NVIDIA's container toolkit mounts the driver's libraries.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility

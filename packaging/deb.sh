@@ -13,11 +13,9 @@ source=$(mktemp -d)
 trap 'rm -rf "$source"' EXIT
 mkdir "$source/debian" "$tree/DEBIAN"
 touch "$source/debian/control"
-shopt -s nullglob
-cublas=("$tree"/usr/lib/gannet/libcublasLt.so.*)
-libraries=$(cd "$source" && dpkg-shlibdeps -O --warnings=0 "$tree/usr/bin/gannet" "${cublas[@]}")
-if ((${#cublas[@]} > 0)); then
-    devices="holds cuBLASLt. A GPU needs NVIDIA's driver for CUDA ${cublas[0]##*.}"
+libraries=$(cd "$source" && dpkg-shlibdeps -O --warnings=0 "$tree/usr/bin/gannet")
+if [[ $(objdump --section-headers "$tree/usr/bin/gannet") == *.nv_fatbin* ]]; then
+    devices="runs on the CPU or, with NVIDIA's driver, on a GPU"
 else
     devices="runs on the CPU alone"
 fi
@@ -39,5 +37,4 @@ echo /etc/gannet/gannet.env >"$tree/DEBIAN/conffiles"
 install -t "$tree/DEBIAN" "$(dirname "$0")"/debian/{postinst,prerm,postrm}
 chmod -R go+rX "$tree/DEBIAN"
 chmod 755 "$tree"
-# Most of cuBLASLt is compressed already, and xz would spend minutes on it.
-dpkg-deb --root-owner-group -Zzstd -z3 --build "$tree" "$folder"
+dpkg-deb --root-owner-group --build "$tree" "$folder"

@@ -6,7 +6,6 @@ set -euo pipefail
 
 folder=${1:?usage: fetch-cuda.sh FOLDER}
 wheels=(
-    nvidia-cublas==13.1.0.3
     nvidia-cuda-cccl==13.0.85
     nvidia-cuda-crt==13.0.88
     nvidia-cuda-nvcc==13.0.88
@@ -15,7 +14,7 @@ wheels=(
 )
 
 "$(dirname "$0")/install-packages.sh" cuda
-echo "Fetching NVIDIA's compiler and cuBLAS into $folder (850 MB on disk)"
+echo "Fetching NVIDIA's compiler into $folder"
 
 # The folder appears whole or not at all.
 mkdir -p "$(dirname "$folder")"

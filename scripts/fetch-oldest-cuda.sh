@@ -10,6 +10,6 @@ if [[ $("$folder/bin/nvcc" --version 2>/dev/null) == *"release $version,"* ]]; t
     exit 0
 fi
 echo "Fetching CUDA $version into $folder (850 MB on disk)"
-# Not cuda-nvcc, which brings a host compiler of its own.
+# Not cuda-nvcc, which brings a host compiler of its own. cuBLAS is for the GEMM benchmark alone.
 micromamba create --yes --quiet --prefix "$(realpath -m "$folder")" --override-channels \
     --channel conda-forge "cuda-version=$version" cuda-nvcc-impl cuda-cudart-static libcublas-dev

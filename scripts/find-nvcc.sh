@@ -10,14 +10,10 @@ faults=()
 for candidate in "$@"; do
     nvcc=$(command -v "$candidate") || continue
     version=$("$nvcc" --version | sed -n 's/.*release \([0-9.]*\).*/\1/p') || version=
-    root=$(dirname "$(realpath "$nvcc")")/..
     if [[ -z $version ]]; then
         faults+=("$nvcc does not report a CUDA version")
     elif ! printf '%s\n' "$least_version" "$version" | sort --version-sort --check=quiet; then
         faults+=("$nvcc is CUDA $version, and gannet needs $least_version or later")
-    elif [[ ! -e $root/include/cublasLt.h && ! -e /usr/include/cublasLt.h ]] &&
-        ! compgen -G "$root/targets/*/include/cublasLt.h" >/dev/null; then
-        faults+=("the toolkit of $nvcc lacks cuBLAS")
     else
         echo "$nvcc"
         exit 0

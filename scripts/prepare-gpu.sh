@@ -24,7 +24,7 @@ fi
 
 if ! report=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>&1); then
     give_up "nvidia-smi says: ${report%%$'\n'*}" \
-        "Reboot, or reinstall the driver, until nvidia-smi lists the card."
+        "Reboot, or reinstall the driver, until nvidia-smi lists the GPU."
 fi
 driver=${report%%$'\n'*}
 if ((${driver%%.*} < least_driver)); then
@@ -35,7 +35,7 @@ fi
 capability=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader | sort -V | tail -n 1)
 if ((${capability%%.*} < least_capability)); then
     give_up "its compute capability is $capability." \
-        "gannet needs $least_capability.0 or later: an A100, an RTX 30 card or anything newer."
+        "gannet needs $least_capability.0 or later: an A100, an RTX 30 series GPU or anything newer."
 fi
 
 "$(dirname "$0")/fetch-cuda.sh" "$folder" ||

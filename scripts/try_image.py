@@ -22,7 +22,7 @@ from pathlib import Path
 
 SOURCE = Path(__file__).resolve().parent.parent
 BASE = "debian:12-slim"
-MAX_IMAGE_BYTES = 10**9
+MAX_IMAGE_BYTES = 200 * 10**6
 START_TIMEOUT_S = 600
 STOP_TIMEOUT_S = 150
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -232,7 +232,9 @@ def main() -> None:
         image = builder.build(target)
         size = size_bytes(image.root)
         figures = f"{size / 1e6:.0f} MB, of which the base is {base / 1e6:.0f}"
-        expect(size < MAX_IMAGE_BYTES, f"{target} is under 1 GB: {figures}")
+        expect(
+            size < MAX_IMAGE_BYTES, f"{target} is under {MAX_IMAGE_BYTES // 10**6} MB: {figures}"
+        )
         serve(image, builder.folder / "volume")
 
 

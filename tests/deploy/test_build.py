@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import shutil
 import subprocess
 
@@ -28,10 +29,9 @@ def stand_in(path, body):
 
 
 def toolkit(folder, version):
-    nvcc = stand_in(folder / "bin/nvcc", f"echo 'Cuda compilation tools, release {version}, V1'")
-    (folder / "include").mkdir()
-    (folder / "include/cublasLt.h").touch()
-    return nvcc
+    report = f"echo 'Cuda compilation tools, release {version}, V1'"
+    codes = "printf 'sm_%s\\n' 75 80 86 89 90"
+    return stand_in(folder / "bin/nvcc", f"case $1 in --version) {report} ;; *) {codes} ;; esac")
 
 
 def run(*command, path=os.environ["PATH"]):
@@ -67,6 +67,42 @@ def test_an_unusable_gpu_gets_a_remedy_and_the_build_goes_on(tmp_path, tools, nv
     assert result.returncode == 0
     assert remedy in result.stderr
     assert not (tmp_path / "cuda").exists()
+
+
+@pytest.mark.parametrize(
+    ("nvidia_smi", "setting", "codes"),
+    [
+        ("echo 9.0", "", ["sm_90a"]),
+        ("echo 8.9", "", ["sm_89"]),
+        ("echo 12.0", "", ["sm_80", "compute_80"]),  # newer than the toolkit
+        ("echo 9.0; echo 7.5; echo 8.6; echo 9.0", "", ["sm_86", "sm_90a"]),
+        ("echo 9.0", "CUDA_ARCH=86", ["sm_86"]),
+        ("echo 9.0", "NVCC=", []),
+        ("echo 7.5", "", []),
+        ("echo 'No devices were found'; exit 6", "", []),
+        (None, "", []),
+        (None, "NVCC=nvcc", ["sm_80", "sm_90a", "compute_80"]),
+    ],
+)
+def test_make_run_builds_for_the_gpu_that_is_there(tmp_path, tools, nvidia_smi, setting, codes):
+    for name in ["find", "make", "nproc", "pkg-config"]:
+        (tools / name).symlink_to(shutil.which(name))
+    toolkit(tmp_path, "12.4")
+    if nvidia_smi:
+        stand_in(tools / "nvidia-smi", nvidia_smi)
+    command = ["make", "--dry-run", "run", f"BUILD={tmp_path}/build", *setting.split()]
+    result = run(*command, path=tools)
+    assert result.returncode == 0, result.stderr
+    assert list(dict.fromkeys(re.findall(r"code=(\w+)", result.stdout))) == codes
+    assert ("kernels/no_cuda.c" in result.stdout) == (not codes)
+    assert "kernels/cuda/bench" not in result.stdout
+
+
+def test_the_gemm_benchmark_names_a_toolkit_without_cublas(tmp_path):
+    nvcc = toolkit(tmp_path, "13.0")
+    result = run("make", "bench-gemm", f"BUILD={tmp_path}/build", f"NVCC={nvcc}")
+    assert result.returncode != 0
+    assert f"needs a CUDA toolkit with cuBLAS, and {tmp_path} has none" in result.stderr
 
 
 def test_only_missing_packages_are_named_and_installed(tmp_path, tools):

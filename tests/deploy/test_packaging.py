@@ -10,7 +10,7 @@ import pytest
 from harness import BUILD, ROOT, Server, run_gannet
 from scripted import api_script
 
-PROGRAM = BUILD / "gannet-installed"
+PROGRAM = BUILD / "gannet"
 UNIT = "lib/systemd/system/gannet.service"
 
 
@@ -23,7 +23,7 @@ def run(*command):
 
 
 def make(*words):
-    """Takes the server as it is built, and leaves out cuBLASLt's half a gigabyte."""
+    """Takes the server as it is built, with or without CUDA."""
     run("make", f"--old-file={PROGRAM}", f"BUILD={BUILD}", "NVCC=", *words)
 
 
@@ -62,19 +62,20 @@ def test_an_installed_server_serves_and_its_settings_outlast_it(tmp_path):
     assert settings.read_text() == "GANNET_PORT=9000\n"
 
 
-def test_cublas_is_copied_to_the_only_folder_that_the_server_names(tmp_path):
-    library = tmp_path / "cuda/lib64/libcublasLt.so.13"
-    library.parent.mkdir(parents=True)
-    library.with_suffix(".13.1.0").write_text("code")
-    library.symlink_to("libcublasLt.so.13.1.0")
-    run("packaging/install.sh", tmp_path, "/usr", "/etc", PROGRAM, tmp_path / "cuda")
-    assert files_in(tmp_path / "usr/lib/gannet") == {library.name: 0o644}
-    assert (tmp_path / "usr/lib/gannet" / library.name).read_text() == "code"
+@pytest.mark.parametrize("target", ["install", "uninstall"])
+def test_the_cublas_of_an_older_release_is_removed(tmp_path, target):
+    (tmp_path / "lib/gannet").mkdir(parents=True)
+    (tmp_path / "lib/gannet/libcublasLt.so.13").touch()
+    (tmp_path / "lib/another.so").touch()
+    make(target, f"PREFIX={tmp_path}")
+    assert not (tmp_path / "lib/gannet").exists()
+    assert (tmp_path / "lib/another.so").exists()
 
-    def runpaths(program):
-        return re.findall(r"R(?:UN)?PATH +(.*)", run("objdump", "-p", program))
 
-    assert runpaths(PROGRAM) == (["$ORIGIN/../lib/gannet"] if runpaths(BUILD / "gannet") else [])
+def test_the_server_needs_no_library_of_the_toolkit():
+    headers = run("objdump", "-p", PROGRAM)
+    assert re.search(r"NEEDED +libcurl", headers)
+    assert not re.search(r"R(UN)?PATH|NEEDED +libcu(blas|dart)", headers)
 
 
 @needs("dpkg-shlibdeps")
