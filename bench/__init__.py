@@ -1,1 +1,1 @@
-"""Benchmarks through HTTP, beside a PyTorch baseline. Start at `python -m bench.run --help`."""
+"""Benchmarks through HTTP, beside vLLM. Start at `python -m bench.run --help`."""

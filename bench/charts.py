@@ -8,27 +8,48 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from bench.tables import TABLES, Result, format_report, pick, ratio
+from bench.tables import RATE, TABLES, Result, format_report, lead, pick, ratio
 
 STYLE = {"svg.fonttype": "none", "svg.hashsalt": "gannet", "font.size": 9}
 OURS, THEIRS = "#d95f02", "#1f78b4"
 LATENCIES = {"between_tokens_ms": "Between tokens, ms", "first_token_ms": "To the first token, ms"}
 
 
-def draw_ratios(figure: Figure, cases: Result, peer: str, title: str) -> None:
-    against_peer = ratio("gannet.tokens_per_s", f"{peer}.tokens_per_s")
-    ratios = {name: value for name, case in cases.items() if (value := against_peer(case))}
-    if not ratios:
+def draw_leads(figure: Figure, bars: dict[str, tuple[float, str]], peer: str) -> None:
+    """Each bar has its ratio and the words beside it."""
+    if not bars:
         return
-    axes = figure.add_subplot(xlabel=f"Tokens a second, as a multiple of {title}'s")
-    bars = axes.barh(list(ratios), list(ratios.values()), color=OURS)
-    rates = (cases[name]["gannet"]["tokens_per_s"] for name in ratios)
-    labels = [
-        f"{x:.2f} ({rate:,.0f} tok/s)" for x, rate in zip(ratios.values(), rates, strict=True)
-    ]
-    axes.bar_label(bars, labels, label_type="center", color="white")
+    figure.set_figheight(1.2 + 0.28 * len(bars))
+    axes = figure.add_subplot(xlabel=f"Speed, as a multiple of that of {peer}")
+    drawn = axes.barh(list(bars), [value for value, _ in bars.values()], color=OURS)
+    labels = [f"{value:.2f} ({words})" for value, words in bars.values()]
+    axes.bar_label(drawn, labels, label_type="center", color="white")
     axes.axvline(1, color=THEIRS)
     axes.invert_yaxis()
+
+
+def draw_rows(figure: Figure, cases: Result) -> None:
+    """Leaves out the start and the count of texts, whose ratios would dwarf the others."""
+    bars, peers = {}, set()
+    for name, case in cases.items():
+        if (value := lead(case)) and case["unit"] in (RATE, "ms"):
+            spec = ",.0f" if case["unit"] == RATE else ",.1f"
+            ours, theirs = (format(case[side]["value"], spec) for side in ("gannet", "peer"))
+            bars[name] = value, f"{ours} against {theirs} {case['unit']}"
+            peers.add(case["peer"]["name"])
+    if len(peers) > 1:
+        bars = {f"{name}, {cases[name]['peer']['name']}": bar for name, bar in bars.items()}
+    draw_leads(figure, bars, f"{' or '.join(sorted(peers))}, on the same random weights")
+
+
+def draw_cpu(figure: Figure, cases: Result) -> None:
+    against_peer = ratio("gannet.tokens_per_s", "peer.tokens_per_s")
+    bars = {
+        name: (value, f"{case['gannet']['tokens_per_s']:,.0f} {RATE}")
+        for name, case in cases.items()
+        if (value := against_peer(case))
+    }
+    draw_leads(figure, bars, "llama.cpp")
 
 
 def draw_curve(figure: Figure, cases: Result) -> None:
@@ -82,8 +103,8 @@ def draw_charts(report: Result, folder: Path) -> None:
             part: Figure(figsize=(8, 3.6), layout="constrained")
             for part in ("rows", "cpu", "curve", "growth")
         }
-        draw_ratios(figures["rows"], report.get("rows", {}), "baseline", "the graph baseline")
-        draw_ratios(figures["cpu"], report.get("cpu", {}), "peer", "llama.cpp")
+        draw_rows(figures["rows"], report.get("rows", {}))
+        draw_cpu(figures["cpu"], report.get("cpu", {}))
         draw_curve(figures["curve"], report.get("curve", {}))
         draw_growth(figures["growth"], report.get("growth", {}))
         for part, figure in figures.items():

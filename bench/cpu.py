@@ -22,9 +22,10 @@ from functools import partial
 from pathlib import Path
 from statistics import mean, median
 
+from bench.client import run_program
 from bench.process import BUILD, BenchError
 from bench.rows import Row
-from bench.server import Server, run_program, serve
+from bench.server import Server, serve
 from bench.settings import Cases, Settings
 from bench.shapes import ALL_SHAPES, DEVICE, ITEM_BYTES, checkpoint, read_shape
 from bench.tables import Result

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from bench.client import run_program
 from bench.grammar_cases import list_cases
 from bench.process import BUILD
-from bench.server import run_program
 from bench.settings import Cases, Settings
 
 VOCABULARY = 152000

@@ -13,8 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from bench.client import REPLY_TIMEOUT_S, run_program
 from bench.process import BUILD, BenchError
-from bench.server import REPLY_TIMEOUT_S, Server, run_program
+from bench.server import Server
 from bench.serving import WRK_MISSING, run_wrk
 from bench.settings import Cases, Settings
 from bench.tables import Result
@@ -66,7 +67,7 @@ def hold_streams(server: Server, count: int) -> Result:
             with stream.makefile("rb") as lines:
                 if not any(b'"token":' in line for line in lines):
                     raise BenchError("a stream ended without a token")
-        running = server.health()["running"]
+        running = server.get("/health")["running"]
         if running < count:
             raise BenchError(f"only {running} of {count} streams were open at once")
         return {"streams": running, "host_bytes": server.host_bytes()}

@@ -25,6 +25,7 @@ struct client {
     int socket;
     struct buffer unsent;
     struct reply reply;
+    int n_ended;
     struct client *next_idle;
 };
 
@@ -50,8 +51,11 @@ static void end_request(struct run *run, struct client *client, const char *fail
     buffer_free(&client->unsent);
     buffer_free(&client->reply.wire);
     buffer_free(&client->reply.body);
-    *client = (struct client){.next_idle = run->idle};
-    run->idle = client;
+    *client = (struct client){.n_ended = client->n_ended + 1};
+    if (run->options.n_turns == 1 || client->n_ended < run->options.n_turns) {
+        client->next_idle = run->idle;
+        run->idle = client;
+    }
     run->n_ended++;
 }
 
@@ -93,9 +97,13 @@ static void receive_some(struct run *run, struct client *client) {
 static void start_request(struct run *run) {
     struct client *client = run->idle;
     run->idle = client->next_idle;
-    struct record *record = &run->records[run->n_started];
+    int index = run->n_started++;
+    if (run->options.n_turns > 1) {
+        index = client->n_ended * run->options.n_clients + (int)(client - run->clients);
+    }
+    struct record *record = &run->records[index];
     client->record = record;
-    load_write_request(&run->options, run->n_started++, record, &client->unsent);
+    load_write_request(&run->options, index, record, &client->unsent);
     record->arrivals = memory_new(record->n_wanted, sizeof(double));
     record->start = system_seconds();
     if (run->options.rate > 0) {
@@ -136,8 +144,10 @@ static void time_out(struct run *run) {
             end_request(run, &run->clients[i], "the run timed out");
         }
     }
-    for (int i = run->n_started; i < run->options.n_requests; i++) {
-        run->records[i].failure = memory_format("the run timed out before it was sent");
+    for (int i = 0; i < run->options.n_requests; i++) {
+        if (run->records[i].arrivals == NULL) {
+            run->records[i].failure = memory_format("the run timed out before it was sent");
+        }
     }
 }
 
@@ -183,7 +193,7 @@ int main(int argc, char **argv) {
     REQUIRE(run.epoll >= 0);
     run.records = memory_new(run.options.n_requests, sizeof(struct record));
     run.clients = memory_new(run.options.n_clients, sizeof(struct client));
-    for (int i = 0; i < run.options.n_clients; i++) {
+    for (int i = run.options.n_clients - 1; i >= 0; i--) {
         run.clients[i].next_idle = run.idle;
         run.idle = &run.clients[i];
     }

@@ -1,4 +1,4 @@
-/* A load generator for /generate_stream: one thread, one epoll set, and a connection for each
+/* A load generator for /v1/completions: one thread, one epoll set, and a connection for each
  * request. It notes when every token arrives, and works out the figures once the run is over. */
 #ifndef GANNET_BENCH_LOAD_H
 #define GANNET_BENCH_LOAD_H
@@ -9,8 +9,12 @@
 struct load_options {
     const char *host;
     int port;
+    const char *path;
+    const char *model; /* NULL names none */
     int n_clients;
     int n_requests;
+    int n_turns;
+    int shared_tokens;
     int prompt_tokens;
     int new_tokens;
     int vocabulary;
@@ -53,7 +57,8 @@ struct reply {
 /* Exits after --help, or with a message for a bad command line. */
 struct load_options load_parse_options(int argc, char **argv);
 
-/* Sets the record's lengths and appends its HTTP request; both follow from the seed and `index`. */
+/* Sets the record's lengths and appends its HTTP request; both follow from the seed and `index`.
+ * With several turns, `index` is turn * n_clients + client. */
 void load_write_request(const struct load_options *options, int index, struct record *record,
                         struct buffer *out);
 /* The seconds between the arrival of request `index` and that of the one before. */

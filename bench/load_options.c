@@ -8,25 +8,31 @@
 enum {
     EXIT_USAGE = 2,
     MAX_PORT = 65535,
+    MAX_TURNS = 100,
     MAX_COUNT = 10000000,
 };
 
 static const char USAGE[] =
     "Usage: load --port N [options]\n"
-    "Streams from /generate_stream with ignore_eos, and prints the figures as JSON.\n"
+    "Streams from /v1/completions with ignore_eos, and prints the figures as JSON.\n"
     "The exit status is 1 if any request failed.\n\n"
     "  --host NAME        default 127.0.0.1\n"
+    "  --path PATH        default /v1/completions\n"
+    "  --model NAME       by default the requests name none\n"
     "  --clients N        the most requests open at once; default 1\n"
     "  --requests N       in all; by default one a client, which also gives the `window`\n"
     "                     in which every stream is decoding\n"
     "  --prompt-tokens N  default 128\n"
+    "  --shared-tokens N  a prefix that all prompts have before those; default 0\n"
+    "  --turns N          each client sends N requests, each with --prompt-tokens added to its\n"
+    "                     last prompt. Not with --requests, --spread or --rate\n"
     "  --new-tokens N     default 128\n"
     "  --spread F         vary both lengths evenly by up to this fraction; default 0\n"
     "  --rate R           Poisson arrivals, R a second; a wait for a free client counts toward\n"
     "                     the first token. By default a client sends as soon as it is free\n"
     "  --vocabulary N     prompts are random token ids below this; default 256\n"
     "  --text             prompts are random words instead, about one a token\n"
-    "  --temperature T    default 1; the choice is greedy unless this or --top-p is not 1\n"
+    "  --temperature T    default 0, which is greedy\n"
     "  --top-p P          default 1\n"
     "  --seed N           default 0; change it between runs, or the prompts hit a prefix cache\n"
     "  --timeout-s S      requests unfinished by then fail; default 600\n";
@@ -34,6 +40,10 @@ static const char USAGE[] =
 static const struct option FLAGS[] = {
     {"host", required_argument, NULL, 'H'},
     {"port", required_argument, NULL, 'P'},
+    {"path", required_argument, NULL, 'U'},
+    {"model", required_argument, NULL, 'M'},
+    {"shared-tokens", required_argument, NULL, 'S'},
+    {"turns", required_argument, NULL, 'N'},
     {"clients", required_argument, NULL, 'c'},
     {"requests", required_argument, NULL, 'n'},
     {"prompt-tokens", required_argument, NULL, 'i'},
@@ -73,6 +83,18 @@ static void apply_flag(struct load_options *options, const struct option *flag) 
         break;
     case 'P':
         options->port = read_count(flag, 1, MAX_PORT);
+        break;
+    case 'U':
+        options->path = optarg;
+        break;
+    case 'M':
+        options->model = optarg;
+        break;
+    case 'S':
+        options->shared_tokens = read_count(flag, 0, MAX_COUNT);
+        break;
+    case 'N':
+        options->n_turns = read_count(flag, 1, MAX_TURNS);
         break;
     case 'c':
         options->n_clients = read_count(flag, 1, MAX_PORT);
@@ -119,11 +141,12 @@ static void apply_flag(struct load_options *options, const struct option *flag) 
 struct load_options load_parse_options(int argc, char **argv) {
     struct load_options options = {
         .host = "127.0.0.1",
+        .path = "/v1/completions",
         .n_clients = 1,
+        .n_turns = 1,
         .prompt_tokens = 128,
         .new_tokens = 128,
         .vocabulary = 256,
-        .temperature = 1,
         .top_p = 1,
         .timeout_s = 600,
     };
@@ -132,12 +155,14 @@ struct load_options load_parse_options(int argc, char **argv) {
     while ((letter = getopt_long(argc, argv, "", FLAGS, &index)) != -1 && letter != '?') {
         apply_flag(&options, &FLAGS[index]);
     }
-    if (letter == '?' || optind < argc || options.port == 0) {
+    bool has_conflict =
+        options.n_turns > 1 && (options.n_requests > 0 || options.spread > 0 || options.rate > 0);
+    if (letter == '?' || optind < argc || options.port == 0 || has_conflict) {
         fputs(USAGE, stderr);
         exit(EXIT_USAGE);
     }
     if (options.n_requests == 0) {
-        options.n_requests = options.n_clients;
+        options.n_requests = options.n_clients * options.n_turns;
     }
     return options;
 }

@@ -1,4 +1,5 @@
-/* Token events are counted, not parsed: a parse would cost more than the server spends on one. */
+/* Events are searched for a few keys, not parsed: a parse would cost more than the server spends on
+ * one. */
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
@@ -62,19 +63,39 @@ static bool decode(struct reply *reply, struct error *error) {
     return ok;
 }
 
-/* Inside a JSON string every quote is escaped, so no text can pass for one of these keys. */
+/* Where the value of a quoted key starts, or NULL. Inside a JSON string every quote is escaped, so
+ * no text can pass for a key. */
+static const char *find_value(const char *event, const char *key) {
+    const char *at = strstr(event, key);
+    return at == NULL ? NULL : at + strlen(key) + strspn(at + strlen(key), " ");
+}
+
+/* A server that falls behind merges tokens into one event, so the running usage counts them. Where
+ * a server sends none, an event with text is one token, and the final usage must bear that out. */
 static bool read_event(const char *event, double now, struct record *record, struct error *error) {
-    static const char length_key[] = "\"input_length\":";
-    if (strstr(event, "\"token\":") == NULL) {
-        return error_set(error, "an event holds no token: %s", event);
+    const char *text = find_value(event, "\"text\":");
+    const char *total = find_value(event, "\"completion_tokens\":");
+    const char *prompt = find_value(event, "\"prompt_tokens\":");
+    if (text == NULL && total == NULL) {
+        return strstr(event, "[DONE]") != NULL ||
+               error_set(error, "an event holds no token: %s", event);
     }
-    if (record->n_tokens == record->n_wanted) {
+    long n_tokens = total != NULL ? strtol(total, NULL, 10)
+                                  : record->n_tokens + (strncmp(text, "\"\"", 2) != 0);
+    if (n_tokens > record->n_wanted) {
         return error_set(error, "more than %d tokens came", record->n_wanted);
     }
-    record->arrivals[record->n_tokens++] = now;
-    const char *length = record->n_tokens == record->n_wanted ? strstr(event, length_key) : NULL;
-    if (length != NULL) {
-        record->n_prompt = (int)strtol(length + strlen(length_key), NULL, 10);
+    if (text == NULL && n_tokens != record->n_tokens) {
+        return error_set(error,
+                         "the usage has %ld tokens and the stream showed %d: timing them needs "
+                         "continuous_usage_stats, or an event for each",
+                         n_tokens, record->n_tokens);
+    }
+    while (record->n_tokens < n_tokens) {
+        record->arrivals[record->n_tokens++] = now;
+    }
+    if (prompt != NULL) {
+        record->n_prompt = (int)strtol(prompt, NULL, 10);
     }
     return true;
 }

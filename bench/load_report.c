@@ -99,6 +99,7 @@ static bool print_window(const struct record *records, int n_records) {
 static void print_totals(const struct record *records, int n_records) {
     struct samples first_token = {0};
     struct samples between_tokens = {0};
+    struct samples per_token = {0}; /* each request's mean gap, which merged events do not bend */
     struct samples whole = {0};
     long long n_prompt_tokens = 0;
     long long n_tokens = 0;
@@ -110,6 +111,9 @@ static void print_totals(const struct record *records, int n_records) {
         double end = record->arrivals[record->n_tokens - 1];
         add_sample(&first_token, record->arrivals[0] - record->start);
         add_sample(&whole, end - record->start);
+        if (record->n_tokens > 1) {
+            add_sample(&per_token, (end - record->arrivals[0]) / (record->n_tokens - 1));
+        }
         for (int i = 1; i < record->n_tokens; i++) {
             add_sample(&between_tokens, record->arrivals[i] - record->arrivals[i - 1]);
         }
@@ -123,6 +127,7 @@ static void print_totals(const struct record *records, int n_records) {
            seconds, n_prompt_tokens, n_tokens, n_tokens > 0 ? n_tokens / seconds : 0);
     print_samples("first_token_ms", &first_token);
     print_samples("between_tokens_ms", &between_tokens);
+    print_samples("per_token_ms", &per_token);
     print_samples("request_ms", &whole);
 }
 

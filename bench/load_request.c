@@ -1,5 +1,7 @@
 #include <math.h>
+#include <string.h>
 
+#include "base/json.h"
 #include "base/memory.h"
 #include "bench/load.h"
 #include "kernels/random.h"
@@ -10,6 +12,11 @@ enum draw {
     DRAW_PROMPT_LENGTH,
     DRAW_ANSWER_LENGTH,
     DRAW_FIRST_TOKEN,
+};
+
+/* The shared prefix is drawn as if for a request with this index. */
+enum {
+    SHARED_INDEX = -1
 };
 
 static const char *const WORDS[] = {"the",  "sea",   "bird",  "wind", "rock", "fish",
@@ -29,47 +36,47 @@ double load_arrival_gap(const struct load_options *options, int index) {
     return -log(draw_unit(options, index, DRAW_GAP)) / options->rate;
 }
 
-static void write_prompt(const struct load_options *options, int index, int n_tokens,
+/* Every turn of a conversation draws the same tokens, so each prompt begins with the one before. */
+static void write_prompt(const struct load_options *options, int conversation, int n_tokens,
                          struct buffer *out) {
-    if (options->uses_text) {
-        /* The words are few, so a number keeps the prompts' starts apart. */
-        buffer_format(out, "\"%d", (int)(draw_unit(options, index, DRAW_FIRST_TOKEN) * 1e6));
-        size_t n_words = COUNT_OF(WORDS);
-        for (int i = 1; i < n_tokens; i++) {
-            double unit = draw_unit(options, index, DRAW_FIRST_TOKEN + i);
+    size_t n_words = COUNT_OF(WORDS);
+    buffer_append_text(out, options->uses_text ? "\"" : "[");
+    for (int i = 0; i < n_tokens; i++) {
+        int index = i < options->shared_tokens ? SHARED_INDEX : conversation;
+        double unit = draw_unit(options, index, DRAW_FIRST_TOKEN + i);
+        if (!options->uses_text) {
+            buffer_format(out, "%s%d", i == 0 ? "" : ",", (int)(unit * options->vocabulary));
+        } else if (i == options->shared_tokens) {
+            /* The words are few, so a number keeps the prompts apart. */
+            buffer_format(out, " %d", (int)(unit * 1e6));
+        } else {
             buffer_format(out, " %s", WORDS[(size_t)(unit * n_words)]);
         }
-        buffer_append_text(out, "\"");
-        return;
     }
-    for (int i = 0; i < n_tokens; i++) {
-        double unit = draw_unit(options, index, DRAW_FIRST_TOKEN + i);
-        buffer_format(out, "%c%d", i == 0 ? '[' : ',', (int)(unit * options->vocabulary));
-    }
-    buffer_append_text(out, "]");
+    buffer_append_text(out, options->uses_text ? "\"" : "]");
 }
 
 void load_write_request(const struct load_options *options, int index, struct record *record,
                         struct buffer *out) {
-    record->n_prompt = draw_length(options, index, DRAW_PROMPT_LENGTH, options->prompt_tokens);
+    int turn = options->n_turns > 1 ? index / options->n_clients : 0;
+    int n_added = draw_length(options, index, DRAW_PROMPT_LENGTH, options->prompt_tokens);
+    record->n_prompt = options->shared_tokens + (turn + 1) * n_added;
     record->n_wanted = draw_length(options, index, DRAW_ANSWER_LENGTH, options->new_tokens);
     struct buffer body = {0};
-    buffer_append_text(&body, "{\"inputs\":");
-    write_prompt(options, index, record->n_prompt, &body);
-    buffer_append_text(&body, ",\"parameters\":{");
-    /* Some servers refuse a top_p of 1, so what is off is left out. */
-    if (options->temperature != 1) {
-        buffer_format(&body, "\"temperature\":%g,", options->temperature);
+    buffer_append_text(&body, "{\"prompt\":");
+    write_prompt(options, index - turn * options->n_clients, record->n_prompt, &body);
+    if (options->model != NULL) {
+        buffer_append_text(&body, ",\"model\":");
+        json_write_string(&body, options->model, strlen(options->model));
     }
-    if (options->top_p != 1) {
-        buffer_format(&body, "\"top_p\":%g,", options->top_p);
-    }
-    /* Only the server knows a text's length in tokens, and it says so in the details. */
-    buffer_format(&body, "\"max_new_tokens\":%d,\"ignore_eos\":true,\"details\":%s}}",
-                  record->n_wanted, options->uses_text ? "true" : "false");
+    buffer_format(&body,
+                  ",\"temperature\":%g,\"top_p\":%g,\"max_tokens\":%d,\"ignore_eos\":true,"
+                  "\"stream\":true,"
+                  "\"stream_options\":{\"include_usage\":true,\"continuous_usage_stats\":true}}",
+                  options->temperature, options->top_p, record->n_wanted);
     buffer_format(out,
-                  "POST /generate_stream HTTP/1.1\r\nHost: %s:%d\r\nConnection: close\r\n"
+                  "POST %s HTTP/1.1\r\nHost: %s:%d\r\nConnection: close\r\n"
                   "Content-Type: application/json\r\nContent-Length: %zu\r\n\r\n%s",
-                  options->host, options->port, body.length, body.data);
+                  options->path, options->host, options->port, body.length, body.data);
     buffer_free(&body);
 }

@@ -1,22 +1,25 @@
-"""What is measured: a shape at one batch and context, or one prompt of a given length."""
+"""What is measured: a shape at one batch and context, one prompt, or a named workload."""
 
 import re
 from dataclasses import dataclass
 
 from bench.shapes import ALL_SHAPES, Shape
 
-# The standard rows, with the tokens a second that the baseline reaches on an H100 80GB HBM3.
-H100_BASELINES = {
-    "qwen2.5-7b:1x512": 176,
-    "qwen2.5-7b:8x1024": 1336,
-    "qwen2.5-7b:32x1024": 4994,
-    "qwen2.5-7b:128x1024": 14573,
-    "qwen2.5-7b:256x1024": 21014,
-    "qwen2.5-7b:prompt4096": 43166,
-    "llama-3.1-8b:1x512": 156,
-    "llama-3.1-8b:128x1024": 10125,
-    "llama-3.2-1b:1x512": 712,
-    "qwen2.5-0.5b:1x512": 868,
+FP8_SUFFIX = "+fp8"
+WORKLOADS = ["serving", "agents", "distinct", "ready"]
+STANDARD_WORK = {
+    "qwen2.5-7b": [
+        "ready",
+        "1x512",
+        *(f"{batch}x1024" for batch in (8, 32, 64, 128)),
+        "1x32000",
+        "prompt4096",
+        "prompt32000",
+        "serving",
+        "agents",
+        "distinct",
+    ],
+    "llama-3.1-8b+fp8": ["ready", "1x512", "32x1024", "128x1024"],
 }
 
 
@@ -54,11 +57,47 @@ def parse_row(name: str) -> Row:
     )
 
 
-def select_rows(words: list[str]) -> list[Row]:
-    """Each word is a row or a shape, which stands for its standard rows. Groups them by shape."""
-    names = []
+@dataclass(frozen=True)
+class Model:
+    """A shape in BF16, or with FP8 weights and cache."""
+
+    name: str
+
+    @property
+    def shape_name(self) -> str:
+        return self.name.removesuffix(FP8_SUFFIX)
+
+    @property
+    def shape(self) -> Shape:
+        return ALL_SHAPES[self.shape_name]
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.name.endswith(FP8_SUFFIX)
+
+    def row(self, work: str) -> Row:
+        return parse_row(f"{self.shape_name}:{work}")
+
+
+def parse_model(name: str) -> Model:
+    if Model(name).shape_name not in ALL_SHAPES:
+        raise ValueError(
+            f"{name!r} is not a model: write one of {', '.join(ALL_SHAPES)}, "
+            f"alone or with {FP8_SUFFIX}"
+        )
+    return Model(name)
+
+
+def select_rows(words: list[str]) -> dict[Model, list[str]]:
+    """The work for each model. A word is MODEL:WORK, or MODEL for its standard rows."""
+    selected: dict[Model, list[str]] = {}
     for word in words:
-        names += [name for name in H100_BASELINES if name.startswith(f"{word}:")] or [word]
-    rows = [parse_row(name) for name in dict.fromkeys(names)]
-    order = [row.shape_name for row in rows]
-    return sorted(rows, key=lambda row: order.index(row.shape_name))
+        name, _, chosen = word.partition(":")
+        model = parse_model(name)
+        works = selected.setdefault(model, [])
+        for work in [chosen] if chosen else STANDARD_WORK.get(name, ["1x512"]):
+            if work not in WORKLOADS:
+                model.row(work)
+            if work not in works:
+                works.append(work)
+    return selected

@@ -3,6 +3,7 @@
 import argparse
 import functools
 import json
+import math
 import shlex
 import sys
 import time
@@ -14,6 +15,7 @@ import torch
 
 from bench import (
     acceptance,
+    comparison,
     cpu,
     fp8,
     grammar,
@@ -27,11 +29,11 @@ from bench import (
     steady,
     tables,
 )
-from bench.baseline import seconds_per_call
 from bench.charts import draw_charts
+from bench.client import split_url
 from bench.heavy_loads import list_loads
 from bench.process import BUILD
-from bench.rows import H100_BASELINES, select_rows
+from bench.rows import FP8_SUFFIX, STANDARD_WORK, WORKLOADS, select_rows
 from bench.settings import TRIAL_DIVISOR, Cases, Settings
 from bench.shapes import ALL_SHAPES, DEVICE
 from bench.tables import Result
@@ -42,7 +44,7 @@ def measure_isolation(settings: Settings) -> Cases:
 
 
 PARTS: dict[str, Callable[[Settings], Cases]] = {
-    "rows": steady.measure_rows,
+    "rows": comparison.measure_rows,
     "sampling": steady.measure_sampling,
     "neighbours": neighbours.measure_neighbours,
     "prefix": prefix.measure_prefix,
@@ -61,7 +63,20 @@ PARTS: dict[str, Callable[[Settings], Cases]] = {
     "cpu": cpu.measure_cpu,
     "acceptance": acceptance.measure_acceptance,
 }
+WARM_UP_CALLS = 3
 HOST_PARTS = ["quality", "schedule", "grammar", "http", "isolation", "cpu", "acceptance"]
+
+
+def seconds_per_call(call: Callable[[], object], count: int) -> float:
+    synchronize = torch.cuda.synchronize if DEVICE == "cuda" else torch.cpu.synchronize
+    for _ in range(WARM_UP_CALLS):
+        call()
+    synchronize()
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    synchronize()
+    return (time.perf_counter() - start) / count
 
 
 def measure_bandwidth() -> float:
@@ -86,10 +101,26 @@ def make_parser() -> argparse.ArgumentParser:
         "--rows",
         nargs="+",
         metavar="ROW",
-        help="SHAPE:BATCHxCONTEXT, SHAPE:promptLENGTH, or SHAPE for its standard rows "
-        f"(default: {' '.join(H100_BASELINES)})",
+        help="MODEL:WORK, or MODEL for its standard rows. A model is a shape, with "
+        f"{FP8_SUFFIX} for FP8 weights and cache. Work is BATCHxCONTEXT, promptLENGTH, "
+        f"{', '.join(WORKLOADS)} (default: {' '.join(STANDARD_WORK)})",
     )
-    add("--only", choices=["gannet", "baseline"], help="leave the other side of the rows out")
+    add_peer = parser.add_mutually_exclusive_group().add_argument
+    add_peer("--vllm-python", metavar="PYTHON", help="compare the rows with the vLLM that it has")
+    add_peer(
+        "--peer-url",
+        metavar="URL",
+        help="compare one model's rows with an OpenAI-compatible server that runs the same "
+        "checkpoint, such as one from `python -m bench.peers`",
+    )
+    add("--vllm-args", default="", metavar="FLAGS", help="as in --vllm-args='--enforce-eager'")
+    add(
+        "--peer-ready-s",
+        type=float,
+        default=math.nan,
+        metavar="SECONDS",
+        help="how long the server at --peer-url took from exec to its first token",
+    )
     add("--shape", choices=ALL_SHAPES, default="qwen2.5-7b", help="for the other GPU parts")
     add("--trial", action="store_true", help="shrink the loads, to try the benchmark itself")
     add("--json", type=Path, metavar="FILE", help="rewritten after every result")
@@ -136,13 +167,17 @@ def parse_options() -> argparse.Namespace:
         gpu_parts = [part for part in PARTS if part not in ("cpu", "acceptance")]
         options.parts = ["rows"] if options.rows else gpu_parts if DEVICE == "cuda" else HOST_PARTS
     try:
-        options.rows = select_rows(options.rows or list(H100_BASELINES))
+        options.rows = select_rows(options.rows or list(STANDARD_WORK))
+        if options.peer_url:
+            split_url(options.peer_url)
+            if len(options.rows) > 1:
+                raise ValueError("--peer-url serves one model: name it with --rows")
         for name in options.fp8_cases:
             fp8.parse_case(name)
     except ValueError as error:
         parser.error(str(error))
     for program in BUILD / "gannet", BUILD / "bench/load":
-        if options.only != "baseline" and not program.exists():
+        if not program.exists():
             parser.error(f"{program} is missing: `make bench` builds it")
     return options
 
@@ -163,7 +198,10 @@ def main() -> int:
     options = parse_options()
     settings = Settings(
         rows=options.rows,
-        only=options.only,
+        vllm_python=options.vllm_python,
+        vllm_flags=shlex.split(options.vllm_args),
+        peer_url=options.peer_url,
+        peer_ready_s=options.peer_ready_s,
         shape_name=options.shape,
         server_flags=shlex.split(options.server_args),
         is_trial=options.trial,
@@ -192,9 +230,6 @@ def main() -> int:
                 options.json.write_text(json.dumps(report, indent=1) + "\n")
 
     print(f"\n{tables.format_report(report)}")
-    for row in options.rows:
-        for doubt in steady.list_doubts(row, report.get("rows", {}).get(row.name, {}), card):
-            print(f"! {row.name}: {doubt}")
     if options.charts:
         draw_charts(report, options.charts)
     return int(bool(tables.list_errors(report)))

@@ -1,36 +1,22 @@
 """Starts gannet on a loopback port, and measures rows on it with the load generator."""
 
-import itertools
 import json
 import math
 import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from http.client import HTTPConnection
+from contextlib import contextmanager
 from pathlib import Path
 
-from bench.process import BUILD, PORT, BenchError, find_number, find_text, launch
+from bench.client import Client
+from bench.process import PORT, BenchError, find_number, find_text, launch
 from bench.rows import Row
-from bench.shapes import DEVICE
 from bench.tables import Result
 
-LOAD_TIMEOUT_S = 600 if DEVICE == "cuda" else 3600
-REPLY_TIMEOUT_S = 60
-FIRST_BODY = json.dumps({"inputs": "a", "parameters": {"max_new_tokens": 1}})
 LEAST_WINDOW_STEPS = 128
-WINDOW_TRIES = 10
 PROMPT_REQUESTS = 8
 WARM_UP_TOKENS = 48
 COUNTERS = ["steps", "guesses", "guesses_kept", "preemptions"]
-
-
-def run_program(*command: object) -> str:
-    words = list(map(str, command))
-    done = subprocess.run(words, capture_output=True, text=True, check=False)
-    if done.returncode != 0:
-        raise BenchError(f"{words[0]} failed: {(done.stderr or done.stdout).strip()[-1000:]}")
-    return done.stdout
 
 
 def decode_lengths(
@@ -39,7 +25,8 @@ def decode_lengths(
     """Prompt and answer lengths that keep all streams decoding around the wanted mean context.
 
     While later prompts are read, earlier streams run ahead: the first by all the steps that the
-    reading takes, and the average one by half of them.
+    reading takes, and the average one by half of them. The mean context is the prompt and half the
+    answer, so it is the same on a server that reads prompts in fewer steps.
     """
     window = min(max(context // 2, LEAST_WINDOW_STEPS + 16), 2 * LEAST_WINDOW_STEPS)
     lead_per_token = (batch - 1) / min(step_tokens - batch / 2, mixed_tokens)
@@ -49,49 +36,35 @@ def decode_lengths(
     return prompt, window + 1 + math.ceil(prompt * lead_per_token)
 
 
+def pool_tokens(row: Row) -> int:
+    """A pool that just holds the row, so that two servers fit on a GPU."""
+    return row.batch * (row.context + 320)
+
+
 def pool_flags(row: Row) -> list[str]:
-    """A pool that just holds the row, so that two servers fit on a card."""
-    return ["--kv-tokens", str(row.batch * (row.context + 320))]
+    return ["--kv-tokens", str(pool_tokens(row))]
 
 
-class Server:
+class Server(Client):
     def __init__(self, process: "subprocess.Popen[bytes]", folder: Path, log: str) -> None:
+        vocabulary = json.loads((folder / "config.json").read_text())["vocab_size"]
+        super().__init__(f"http://127.0.0.1:{find_number(PORT, log)}", vocabulary)
         self.process = process
-        self.vocabulary = json.loads((folder / "config.json").read_text())["vocab_size"]
-        self.port = find_number(PORT, log)
         self.max_batch = find_number(r", batch (\d+)", log)
         self.step_tokens = find_number(r"(\d+) tokens a step", log)
         self.mixed_tokens = find_number(r"(\d+) for prompts", log)
         self.kv_type = find_text(r"KV cache: .*?(b?float\d+)", log)
         self.has_fp8_cache = self.kv_type == "float8"
-        self.first_token_s = math.nan
-        self.seeds = itertools.count(1)  # so that no two runs share a prompt
-
-    def request(self, path: str, body: str | None = None) -> bytes:
-        with closing(HTTPConnection("127.0.0.1", self.port, REPLY_TIMEOUT_S)) as connection:
-            connection.request("POST" if body else "GET", path, body)
-            response = connection.getresponse()
-            if response.status != 200:
-                raise BenchError(f"{path} got {response.status}: {response.read()!r}")
-            return response.read()
-
-    def post(self, path: str, body: Result) -> Result:
-        reply: Result = json.loads(self.request(path, json.dumps(body)))
-        return reply
-
-    def health(self) -> Result:
-        health: Result = json.loads(self.request("/health"))
-        return health
 
     @contextmanager
     def counting(self) -> Iterator[Result]:
         """Once the block ends, the result holds its seconds and what COUNTERS gained."""
-        before = self.health()
+        before = self.get("/health")
         result: Result = {}
         start = time.perf_counter()
         yield result
         result["seconds"] = time.perf_counter() - start
-        after = self.health()
+        after = self.get("/health")
         result |= {key: after[key] - before[key] for key in COUNTERS}
 
     def host_bytes(self) -> int:
@@ -106,29 +79,6 @@ class Server:
                 is_file = len(words) == 6 and words[5].startswith("/") and Path(words[5]).is_file()
                 counted = "Anonymous:" if is_file else "Rss:"
         return total_kib * 1024
-
-    def load(self, clients: int, prompt: int, answer: int, **more: float) -> Result:
-        """`more` holds further flags of the load generator."""
-        options = {
-            "port": self.port,
-            "clients": clients,
-            "prompt_tokens": prompt,
-            "new_tokens": answer,
-            "vocabulary": self.vocabulary,
-            "seed": next(self.seeds),
-            "timeout_s": LOAD_TIMEOUT_S,
-        } | more
-        flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-        report: Result = json.loads(run_program(BUILD / "bench/load", *flags))
-        return report | {"options": options}
-
-    def load_together(self, clients: int, prompt: int, answer: int, **more: float) -> Result:
-        """A load that has a window. A tiny model can finish within one time slice of the system,
-        which leaves nothing to time."""
-        for _ in range(WINDOW_TRIES):
-            if (report := self.load(clients, prompt, answer, **more))["window"] is not None:
-                return report
-        raise BenchError(f"the {clients} streams were never seen all decoding at once")
 
     def measure(self, row: Row, **sampling: float) -> Result:
         if row.batch > self.max_batch:
@@ -163,7 +113,7 @@ def serve(folder: Path, flags: list[str]) -> Iterator[Server]:
     with launch(folder, flags) as (process, log):
         try:
             server = Server(process, folder, log.read_text())
-            server.request("/generate", FIRST_BODY)
+            server.complete([0], 1)
             server.first_token_s = time.perf_counter() - start
             yield server
         finally:

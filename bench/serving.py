@@ -4,9 +4,10 @@ import json
 import shutil
 from pathlib import Path
 
+from bench.client import run_program
 from bench.process import BenchError
 from bench.rows import Row
-from bench.server import Server, run_program
+from bench.server import Server
 from bench.settings import Cases, Settings
 from bench.tables import Result
 

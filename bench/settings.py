@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.rows import Row, parse_row
+from bench.rows import Model, Row, parse_row
 from bench.server import Server, serve
 from bench.shapes import DEVICE, checkpoint
 from bench.tables import Result
@@ -18,8 +18,11 @@ TRIAL_DIVISOR = 16
 
 @dataclass(frozen=True)
 class Settings:
-    rows: list[Row]
-    only: str | None
+    rows: dict[Model, list[str]]
+    vllm_python: str | None
+    vllm_flags: list[str]
+    peer_url: str | None
+    peer_ready_s: float
     shape_name: str
     server_flags: list[str]
     is_trial: bool

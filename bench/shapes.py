@@ -17,6 +17,7 @@ from bench.byte_model import byte_spellings
 from bench.process import BUILD
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+CHECKPOINTS = Path(os.environ.get("CHECKPOINT_DIR", BUILD / "checkpoints")).absolute()
 ITEM_BYTES = 2
 ROW_SCALE_BYTES = 4  # beside each row of an FP8 matrix
 HEAD_SCALE_BYTES = 2  # beside each head of a token in an FP8 cache
@@ -237,6 +238,8 @@ def write_checkpoint(shape: Shape, folder: Path) -> None:
         documents = {
             "config.json": shape.config(),
             "tokenizer.json": make_tokenizer(shape),
+            # Without this, transformers rebuilds the tokenizer in the family's own class.
+            "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast"},
             "model.safetensors.index.json": {
                 "metadata": {},
                 "weight_map": {name: file for file, part in shards.items() for name in part},
@@ -251,7 +254,7 @@ def write_checkpoint(shape: Shape, folder: Path) -> None:
 
 def checkpoint(name: str) -> Path:
     """The folder of the shape's BF16 checkpoint, which appears whole at the first call."""
-    folder = BUILD / "checkpoints" / name
+    folder = CHECKPOINTS / name
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as scratch:

@@ -14,7 +14,7 @@ LEAD_TOKENS = 64  # in which the length of the guesses reaches its limit
 ROUNDS = 3
 TOKEN = 7
 # The load generator takes a temperature of exactly 1 as greedy, where random weights repeat.
-TEMPERATURE = 1.001
+TEMPERATURE = 1.0
 
 
 def time_steps(server: Server, tokens_a_step: int) -> Result:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 Result = dict[str, Any]
+RATE = "tok/s"
 NAME_WIDTH = 32
 LEAST_WIDTH = 8
 
@@ -23,6 +24,12 @@ def ratio(top: str, bottom: str) -> Callable[[Result], float | None]:
         return above / below if above and below else None
 
     return divide
+
+
+def lead(result: Result) -> float | None:
+    """How many times better gannet's figure is than its peer's: higher a rate, lower the rest."""
+    sides = ["gannet.value", "peer.value"]
+    return ratio(*(sides if result.get("unit") == RATE else reversed(sides)))(result)
 
 
 def megabytes(path: str) -> Callable[[Result], float | None]:
@@ -62,14 +69,15 @@ LOAD = [
 REPLIES = [Column("replies", "replies", ",d"), Column("a second", "replies_per_s", ",.0f")]
 TABLES = {
     "rows": [
-        GANNET,
-        Column("baseline", "baseline.tokens_per_s"),
-        Column("ratio", ratio("gannet.tokens_per_s", "baseline.tokens_per_s"), ".3f"),
-        *LIMIT,
-        Column("steps", "gannet.load.window.steps", "d"),
-        Column("context", "gannet.load.window.mean_context", ".0f"),
+        Column("unit", "unit", "s"),
+        Column("gannet", "gannet.value"),
+        Column("peer", "peer.value"),
+        Column("lead", lead, ".3f"),
+        Column("of limit", ratio("gannet.value", "limit_tokens_per_s"), ".0%"),
+        Column("context", "gannet.load.window.mean_context", ",.0f"),
+        Column("peer's", "peer.load.window.mean_context", ",.0f"),
         Column("host MB", megabytes("gannet.host_bytes"), ".0f"),
-        Column("start s", "gannet.exec_to_first_token_s", ".2f"),
+        Column("the peer is", "peer.name", "s"),
     ],
     "sampling": [
         Column("greedy tok/s", "greedy.tokens_per_s"),
@@ -210,4 +218,10 @@ def format_report(report: Result) -> str:
     for part in filter(report.get, TABLES):
         lines += ["", format_head(part)]
         lines += [format_case(part, name, result) for name, result in report[part].items()]
-    return "\n".join([*lines, "", *list_errors(report)])
+    doubts = [
+        f"? {name}: {side}: {doubt}"
+        for name, case in report.get("rows", {}).items()
+        for side in ("gannet", "peer")
+        for doubt in pick(case, f"{side}.doubts") or ()
+    ]
+    return "\n".join([*lines, "", *list_errors(report), *doubts])

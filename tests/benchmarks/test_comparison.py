@@ -1,0 +1,103 @@
+"""The rows beside a peer: a second gannet by its URL, and a stand-in for vLLM."""
+
+import json
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from bench import run, shapes, tables
+from harness import Server
+
+STAND_IN = Path(__file__).with_name("vllm_stand_in.py")
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    def run_rows(*words):
+        out = tmp_path / "out.json"
+        flags = ["--trial", "--json", out, "--charts", tmp_path, "--server-args=--threads 1"]
+        monkeypatch.setattr(sys, "argv", ["bench", *map(str, [*flags, *words])])
+        return run.main(), json.loads(out.read_text())["rows"]
+
+    monkeypatch.setattr(run, "measure_bandwidth", lambda: 1e10)
+    return run_rows
+
+
+@pytest.fixture
+def vllm_python(tmp_path, monkeypatch):
+    monkeypatch.setenv("STAND_IN_RECORD", str(tmp_path / "record"))
+    path = tmp_path / "python"
+    path.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, str(STAND_IN)])} "$@"\n')
+    path.chmod(0o755)
+    return path
+
+
+def test_a_url_peer_gets_the_same_loads_and_a_failing_row_loses_no_other(bench, tmp_path):
+    works = ["2x16", "prompt9000", "4x400", "prompt64", "serving", "agents", "distinct", "ready"]
+    with Server(shapes.checkpoint("tiny"), "--device", "cpu", "--threads", "1") as peer:
+        names = [f"tiny:{work}" for work in works]
+        status, rows = bench("--peer-url", f"{peer.url}/v1/", "--peer-ready-s", 9, "--rows", *names)
+    assert status == 1
+    assert [name for name in rows if tables.list_errors(rows[name])] == names[:2]
+    for name in names[2:6]:
+        ours, theirs = (rows[name][side]["load"] for side in ("gannet", "peer"))
+        assert ours["options"]["seed"] == theirs["options"]["seed"]
+        assert ours["prompt_tokens"] == theirs["prompt_tokens"] > 0
+        assert ours["output_tokens"] == theirs["output_tokens"] > 0
+    assert [rows["tiny:distinct"][side]["value"] for side in ("gannet", "peer")] == [1, 1]
+    assert tables.lead(rows["tiny:ready"]) == 9 / rows["tiny:ready"]["gannet"]["value"]
+    chart = (tmp_path / "rows.svg").read_text()
+    assert "tiny:agents, a token" in chart and "of gannet 0." in chart
+
+
+def test_vllm_is_started_measured_and_stopped(bench, vllm_python, tmp_path):
+    names = [f"tiny+fp8:{work}" for work in ("agents", "2x400", "distinct", "ready")]
+    status, rows = bench("--vllm-python", vllm_python, "--rows", *names)
+    assert status == 0
+    start, *bodies = map(json.loads, (tmp_path / "record").read_text().splitlines())
+    assert not Path(f"/proc/{start['pid']}").exists()
+    command = " ".join(start["words"])
+    assert f"serve {shapes.checkpoint('tiny')} " in command
+    assert f"--kv-cache-memory-bytes {172_032 * 2 * 2 * 64} " in command
+    assert "--quantization fp8 --kv-cache-dtype fp8" in command
+
+    agents, decode, distinct, ready = (rows[name]["peer"] for name in names)
+    assert (ready["name"], distinct["value"]) == ("vLLM 0.0.1", 6)
+    assert ready["value"] > 0
+    assert decode["load"]["window"]["steps"] > 128  # in a quarter as many events
+    assert decode["load"]["window"]["mean_context"] == pytest.approx(400, rel=0.02)
+    assert "vLLM 0.0.1" in (tmp_path / "rows.svg").read_text()
+
+    # The first token and the two agents' two turns of warming up come before.
+    prompts = sorted((body["prompt"] for body in bodies[5:17]), key=len)
+    assert agents["load"]["prompt_tokens"] == sum(map(len, prompts))
+    assert list(map(len, prompts[::2])) == [500 + 93 * turn for turn in range(1, 7)]
+    assert {tuple(prompt[:500]) for prompt in prompts} == {tuple(prompts[0][:500])}
+    assert bodies[1]["prompt"][:500] != prompts[0][:500]
+    for last in prompts[-2:]:
+        assert sum(last[: len(prompt)] == prompt for prompt in prompts) == 6
+
+
+def test_gannet_is_measured_alone_if_vllm_does_not_start(bench, vllm_python):
+    flags = ["--vllm-python", vllm_python, "--vllm-args=--no-such-flag"]
+    status, rows = bench(*flags, "--rows", "tiny:prompt64")
+    assert status == 1
+    assert "unrecognized arguments" in rows["tiny, the peer"]["error"]
+    assert rows["tiny:prompt64"]["gannet"]["value"] > 0
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--peer-url", "http://127.0.0.1:1"], "serves one model"),
+        (["--peer-url", "127.0.0.1:1", "--rows", "tiny"], "starts with http://"),
+        (["--rows", "tiny+fp4"], "is not a model"),
+        (["--rows", "tiny:agent"], "is not a row"),
+    ],
+)
+def test_bad_options_are_named(bench, capsys, words, message):
+    with pytest.raises(SystemExit):
+        bench(*words)
+    assert message in capsys.readouterr().err
