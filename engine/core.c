@@ -68,7 +68,7 @@ static bool allocate_pool(struct core *core, size_t first_free_bytes,
 /* A span too long to be packed row by row, and then one token, take both the eager pass and a
  * CUDA graph. */
 static bool warm_up(struct core *core, struct error *error) {
-    static const int32_t prompt[MAX_GUESSES + 2];
+    static const int32_t prompt[MAX_DRAFT_TOKENS + 2];
     struct request request = {
         .prompt = prompt,
         .n_prompt = MIN((int)COUNT_OF(prompt), core->limits.max_context / 2),
@@ -108,7 +108,7 @@ struct core *core_open(struct model *model, struct device *device, struct propos
                        const struct engine_options *options, struct error *error) {
     struct core *core = memory_new(1, sizeof(*core));
     proposer = proposer != NULL ? proposer : lookup_open();
-    REQUIRE(options->max_draft_tokens <= MAX_GUESSES);
+    REQUIRE(options->max_draft_tokens <= MAX_DRAFT_TOKENS);
     core->speculation = (struct speculation){
         .proposer = proposer,
         .max_draft_tokens = options->max_draft_tokens,

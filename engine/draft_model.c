@@ -21,7 +21,7 @@ struct draft_model {
 struct score {
     float rate;
     int position; /* of the first of those; 0 if there was no round */
-    int32_t tokens[MAX_GUESSES];
+    int32_t tokens[MAX_DRAFT_TOKENS];
     int count;
 };
 
@@ -44,7 +44,7 @@ static void judge_round(struct score *score, const struct draft *draft) {
 /* With one to spare, as a page that rejected tokens have filled is computed again. */
 static int count_pages(const struct core *core, const struct draft *draft) {
     const struct cache_groups *groups = &core->forward.cache.layout.groups;
-    int end = MIN(draft->n_tokens + MAX_GUESSES, core->limits.max_context);
+    int end = MIN(draft->n_tokens + MAX_DRAFT_TOKENS, core->limits.max_context);
     return groups_count_peak(groups, 0, end, core->limits.max_rows) + groups->count;
 }
 
@@ -65,7 +65,7 @@ static void estimate(struct proposer *proposer, struct draft *const *drafts, int
         int n_needed = MIN(count_pages(core, draft), n_pages);
         if (n_room > 0 && n_taken + n_needed <= n_pages) {
             n_taken += n_needed;
-            for (int j = 0; j < MIN(n_room, MAX_GUESSES); j++) {
+            for (int j = 0; j < MIN(n_room, MAX_DRAFT_TOKENS); j++) {
                 draft->acceptance[j] = score->rate;
             }
         }

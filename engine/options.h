@@ -29,8 +29,8 @@ struct engine_options {
     int64_t kv_tokens;
     double gpu_memory_fraction;
     bool caches_prefixes;
-    int max_draft_tokens; /* for a sequence in a step, at most MAX_GUESSES; zero turns speculation
-                             off */
+    int max_draft_tokens;     /* for a sequence in a step, at most MAX_DRAFT_TOKENS; zero turns
+                                 speculation     off */
     const char *draft_folder; /* optional: a draft model, in place of prompt lookup */
 
     /* Called on the engine thread with the events of one step, which last until it returns. It

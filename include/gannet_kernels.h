@@ -102,8 +102,9 @@ struct gannet_rotations_args {
 
 const char *gannet_rotations(const struct gannet_rotations_args *args, void *stream);
 
-/* In one pass over a packed QKV product: adds the bias, applies an RMSNorm to each Q and K head,
- * turns their elements i and i + size / 2 by RoPE, writes Q, and appends K and V to the cache. */
+/* In one pass over a packed QKV GEMM's output: adds the bias, applies an RMSNorm to each Q and K
+ * head, turns their elements i and i + size / 2 by RoPE, writes Q, and appends K and V to the
+ * cache. */
 struct gannet_qkv_bias_args {
     const struct gannet_row *rows;
     const void *packed;      /* [n_rows, n_query + 2 * n_kv, size]: Q, then K, then V */
@@ -190,7 +191,7 @@ enum {
 };
 
 /* One row's options, applied in this order: penalties, biases, temperature, top-k, top-p, min-p.
- * Ties go to the lowest id. The draw is a function of the seed, the position and the logits. */
+ * Ties go to the lowest id. The sample is a function of the seed, the position and the logits. */
 struct gannet_sample_row {
     uint64_t seed;
     float repetition_penalty; /* 1 is off; for every token in the history up to `position` */
@@ -202,9 +203,9 @@ struct gannet_sample_row {
     float min_p;              /* from 0, which is off, to 1 */
     int32_t n_top_logprobs;   /* at most GANNET_MAX_TOP_LOGPROBS and the vocabulary's size */
     int32_t slot;             /* the row of the history */
-    int32_t position;         /* of the last token there; the drawn one is stored after it */
+    int32_t position;         /* of the last token there; the sampled one is stored after it */
     int32_t n_prompt;
-    int32_t scored_token; /* -1 draws; any other token is only scored */
+    int32_t scored_token; /* -1 samples; any other token is only scored */
     int32_t first_bias;
     int32_t n_biases;
 };

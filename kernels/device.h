@@ -1,5 +1,6 @@
-/* A back end's memory, queue and recordings, beside its ops. One thread at a time uses a device,
- * though not always the same one. Closing it frees all that it handed out. */
+/* A back end's runtime, beside its ops: memory, one in-order stream, events and CUDA graphs. One
+ * thread at a time uses a device, though not always the same one. Closing it frees all that it
+ * handed out. */
 #ifndef GANNET_KERNELS_DEVICE_H
 #define GANNET_KERNELS_DEVICE_H
 
@@ -23,7 +24,7 @@ enum {
     DEVICE_EVENTS = 4
 };
 
-struct recording;
+struct device_graph;
 
 struct device_calls {
     /* Sets aside the ops' scratch memory. Called once, before `load` and any op. Fails, naming the
@@ -45,17 +46,18 @@ struct device_calls {
     /* Enqueues a copy in either direction. */
     void (*copy)(struct device *device, void *to, const void *from, size_t n_bytes);
 
-    /* Marks the queue's present end with an event below DEVICE_EVENTS. */
+    /* Marks the stream's present end with an event below DEVICE_EVENTS. */
     void (*event_mark)(struct device *device, int event);
-    /* Blocks until the queue has passed the mark. Fails if anything has failed since the device
+    /* Blocks until the stream has passed the mark. Fails if anything has failed since the device
      * was opened; the device is then of no further use. */
     bool (*event_wait)(struct device *device, int event, struct error *error);
 
-    /* Calls `enqueue` and keeps its ops for `replay`, running none. A back end may instead call it
-     * again at each replay, so `context` stays valid and unchanged until the device closes. */
-    struct recording *(*record)(struct device *device, void (*enqueue)(void *context),
-                                void *context);
-    void (*replay)(struct device *device, struct recording *recording);
+    /* Captures the ops that `enqueue` launches in a CUDA graph, running none. A back end without
+     * graphs calls it again at each replay, so `context` stays valid and unchanged until the device
+     * closes. */
+    struct device_graph *(*capture)(struct device *device, void (*enqueue)(void *context),
+                                    void *context);
+    void (*replay)(struct device *device, struct device_graph *graph);
 
     void (*close)(struct device *device);
 };
@@ -72,10 +74,10 @@ struct device {
      * host's memory and runs its ops during the call that enqueues them, so there is nothing to
      * gain from padding a step or from launching ahead. */
     bool is_host;
-    /* True if an FP8 matrix's input is rounded to FP8 too, from `activation_type`: times
-     * FP8_LARGEST / the largest magnitude, over a row or, under WEIGHT_FP8_BLOCKS, over each
-     * FP8_BLOCK columns. Otherwise the matrix is widened as it is read. */
-    bool has_fp8_products;
+    /* True if GEMMs with FP8 weights are W8A8. Their input is quantised from `activation_type`,
+     * scaled by FP8_LARGEST / its largest magnitude: per row or, under WEIGHT_FP8_BLOCKS, per
+     * FP8_BLOCK columns. Otherwise they are weight-only, and widen the matrix as they read it. */
+    bool has_fp8_gemm;
 };
 
 /* FP32 activations; `kv_type` is any type. */

@@ -1,12 +1,13 @@
-/* The fused ops that a forward pass is made of, and the flat data that they read.
+/* The fused ops that a forward pass is made of, and the flat data that they read. A step is a
+ * ragged batch over a paged KV cache: one row for each token, with prefill and decode mixed.
  *
  * One thread calls them. Ops enqueue in order and never allocate or wait; a failure shows at the
  * next event_wait (device.h). Structs passed by pointer are host memory, read during the call.
  * Pointers inside them, and bare array arguments, are device memory.
  *
- * A row's result depends on that row and its sequence's earlier tokens alone, bit for bit: never
- * on the other rows, their number, or the thread count. Activations are row-major and dense, in
- * the device's `activation_type`. */
+ * Ops are batch-invariant. A row's result depends on that row and its sequence's earlier tokens
+ * alone, bit for bit: never on the other rows, their number, or the thread count. Activations are
+ * row-major and dense, in the device's `activation_type`. */
 #ifndef GANNET_KERNELS_OPS_H
 #define GANNET_KERNELS_OPS_H
 
@@ -22,7 +23,7 @@ enum {
     FP8_LARGEST = 448,
     FP8_BLOCK = 128,
     MAX_TOP_LOGPROBS = 20,
-    MAX_GUESSES = 7,
+    MAX_DRAFT_TOKENS = 7,
     KV_STEADY_POSITIONS = 4096,
     /* Rows of logits start this many floats apart, or a multiple of it. */
     LOGITS_ALIGNMENT = 64,
@@ -40,7 +41,7 @@ struct device;
 
 /* ---- Weights ---- */
 
-/* What multiplies an FP8 part's elements: [ceil(n_rows / rows_each), scales in a row]. */
+/* An FP8 part's dequantisation scales: [ceil(n_rows / rows_each), scales in a row]. */
 struct weight_scales {
     const void *data; /* with any alignment */
     enum dtype type;
@@ -137,9 +138,9 @@ struct head_weights {
     float scale;
 };
 
-/* For i below n_pairs, element i of a head turns with element i + n_pairs, by the FP32 product of
- * its position and frequencies[i]; both are then multiplied by `gain`. Elements from 2 * n_pairs
- * on stay as they are. Any number of layers may share one. */
+/* RoPE in the rotate-half (NeoX) layout. For i below n_pairs, elements i and i + n_pairs of a head
+ * rotate by position * frequencies[i], in FP32, and are then multiplied by `gain`. Elements from
+ * 2 * n_pairs on stay as they are. Any number of layers may share one. */
 struct rope {
     int n_pairs;              /* at most half a head */
     const float *frequencies; /* [n_pairs] */
@@ -155,7 +156,8 @@ struct heads {
 
 /* ---- A step ---- */
 
-/* Consecutive tokens of one sequence. A span of no rows is padding. */
+/* Consecutive tokens of one sequence: a decode, with any draft tokens, or a prefill chunk. A span
+ * of no rows is padding. */
 struct span {
     int32_t first_row;
     int32_t n_rows;
@@ -166,7 +168,7 @@ struct span {
 /* One token. Padding has NO_SLOT: it is in no span, changes neither the history nor the cache, and
  * its activations are undefined. */
 struct row {
-    int32_t token; /* or TOKEN_FROM_HISTORY, for one that `sample` drew */
+    int32_t token; /* or TOKEN_FROM_HISTORY, for one that `sample` wrote */
     int32_t slot;
     int32_t position;
     int32_t page; /* the page that holds this position */
@@ -174,11 +176,11 @@ struct row {
 
 /* A step as one cache group sees it: groups have the same tokens, on pages of their own.
  *
- * Of what other spans of its batch write in `qkv`, a span reads only the MAX_GUESSES positions
+ * Of what other spans of its batch write in `qkv`, a span reads only the MAX_DRAFT_TOKENS positions
  * before its own. Under a window, a span never reads the page table's entries before the page of
  * its first visible key, so they need not exist: first_page may be negative.
  *
- * The counts here are fixed in a recording, while the arrays' contents are read at each replay. */
+ * The counts here are baked into a CUDA graph; the arrays' contents are read at each replay. */
 struct batch {
     int n_rows;
     int n_spans;
@@ -189,7 +191,7 @@ struct batch {
     int group; /* indexes the workload's heads */
 };
 
-/* Every running sequence's tokens. It lets a drawn token feed the next step, and penalties count
+/* Every running sequence's tokens. It lets a sampled token feed the next step, and penalties count
  * it, before the host has seen it. */
 struct history {
     int32_t *tokens; /* [slots, stride] */
@@ -227,7 +229,7 @@ struct attention_mask {
 /* ---- Sampling ---- */
 
 /* Applied in this order: penalties, mask, biases, temperature, top-k, top-p (over what top-k left),
- * min-p, typical-p, the draw. Tokens rank by value, ties going to the lowest id, and only typical-p
+ * min-p, typical-p, sampling. Tokens rank by value, ties going to the lowest id, and only typical-p
  * can drop the best. */
 struct sampling {
     uint64_t seed;
@@ -254,21 +256,21 @@ struct sample_row {
     int32_t slot;
     int32_t position;
     int32_t n_prompt; /* history from here to `position` counts as generated */
-    /* NO_TOKEN draws a token and stores it in the history at position + 1. Any other value is a
+    /* NO_TOKEN samples a token and stores it in the history at position + 1. Any other value is a
      * known next token, which is only scored. */
     int32_t scored_token;
     int32_t first_bias;
     int32_t n_biases;
 };
 
-/* What a row has beyond the sample_row, whose layout the public library fixes. */
+/* A row's options that the server has and the public library does not. */
 struct sample_filter {
     int32_t mask; /* which of the batch's, or NO_MASK */
     /* 0 is off. A token stays if those whose surprise lies nearer the entropy hold less. */
     float typical_p;
-    /* The history already has a guess at position + 1, which later rows read: the draw leaves it.
-     */
-    bool checks_guess;
+    /* Position + 1 of the history holds a draft token that later rows read. The sample is only
+     * reported, and does not overwrite it. */
+    bool verifies_draft;
 };
 
 /* Logprobs are the log-softmax of the raw logits. */
@@ -278,7 +280,7 @@ struct token_logprob {
 };
 
 struct sample_result {
-    /* NO_TOKEN if a logit was NaN or +inf, or no token was allowed. A drawing row then stores
+    /* NO_TOKEN if a logit was NaN or +inf, or no token was allowed. A sampling row then stores
      * token 0 in the history, so that a step already in flight stays in bounds. */
     struct token_logprob chosen;
     struct token_logprob top[MAX_TOP_LOGPROBS]; /* best first; n_top_logprobs are written */

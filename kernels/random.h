@@ -1,5 +1,5 @@
 /* The sampler's random numbers: a pure function of seed, position and token id, shared by both back
- * ends. The draw is the token with the largest logit / temperature - log(e), where
+ * ends. The sample is the token with the largest logit / temperature - log(e), where
  * e = -log(1 - random_unit(...)) is exponential; that is an exact sample of the softmax. */
 #ifndef GANNET_KERNELS_RANDOM_H
 #define GANNET_KERNELS_RANDOM_H

@@ -60,7 +60,7 @@ static void estimate(struct proposer *proposer, struct draft *const *drafts, int
         }
         struct match *match = draft->state;
         follow_text(match, draft->tokens, draft->n_tokens);
-        for (int j = 0; j < MAX_GUESSES && match->n_matched > 0; j++) {
+        for (int j = 0; j < MAX_DRAFT_TOKENS && match->n_matched > 0; j++) {
             draft->acceptance[j] = match->rates[MIN(match->n_matched + j, LONGEST_MATCH)];
         }
     }

@@ -18,8 +18,9 @@ struct draft {
     int32_t *tokens;     /* the sequence's n_tokens, and then room for n_wanted */
     int n_tokens;
     int n_wanted; /* at first the most that the request allows; each stage may lower it */
-    float acceptance[MAX_GUESSES]; /* each draft token's chance, if those before it are accepted */
-    int count;                     /* the draft tokens that have been written */
+    float acceptance[MAX_DRAFT_TOKENS]; /* each draft token's chance, if those before it are
+                                           accepted */
+    int count;                          /* the draft tokens that have been written */
     void *state; /* the proposer's, for the sequence's life: NULL at first, and given to free() */
 };
 

@@ -120,7 +120,7 @@ static size_t pack_samples(const struct pack_arrays *arrays, struct token_bias *
             arrays->filters[n_logit_rows] = (struct sample_filter){
                 .mask = samples && span->is_masked ? n_masks++ : NO_MASK,
                 .typical_p = span->request->typical_p,
-                .checks_guess = samples && n_after > 0,
+                .verifies_draft = samples && n_after > 0,
             };
             arrays->sample_rows[n_logit_rows++] =
                 describe_sample(span, span->position + j, n_biases);

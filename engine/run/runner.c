@@ -36,7 +36,7 @@ struct flight {
 struct pass {
     const struct runner *runner;
     struct pack_shape shape;
-    struct recording *recording;
+    struct device_graph *graph;
 };
 
 struct runner {
@@ -89,7 +89,7 @@ static const struct pass *captured_pass(struct runner *runner, int n_step_rows) 
     if (pass->runner == NULL) {
         *pass = (struct pass){.runner = runner,
                               .shape = {n_rows, n_rows, n_rows, false, runner->n_groups}};
-        pass->recording = runner->device->calls->record(runner->device, enqueue_pass, pass);
+        pass->graph = runner->device->calls->capture(runner->device, enqueue_pass, pass);
     }
     return pass;
 }
@@ -102,7 +102,7 @@ static bool suits_graph(const struct runner *runner, const struct step *step) {
     }
     bool suits = step->n_rows <= runner->max_graph_rows;
     for (int i = 0; i < step->n_spans && suits; i++) {
-        suits = step->spans[i].n_rows <= 1 + MAX_GUESSES;
+        suits = step->spans[i].n_rows <= 1 + MAX_DRAFT_TOKENS;
     }
     return suits;
 }
@@ -153,7 +153,7 @@ static void launch_pass(struct runner *runner, struct flight *flight) {
     struct pack_extent extent = pack_step(flight->input, pass.shape, step);
     device->calls->copy(device, runner->input, flight->input, extent.n_bytes);
     if (replays) {
-        device->calls->replay(device, pass.recording);
+        device->calls->replay(device, pass.graph);
     } else {
         enqueue_pass(&pass);
     }

@@ -1,10 +1,11 @@
-/* Attention over pages. A task owns one KV head and a block of a span's rows, so each K and V is
+/* Paged attention. A task owns one KV head and a block of a span's rows, so each K and V is
  * read once for all those rows and the whole group of query heads.
  *
  * Keys are cut at absolute positions into segments, and those into pages. A query's online softmax
  * runs over the pages of a segment, and its segments are merged in order. A page or segment that
  * the query cannot see changes none of its bits, so its neighbours in the block do not matter. A
- * step with too few blocks for the threads gives each segment a task, and merges in the same way.
+ * step with too few blocks for the threads gives each segment a task (split-KV), and merges in the
+ * same way.
  */
 #include <math.h>
 #include <string.h>

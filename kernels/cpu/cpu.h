@@ -26,7 +26,7 @@ struct cpu {
     int n_threads;
     struct workload workload;
     struct mapping *mappings;
-    struct recording *recordings;
+    struct device_graph *graphs;
 
     struct attention_plan plans[MAX_CACHE_GROUPS];
 

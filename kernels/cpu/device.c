@@ -1,4 +1,5 @@
-/* The CPU as a device: memory is anonymous mappings, and the queue is always empty. */
+/* The CPU as a device: memory is anonymous mappings, ops run at once, and a graph's replay runs
+ * them again. */
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -19,10 +20,10 @@ struct mapping {
     struct mapping *next;
 };
 
-struct recording {
+struct device_graph {
     void (*enqueue)(void *context);
     void *context;
-    struct recording *next;
+    struct device_graph *next;
 };
 
 static size_t max_size(size_t a, size_t b) {
@@ -110,17 +111,17 @@ static bool event_wait(struct device *device, int event, struct error *error) {
     return true;
 }
 
-static struct recording *record(struct device *device, void (*enqueue)(void *context),
-                                void *context) {
+static struct device_graph *capture(struct device *device, void (*enqueue)(void *context),
+                                    void *context) {
     struct cpu *cpu = cpu_of(device);
-    struct recording recording = {enqueue, context, cpu->recordings};
-    cpu->recordings = memory_copy(&recording, 1, sizeof recording);
-    return cpu->recordings;
+    struct device_graph graph = {enqueue, context, cpu->graphs};
+    cpu->graphs = memory_copy(&graph, 1, sizeof graph);
+    return cpu->graphs;
 }
 
-static void replay(struct device *device, struct recording *recording) {
+static void replay(struct device *device, struct device_graph *graph) {
     (void)device;
-    recording->enqueue(recording->context);
+    graph->enqueue(graph->context);
 }
 
 static void close_device(struct device *device) {
@@ -132,10 +133,10 @@ static void close_device(struct device *device) {
         munmap(mapping->data, mapping->n_bytes);
         free(mapping);
     }
-    while (cpu->recordings) {
-        struct recording *recording = cpu->recordings;
-        cpu->recordings = recording->next;
-        free(recording);
+    while (cpu->graphs) {
+        struct device_graph *graph = cpu->graphs;
+        cpu->graphs = graph->next;
+        free(graph);
     }
     free(cpu);
 }
@@ -159,7 +160,7 @@ static const struct device_calls CALLS = {
     .copy = copy,
     .event_mark = event_mark,
     .event_wait = event_wait,
-    .record = record,
+    .capture = capture,
     .replay = replay,
     .close = close_device,
 };

@@ -1,6 +1,6 @@
-/* A task owns a panel of outputs for all rows: it reads those weights from memory once, and from
- * the L2 cache for every further tile of rows. Memory limits it up to about four rows, and the FMA
- * units beyond. */
+/* The CPU's GEMM. A task owns a panel, up to PANEL_OUTPUTS rows of the weight, for all M rows: it
+ * reads those weights from memory once, and from the L2 cache for every further tile of rows.
+ * Memory limits it up to about four rows, and the FMA units beyond. */
 #include "kernels/cpu/gemm.h"
 
 #include <string.h>

@@ -1,6 +1,6 @@
-/* Each thread starts on its own range of tasks, then takes what is left of the others'. A job ends
- * when its tasks are done, not when every thread has reported, so a thread that the system has set
- * aside delays nobody unless it holds a task. */
+/* Work stealing: each thread starts on its own range of tasks, then takes what is left of the
+ * others'. A job ends when its tasks are done, not when every thread has reported, so a thread that
+ * the system has descheduled delays nobody unless it holds a task. */
 #include "kernels/cpu/pool.h"
 
 #include <pthread.h>
@@ -18,7 +18,7 @@ enum {
 };
 
 /* Longer than the gaps within a step and between two steps, since a wake-up costs as much as a
- * small product. */
+ * small GEMM. */
 static const double SPIN_SECONDS = 100e-6;
 
 /* A number that threads can wait on. */

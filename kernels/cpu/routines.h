@@ -1,5 +1,5 @@
 /* The inner loops of the CPU's ops, as one table for each instruction set. They are written once,
- * over eight lanes, in the .inc files. Any thread. */
+ * over eight SIMD lanes, in the .inc files. Any thread. */
 #ifndef GANNET_KERNELS_CPU_ROUTINES_H
 #define GANNET_KERNELS_CPU_ROUTINES_H
 
@@ -17,7 +17,8 @@ enum {
     /* `multiply` may overwrite this many sums past the last output of a row. */
     PANEL_SLACK = 8,
     SUMS_STRIDE = PANEL_OUTPUTS + PANEL_SLACK,
-    /* Lanes take FP8 as the top of an FP16, whose exponent bias makes it this much too small. */
+    /* FP8 is widened by shifting it into an FP16, whose exponent bias leaves it this many times too
+     * small. */
     FP8_SHORTFALL = 256,
 };
 

@@ -1,4 +1,4 @@
-/* The routines that work on register tiles. Twelve sums in flight keep two FMA units busy and leave
+/* The GEMM microkernels, on register tiles. Twelve accumulators in flight keep two FMA units busy and leave
  * four of AVX's sixteen registers for the operands. */
 
 enum {
@@ -156,7 +156,7 @@ INLINE void stream_tile(lanes *sums, struct matrix in, const char *const *weight
     }
 }
 
-/* For so few rows that memory is the limit. The panel is cut into runs of consecutive outputs, and
+/* The small-M GEMM, which is bound by memory. The panel is cut into runs of consecutive outputs, and
  * a tile takes one output of each, so that the core reads several long streams from end to end. */
 INLINE void multiply_streams(float *out, struct matrix in, const struct panel *panel,
                              enum dtype type, int n_rows) {

@@ -1,4 +1,4 @@
-/* The routines that work along one vector. Element i always meets lane i % LANES. */
+/* Elementwise routines and reductions: norms, activations, exp. Element i always meets lane i % LANES. */
 
 INLINE float lanes_sum(lanes values) {
     float sums[4];

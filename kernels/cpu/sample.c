@@ -25,12 +25,12 @@ struct job {
 };
 
 /* A row in its thread's scratch memory. */
-struct draw {
+struct sampler {
     const struct routines *routines;
     int vocabulary;
     float *values;  /* logits after penalties and biases */
     float *weights; /* exp((value - the best) / temperature) */
-    int32_t *kept;  /* the tokens still in the draw */
+    int32_t *kept;  /* the candidate tokens */
     int n_kept;
     int32_t *spare;
 };
@@ -51,11 +51,11 @@ static int32_t find_value(const float *values, float value) {
 }
 
 /* NaN if a logit is NaN or +inf, or if all are -inf. */
-static float log_total_weight(const struct draw *draw, const float *logits, float peak) {
+static float log_total_weight(const struct sampler *sampler, const float *logits, float peak) {
     double total = 0;
-    for (int first = 0; first < draw->vocabulary; first += CHUNK_TOKENS) {
-        int count = min_int(CHUNK_TOKENS, draw->vocabulary - first);
-        total += draw->routines->exponentiate(draw->weights, logits + first, peak, 1, count);
+    for (int first = 0; first < sampler->vocabulary; first += CHUNK_TOKENS) {
+        int count = min_int(CHUNK_TOKENS, sampler->vocabulary - first);
+        total += sampler->routines->exponentiate(sampler->weights, logits + first, peak, 1, count);
     }
     return (float)log(total);
 }
@@ -74,7 +74,7 @@ static void find_top(const float *logits, int vocabulary, int n_top, struct toke
     }
 }
 
-static void apply_penalties(const struct draw *draw, const struct sample_row *row,
+static void apply_penalties(const struct sampler *sampler, const struct sample_row *row,
                             const int32_t *history) {
     const struct sampling *sampling = &row->sampling;
     if (sampling->repetition_penalty == 1 && sampling->frequency_penalty == 0 &&
@@ -82,7 +82,7 @@ static void apply_penalties(const struct draw *draw, const struct sample_row *ro
         return;
     }
     const int32_t applied = -1;
-    int32_t *counts = draw->spare;
+    int32_t *counts = sampler->spare;
     for (int i = 0; i <= row->position; i++) {
         counts[history[i]] = 0;
     }
@@ -94,42 +94,42 @@ static void apply_penalties(const struct draw *draw, const struct sample_row *ro
         if (counts[token] == applied) {
             continue;
         }
-        float value = draw->values[token];
+        float value = sampler->values[token];
         value =
             value > 0 ? value / sampling->repetition_penalty : value * sampling->repetition_penalty;
         if (counts[token] > 0) {
             value -= sampling->frequency_penalty * (float)counts[token];
             value -= sampling->presence_penalty;
         }
-        draw->values[token] = fminf(value, FLT_MAX);
+        sampler->values[token] = fminf(value, FLT_MAX);
         counts[token] = applied;
     }
 }
 
 /* Orders tokens from the best, at the lowest rank, to the worst. */
-static uint64_t token_rank(const struct draw *draw, int32_t token) {
-    float value = draw->values[token] + 0.0F; /* -0 ties with 0 */
+static uint64_t token_rank(const struct sampler *sampler, int32_t token) {
+    float value = sampler->values[token] + 0.0F; /* -0 ties with 0 */
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
     uint32_t descending = bits ^ (((bits >> 31) - 1) >> 1);
     return (uint64_t)descending << 32 | (uint32_t)token;
 }
 
-static int64_t token_mass(const struct draw *draw, int32_t token) {
-    return (int64_t)(draw->weights[token] * FULL_MASS);
+static int64_t token_mass(const struct sampler *sampler, int32_t token) {
+    return (int64_t)(sampler->weights[token] * FULL_MASS);
 }
 
 /* Keeps the fewest best tokens whose count, or mass, reaches `target`; all of them must reach it.
  * Each round settles the tokens on either side of one digit of the rank. */
-static void keep_best(struct draw *draw, bool by_mass, int64_t target) {
-    const int32_t *open = draw->kept;
-    int n_open = draw->n_kept;
-    draw->n_kept = 0;
+static void keep_best(struct sampler *sampler, bool by_mass, int64_t target) {
+    const int32_t *open = sampler->kept;
+    int n_open = sampler->n_kept;
+    sampler->n_kept = 0;
     for (int shift = 64 - DIGIT_BITS; n_open > 1; shift = max_int(0, shift - DIGIT_BITS)) {
         int64_t histogram[DIGIT_VALUES] = {0};
         for (int i = 0; i < n_open; i++) {
-            histogram[(token_rank(draw, open[i]) >> shift) % DIGIT_VALUES] +=
-                by_mass ? token_mass(draw, open[i]) : 1;
+            histogram[(token_rank(sampler, open[i]) >> shift) % DIGIT_VALUES] +=
+                by_mass ? token_mass(sampler, open[i]) : 1;
         }
         uint64_t edge = 0;
         for (; histogram[edge] < target; edge++) {
@@ -138,99 +138,99 @@ static void keep_best(struct draw *draw, bool by_mass, int64_t target) {
         int n_on_edge = 0;
         for (int i = 0; i < n_open; i++) {
             int32_t token = open[i];
-            uint64_t digit = (token_rank(draw, token) >> shift) % DIGIT_VALUES;
+            uint64_t digit = (token_rank(sampler, token) >> shift) % DIGIT_VALUES;
             if (digit < edge) {
-                draw->kept[draw->n_kept++] = token;
+                sampler->kept[sampler->n_kept++] = token;
             } else if (digit == edge) {
-                draw->spare[n_on_edge++] = token;
+                sampler->spare[n_on_edge++] = token;
             }
         }
-        open = draw->spare;
+        open = sampler->spare;
         n_open = n_on_edge;
     }
-    draw->kept[draw->n_kept++] = open[0];
+    sampler->kept[sampler->n_kept++] = open[0];
 }
 
-static void keep_share(struct draw *draw, float share) {
+static void keep_share(struct sampler *sampler, float share) {
     int64_t total = 0;
-    for (int i = 0; i < draw->n_kept; i++) {
-        total += token_mass(draw, draw->kept[i]);
+    for (int i = 0; i < sampler->n_kept; i++) {
+        total += token_mass(sampler, sampler->kept[i]);
     }
-    keep_best(draw, true, (int64_t)fmax(1, ceil((double)total * share)));
+    keep_best(sampler, true, (int64_t)fmax(1, ceil((double)total * share)));
 }
 
 /* Top-k and top-p, over the tokens that have any weight. */
-static void truncate_draw(struct draw *draw, const struct sampling *sampling) {
-    draw->n_kept = 0;
-    for (int32_t token = 0; token < draw->vocabulary; token++) {
-        draw->kept[draw->n_kept] = token;
-        draw->n_kept += draw->weights[token] > 0;
+static void truncate_candidates(struct sampler *sampler, const struct sampling *sampling) {
+    sampler->n_kept = 0;
+    for (int32_t token = 0; token < sampler->vocabulary; token++) {
+        sampler->kept[sampler->n_kept] = token;
+        sampler->n_kept += sampler->weights[token] > 0;
     }
-    if (sampling->top_k > 0 && sampling->top_k < draw->n_kept) {
-        keep_best(draw, false, sampling->top_k);
+    if (sampling->top_k > 0 && sampling->top_k < sampler->n_kept) {
+        keep_best(sampler, false, sampling->top_k);
     }
     if (sampling->top_p < 1) {
-        keep_share(draw, sampling->top_p);
+        keep_share(sampler, sampling->top_p);
     }
 }
 
 /* Ranks the tokens that min-p leaves anew, by how near their log-weight lies to the mean. */
-static void keep_typical(struct draw *draw, float min_weight, float typical_p) {
+static void keep_typical(struct sampler *sampler, float min_weight, float typical_p) {
     double total = 0;
     double moment = 0;
     int n_left = 0;
-    for (int i = 0; i < draw->n_kept; i++) {
-        int32_t token = draw->kept[i];
-        float weight = draw->weights[token];
+    for (int i = 0; i < sampler->n_kept; i++) {
+        int32_t token = sampler->kept[i];
+        float weight = sampler->weights[token];
         if (weight >= min_weight) {
-            draw->spare[n_left++] = token;
+            sampler->spare[n_left++] = token;
             total += weight;
             moment += (double)weight * logf(weight);
         }
     }
-    for (int32_t token = 0; token < draw->vocabulary; token++) {
-        draw->values[token] = -INFINITY;
+    for (int32_t token = 0; token < sampler->vocabulary; token++) {
+        sampler->values[token] = -INFINITY;
     }
-    for (draw->n_kept = 0; draw->n_kept < n_left; draw->n_kept++) {
-        int32_t token = draw->spare[draw->n_kept];
-        draw->kept[draw->n_kept] = token;
-        draw->values[token] = -fabsf(logf(draw->weights[token]) - (float)(moment / total));
+    for (sampler->n_kept = 0; sampler->n_kept < n_left; sampler->n_kept++) {
+        int32_t token = sampler->spare[sampler->n_kept];
+        sampler->kept[sampler->n_kept] = token;
+        sampler->values[token] = -fabsf(logf(sampler->weights[token]) - (float)(moment / total));
     }
-    keep_share(draw, typical_p);
+    keep_share(sampler, typical_p);
     /* Tokens that tie with the last one stay too. */
-    float edge = draw->values[draw->kept[draw->n_kept - 1]];
-    draw->n_kept = 0;
-    for (int32_t token = 0; token < draw->vocabulary; token++) {
-        draw->kept[draw->n_kept] = token;
-        draw->n_kept += draw->values[token] >= edge;
+    float edge = sampler->values[sampler->kept[sampler->n_kept - 1]];
+    sampler->n_kept = 0;
+    for (int32_t token = 0; token < sampler->vocabulary; token++) {
+        sampler->kept[sampler->n_kept] = token;
+        sampler->n_kept += sampler->values[token] >= edge;
     }
 }
 
-/* The largest weight / e wins, which is the rule of random.h without its logarithm. As e is at
- * least the uniform number that it comes from, few tokens need e itself. */
-static int32_t race(const struct draw *draw, uint64_t key, float min_weight) {
+/* The exponential race: the largest weight / e wins, which is random.h's Gumbel-max rule without
+ * its logarithm. As e is at least the uniform number that it comes from, few tokens need e. */
+static int32_t race(const struct sampler *sampler, uint64_t key, float min_weight) {
     int32_t winner = NO_TOKEN;
-    float record = 0;
-    for (int i = 0; i < draw->n_kept; i++) {
-        int32_t token = draw->kept[i];
-        float weight = draw->weights[token];
+    float best_score = 0;
+    for (int i = 0; i < sampler->n_kept; i++) {
+        int32_t token = sampler->kept[i];
+        float weight = sampler->weights[token];
         float unit = random_unit(key, token);
-        if (weight < record * unit || weight < min_weight) {
+        if (weight < best_score * unit || weight < min_weight) {
             continue;
         }
         float score = weight / -log1pf(-unit);
-        if (score > record || (score == record && token < winner)) {
-            record = score;
+        if (score > best_score || (score == best_score && token < winner)) {
+            best_score = score;
             winner = token;
         }
     }
     return winner;
 }
 
-static void apply_mask(const struct draw *draw, const uint32_t *mask) {
-    for (int32_t token = 0; token < draw->vocabulary; token++) {
+static void apply_mask(const struct sampler *sampler, const uint32_t *mask) {
+    for (int32_t token = 0; token < sampler->vocabulary; token++) {
         bool is_allowed = mask[token / MASK_WORD_BITS] >> token % MASK_WORD_BITS & 1;
-        draw->values[token] = is_allowed ? draw->values[token] : -INFINITY;
+        sampler->values[token] = is_allowed ? sampler->values[token] : -INFINITY;
     }
 }
 
@@ -238,36 +238,37 @@ static struct sample_filter filter_of(const struct sample_batch *batch, int inde
     return batch->filters != NULL ? batch->filters[index] : (struct sample_filter){.mask = NO_MASK};
 }
 
-static int32_t choose(struct draw *draw, const struct sample_batch *batch, int index,
+static int32_t choose(struct sampler *sampler, const struct sample_batch *batch, int index,
                       const float *logits) {
     const struct sample_row *row = &batch->rows[index];
     const struct sampling *sampling = &row->sampling;
     struct sample_filter filter = filter_of(batch, index);
-    memcpy(draw->values, logits, draw->vocabulary * sizeof *logits);
-    apply_penalties(draw, row, batch->history.tokens + (size_t)row->slot * batch->history.stride);
+    memcpy(sampler->values, logits, sampler->vocabulary * sizeof *logits);
+    apply_penalties(sampler, row,
+                    batch->history.tokens + (size_t)row->slot * batch->history.stride);
     if (filter.mask != NO_MASK) {
-        apply_mask(draw, batch->masks + (size_t)filter.mask * mask_words(draw->vocabulary));
+        apply_mask(sampler, batch->masks + (size_t)filter.mask * mask_words(sampler->vocabulary));
     }
     for (int i = 0; i < row->n_biases; i++) {
         const struct token_bias *bias = &batch->biases[row->first_bias + i];
-        draw->values[bias->token] = fminf(draw->values[bias->token] + bias->bias, FLT_MAX);
+        sampler->values[bias->token] = fminf(sampler->values[bias->token] + bias->bias, FLT_MAX);
     }
 
-    float peak = draw->routines->maximum(draw->values, draw->vocabulary);
+    float peak = sampler->routines->maximum(sampler->values, sampler->vocabulary);
     if (peak == -INFINITY) {
         return NO_TOKEN;
     }
     if (sampling->temperature == 0) {
-        return find_value(draw->values, peak);
+        return find_value(sampler->values, peak);
     }
-    draw->routines->exponentiate(draw->weights, draw->values, peak, sampling->temperature,
-                                 draw->vocabulary);
-    truncate_draw(draw, sampling);
+    sampler->routines->exponentiate(sampler->weights, sampler->values, peak, sampling->temperature,
+                                    sampler->vocabulary);
+    truncate_candidates(sampler, sampling);
     float min_weight = fminf(sampling->min_p, 1);
     if (filter.typical_p > 0) {
-        keep_typical(draw, min_weight, fminf(filter.typical_p, 1));
+        keep_typical(sampler, min_weight, fminf(filter.typical_p, 1));
     }
-    return race(draw, random_key(sampling->seed, row->position), min_weight);
+    return race(sampler, random_key(sampling->seed, row->position), min_weight);
 }
 
 static void sample_row(const void *context, int index, int thread) {
@@ -277,18 +278,18 @@ static void sample_row(const void *context, int index, int thread) {
     int vocabulary = job->cpu->workload.vocabulary;
     size_t stride = logits_stride(vocabulary);
     const float *logits = job->logits + index * stride;
-    struct draw draw = {.routines = job->cpu->routines, .vocabulary = vocabulary};
-    draw.values = cpu_thread_scratch(job->cpu, thread);
-    draw.weights = draw.values + stride;
-    draw.kept = (int32_t *)(draw.weights + stride);
-    draw.spare = draw.kept + stride;
+    struct sampler sampler = {.routines = job->cpu->routines, .vocabulary = vocabulary};
+    sampler.values = cpu_thread_scratch(job->cpu, thread);
+    sampler.weights = sampler.values + stride;
+    sampler.kept = (int32_t *)(sampler.weights + stride);
+    sampler.spare = sampler.kept + stride;
 
-    float peak = draw.routines->maximum(logits, vocabulary);
-    float log_total = log_total_weight(&draw, logits, peak);
-    bool is_drawn = row->scored_token == NO_TOKEN;
+    float peak = sampler.routines->maximum(logits, vocabulary);
+    float log_total = log_total_weight(&sampler, logits, peak);
+    bool is_sampled = row->scored_token == NO_TOKEN;
     int32_t token = NO_TOKEN;
     if (!isnan(log_total)) {
-        token = is_drawn ? choose(&draw, job->batch, index, logits) : row->scored_token;
+        token = is_sampled ? choose(&sampler, job->batch, index, logits) : row->scored_token;
     }
     result->chosen.token = token;
     result->chosen.logprob = token == NO_TOKEN ? 0 : logits[token] - peak - log_total;
@@ -296,7 +297,7 @@ static void sample_row(const void *context, int index, int thread) {
     for (int i = 0; i < row->sampling.n_top_logprobs; i++) {
         result->top[i].logprob = result->top[i].logprob - peak - log_total;
     }
-    if (is_drawn && !filter_of(job->batch, index).checks_guess) {
+    if (is_sampled && !filter_of(job->batch, index).verifies_draft) {
         const struct history *history = &job->batch->history;
         REQUIRE(row->position + 1 < history->stride);
         history->tokens[(size_t)row->slot * history->stride + row->position + 1] =

@@ -14,7 +14,7 @@ struct cuda_device : device {
     cudaEvent_t events[DEVICE_EVENTS];
     std::vector<void *> allocations;
     std::vector<void *> pinned_allocations;
-    std::vector<cudaGraphExec_t> recordings;
+    std::vector<cudaGraphExec_t> graphs;
 
     /* From `reserve` on. */
     struct workload workload;

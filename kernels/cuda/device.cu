@@ -68,7 +68,7 @@ static bool event_wait(device *base, int event, struct error *error) {
     return d.q.failure == nullptr || error_set(error, "the GPU has failed: %s", d.q.failure);
 }
 
-static recording *record(device *base, void (*enqueue)(void *context), void *context) {
+static device_graph *capture(device *base, void (*enqueue)(void *context), void *context) {
     cuda_device &d = cuda_of(base);
     cudaGraph_t graph = nullptr;
     cudaGraphExec_t runnable = nullptr;
@@ -80,15 +80,15 @@ static recording *record(device *base, void (*enqueue)(void *context), void *con
         d.q.check(cudaGraphDestroy(graph));
     }
     if (runnable != nullptr) {
-        d.recordings.push_back(runnable);
+        d.graphs.push_back(runnable);
     }
-    return reinterpret_cast<recording *>(runnable);
+    return reinterpret_cast<device_graph *>(runnable);
 }
 
-static void replay(device *base, recording *recorded) {
+static void replay(device *base, device_graph *captured) {
     queue &q = cuda_of(base).q;
     if (q.failure == nullptr) {
-        q.check(cudaGraphLaunch(reinterpret_cast<cudaGraphExec_t>(recorded), q.stream));
+        q.check(cudaGraphLaunch(reinterpret_cast<cudaGraphExec_t>(captured), q.stream));
     }
 }
 
@@ -98,7 +98,7 @@ static void close_device(device *base) {
         cudaStreamSynchronize(d->q.stream);
         cudaStreamDestroy(d->q.stream);
     }
-    for (cudaGraphExec_t runnable : d->recordings) {
+    for (cudaGraphExec_t runnable : d->graphs) {
         cudaGraphExecDestroy(runnable);
     }
     for (cudaEvent_t event : d->events) {
@@ -118,7 +118,7 @@ static void close_device(device *base) {
 static const device_calls *cuda_calls() {
     static const device_calls calls = {cuda_reserve, cuda_load, allocate,    allocate_pinned,
                                        memory,       copy,      event_mark,  event_wait,
-                                       record,       replay,    close_device};
+                                       capture,      replay,    close_device};
     return &calls;
 }
 
@@ -192,7 +192,7 @@ device *cuda_open(int n_threads, enum dtype type, bool has_fp8_cache, bool *gpu_
         close_device(d);
         return nullptr;
     }
-    d->has_fp8_products = d->q.gpu.runs_hopper_code;
+    d->has_fp8_gemm = d->q.gpu.runs_hopper_code;
     snprintf(d->description, sizeof d->description, "%.80s, %.0f GiB, %s kernels", properties.name,
              properties.totalGlobalMem / BYTES_PER_GIB,
              d->q.gpu.runs_hopper_code ? "sm_90a" : "sm_80");

@@ -20,7 +20,7 @@ PLAIN = [
     ("/v1/completions", {"prompt": "L", "stream": True}),
 ]
 BEAMS = ("/generate", {"inputs": "L", "num_beams": 2})
-# Too many rows for a recorded pass, or for the GPU's kernels for few rows.
+# Too many rows for a CUDA graph, or for the small-M GEMM.
 LONG_PROMPT = ("/generate", {"inputs": "k" * 600 + "L"})
 
 

@@ -1,7 +1,7 @@
 """FP8 weights and the FP8 cache, in whole models.
 
 The truth is transformers in FP32 on the dequantised weights. The error allowed follows that of
-transformers in 16 bits when it rounds to FP8 what the server may: products' inputs, and the cache.
+transformers in 16 bits when it rounds to FP8 what the server may: GEMMs' inputs, and the cache.
 """
 
 from contextlib import contextmanager

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(DEVICE != "cuda", reason="the library has only C
 
 TYPES = [torch.float16, torch.bfloat16, torch.float32]
 GUARD = 16
-# Round the sizes where the layout changes, up to one that no card holds on chip.
+# Round the sizes where the layout changes, up to one that no GPU holds on chip.
 LENGTHS = [1, 3, 7, 8, 9, 31, 128, 132, 137, 257, 519, 1001, 1024, 1033, 2040, 4096, 8200, 32768]
 LENGTHS += [50257, 151936, 262144, 300001, 1100003]
 MASKS = ["", "additive", "lengths", "causal", "bits", "additive lengths causal bits"]

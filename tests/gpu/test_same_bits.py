@@ -29,7 +29,7 @@ def skip_if_too_large(shape):
         shape in LARGE_SHAPES
         and torch.cuda.get_device_properties().total_memory < LARGE_SHAPE_BYTES
     ):
-        pytest.skip("this shape needs a card of 48 GB")
+        pytest.skip("this shape needs a GPU of 48 GB")
 
 
 def decode(server, prompt):

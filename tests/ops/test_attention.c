@@ -1,5 +1,5 @@
 /* Attention against an FP64 reference. Each case's rows are then computed again in odd chunks, as
- * one-row spans in batches of several sizes, and from a recording, and must keep their bits. */
+ * one-row spans in batches of several sizes, and from a graph, and must keep their bits. */
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,7 +11,7 @@
 enum {
     MAX_LISTED = 12,
     MAX_SINGLES = 256,
-    RECORDED_ROWS = 8,
+    GRAPH_ROWS = 8,
     /* Multiplications that a case may spend on the reference beyond the rows that it must judge. */
     REFERENCE_BUDGET = 20000000,
 };
@@ -329,7 +329,7 @@ static void enqueue(void *context) {
 }
 
 static float *launch_run(const struct world *world, struct launch *launch,
-                         struct recording *recording, const struct piece *pieces, int n_pieces) {
+                         struct device_graph *graph, const struct piece *pieces, int n_pieces) {
     struct rig *rig = world->rig;
     enum dtype type = rig->device->activation_type;
     size_t width = world->width;
@@ -349,8 +349,8 @@ static float *launch_run(const struct world *world, struct launch *launch,
     free(queries);
     rig_poison(rig, launch->out, count * dtype_bytes(type));
     batch_write(rig, &launch->batch, &world->paging, pieces, n_pieces, NULL);
-    if (recording) {
-        rig->device->calls->replay(rig->device, recording);
+    if (graph) {
+        rig->device->calls->replay(rig->device, graph);
     } else {
         enqueue(launch);
     }
@@ -498,16 +498,15 @@ static void run_as_singles(const struct world *world) {
     }
 }
 
-static void run_recorded(const struct world *world) {
-    static const int COUNTS[] = {2, RECORDED_ROWS, 5};
+static void run_captured(const struct world *world) {
+    static const int COUNTS[] = {2, GRAPH_ROWS, 5};
     struct launch *launch = rig_host(world->rig, 1, sizeof *launch);
-    *launch = launch_open(world, RECORDED_ROWS, RECORDED_ROWS, false);
-    struct recording *recording = launch->device->calls->record(launch->device, enqueue, launch);
+    *launch = launch_open(world, GRAPH_ROWS, GRAPH_ROWS, false);
+    struct device_graph *graph = launch->device->calls->capture(launch->device, enqueue, launch);
     for (size_t i = 0; i < COUNT_OF(COUNTS); i++) {
-        rig_stage(world->rig, "replay with %d of %d rows", COUNTS[i], RECORDED_ROWS);
+        rig_stage(world->rig, "replay with %d of %d rows", COUNTS[i], GRAPH_ROWS);
         const struct piece *singles = pick_singles(world, COUNTS[i]);
-        judge_same(world, launch_run(world, launch, recording, singles, COUNTS[i]), singles,
-                   COUNTS[i]);
+        judge_same(world, launch_run(world, launch, graph, singles, COUNTS[i]), singles, COUNTS[i]);
     }
 }
 
@@ -523,8 +522,8 @@ static void run_case(struct rig *rig, const void *test_case) {
         .n_groups = 2,
         .heads = {test->heads, {2, 2, 16}},
         .max_context = world.max_context,
-        .max_rows = world.n_rows + RECORDED_ROWS,
-        .max_spans = world.n_rows < MAX_SINGLES ? world.n_rows + RECORDED_ROWS : MAX_SINGLES,
+        .max_rows = world.n_rows + GRAPH_ROWS,
+        .max_spans = world.n_rows < MAX_SINGLES ? world.n_rows + GRAPH_ROWS : MAX_SINGLES,
         .max_logit_rows = 1,
     };
     if (!rig_reserve(rig, &workload)) {
@@ -554,7 +553,7 @@ static void run_case(struct rig *rig, const void *test_case) {
     judge_against_reference(&world);
     run_in_chunks(&world);
     run_as_singles(&world);
-    run_recorded(&world);
+    run_captured(&world);
     pages_free(&world.pages);
 }
 

@@ -1,6 +1,6 @@
 /* The ops that read weights, as one chain in which each op takes the output of the one before.
  * Each is judged against FP64 from the input that it really had. Runs of the rows are then computed
- * again in smaller steps and from a recording, and must keep their bits. */
+ * again in smaller steps and from a graph, and must keep their bits. */
 #include <limits.h>
 #include <math.h>
 #include <stdlib.h>
@@ -13,7 +13,7 @@
 #include "tests/unit/suite.h"
 
 enum {
-    RECORDED_ROWS = 8,
+    GRAPH_ROWS = 8,
     /* Multiplications that a case spends on the reference, roughly. */
     REFERENCE_BUDGET = 40000000,
 };
@@ -107,7 +107,7 @@ static const struct layer_case CASES[] = {
      {32, 8, 128}, 1100, DTYPE_BF16, MODEL_FP8_ROWS, 0},
     {{"FP8 blocks, Llama-3.1-8B's MLP", CASE_GPU_ONLY | CASE_ONE_TYPE}, 4096, 14336, 64, {8, 2, 128},
      1100, DTYPE_BF16, MODEL_FP8_BLOCKS | MODEL_QK_NORM, 0},
-    /* On 132 multiprocessors these two reach the widest tiles with pairs down the rows. */
+    /* On 132 SMs these two reach the widest tiles with pairs down the rows. */
     {{"FP8 rows, wide tiles", CASE_GPU_ONLY | CASE_ONE_TYPE}, 3176, 1360, 64, {11, 1, 32}, 1100,
      DTYPE_BF16, MODEL_FP8_ROWS, 0},
     {{"FP8 blocks, wide tiles", CASE_GPU_ONLY | CASE_ONE_TYPE}, 2720, 1584, 64, {2, 1, 64}, 1100,
@@ -342,7 +342,7 @@ static float *read_keys_and_values(const struct world *world, int first, int cou
 }
 
 /* Runs `count` rows from `first` on; the rest of the launch is padding. */
-static void launch_run(struct launch *launch, struct recording *recording, int first, int count,
+static void launch_run(struct launch *launch, struct device_graph *graph, int first, int count,
                        float *results[N_TENSORS]) {
     const struct world *world = launch->world;
     struct rig *rig = world->rig;
@@ -360,8 +360,8 @@ static void launch_run(struct launch *launch, struct recording *recording, int f
                       count * hidden);
         }
     }
-    if (recording) {
-        rig->device->calls->replay(rig->device, recording);
+    if (graph) {
+        rig->device->calls->replay(rig->device, graph);
     } else {
         enqueue(launch);
     }
@@ -415,7 +415,7 @@ static void judge_row(const struct world *world, struct verdict *verdict, enum t
     const float *got = whole_row(world, tensor, row);
     double doubt = compute_exactly(world, tensor, row, wanted);
     double rounding = rig_roundoff(device->activation_type);
-    if (device->has_fp8_products && world->model.features & MODEL_ANY_FP8 && tensor != EMBEDDED &&
+    if (device->has_fp8_gemm && world->model.features & MODEL_ANY_FP8 && tensor != EMBEDDED &&
         tensor != LOGITS) {
         rounding += FP8_SUM_ROUNDOFF + doubt;
     }
@@ -469,13 +469,13 @@ static void judge_against_reference(const struct world *world) {
 }
 
 /* Stops at the first tensor that differs, as those after it follow from it. */
-static void run_again(struct launch *launch, struct recording *recording, int count) {
+static void run_again(struct launch *launch, struct device_graph *graph, int count) {
     const struct world *world = launch->world;
     int first = rig_below(world->rig, world->n_rows - count + 1);
     rig_stage(world->rig, "bits of %d rows from row %d in a %s of %d", count, first,
-              recording ? "replay" : "step", launch->batch.n_rows);
+              graph ? "replay" : "step", launch->batch.n_rows);
     float *results[N_TENSORS];
-    launch_run(launch, recording, first, count, results);
+    launch_run(launch, graph, first, count, results);
     for (int i = 0; i < N_TENSORS; i++) {
         struct verdict verdict = verdict_for(world, i);
         for (int row = 0; row < count; row++) {
@@ -498,16 +498,16 @@ static void run_smaller_steps(const struct world *world) {
         run_again(&launch, NULL, *count);
     }
     struct device *device = world->rig->device;
-    for (int n_rows = 1; n_rows <= RECORDED_ROWS; n_rows *= RECORDED_ROWS) {
+    for (int n_rows = 1; n_rows <= GRAPH_ROWS; n_rows *= GRAPH_ROWS) {
         struct launch *launch = rig_host(world->rig, 1, sizeof *launch);
         *launch = launch_open(world, n_rows, false);
-        struct recording *recording = device->calls->record(device, enqueue, launch);
-        rig_stage(world->rig, "recording");
+        struct device_graph *graph = device->calls->capture(device, enqueue, launch);
+        rig_stage(world->rig, "graph");
         if (!isnan(*rig_read(world->rig, launch->buffers[EMBEDDED], device->activation_type, 1))) {
-            rig_fail(world->rig, "the ops ran while they were recorded");
+            rig_fail(world->rig, "the ops ran while they were captured");
         }
-        run_again(launch, recording, n_rows);
-        run_again(launch, recording, n_rows / 2 + 1);
+        run_again(launch, graph, n_rows);
+        run_again(launch, graph, n_rows / 2 + 1);
     }
 }
 

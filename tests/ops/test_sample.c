@@ -17,7 +17,7 @@ enum {
     MAX_BIASES = 300,
     N_LEADERS = 8,
     SEED_TRIES = 20000,
-    RECORDED_ROWS = 3,
+    GRAPH_ROWS = 3,
 };
 
 static const double NEAR_TIE = 1e-3;
@@ -118,7 +118,7 @@ struct sample_case {
 
 static const struct sample_case CASES[] = {
     /* Few rows, because racecheck takes about a second for each. */
-    {{"vocabulary of 999", CASE_QUICK}, 999, RECORDED_ROWS, 5, RECORDED_ROWS},
+    {{"vocabulary of 999", CASE_QUICK}, 999, GRAPH_ROWS, 5, GRAPH_ROWS},
     {{"vocabulary of 4,999", 0}, 4999, COUNT_OF(RECIPES), 0, COUNT_OF(RECIPES)},
     {{"vocabulary of 1", 0}, 1, 80, 0, 80},
     {{"vocabulary of 5", 0}, 5, 256, 0, 256},
@@ -142,7 +142,7 @@ struct world {
     struct sample_filter *filters;
     uint32_t *masks;
     int32_t *history;
-    struct exact_draw *draws;
+    struct exact_sampler *draws;
 };
 
 struct launch {
@@ -178,7 +178,7 @@ static bool world_open(struct world *world, struct rig *rig, int vocabulary, int
         .filters = rig_host(rig, n_rows, sizeof(struct sample_filter)),
         .masks = rig_host(rig, n_rows * mask_words(vocabulary), sizeof(uint32_t)),
         .history = rig_host(rig, n_rows * HISTORY_STRIDE, sizeof(int32_t)),
-        .draws = rig_host(rig, n_rows, sizeof(struct exact_draw)),
+        .draws = rig_host(rig, n_rows, sizeof(struct exact_sampler)),
     };
     memset(world->logits, POISON, n_rows * stride * sizeof(float));
     struct workload workload = {64,     64,     vocabulary, 0, {{0}}, HISTORY_STRIDE,
@@ -329,7 +329,7 @@ static void judge_side_effects(const struct world *world, const struct launch *l
     for (int i = 0; i < launch->batch.n_rows; i++) {
         const struct sample_row *row = &world->rows[first + i];
         int32_t token = launch->results[i].chosen.token;
-        if (row->scored_token == NO_TOKEN && !world->filters[first + i].checks_guess) {
+        if (row->scored_token == NO_TOKEN && !world->filters[first + i].verifies_draft) {
             wanted[row->slot * HISTORY_STRIDE + row->position + 1] = token == NO_TOKEN ? 0 : token;
         }
     }
@@ -355,8 +355,8 @@ static void judge_side_effects(const struct world *world, const struct launch *l
     }
 }
 
-static void launch_run(const struct world *world, struct launch *launch,
-                       struct recording *recording, int first) {
+static void launch_run(const struct world *world, struct launch *launch, struct device_graph *graph,
+                       int first) {
     struct rig *rig = world->rig;
     size_t n_rows = launch->batch.n_rows;
     rig_copy(rig, (void *)launch->batch.rows, world->rows + first, n_rows * sizeof *world->rows);
@@ -371,8 +371,8 @@ static void launch_run(const struct world *world, struct launch *launch,
         memset(&launch->results[i], POISON, sizeof *launch->results);
         launch->results[i].chosen.token = INT32_MIN;
     }
-    if (recording) {
-        rig->device->calls->replay(rig->device, recording);
+    if (graph) {
+        rig->device->calls->replay(rig->device, graph);
     } else {
         enqueue(launch);
     }
@@ -409,24 +409,24 @@ static void judge_top(const struct world *world, int index, const struct sample_
 }
 
 static void judge_draw(const struct world *world, int index, int32_t token) {
-    const struct exact_draw *draw = &world->draws[index];
+    const struct exact_sampler *draw = &world->draws[index];
     const struct sample_row *row = &world->rows[index];
     int rank = 0;
     while (draw->ranked[rank].token != token) {
         rank++;
     }
     int winner = 0;
-    double record = -INFINITY;
+    double best_score = -INFINITY;
     for (int i = 0; i < draw->n_sure; i++) {
         double score = exact_score(draw, row, i);
-        winner = score > record ? i : winner;
-        record = fmax(record, score);
+        winner = score > best_score ? i : winner;
+        best_score = fmax(best_score, score);
     }
     double score = exact_score(draw, row, rank);
-    if (rank >= draw->n_possible || !(score >= record - NEAR_TIE)) {
+    if (rank >= draw->n_possible || !(score >= best_score - NEAR_TIE)) {
         rig_fail(world->rig,
                  "got token %d (rank %d, score %g), wanted %d (rank %d, score %g); %d to %d stay",
-                 token, rank, score, draw->ranked[winner].token, winner, record, draw->n_sure,
+                 token, rank, score, draw->ranked[winner].token, winner, best_score, draw->n_sure,
                  draw->n_possible);
     }
 }
@@ -435,16 +435,16 @@ static void judge_row(const struct world *world, int index, const struct sample_
     const struct sample_row *row = &world->rows[index];
     const float *logits = world->logits + index * world->stride;
     double log_total = exact_log_total(logits, world->vocabulary);
-    bool is_drawn = row->scored_token == NO_TOKEN;
-    bool must_fail = isnan(log_total) || (is_drawn && world->draws[index].n_possible == 0);
+    bool is_sampled = row->scored_token == NO_TOKEN;
+    bool must_fail = isnan(log_total) || (is_sampled && world->draws[index].n_possible == 0);
     int32_t token = result->chosen.token;
     if (must_fail ? token != NO_TOKEN : token < 0 || token >= world->vocabulary) {
         rig_fail(world->rig, "got token %d, wanted %s", token, must_fail ? "none" : "a real one");
     } else if (!must_fail) {
-        token = is_drawn ? token : row->scored_token;
+        token = is_sampled ? token : row->scored_token;
         judge_logprob(world->rig, "chosen", result->chosen, token, logits[token] - log_total);
         judge_top(world, index, result, log_total);
-        if (is_drawn) {
+        if (is_sampled) {
             judge_draw(world, index, token);
         }
     }
@@ -455,7 +455,7 @@ static void run_rounds(struct world *world, const struct sample_case *test, stru
     static const char *const ROUNDS[] = {"luck inside the cut", "luck outside the cut", "any seed"};
     for (size_t round = 0; round < COUNT_OF(ROUNDS); round++) {
         for (int i = 0; i < test->n_judged; i++) {
-            const struct exact_draw *draw = &world->draws[i];
+            const struct exact_sampler *draw = &world->draws[i];
             int rank = round == 0 ? draw->n_sure - 1 : draw->n_possible;
             world->rows[i].sampling.seed = random_mix64(world->rows[i].sampling.seed + 1);
             if (round < 2 && draw->n_sure > 0 && rank < world->vocabulary) {
@@ -485,13 +485,12 @@ static int flatten(const struct sample_result *result, int n_top, float *out) {
     return 2 + 2 * n_top;
 }
 
-static void run_again(const struct world *world, struct launch *launch, struct recording *recording,
+static void run_again(const struct world *world, struct launch *launch, struct device_graph *graph,
                       const struct sample_result *wanted) {
     int count = launch->batch.n_rows;
     int first = rig_below(world->rig, world->n_rows - count + 1);
-    rig_stage(world->rig, "%s of %d rows from row %d", recording ? "replay" : "batch", count,
-              first);
-    launch_run(world, launch, recording, first);
+    rig_stage(world->rig, "%s of %d rows from row %d", graph ? "replay" : "batch", count, first);
+    launch_run(world, launch, graph, first);
     struct verdict verdict = {.rig = world->rig, .tensor = "bits of tokens and logprobs, in pairs"};
     for (int i = 0; i < count; i++) {
         float now[2 + 2 * MAX_TOP_LOGPROBS] = {0};
@@ -516,8 +515,8 @@ static void run_case(struct rig *rig, const void *test_case) {
         const float *logits = world.logits + i * world.stride;
         if (i < test->n_judged && !isnan(exact_log_total(logits, test->vocabulary))) {
             world.draws[i] =
-                exact_draw(row, logits, test->vocabulary, world.biases + row->first_bias,
-                           history_of(&world, row), mask_of(&world, i));
+                exact_sampler(row, logits, test->vocabulary, world.biases + row->first_bias,
+                              history_of(&world, row), mask_of(&world, i));
             if (world.filters[i].typical_p > 0) {
                 exact_keep_typical(&world.draws[i], &row->sampling, TYPICAL_P);
             }
@@ -528,7 +527,7 @@ static void run_case(struct rig *rig, const void *test_case) {
     for (int i = 0; i < test->n_rows; i++) {
         free(world.draws[i].ranked);
     }
-    if (test->n_rows == RECORDED_ROWS) {
+    if (test->n_rows == GRAPH_ROWS) {
         return; /* no other batch can be cut from these */
     }
 
@@ -537,10 +536,10 @@ static void run_case(struct rig *rig, const void *test_case) {
         run_again(&world, &launch, NULL, whole.results);
     }
     struct launch *launch = rig_host(rig, 1, sizeof *launch);
-    *launch = launch_open(&world, RECORDED_ROWS);
-    struct recording *recording = rig->device->calls->record(rig->device, enqueue, launch);
+    *launch = launch_open(&world, GRAPH_ROWS);
+    struct device_graph *graph = rig->device->calls->capture(rig->device, enqueue, launch);
     for (int i = 0; i < 3; i++) {
-        run_again(&world, launch, recording, whole.results);
+        run_again(&world, launch, graph, whole.results);
     }
 }
 

@@ -476,7 +476,7 @@ static void simulate(enum fake_timing timing) {
     static const int draft_vocabularies[] = {FAKE_VOCABULARY, FAKE_VOCABULARY, 22, 30};
     run.draft_model->vocabulary = draft_vocabularies[pick(COUNT_OF(draft_vocabularies))];
     run.draft_model->max_context = pick(4) == 0 ? 100 : FAKE_CONTEXT;
-    int most_draft_tokens = pick(2) ? MAX_GUESSES : 1 + pick(MAX_GUESSES);
+    int most_draft_tokens = pick(2) ? MAX_DRAFT_TOKENS : 1 + pick(MAX_DRAFT_TOKENS);
     struct engine_options options = {
         .max_batch = pick(5) == 0 ? 1 + pick(3) : 4 + pick(9),
         .kv_tokens = (int64_t)PAGE_TOKENS * (pick(5) == 0 ? 1 + pick(MAX_FULL_PAGES) : 4 + pick(9)),
@@ -567,7 +567,7 @@ START_TEST(a_draft_model_proposes_its_own_answer) {
         open_cores(_i, &(struct engine_options){.max_batch = 3,
                                                 .kv_tokens = (int64_t)8 * PAGE_TOKENS,
                                                 .caches_prefixes = caches,
-                                                .max_draft_tokens = MAX_GUESSES});
+                                                .max_draft_tokens = MAX_DRAFT_TOKENS});
         fake_device_blur(run.core->forward.device, 8);
         spy_on_proposer();
         for (; run.n_added < 12; run.n_added++) {
@@ -586,7 +586,7 @@ END_TEST
 
 START_TEST(a_fault_of_the_draft_device_is_reported) {
     begin_run(DRAFT, 0, NULL, NULL);
-    open_cores(_i, &(struct engine_options){.max_draft_tokens = MAX_GUESSES});
+    open_cores(_i, &(struct engine_options){.max_draft_tokens = MAX_DRAFT_TOKENS});
     fake_device_break(run.draft_core->forward.device);
     trial_init(&run.trials[0], 0, 5, 50);
     core_add(run.core, sequence_new(&run.trials[0].request));

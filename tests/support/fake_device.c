@@ -34,7 +34,7 @@ struct task {
     struct fake *fake;
 };
 
-struct recording {
+struct device_graph {
     struct task *tasks;
     size_t count;
     size_t capacity;
@@ -46,12 +46,12 @@ struct fake {
     struct workload workload;
     struct fake_counts counts;
     int blur_odds;
-    struct recording queue;
+    struct device_graph queue;
     size_t n_done;
     size_t marks[DEVICE_EVENTS];
     int n_marks_pending;
-    struct recording *recordings; /* [max_spans] */
-    struct recording *target;     /* the queue, or what is being recorded */
+    struct device_graph *graphs; /* [max_spans] */
+    struct device_graph *target; /* the queue, or what is being captured */
     void *allocations[MAX_ALLOCATIONS];
     int n_allocations;
     atomic_bool is_broken;
@@ -71,7 +71,7 @@ static void run_until(struct fake *fake, size_t end) {
 
 static void enqueue(struct device *device, struct task task) {
     struct fake *fake = fake_of(device);
-    struct recording *list = fake->target;
+    struct device_graph *list = fake->target;
     task.fake = fake;
     list->tasks = memory_grow(list->tasks, &list->capacity, list->count + 1, sizeof(task));
     list->tasks[list->count++] = task;
@@ -125,7 +125,7 @@ static void check_writers(const struct batch *batch, const struct span *span, in
             REQUIRE(is_read && row->position == span->position + i - span->first_row);
         } else if (is_read) {
             REQUIRE(row->position < span->position &&
-                    row->position >= span->position - MAX_GUESSES);
+                    row->position >= span->position - MAX_DRAFT_TOKENS);
         }
     }
 }
@@ -204,9 +204,9 @@ static void run_sample(const struct task *task) {
         fake_sample(&logits, row, tokens, result);
         /* A GPU's rows run at once, so no sample may overwrite what the next row reads. */
         bool is_followed = i + 1 < task->samples.n_rows && row[1].slot == row->slot;
-        bool checks_guess = task->samples.filters[i].checks_guess;
-        REQUIRE(checks_guess == (row->scored_token == NO_TOKEN && is_followed));
-        if (row->scored_token == NO_TOKEN && !checks_guess) {
+        bool verifies_draft = task->samples.filters[i].verifies_draft;
+        REQUIRE(verifies_draft == (row->scored_token == NO_TOKEN && is_followed));
+        if (row->scored_token == NO_TOKEN && !verifies_draft) {
             REQUIRE(row->position + 1 < task->samples.history.stride);
             tokens[row->position + 1] = result->chosen.token == NO_TOKEN ? 0 : result->chosen.token;
         }
@@ -296,7 +296,7 @@ static bool reserve(struct device *device, const struct workload *workload, stru
     (void)error;
     REQUIRE(workload->vocabulary <= MASK_WORD_BITS);
     fake_of(device)->workload = *workload;
-    fake_of(device)->recordings = memory_new(workload->max_spans, sizeof(struct recording));
+    fake_of(device)->graphs = memory_new(workload->max_spans, sizeof(struct device_graph));
     return true;
 }
 
@@ -345,22 +345,22 @@ static bool event_wait(struct device *device, int event, struct error *error) {
     return !fake->is_broken || error_set(error, "the fake device is broken");
 }
 
-static struct recording *record(struct device *device, void (*enqueue_ops)(void *context),
-                                void *context) {
+static struct device_graph *capture(struct device *device, void (*enqueue_ops)(void *context),
+                                    void *context) {
     struct fake *fake = fake_of(device);
-    REQUIRE(fake->counts.n_recordings < fake->workload.max_spans);
-    struct recording *recording = &fake->recordings[fake->counts.n_recordings++];
-    fake->target = recording;
+    REQUIRE(fake->counts.n_graphs < fake->workload.max_spans);
+    struct device_graph *graph = &fake->graphs[fake->counts.n_graphs++];
+    fake->target = graph;
     enqueue_ops(context);
     fake->target = &fake->queue;
-    return recording;
+    return graph;
 }
 
-static void replay(struct device *device, struct recording *recording) {
+static void replay(struct device *device, struct device_graph *graph) {
     fake_of(device)->counts.n_replays++;
-    fake_of(device)->counts.last_n_rows = recording->tasks[0].batch.n_rows;
-    for (size_t i = 0; i < recording->count; i++) {
-        enqueue(device, recording->tasks[i]);
+    fake_of(device)->counts.last_n_rows = graph->tasks[0].batch.n_rows;
+    for (size_t i = 0; i < graph->count; i++) {
+        enqueue(device, graph->tasks[i]);
     }
 }
 
@@ -369,10 +369,10 @@ static void close_fake(struct device *device) {
     for (int i = 0; i < fake->n_allocations; i++) {
         free(fake->allocations[i]);
     }
-    for (int i = 0; i < fake->counts.n_recordings; i++) {
-        free(fake->recordings[i].tasks);
+    for (int i = 0; i < fake->counts.n_graphs; i++) {
+        free(fake->graphs[i].tasks);
     }
-    free(fake->recordings);
+    free(fake->graphs);
     free(fake->queue.tasks);
     free(fake);
 }
@@ -380,7 +380,7 @@ static void close_fake(struct device *device) {
 struct device *fake_device_open(enum fake_timing timing) {
     static const struct device_calls calls = {reserve, load,   allocate,   allocate,
                                               memory,  copy,   event_mark, event_wait,
-                                              record,  replay, close_fake};
+                                              capture, replay, close_fake};
     static const struct ops ops = {
         .plan_attention = plan_attention,
         .embed = embed,

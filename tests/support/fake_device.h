@@ -1,5 +1,5 @@
 /* A device that runs the fake model, and aborts if the engine breaks a contract of kernels/ops.h.
- * Like a GPU, it bakes arguments into recordings and can run its queue late. */
+ * Like a GPU, it bakes arguments into graphs and can run its queue late. */
 #ifndef GANNET_TESTS_SUPPORT_FAKE_DEVICE_H
 #define GANNET_TESTS_SUPPORT_FAKE_DEVICE_H
 
@@ -17,7 +17,7 @@ struct fake_counts {
     int n_copies;
     size_t last_copy_bytes;
     int n_page_copies;
-    int n_recordings;
+    int n_graphs;
     int n_replays;
     int n_rows;      /* in all steps, padding aside */
     int last_n_rows; /* padding included */

@@ -39,12 +39,13 @@ static void penalize(struct ranked_token *tokens, int vocabulary, const struct s
     free(n_generated);
 }
 
-static double log_weight(const struct exact_draw *draw, const struct sampling *sampling, int rank) {
+static double log_weight(const struct exact_sampler *draw, const struct sampling *sampling,
+                         int rank) {
     return (draw->ranked[rank].value - draw->ranked[0].value) / sampling->temperature;
 }
 
 /* How many of the best `count` top-p and min-p keep, with their limits eased by a factor. */
-static int count_kept(const struct exact_draw *draw, const struct sampling *sampling, int count,
+static int count_kept(const struct exact_sampler *draw, const struct sampling *sampling, int count,
                       double easing) {
     double total = 0;
     for (int i = 0; i < count; i++) {
@@ -63,11 +64,11 @@ static int count_kept(const struct exact_draw *draw, const struct sampling *samp
     return count;
 }
 
-struct exact_draw exact_draw(const struct sample_row *row, const float *logits, int vocabulary,
-                             const struct token_bias *biases, const int32_t *history,
-                             const uint32_t *mask) {
+struct exact_sampler exact_sampler(const struct sample_row *row, const float *logits,
+                                   int vocabulary, const struct token_bias *biases,
+                                   const int32_t *history, const uint32_t *mask) {
     const struct sampling *sampling = &row->sampling;
-    struct exact_draw draw = {.ranked = memory_new(vocabulary, sizeof *draw.ranked)};
+    struct exact_sampler draw = {.ranked = memory_new(vocabulary, sizeof *draw.ranked)};
     for (int i = 0; i < vocabulary; i++) {
         draw.ranked[i] = (struct ranked_token){i, logits[i]};
         if (mask != NULL && (mask[i / MASK_WORD_BITS] & 1U << i % MASK_WORD_BITS) == 0) {
@@ -97,8 +98,8 @@ static int compare_distances(const void *left, const void *right, void *mean) {
 }
 
 /* How many of the first `count` it takes to hold this mass, with those that tie with the last. */
-static int count_holding(const struct exact_draw *draw, const struct sampling *sampling, int count,
-                         double mass) {
+static int count_holding(const struct exact_sampler *draw, const struct sampling *sampling,
+                         int count, double mass) {
     int n_kept = 0;
     for (; n_kept < count; n_kept++) {
         if (n_kept > 0 && mass <= 0 &&
@@ -110,7 +111,7 @@ static int count_holding(const struct exact_draw *draw, const struct sampling *s
     return n_kept;
 }
 
-void exact_keep_typical(struct exact_draw *draw, const struct sampling *sampling,
+void exact_keep_typical(struct exact_sampler *draw, const struct sampling *sampling,
                         double typical_p) {
     int count = draw->n_possible;
     if (count < 2) {
@@ -131,7 +132,7 @@ void exact_keep_typical(struct exact_draw *draw, const struct sampling *sampling
     draw->n_possible = count_holding(draw, sampling, count, total * typical_p * (1 + slack));
 }
 
-double exact_score(const struct exact_draw *draw, const struct sample_row *row, int rank) {
+double exact_score(const struct exact_sampler *draw, const struct sample_row *row, int rank) {
     if (row->sampling.temperature == 0) {
         return 0;
     }

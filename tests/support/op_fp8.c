@@ -35,7 +35,7 @@ static float largest_of(const float *values, int count) {
 }
 
 static void round_as_widened(const struct rig *rig, float *row, int n_columns) {
-    if (!rig->device->has_fp8_products) {
+    if (!rig->device->has_fp8_gemm) {
         round_all(row, n_columns, rig->device->activation_type);
     }
 }

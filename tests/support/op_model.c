@@ -279,7 +279,7 @@ static double multiply(const struct op_model *model, const struct norm *norm,
         normalize(model, norm, x, n_columns);
     }
     double doubt = 0;
-    if (matrix->format != WEIGHT_PLAIN && model->rig->device->has_fp8_products) {
+    if (matrix->format != WEIGHT_PLAIN && model->rig->device->has_fp8_gemm) {
         int group = model->features & MODEL_FP8_BLOCKS ? FP8_BLOCK : n_columns;
         doubt = fp8_round_input(model->rig, x, n_columns, group);
     }

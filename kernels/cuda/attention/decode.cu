@@ -99,7 +99,7 @@ template <class T, int D, bool IS_FP8> struct page_pipeline {
         read_pages(0);
 #pragma unroll 1
         for (int load = 0; load < layout::N_STAGES - 1; load++) {
-            if (w.first_key + (page_of(load) + 1) * PAGE_TOKENS > w.position - MAX_GUESSES) {
+            if (w.first_key + (page_of(load) + 1) * PAGE_TOKENS > w.position - MAX_DRAFT_TOKENS) {
                 await_inputs(p);
             }
             fetch(load);

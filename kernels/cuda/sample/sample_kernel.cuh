@@ -1,10 +1,10 @@
-/* Penalties, mask, softmax, top-k, top-p, min-p, typical-p and the draw in one kernel.
+/* Penalties, mask, softmax, top-k, top-p, min-p, typical-p and sampling in one kernel.
  *
  * A cluster owns a row. On Hopper it reads the logits once and keeps them in shared
  * memory, a fixed chunk to a block; elsewhere it is a single block working in global scratch. One
  * row is bound by the cluster's barriers, and many rows by the random numbers.
  *
- * The draw is the best Gumbel-perturbed token above a floor. Top-k and min-p set the floor
+ * The sample is the best Gumbel-perturbed token above a floor. Top-k and min-p set the floor
  * outright. Top-p is tested afterwards: if the tokens ranked above the winner already hold p, the
  * floor moves above it and the same noise picks again. The last winner is the best of a superset of
  * the kept tokens and is one of them, so it is exactly the kept tokens' winner. */
@@ -169,8 +169,8 @@ static DEVICE contender find_contender(const chunk &c, const sample_row &row, fl
     return own;
 }
 
-static DEVICE uint32_t draw(chunk &c, const sample_row &row, float typical_p, int vocabulary,
-                            ranked best) {
+static DEVICE uint32_t sample_token(chunk &c, const sample_row &row, float typical_p,
+                                    int vocabulary, ranked best) {
     const sampling &options = row.sampling;
     const float scale = fminf(LOG2_E / options.temperature, FLT_MAX);
     ranked floor = ranked::lowest();
@@ -262,21 +262,21 @@ static __global__ void __launch_bounds__(N_THREADS, 2)
     c.each([&](ranked token) { all.best = token.value > all.best.value ? token : all.best; });
     all = c.reduce(all, none, summary::merge);
 
-    const bool is_drawn = row.scored_token == NO_TOKEN;
-    const bool is_sound = all.raw.sum > 0.0F && (!is_drawn || all.best.value > -INFINITY);
+    const bool is_sampled = row.scored_token == NO_TOKEN;
+    const bool is_sound = all.raw.sum > 0.0F && (!is_sampled || all.best.value > -INFINITY);
     auto &result = p.results[blockIdx.y];
     uint32_t token = 0;
     if (is_sound) {
-        token = is_drawn ? all.best.token : row.scored_token;
-        if (is_drawn && row.sampling.temperature > 0.0F) {
-            token = draw(c, row, filter.typical_p, p.vocabulary, all.best);
+        token = is_sampled ? all.best.token : row.scored_token;
+        if (is_sampled && row.sampling.temperature > 0.0F) {
+            token = sample_token(c, row, filter.typical_p, p.vocabulary, all.best);
         }
         report_top(c, row.sampling.n_top_logprobs, all.raw, result.top);
     }
     if (threadIdx.x == 0 && cluster::rank() == 0) {
         report(result.chosen, is_sound ? (int32_t)token : NO_TOKEN,
                is_sound ? softmax_output(all.raw, true).of(logits[token]) : 0.0F);
-        if (is_drawn && !filter.checks_guess) {
+        if (is_sampled && !filter.verifies_draft) {
             const struct history &history = p.history;
             history.tokens[(size_t)row.slot * history.stride + row.position + 1] = (int32_t)token;
         }

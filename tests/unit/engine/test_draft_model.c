@@ -23,7 +23,7 @@ static void open_cores(int n_draft_pages) {
     struct error error;
     core =
         core_open(model, fake_device_open(FAKE_LAZY), draft_model_open(draft_core, FAKE_VOCABULARY),
-                  &(struct engine_options){.max_draft_tokens = MAX_GUESSES}, &error);
+                  &(struct engine_options){.max_draft_tokens = MAX_DRAFT_TOKENS}, &error);
     ck_assert_msg(core != NULL, "%s", error.message);
 }
 
@@ -57,7 +57,7 @@ START_TEST(right_drafts_grow_to_the_limit) {
     open_cores(8);
     add(0, 8);
     run_steps(10);
-    ck_assert_int_eq(run_steps(1), MAX_GUESSES);
+    ck_assert_int_eq(run_steps(1), MAX_DRAFT_TOKENS);
     struct scheduler_counts counts = scheduler_counts(core->scheduler);
     ck_assert_uint_eq(counts.n_accepted_tokens, counts.n_draft_tokens);
 }
@@ -85,7 +85,7 @@ START_TEST(drafts_thin_out_after_misses_and_come_back) {
     ck_assert_int_le(run_steps(100), 35);
     fake_device_blur(draft_core->forward.device, 0);
     int n_steps = 0;
-    while (run_steps(1) < MAX_GUESSES) {
+    while (run_steps(1) < MAX_DRAFT_TOKENS) {
         ck_assert_int_lt(++n_steps, 40);
     }
 }

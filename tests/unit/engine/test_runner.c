@@ -10,7 +10,7 @@ enum {
     HEAD_SIZE = 16,
     N_TRIALS = 24,
     N_NUMBERS = 8192,
-    LONG_SPAN = MAX_GUESSES + 2, /* the shortest that is not packed row by row */
+    LONG_SPAN = MAX_DRAFT_TOKENS + 2, /* the shortest that is not packed row by row */
 };
 
 START_TEST(single_rows_replay_one_graph_for_each_bucket) {
@@ -33,7 +33,7 @@ START_TEST(single_rows_replay_one_graph_for_each_bucket) {
         struct fake_counts after = fake_device_counts(device);
         bool is_new_bucket = i > 0 && buckets[i][1] != buckets[i - 1][1];
         ck_assert_int_eq(after.last_n_rows, buckets[i][1]);
-        ck_assert_int_eq(after.n_recordings - before.n_recordings, is_new_bucket);
+        ck_assert_int_eq(after.n_graphs - before.n_graphs, is_new_bucket);
         ck_assert_int_eq(after.n_replays - before.n_replays, 3);
         ck_assert_int_eq(after.n_copies - before.n_copies, 4);
         ck_assert_uint_le(after.last_copy_bytes, 160 * (size_t)buckets[i][1]);
@@ -163,7 +163,7 @@ START_TEST(padding_graphs_drafts_and_launching_ahead_change_no_bit) {
                                      .max_step_tokens = 37,
                                      .kv_tokens = (int64_t)(14 - 6 * _i) * PAGE_TOKENS,
                                      .caches_prefixes = true,
-                                     .max_draft_tokens = MAX_GUESSES};
+                                     .max_draft_tokens = MAX_DRAFT_TOKENS};
     core = trial_open_core(model, device, crowded);
     trial_run(together, core, 0, N_TRIALS);
     ck_assert_uint_gt(scheduler_counts(core->scheduler).n_preemptions, 0);

@@ -89,7 +89,7 @@ static int run_steps(int n_steps) {
 }
 
 START_TEST(right_drafts_grow_to_the_limit_and_are_all_accepted) {
-    int max_draft_tokens = _i == 0 ? MAX_GUESSES : 3;
+    int max_draft_tokens = _i == 0 ? MAX_DRAFT_TOKENS : 3;
     open_scheduler(max_draft_tokens);
     add(0, 500);
     run_steps(10);
@@ -105,7 +105,7 @@ END_TEST
 START_TEST(a_step_that_verifies_is_in_flight_alone) {
     struct step_span other_spans[N_SLOTS];
     struct step other = {.spans = other_spans};
-    open_scheduler(MAX_GUESSES);
+    open_scheduler(MAX_DRAFT_TOKENS);
     add(0, 500);
     run_steps(10);
     ck_assert(plan(&step) && spans[0].n_draft_tokens > 0);
@@ -118,7 +118,7 @@ START_TEST(a_step_that_verifies_is_in_flight_alone) {
 END_TEST
 
 START_TEST(drafts_stop_after_misses_and_come_back) {
-    open_scheduler(MAX_GUESSES);
+    open_scheduler(MAX_DRAFT_TOKENS);
     add(0, CONTEXT - N_PROMPT);
     run_steps(10);
     token_at = misleading;
@@ -126,7 +126,7 @@ START_TEST(drafts_stop_after_misses_and_come_back) {
     ck_assert_int_eq(run_steps(200), 0);
     token_at = repeating;
     run_steps(60);
-    ck_assert_int_eq(run_steps(1), MAX_GUESSES);
+    ck_assert_int_eq(run_steps(1), MAX_DRAFT_TOKENS);
 }
 END_TEST
 
