@@ -86,7 +86,7 @@ REFUSALS = [
     ("{{ '%x' % 1 }}", "only %s"),
     ("{{ '{:3}'.format(1) }}", "{:3}"),
     ("{{ huge[0] + 1 }}", "more than 64 bits"),
-    ("{% set a = s * 99999 %}{% for x in range(999) %}{{ a[-1] }}{% endfor %}", "takes more"),
+    ("{% set a = s * 39999 %}{% for x in range(9999) %}{{ a[-1] }}{% endfor %}", "takes more"),
     ("{{ missing.a }}", "'missing' is undefined"),
     ("{{ 'a' + none }}", "None"),
     ("{{ 1 // 0 }}", "division by zero"),
@@ -95,8 +95,8 @@ REFUSALS = [
     ("{{ 1" + " + 1" * 9999 + " }}", "levels deep"),
     ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "levels deep"),
     ("{% set r = range(9999) %}{% for a in r %}{{ -1 in r }}{% endfor %}", "steps"),
-    ("{% set a = s * 99999 %}{% for x in range(99) %}{{ a }}{% endfor %}", "MiB of text"),
-    ("{% set a = s * 99999 %}{% for x in range(999) %}{% set b = a + a %}{% endfor %}", "memory"),
+    ("{% set a = s * 9999 %}{% for x in range(99) %}{{ a }}{% endfor %}", "MiB of text"),
+    ("{% set a = s * 19999 %}{% for x in range(999) %}{% set b = a + a %}{% endfor %}", "memory"),
 ]
 
 PROPERTIES = {

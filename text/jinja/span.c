@@ -8,7 +8,8 @@
 #include "text/jinja/task.h"
 
 enum {
-    MAX_TEXT_MIB = 32,
+    /* Tokenizing takes many times a text's size, and is rationed by the size of the request. */
+    MAX_ADDED_MIB = 1,
     SEARCHED_BYTES_PER_STEP = 32
 };
 
@@ -66,8 +67,8 @@ static void copy_origins(struct task *task, struct writer *out, struct span text
 
 void jinja_write(struct task *task, struct writer *out, struct span text) {
     size_t needed = out->length + text.length;
-    if (needed > (size_t)MAX_TEXT_MIB << 20) {
-        jinja_fail(task, "the template makes more than %d MiB of text", MAX_TEXT_MIB);
+    if (needed > task->n_input_bytes + ((size_t)MAX_ADDED_MIB << 20)) {
+        jinja_fail(task, "the template adds more than %d MiB of text to its input", MAX_ADDED_MIB);
     }
     if (!out->data || needed > out->capacity) {
         struct span old = jinja_written(out);

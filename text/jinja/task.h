@@ -19,6 +19,7 @@ enum {
 struct task {
     struct arena_block *blocks;
     size_t n_bytes;
+    size_t n_input_bytes; /* about the size of the variables as compact JSON */
     size_t n_steps;
     int depth;
     const atomic_bool *cancel; /* optional */

@@ -94,9 +94,16 @@ static struct value scalar_from_json(struct task *task, const cJSON *json, enum 
     return value;
 }
 
+/* Without its children, and with a guess at its quotes and separators. */
+static size_t count_json_bytes(const cJSON *json) {
+    return strlen("\"\":,") + (json->string ? strlen(json->string) : 0) +
+           (json->valuestring ? strlen(json->valuestring) : 0);
+}
+
 static struct value from_json(struct task *task, const struct origin_path *path,
                               struct origin_rule rule) {
     const cJSON *json = path->json;
+    task->n_input_bytes += count_json_bytes(json);
     if (!cJSON_IsArray(json) && !cJSON_IsObject(json)) {
         return scalar_from_json(task, json, path->origin);
     }
