@@ -103,6 +103,8 @@ static void begin_round(struct core *core, const struct draft *draft, int id) {
     request.max_tokens = n_generated + draft->n_wanted;
     request.sampling.n_top_logprobs = 0;
     request.grammar = NULL;
+    request.filter = NULL;
+    request.priority = 0;
     request.kinship = (struct kinship){.family = name, .leaves = name, .resumes = name};
     struct sequence *sequence = sequence_new(&request);
     sequence_skip(sequence, draft->tokens + request.n_prompt, n_generated);

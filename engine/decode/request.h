@@ -10,6 +10,7 @@ enum {
 };
 
 struct grammar;
+struct token_filter;
 
 /* Lets the short requests that the engine makes for beams and for a draft model hand their KV pages
  * on. Zero is none, which is what a client's request has. */
@@ -37,18 +38,25 @@ struct request {
     /* Optional; the engine takes a reference. Stop tokens are allowed only where its text may end.
      */
     struct grammar *grammar;
+    struct token_filter *filter;     /* optional; the engine copies it */
     const struct token_bias *biases; /* each token at most once */
     int n_biases;
     const int32_t *stop_tokens; /* each at most once; the model's EOS ids only if listed here */
     int n_stop_tokens;
     const char *cache_salt; /* optional; only requests with equal salts share pages */
     /* Above 1, a beam search, whose best sequence comes out at its end. The request is then greedy,
-     * with no penalty, bias, grammar or top logprobs, and n_beams + n_stop_tokens is at most
-     * MAX_TOP_LOGPROBS. */
+     * with no penalty, bias, grammar, filter or top logprobs, and n_beams + n_stop_tokens is at
+     * most MAX_TOP_LOGPROBS. */
     int n_beams;
     float length_penalty;
+    int priority; /* a lower one leaves the queue sooner */
     struct kinship kinship;
 };
+
+/* Whether it samples under a token mask. */
+static inline bool request_is_masked(const struct request *request) {
+    return request->grammar != NULL || request->filter != NULL;
+}
 
 static inline bool request_stops_at(const struct request *request, int32_t token) {
     for (int i = 0; i < request->n_stop_tokens; i++) {
@@ -75,6 +83,7 @@ enum finish {
     FINISH_BAD_LOGITS,      /* they were not finite, or the biases left no token */
     FINISH_GRAMMAR_LIMIT,   /* the grammar passed a limit on work or memory, or left no token */
     FINISH_GRAMMAR_BLOCKED, /* its text cannot end yet, and only stop tokens could go on */
+    FINISH_FILTERED,        /* its token filter left no token */
     FINISH_EXPIRED,         /* it waited too long, and never began */
     FINISH_DEVICE_FAULT,
 };

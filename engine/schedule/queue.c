@@ -13,18 +13,23 @@ void queue_init(struct queue *queue, int n_slots) {
     TAILQ_INIT(&queue->parties);
 }
 
-/* A party that is not the last has begun, so it passes few others. */
+static bool is_before(const struct party *party, const struct party *other) {
+    return party->priority != other->priority ? party->priority < other->priority
+                                              : party->turn < other->turn;
+}
+
+/* Among equal priorities, a party that is not the last has begun, so it passes few others. */
 static void insert_party(struct queue *queue, struct party *party) {
     if (party->turn == 0) {
         party->turn = ++queue->n_turns;
     }
     const struct party *last = TAILQ_LAST(&queue->parties, party_list);
-    if (last == NULL || last->turn < party->turn) {
+    if (last == NULL || is_before(last, party)) {
         TAILQ_INSERT_TAIL(&queue->parties, party, link);
         return;
     }
     struct party *later = TAILQ_FIRST(&queue->parties);
-    while (later->turn < party->turn) {
+    while (is_before(later, party)) {
         later = TAILQ_NEXT(later, link);
     }
     TAILQ_INSERT_BEFORE(later, party, link);
@@ -85,7 +90,7 @@ void queue_send_back(struct queue *queue, struct party *party) {
     party->turn = ++queue->n_turns;
     if (party->n_waiting > 0) {
         TAILQ_REMOVE(&queue->parties, party, link);
-        TAILQ_INSERT_TAIL(&queue->parties, party, link);
+        insert_party(queue, party);
     }
 }
 

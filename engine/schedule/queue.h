@@ -4,7 +4,8 @@
  * admitted belongs to the party that holds the fewest whole shares, and among equals to the one
  * whose turn came first. A party's turn is its arrival, and moves to the back with each share that
  * it is given. So requests with a few choices are first come, first served, and run their choices
- * together on one copy of the prompt, while larger ones get max-min fairness. */
+ * together on one copy of the prompt, while larger ones get max-min fairness. A lower `priority`
+ * comes before an earlier turn. */
 #ifndef GANNET_ENGINE_SCHEDULE_QUEUE_H
 #define GANNET_ENGINE_SCHEDULE_QUEUE_H
 
@@ -17,7 +18,7 @@ enum {
 
 /* It is not moved once initialised. */
 struct queue {
-    TAILQ_HEAD(party_list, party) parties; /* those with sequences waiting, by turn */
+    TAILQ_HEAD(party_list, party) parties; /* those with sequences waiting, by priority and turn */
     int n_parties;
     int n_waiting;
     int n_resuming; /* of those, beams between two rounds */

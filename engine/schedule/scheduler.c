@@ -218,7 +218,11 @@ void scheduler_expire(struct scheduler *scheduler, double seconds) {
             continue;
         }
         if (party->made_seconds >= seconds) {
-            return;
+            /* Those of one priority are in order of arrival. */
+            if (party->priority == TAILQ_LAST(&scheduler->queue.parties, party_list)->priority) {
+                return;
+            }
+            continue;
         }
         for (int n_left = party->n_waiting; n_left > 0; n_left--) {
             end_early(scheduler, TAILQ_FIRST(&party->waiting), FINISH_EXPIRED);

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/system.h"
+#include "engine/decode/token_filter.h"
 
 static void merge_early_biases(struct sequence *sequence) {
     const struct request *request = &sequence->request;
@@ -41,6 +42,7 @@ static struct sequence *new_member(const struct request *request, struct party *
         memory_copy(request->biases, request->n_biases, sizeof(struct token_bias));
     sequence->request.stop_tokens =
         memory_copy(request->stop_tokens, request->n_stop_tokens, sizeof(int32_t));
+    sequence->request.filter = token_filter_copy(request->filter);
     if (request->cache_salt != NULL) {
         sequence->request.cache_salt = memory_format("%s", request->cache_salt);
     }
@@ -60,6 +62,7 @@ static struct sequence *new_member(const struct request *request, struct party *
 struct sequence *sequence_new(const struct request *request) {
     struct party *party = memory_new(1, sizeof(*party));
     party->size = MAX(request->n_beams, 1);
+    party->priority = request->priority;
     party->made_seconds = system_seconds();
     TAILQ_INIT(&party->waiting);
     return new_member(request, party);
@@ -89,6 +92,7 @@ void sequence_free(struct sequence *sequence) {
         free(sequence->party);
     }
     free(sequence->draft.state);
+    token_filter_free(sequence->request.filter);
     guide_free(sequence->guide);
     free((void *)sequence->request.cache_salt);
     free(sequence->early_biases);
@@ -141,16 +145,36 @@ const struct token_bias *sequence_biases(const struct sequence *sequence, int po
     return request->biases;
 }
 
+/* The draft tokens lie after the committed ones. */
+static void filter_masks(struct sequence *sequence, int n_draft_tokens, uint32_t *masks,
+                         int n_words) {
+    const struct request *request = &sequence->request;
+    int n_generated = sequence->n_tokens - request->n_prompt;
+    for (int i = 0; i <= n_draft_tokens; i++) {
+        token_filter_apply(request->filter, sequence->tokens + request->n_prompt, n_generated + i,
+                           masks + (size_t)i * n_words, n_words);
+    }
+}
+
 void sequence_fill_masks(struct sequence *sequence, int n_draft_tokens, double deadline_seconds,
                          uint32_t *masks, int n_words) {
     struct guide *guide = sequence->guide;
     const struct request *request = &sequence->request;
-    if (!sequence->has_ended && guide_fill_mask(guide, request, deadline_seconds, masks, n_words)) {
+    size_t n_bytes = sizeof(*masks) * (1 + n_draft_tokens) * n_words;
+    if (sequence->has_ended ||
+        (guide != NULL && !guide_fill_mask(guide, request, deadline_seconds, masks, n_words))) {
+        sequence->is_unsettled = true;
+        memset(masks, 0, n_bytes);
+        return;
+    }
+    if (guide != NULL) {
         guide_fill_draft_masks(guide, request, sequence->tokens + sequence->n_tokens,
                                n_draft_tokens, deadline_seconds, masks + n_words, n_words);
     } else {
-        sequence->is_unsettled = true;
-        memset(masks, 0, sizeof(*masks) * (1 + n_draft_tokens) * n_words);
+        memset(masks, UINT8_MAX, n_bytes);
+    }
+    if (request->filter != NULL) {
+        filter_masks(sequence, n_draft_tokens, masks, n_words);
     }
 }
 
@@ -172,15 +196,24 @@ static enum finish append_token(struct sequence *sequence, int32_t token) {
     return is_full && finish == FINISH_NONE ? FINISH_LENGTH : finish;
 }
 
+/* The sampler does not say whether the mask or the logits were at fault, and under a filter the
+ * mask is far likelier. */
+static enum finish explain_no_token(const struct sequence *sequence) {
+    if (sequence->guide != NULL && sequence->guide->failure != FINISH_NONE) {
+        return sequence->guide->failure;
+    }
+    const struct token_filter *filter = sequence->request.filter;
+    bool bans_tokens = filter != NULL && filter->n_allowed_words + filter->n_bad_word_ints > 0;
+    return bans_tokens ? FINISH_FILTERED : FINISH_BAD_LOGITS;
+}
+
 struct event sequence_accept(struct sequence *sequence, int position,
                              const struct sample_result *result) {
     const struct request *request = &sequence->request;
     struct event event = {.request_id = request->id, .result.chosen = result->chosen};
     if (result->chosen.token == NO_TOKEN) {
         event.kind = EVENT_END;
-        const struct guide *guide = sequence->guide;
-        bool has_failed_mask = guide != NULL && guide->failure != FINISH_NONE;
-        event.finish = has_failed_mask ? guide->failure : FINISH_BAD_LOGITS;
+        event.finish = explain_no_token(sequence);
         return event;
     }
     memcpy(event.result.top, result->top,

@@ -25,6 +25,7 @@ TAILQ_HEAD(sequence_list, sequence);
 struct party {
     int n_references;
     int size; /* the slots that it could use at once */
+    int priority;
     double made_seconds;
 
     uint64_t turn; /* its place in the queue; 0 until it has been there */

@@ -22,7 +22,7 @@ void span_extend(struct scheduler *scheduler, struct step *step, struct step_spa
     span->tokens = end <= sequence->n_tokens ? sequence->tokens + span->position : NULL;
     if (n_logit_rows > 0 && end >= sequence->request.n_prompt) {
         span->biases = sequence_biases(sequence, end - 1, &span->n_biases);
-        span->is_masked = sequence->request.grammar != NULL;
+        span->is_masked = request_is_masked(&sequence->request);
         step->n_masks += span->is_masked;
     }
     step->n_rows += n_rows;

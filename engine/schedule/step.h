@@ -44,7 +44,7 @@ struct step {
     int n_spans;
     int n_rows;
     int n_logit_rows;
-    int n_masks; /* samples under a grammar, whose masks need every earlier step committed */
+    int n_masks; /* samples under a token mask, which needs every earlier step committed */
 };
 
 static inline int step_count_pages(int n_tokens) {

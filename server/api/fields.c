@@ -39,6 +39,10 @@ static const char *const SHARED_NAMES[N_SHARED_FIELDS] = {
     [FIELD_IGNORE_EOS] = "ignore_eos",
     [FIELD_SKIP_SPECIAL_TOKENS] = "skip_special_tokens",
     [FIELD_CACHE_SALT] = "cache_salt",
+    [FIELD_PRIORITY] = "priority",
+    [FIELD_ALLOWED_TOKEN_IDS] = "allowed_token_ids",
+    [FIELD_BAD_WORDS] = "bad_words",
+    [FIELD_THINKING_TOKEN_BUDGET] = "thinking_token_budget",
     [FIELD_MESSAGES] = "messages",
     [FIELD_TOOLS] = "tools",
     [FIELD_TOOL_CHOICE] = "tool_choice",
@@ -50,16 +54,21 @@ static const char *const SHARED_NAMES[N_SHARED_FIELDS] = {
 
 /* ---- Keys ---- */
 
-static void warn_unknown(struct warnings *warnings, const cJSON *member) {
+void fields_warn(struct warnings *warnings, const char *what, const char *name, size_t n_bytes) {
     int index = warnings->count++;
     if (index >= FIELDS_MAX_WARNINGS) {
         return;
     }
+    size_t length = MIN(n_bytes, FIELDS_MAX_WARNED_KEY_BYTES);
+    warnings->keys[index].what = what;
+    memcpy(warnings->keys[index].bytes, name, length);
+    warnings->keys[index].length = (unsigned char)length;
+}
+
+static void warn_unknown(struct warnings *warnings, const cJSON *member) {
     struct buffer key = {0};
     json_key(member, &key);
-    size_t length = MIN(key.length, FIELDS_MAX_WARNED_KEY_BYTES);
-    memcpy(warnings->keys[index].bytes, length > 0 ? key.data : "", length);
-    warnings->keys[index].length = (unsigned char)length;
+    fields_warn(warnings, "unknown key ignored", key.length > 0 ? key.data : "", key.length);
     buffer_free(&key);
 }
 
@@ -70,7 +79,7 @@ void fields_write_warnings(const struct warnings *warnings, struct json_writer *
     struct buffer text = {0};
     json_open_array(json, "warnings");
     for (int i = 0; i < MIN(warnings->count, FIELDS_MAX_WARNINGS); i++) {
-        buffer_append_text(&text, "unknown key ignored: ");
+        buffer_format(&text, "%s: ", warnings->keys[i].what);
         buffer_append(&text, warnings->keys[i].bytes, warnings->keys[i].length);
         json_put_text(json, NULL, text.data, text.length);
         buffer_clear(&text);
@@ -136,6 +145,11 @@ bool fields_add(const struct fields *fields, const cJSON *member, struct error *
 }
 
 /* ---- Values ---- */
+
+bool fields_has_type(const cJSON *value, const char *type) {
+    const char *given = cJSON_GetStringValue(json_get(value, "type"));
+    return given != NULL && strcmp(given, type) == 0;
+}
 
 cJSON *fields_parse_string(const cJSON *value, struct error *error) {
     struct buffer text = {0};
@@ -387,6 +401,40 @@ static bool read_salt(const cJSON *value, struct completion *completion, struct 
     return true;
 }
 
+static bool read_bad_words(const cJSON *value, struct token_rules *rules, struct error *error) {
+    size_t count = 0;
+    if (value == NULL || !count_items(value, TOKEN_RULES_MAX_BAD_WORDS, &count, error)) {
+        return value == NULL;
+    }
+    rules->bad_words = memory_new(count, sizeof(*rules->bad_words));
+    bool ok = cJSON_IsArray(value);
+    for (const cJSON *item = value->child; ok && item != NULL; item = item->next) {
+        struct buffer *word = &rules->bad_words[rules->n_bad_words++];
+        ok = cJSON_IsString(item) && json_text(item, word, error) && word->length > 0 &&
+             word->length <= TOKEN_RULES_MAX_BAD_WORD_BYTES;
+    }
+    return ok || error_set_param(error, "bad_words",
+                                 "bad_words must be an array of strings of 1 to %d bytes",
+                                 TOKEN_RULES_MAX_BAD_WORD_BYTES);
+}
+
+static bool read_token_rules(const cJSON *const *values, struct token_rules *rules,
+                             struct error *error) {
+    struct token_list allowed = {0};
+    int budget = NO_TOKEN_LIMIT;
+    bool ok =
+        fields_read_tokens(values[FIELD_ALLOWED_TOKEN_IDS], INT_MAX, &allowed, error) &&
+        read_bad_words(values[FIELD_BAD_WORDS], rules, error) &&
+        json_int(values[FIELD_THINKING_TOKEN_BUDGET], NO_TOKEN_LIMIT, INT_MAX, &budget, error);
+    rules->allowed_ids = allowed.ids;
+    rules->n_allowed_ids = allowed.count;
+    rules->has_reasoning_budget = budget != NO_TOKEN_LIMIT;
+    rules->reasoning_budget = budget;
+    return ok && (values[FIELD_ALLOWED_TOKEN_IDS] == NULL || allowed.count > 0 ||
+                  error_set_param(error, "allowed_token_ids",
+                                  "allowed_token_ids must hold at least one id"));
+}
+
 bool fields_read_options(const cJSON *const *values, struct completion *completion,
                          struct error *error) {
     bool stream = false;
@@ -396,6 +444,8 @@ bool fields_read_options(const cJSON *const *values, struct completion *completi
               read_sampling(values, completion, error) &&
               read_penalties(values, completion, error) &&
               read_stopping(values, completion, error) &&
+              read_token_rules(values, &completion->token_rules, error) &&
+              json_int(values[FIELD_PRIORITY], INT_MIN, INT_MAX, &completion->priority, error) &&
               read_salt(values[FIELD_CACHE_SALT], completion, error);
     completion->stream |= stream;
     completion->keeps_special_tokens = !skips_special_tokens;

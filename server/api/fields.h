@@ -31,6 +31,10 @@ enum field {
     FIELD_IGNORE_EOS,
     FIELD_SKIP_SPECIAL_TOKENS,
     FIELD_CACHE_SALT,
+    FIELD_PRIORITY,
+    FIELD_ALLOWED_TOKEN_IDS,
+    FIELD_BAD_WORDS,
+    FIELD_THINKING_TOKEN_BUDGET,
     /* For messages_read. */
     FIELD_MESSAGES,
     FIELD_TOOLS,
@@ -53,10 +57,11 @@ enum {
     FIELDS_MAX_WARNED_KEY_BYTES = 64,
 };
 
-/* The unknown keys of one body: how many, and the starts of the first few. A zeroed struct has
- * none. */
+/* What was ignored in one body: how many things, and the starts of the first few names. A zeroed
+ * struct has none. */
 struct warnings {
     struct {
+        const char *what; /* lives for ever */
         char bytes[FIELDS_MAX_WARNED_KEY_BYTES];
         unsigned char length;
     } keys[FIELDS_MAX_WARNINGS];
@@ -76,9 +81,13 @@ int fields_find(const struct fields *fields, const char *key);
 /* Files one member of an object under its field, or among the warnings. Fails if the field already
  * has another value. */
 bool fields_add(const struct fields *fields, const cJSON *member, struct error *error);
+/* Adds the warning "WHAT: NAME". */
+void fields_warn(struct warnings *warnings, const char *what, const char *name, size_t n_bytes);
 /* The member `warnings`, if there are any. */
 void fields_write_warnings(const struct warnings *warnings, struct json_writer *json);
 
+/* Whether it is an object whose member `type` is this string. */
+bool fields_has_type(const cJSON *value, const char *type);
 /* The JSON that a string spells, for cJSON_Delete, under the limits of a body. */
 cJSON *fields_parse_string(const cJSON *value, struct error *error);
 

@@ -1,149 +1,118 @@
 #include "server/api/messages.h"
 
-#include <stdlib.h>
 #include <string.h>
 
-#include "base/memory.h"
+#include "server/api/dialogue.h"
 #include "server/api/fields.h"
-
-enum {
-    /* Strings may spell more values than the body that holds them is allowed. */
-    MAX_ARGUMENT_BYTES = 1 << 20
-};
-
-static void replace_member(cJSON *object, const char *key, cJSON *value) {
-    REQUIRE(cJSON_ReplaceItemInObjectCaseSensitive(object, key, value));
-}
+#include "server/api/tools.h"
 
 /* ---- Messages ---- */
 
-static bool append_part(const cJSON *part, struct buffer *text, struct error *error) {
+/* Mistral's clients wrap the reasoning in text parts. */
+static bool read_thinking(const cJSON *thinking, struct dialogue *dialogue, struct error *error) {
+    if (cJSON_IsString(thinking)) {
+        dialogue_add_reasoning(dialogue, thinking->valuestring);
+        return true;
+    }
+    bool ok = cJSON_IsArray(thinking);
+    for (const cJSON *part = ok ? thinking->child : NULL; ok && part != NULL; part = part->next) {
+        const char *text = cJSON_GetStringValue(json_get(part, "text"));
+        ok = text != NULL;
+        dialogue_add_reasoning(dialogue, ok ? text : "");
+    }
+    return ok || error_set(error, "a thinking part must have its text in thinking");
+}
+
+static bool read_part(const cJSON *part, struct dialogue *dialogue, struct error *error) {
     const char *type = cJSON_GetStringValue(json_get(part, "type"));
-    if (type != NULL && strcmp(type, "text") != 0) {
+    bool is_models = type != NULL && strcmp(dialogue->open.role, "assistant") == 0;
+    if (is_models && strcmp(type, "thinking") == 0) {
+        return read_thinking(json_get(part, "thinking"), dialogue, error);
+    }
+    if (type != NULL && strcmp(type, "text") != 0 && !(is_models && strcmp(type, "refusal") == 0)) {
         return error_set(error, "content of type \"%.64s\" is not supported, only text", type);
     }
-    const char *piece = cJSON_GetStringValue(json_get(part, "text"));
-    if (type == NULL || piece == NULL) {
+    const char *text = type != NULL ? cJSON_GetStringValue(json_get(part, type)) : NULL;
+    if (text == NULL) {
         return error_set(error,
                          "a part of content must be {\"type\": \"text\", \"text\": \"...\"}");
     }
-    buffer_append_text(text, piece);
+    dialogue_add_text(dialogue, text);
     return true;
 }
 
-/* The text goes back into a tree, so U+0000 keeps the spelling that json_parse gave it. */
-static bool join_content(const cJSON *content, struct buffer *text, struct error *error) {
-    if (content == NULL || cJSON_IsString(content)) {
-        buffer_append_text(text, content != NULL ? content->valuestring : "");
+static bool read_content(const cJSON *content, struct dialogue *dialogue, struct error *error) {
+    if (cJSON_IsString(content)) {
+        dialogue_add_text(dialogue, content->valuestring);
         return true;
     }
-    if (!cJSON_IsArray(content)) {
+    if (content != NULL && !cJSON_IsArray(content)) {
         return error_set(error, "content must be a string, an array of text parts or null");
     }
-    for (const cJSON *part = content->child; part != NULL; part = part->next) {
-        buffer_append_text(text, part != content->child ? "\n" : "");
-        if (!append_part(part, text, error)) {
+    const cJSON *part;
+    cJSON_ArrayForEach(part, content) {
+        if (!read_part(part, dialogue, error)) {
             return false;
         }
     }
     return true;
 }
 
-/* Clients spell the arguments in a string, and templates write them with tojson. A string that is
- * no JSON object, as from a call that was cut short, stays as it is. */
-static bool open_arguments(cJSON *function, size_t *n_bytes, struct error *error) {
-    cJSON *arguments = (cJSON *)json_get(function, "arguments");
-    if (arguments == NULL) {
-        cJSON_DeleteItemFromObjectCaseSensitive(function, "arguments");
-        REQUIRE(cJSON_AddObjectToObject(function, "arguments") != NULL);
-        return true;
-    }
-    if (!cJSON_IsString(arguments)) {
-        return true;
-    }
-    *n_bytes += strlen(arguments->valuestring);
-    if (*n_bytes > MAX_ARGUMENT_BYTES) {
-        return error_set(error, "the arguments of all tool_calls are past the limit of %d bytes",
-                         MAX_ARGUMENT_BYTES);
-    }
-    struct error not_json;
-    cJSON *parsed = arguments->valuestring[0] == '\0' ? cJSON_CreateObject()
-                                                      : fields_parse_string(arguments, &not_json);
-    if (cJSON_IsObject(parsed)) {
-        replace_member(function, "arguments", parsed);
-    } else {
-        cJSON_Delete(parsed);
-    }
-    return true;
-}
-
-static bool open_calls(const cJSON *calls, size_t *n_bytes, struct error *error) {
-    if (!cJSON_IsArray(calls)) {
+static bool read_calls(const cJSON *calls, struct dialogue *dialogue, struct error *error) {
+    if (calls != NULL && !cJSON_IsArray(calls)) {
         return error_set(error, "tool_calls must be an array");
     }
-    for (cJSON *call = calls->child; call != NULL; call = call->next) {
-        cJSON *function = (cJSON *)json_get(call, "function");
-        function = function != NULL ? function : call; /* transformers allows both */
-        if (!cJSON_IsString(json_get(function, "name"))) {
-            return error_set(error, "each of tool_calls must have a function with a name");
-        }
-        if (!open_arguments(function, n_bytes, error)) {
+    const cJSON *call;
+    cJSON_ArrayForEach(call, calls) {
+        if (!dialogue_copy_call(dialogue, call, error)) {
             return false;
         }
     }
     return true;
 }
 
-/* Templates ask whether a message has tool_calls, so an empty list is none. */
 static bool is_extra(const cJSON *member) {
-    if (strcmp(member->string, "tool_calls") == 0 && cJSON_IsArray(member)) {
-        return member->child != NULL;
-    }
-    return !cJSON_IsNull(member) && strcmp(member->string, "role") != 0 &&
-           strcmp(member->string, "content") != 0;
+    const char *key = member->string;
+    return !cJSON_IsNull(member) && strcmp(key, "role") != 0 && strcmp(key, "content") != 0 &&
+           strcmp(key, "tool_calls") != 0 && strcmp(key, "reasoning_content") != 0;
 }
 
-static void copy_extras(const cJSON *message, cJSON *copy) {
+/* A thinking part comes before a member that repeats it. */
+static bool read_extras(const cJSON *message, struct dialogue *dialogue, struct error *error) {
     for (const cJSON *member = message->child; member != NULL; member = member->next) {
         if (is_extra(member)) {
-            REQUIRE(cJSON_AddItemToObject(copy, member->string, cJSON_Duplicate(member, true)));
+            dialogue_copy_member(dialogue, member->string, member);
         }
     }
-    const cJSON *reasoning = json_get(copy, "reasoning");
-    if (reasoning != NULL && json_get(copy, "reasoning_content") == NULL) {
-        REQUIRE(cJSON_AddItemToObject(copy, "reasoning_content", cJSON_Duplicate(reasoning, true)));
+    const cJSON *reasoning = json_get(message, "reasoning_content");
+    if (reasoning != NULL && !cJSON_IsString(reasoning)) {
+        return error_set(error, "reasoning_content must be a string");
     }
+    reasoning = reasoning != NULL ? reasoning : json_get(message, "reasoning");
+    if (cJSON_IsString(reasoning) && !dialogue->open.reasoning.is_given) {
+        dialogue_add_reasoning(dialogue, reasoning->valuestring);
+    }
+    return true;
 }
 
 /* A missing key is more often a misspelt one than an empty message. Clients that drop nulls leave
  * it out of an assistant's turn that held only calls or reasoning. */
-static bool check_content(const cJSON *message, const cJSON *copy, struct error *error) {
-    return cJSON_GetObjectItemCaseSensitive(message, "content") != NULL ||
-           json_get(copy, "tool_calls") != NULL || json_get(copy, "reasoning_content") != NULL ||
+static bool check_content(const cJSON *message, const struct message *read, struct error *error) {
+    return cJSON_GetObjectItemCaseSensitive(message, "content") != NULL || read->calls != NULL ||
+           read->reasoning.is_given ||
            error_set(error,
                      "content is missing: give the text as {\"role\": ..., \"content\": \"text\"}");
 }
 
-static bool add_message(cJSON *messages, const cJSON *message, size_t *n_argument_bytes,
-                        struct error *error) {
+static bool read_message(const cJSON *message, struct dialogue *dialogue, struct error *error) {
     const char *role = cJSON_GetStringValue(json_get(message, "role"));
     if (role == NULL) {
         return error_set(error, "a message must be an object whose role is a string");
     }
-    cJSON *copy = cJSON_CreateObject();
-    REQUIRE(cJSON_AddItemToArray(messages, copy));
-    struct buffer text = {0};
-    bool ok = join_content(json_get(message, "content"), &text, error);
-    REQUIRE(cJSON_AddStringToObject(copy, "role", role) != NULL);
-    REQUIRE(cJSON_AddStringToObject(copy, "content", text.length > 0 ? text.data : "") != NULL);
-    buffer_free(&text);
-    copy_extras(message, copy);
-    const cJSON *calls = json_get(copy, "tool_calls");
-    if (calls != NULL && json_get(message, "content") == NULL) {
-        replace_member(copy, "content", cJSON_CreateNull());
-    }
-    return ok && check_content(message, copy, error) &&
-           (calls == NULL || open_calls(calls, n_argument_bytes, error));
+    dialogue_begin(dialogue, role);
+    return read_content(json_get(message, "content"), dialogue, error) &&
+           read_calls(json_get(message, "tool_calls"), dialogue, error) &&
+           read_extras(message, dialogue, error) && check_content(message, &dialogue->open, error);
 }
 
 static bool read_messages(const cJSON *value, struct chat *chat, struct error *error) {
@@ -151,103 +120,94 @@ static bool read_messages(const cJSON *value, struct chat *chat, struct error *e
         return error_set_param(error, "messages",
                                "messages must be an array of at least one {role, content}");
     }
-    chat->messages = cJSON_CreateArray();
-    size_t n_argument_bytes = 0;
+    struct dialogue dialogue = {0};
+    bool ok = true;
     int index = 0;
-    for (const cJSON *message = value->child; message != NULL; message = message->next) {
-        if (!add_message(chat->messages, message, &n_argument_bytes, error)) {
-            error_blame(error, "messages");
-            return error_prefix(error, "messages[%d]", index);
-        }
+    for (const cJSON *message = value->child; ok && message != NULL; message = message->next) {
+        ok = read_message(message, &dialogue, error) || error_prefix(error, "messages[%d]", index);
         index++;
     }
-    return true;
+    dialogue_finish(&dialogue, chat);
+    return ok || error_blame(error, "messages");
 }
 
 /* ---- Tools ---- */
 
-/* Of a tool, or of a tool_choice that names one. NULL if it has another shape. */
-static const char *function_name(const cJSON *tool) {
-    const cJSON *type = json_get(tool, "type");
-    if (type != NULL && (!cJSON_IsString(type) || strcmp(type->valuestring, "function") != 0)) {
-        return NULL;
+static bool read_allowed_tools(const cJSON *allowed, struct tool_selection *selection,
+                               struct error *error) {
+    const cJSON *tools = json_get(allowed, "tools");
+    bool ok = tools_read_mode(cJSON_GetStringValue(json_get(allowed, "mode")), selection) &&
+              selection->choice != TOOL_CHOICE_NONE && cJSON_IsArray(tools) && tools->child != NULL;
+    for (const cJSON *tool = ok ? tools->child : NULL; ok && tool != NULL; tool = tool->next) {
+        const char *name = tools_find_name(tool);
+        ok = name != NULL;
+        tools_allow(selection, ok ? name : "");
     }
-    const char *name = cJSON_GetStringValue(json_get(json_get(tool, "function"), "name"));
-    return name != NULL && name[0] != '\0' ? name : NULL;
+    return ok || error_set_param(error, "tool_choice",
+                                 "allowed_tools needs a mode, \"auto\" or \"required\", and tools: "
+                                 "at least one {\"type\": \"function\", \"function\": {\"name\": "
+                                 "...}}");
 }
 
-static bool read_tool_choice(const cJSON *value, struct chat *chat, struct error *error) {
-    static const char *const WORDS[] = {
-        [TOOL_CHOICE_NONE] = "none",
-        [TOOL_CHOICE_AUTO] = "auto",
-        [TOOL_CHOICE_REQUIRED] = "required",
-    };
-    const char *word = value != NULL ? cJSON_GetStringValue(value) : "auto";
-    for (size_t i = 0; word != NULL && i < COUNT_OF(WORDS); i++) {
-        if (strcmp(word, WORDS[i]) == 0) {
-            chat->tool_choice = (enum tool_choice)i;
-            return true;
-        }
+static bool read_tool_choice(const cJSON *value, struct tool_selection *selection,
+                             struct chat *chat, struct error *error) {
+    if (tools_read_mode(value != NULL ? cJSON_GetStringValue(value) : "auto", selection)) {
+        return true;
     }
-    const char *name = function_name(value);
+    if (fields_has_type(value, "allowed_tools")) {
+        return read_allowed_tools(json_get(value, "allowed_tools"), selection, error);
+    }
+    const char *name = tools_find_name(value);
     if (name == NULL) {
         return error_set_param(error, "tool_choice",
                                "tool_choice must be \"auto\", \"none\", \"required\" or {\"type\": "
                                "\"function\", \"function\": {\"name\": ...}}");
     }
-    chat->tool_choice = TOOL_CHOICE_REQUIRED;
-    chat->tool_name = memory_format("%s", name);
-    chat->allows_many_calls = false;
+    tools_force(selection, name, chat);
     return true;
 }
 
-static bool read_tools(const cJSON *value, struct chat *chat, struct error *error) {
+/* They are in the shape that templates read already. */
+static bool copy_tools(const cJSON *value, struct chat *chat, struct error *error) {
     if (value != NULL && !cJSON_IsArray(value)) {
         return error_set_param(error, "tools", "tools must be an array");
     }
     int count = 0;
-    bool has_named = chat->tool_name == NULL;
-    for (const cJSON *tool = value != NULL ? value->child : NULL; tool != NULL; tool = tool->next) {
-        const char *name = function_name(tool);
-        if (name == NULL) {
+    const cJSON *tool;
+    cJSON_ArrayForEach(tool, value) {
+        if (tools_find_name(tool) == NULL) {
             return error_set_param(
                 error, "tools",
                 "tools[%d] must be {\"type\": \"function\", \"function\": {\"name\": "
                 "...}}; no other type is supported",
                 count);
         }
-        has_named = has_named || strcmp(name, chat->tool_name) == 0;
         count++;
     }
-    if (!has_named) {
-        return error_set_param(error, "tool_choice",
-                               "tool_choice names \"%.64s\", which is not among the tools",
-                               chat->tool_name);
-    }
-    if (count == 0 && chat->tool_choice == TOOL_CHOICE_REQUIRED) {
-        return error_set_param(error, "tool_choice",
-                               "tool_choice is \"required\", but there are no tools");
-    }
-    if (count == 0) {
-        chat->tool_choice = TOOL_CHOICE_NONE;
-    }
-    if (chat->tool_choice != TOOL_CHOICE_NONE) {
-        chat->tools = cJSON_Duplicate(value, true);
-    }
+    chat->tools = count > 0 ? cJSON_Duplicate(value, true) : NULL;
     return true;
+}
+
+static bool read_tools(const cJSON *const *values, struct chat *chat, struct error *error) {
+    struct tool_selection selection = {0};
+    bool ok = read_tool_choice(values[FIELD_TOOL_CHOICE], &selection, chat, error) &&
+              copy_tools(values[FIELD_TOOLS], chat, error) && tools_select(chat, &selection, error);
+    tools_free_selection(&selection);
+    return ok;
 }
 
 /* ---- The whole chat ---- */
 
-static bool read_template_options(const cJSON *const *values, struct chat *chat,
-                                  struct error *error) {
+bool messages_read_options(const cJSON *const *values, struct chat *chat, struct error *error) {
     const cJSON *variables = values[FIELD_CHAT_TEMPLATE_KWARGS];
     if (variables != NULL && !cJSON_IsObject(variables)) {
         return error_set_param(error, "chat_template_kwargs",
                                "chat_template_kwargs must be an object");
     }
     chat->variables = cJSON_Duplicate(variables, true);
-    if (!json_bool(values[FIELD_CONTINUE_FINAL_MESSAGE], &chat->continue_final_message, error)) {
+    chat->allows_many_calls = true;
+    if (!json_bool(values[FIELD_PARALLEL_TOOL_CALLS], &chat->allows_many_calls, error) ||
+        !json_bool(values[FIELD_CONTINUE_FINAL_MESSAGE], &chat->continue_final_message, error)) {
         return false;
     }
     chat->add_generation_prompt = !chat->continue_final_message;
@@ -269,10 +229,30 @@ bool messages_read(const cJSON *const *values, struct chat *chat, struct error *
         }
         return true;
     }
-    chat->allows_many_calls = true;
     return read_messages(values[FIELD_MESSAGES], chat, error) &&
-           json_bool(values[FIELD_PARALLEL_TOOL_CALLS], &chat->allows_many_calls, error) &&
-           read_tool_choice(values[FIELD_TOOL_CHOICE], chat, error) &&
-           read_tools(values[FIELD_TOOLS], chat, error) &&
-           read_template_options(values, chat, error);
+           messages_read_options(values, chat, error) && read_tools(values, chat, error);
+}
+
+void messages_offer_variable(struct chat *chat, const char *name, cJSON *value) {
+    if (chat->variables == NULL) {
+        chat->variables = cJSON_CreateObject();
+    }
+    if (cJSON_GetObjectItemCaseSensitive(chat->variables, name) != NULL) {
+        cJSON_Delete(value);
+    } else {
+        REQUIRE(cJSON_AddItemToObject(chat->variables, name, value));
+    }
+}
+
+bool messages_read_effort(const cJSON *value, struct chat *chat, struct error *error) {
+    const char *effort = NULL;
+    if (!json_string(value, &effort, error)) {
+        return false;
+    }
+    if (effort != NULL) {
+        messages_offer_variable(chat, "reasoning_effort", cJSON_CreateString(effort));
+        messages_offer_variable(chat, "enable_thinking",
+                                cJSON_CreateBool(strcmp(effort, "none") != 0));
+    }
+    return true;
 }

@@ -30,6 +30,7 @@ struct reply {
 
 static size_t count_kept_bytes(const struct completion *completion) {
     size_t n_bytes = sizeof(struct reply) + grammar_count_bytes(completion->grammar) +
+                     token_filter_count_bytes(completion->token_filter) +
                      (size_t)completion->n_biases * sizeof(*completion->biases);
     for (int i = 0; i < completion->n_prompts; i++) {
         const struct prompt *prompt = &completion->prompts[i];
@@ -125,6 +126,10 @@ static enum failure explain(const struct completion *completion, enum finish fin
         error_set_param(error, "stop_token_ids",
                         "stop_token_ids holds a token that the grammar needs, and a stop token is "
                         "allowed only where the text may end");
+        return FAILURE_INVALID;
+    case FINISH_FILTERED:
+        error_set(error, "allowed_token_ids and bad_words, with the request's other limits, left "
+                         "no token to choose");
         return FAILURE_INVALID;
     case FINISH_BAD_LOGITS:
         error_set(error, "the model's logits were not finite, or left no token to choose");

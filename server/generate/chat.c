@@ -1,6 +1,5 @@
 #include "server/generate/chat.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #include "base/memory.h"
@@ -13,9 +12,9 @@ static const char *const NULL_TESTS[] = {
 
 void chat_free(struct chat *chat) {
     cJSON_Delete(chat->messages);
+    cJSON_Delete(chat->callable);
     cJSON_Delete(chat->tools);
     cJSON_Delete(chat->variables);
-    free(chat->tool_name);
 }
 
 static void replace_text(cJSON *message, const char *key, const char *text) {

@@ -8,15 +8,16 @@
 enum tool_choice {
     TOOL_CHOICE_NONE, /* also when there are no tools */
     TOOL_CHOICE_AUTO,
-    TOOL_CHOICE_REQUIRED, /* of any tool, or of the one that is named */
+    TOOL_CHOICE_REQUIRED, /* of any callable tool */
 };
 
 /* Owns all that it points to. A zeroed struct is no chat. */
 struct chat {
     cJSON *messages;
-    cJSON *tools; /* NULL under TOOL_CHOICE_NONE */
+    cJSON *tools; /* that the prompt shows; NULL if there are none */
     enum tool_choice tool_choice;
-    char *tool_name;        /* optional */
+    cJSON *callable;      /* references to those that may be called; NULL under TOOL_CHOICE_NONE */
+    bool restricts_calls; /* that is not all of them */
     bool allows_many_calls; /* if not, a reply ends where its second call would begin */
     cJSON *variables;       /* optional, for the template */
     bool add_generation_prompt;

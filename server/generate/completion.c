@@ -1,5 +1,6 @@
 #include "server/generate/completion.h"
 
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
@@ -35,6 +36,8 @@ void completion_free(struct completion *completion) {
     reply_parser_free(completion->parser);
     free(completion->cache_salt);
     free(completion->biases);
+    token_rules_free(&completion->token_rules);
+    token_filter_free(completion->token_filter);
     constraint_free(&completion->constraint);
     grammar_release(completion->grammar);
     free(completion->stop_tokens.ids);
@@ -42,6 +45,12 @@ void completion_free(struct completion *completion) {
         buffer_free(&completion->stops[i]);
     }
     free(completion->stops);
+}
+
+void completion_expect_chat(struct completion *completion) {
+    completion->add_special_tokens = false;
+    completion->default_max_tokens = INT_MAX;
+    completion->splits_reply = true;
 }
 
 bool completion_is_slow(const struct completion *completion) {
@@ -363,6 +372,20 @@ static bool prepare_grammar(struct completion *completion, const struct served_m
     return completion->grammar != NULL;
 }
 
+static bool prepare_filter(struct completion *completion, const struct served_model *model,
+                           struct error *error) {
+    struct token_rules *rules = &completion->token_rules;
+    /* A filter costs each step a mask, which a budget that is never reached should not. */
+    rules->has_reasoning_budget &= rules->reasoning_budget < completion->prompts[0].max_tokens;
+    bool ok =
+        token_rules_compile(rules, model, completion->format, &completion->token_filter, error);
+    token_rules_free(rules);
+    return ok && (completion->n_beams == 1 || completion->token_filter == NULL ||
+                  error_set_param(error, "num_beams",
+                                  "num_beams cannot be used with allowed_token_ids, bad_words or "
+                                  "thinking_token_budget"));
+}
+
 bool completion_prepare(struct completion *completion, const struct served_model *model,
                         struct error *error) {
     prepare_sampling(completion, model->info->vocabulary);
@@ -370,12 +393,13 @@ bool completion_prepare(struct completion *completion, const struct served_model
     return check_choices(completion, model->info, error) &&
            prepare_biases(completion, model->info->vocabulary, error) &&
            prepare_stop_tokens(completion, model->info, error) && check_beams(completion, error) &&
-           prepare_prompts(completion, model, error) && prepare_grammar(completion, model, error);
+           prepare_prompts(completion, model, error) && prepare_filter(completion, model, error) &&
+           prepare_grammar(completion, model, error);
 }
 
 void completion_drop_trees(struct completion *completion) {
-    cJSON **trees[] = {&completion->chat.tools, &completion->chat.variables,
-                       &completion->constraint.value};
+    cJSON **trees[] = {&completion->chat.callable, &completion->chat.tools,
+                       &completion->chat.variables, &completion->constraint.value};
     for (size_t i = 0; i < COUNT_OF(trees); i++) {
         cJSON_Delete(*trees[i]);
         *trees[i] = NULL;
@@ -388,7 +412,8 @@ size_t completion_count_bytes(const struct completion *completion) {
     for (int i = 0; i < completion->n_prompts; i++) {
         const struct prompt *prompt = &completion->prompts[i];
         size_t n_copied_bytes = (size_t)prompt->tokens.count * sizeof(int32_t) +
-                                (size_t)completion->n_biases * sizeof(struct token_bias);
+                                (size_t)completion->n_biases * sizeof(struct token_bias) +
+                                token_filter_count_bytes(completion->token_filter);
         n_bytes += prompt->text.length + n_copied_bytes * ((size_t)completion->n + 1);
     }
     return n_bytes;
@@ -440,6 +465,8 @@ struct request completion_request(const struct completion *completion, int choic
         .sampling = completion->sampling,
         .typical_p = completion->typical_p < 1 ? completion->typical_p : 0,
         .grammar = completion->grammar,
+        .filter = completion->token_filter,
+        .priority = completion->priority,
         .biases = completion->biases,
         .n_biases = completion->n_biases,
         .stop_tokens = completion->stop_tokens.ids,

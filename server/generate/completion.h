@@ -7,6 +7,7 @@
 #include "engine/model/model.h"
 #include "server/generate/constraint.h"
 #include "server/generate/served_model.h"
+#include "server/generate/token_rules.h"
 #include "text/chat/output_processor.h"
 
 enum {
@@ -53,7 +54,8 @@ struct completion {
     bool score_prompt;       /* once for each prompt, by its first choice */
     int key_number;          /* of the API key that it came with; see keys_admit */
     char *cache_salt;        /* optional; once prepared, it tells API keys apart too */
-    bool lists_logprobs;     /* the reply holds one for each token */
+    bool lists_tokens;       /* the reply holds each token's id or logprob */
+    int priority;            /* see struct request */
 
     int max_tokens;         /* may be MAX_TOKENS_UNSTATED; 0 only with `echo` */
     int default_max_tokens; /* the route's own, if not 0 */
@@ -65,6 +67,8 @@ struct completion {
     float length_penalty;
     struct token_bias *biases;
     int n_biases;
+    struct token_rules token_rules;
+    struct token_filter *token_filter; /* once prepared, in their place; NULL if none binds */
     struct constraint constraint;
     struct grammar *grammar; /* once prepared, of the constraint and the calls that are forced */
 
@@ -83,6 +87,8 @@ struct completion {
 /* One greedy choice, with everything else off and no prompt yet. */
 struct completion completion_new(void);
 void completion_free(struct completion *completion);
+/* The defaults of a route that answers with an assistant's message. */
+void completion_expect_chat(struct completion *completion);
 
 /* True if rendering or preparing it can take long, however short the body was. */
 bool completion_is_slow(const struct completion *completion);

@@ -42,7 +42,7 @@ struct grammar *constraint_compile(const struct constraint *constraint, const st
     bool ok =
         is_call || read_content(constraint, rules, &content, error) || error_within(error, option);
     if (ok && chat->tool_choice != TOOL_CHOICE_NONE) {
-        ok = chat_grammar_calls(format, rules, model->tokenizer, chat->tools, chat->tool_name,
+        ok = chat_grammar_calls(format, rules, model->tokenizer, chat->callable, NULL,
                                 chat->allows_many_calls, &calls, error) ||
              error_blame(error, "tools");
     }

@@ -224,7 +224,7 @@ void transcript_add_token(struct transcript *transcript, int index,
         choice->n_tokens++;
         choice->logprob_sum += fmaxf(result->chosen.logprob, MIN_LOGPROB);
         transcript->usage.completion_tokens++;
-        if (completion->stream || completion->lists_logprobs) {
+        if (completion->stream || completion->lists_tokens) {
             log_token(&choice->tokens, result, text, choice->text.length);
         }
     }

@@ -61,7 +61,7 @@ struct transcript_prompt {
 };
 
 struct transcript_choice {
-    struct token_log tokens; /* kept only for a stream, or under lists_logprobs */
+    struct token_log tokens; /* kept only for a stream, or under lists_tokens */
     struct buffer text;      /* of all its parts, in order */
     struct logged_part *parts;
     size_t n_parts;

@@ -118,7 +118,6 @@ def test_a_template_that_tests_for_null_and_developer_sees_them(tmp_path):
         ({"chat_template_kwargs": {"mood": "calm"}}, "<s>[user]hi</s>calmA"),
         ({"add_generation_prompt": False}, "<s>[user]hi</s>"),
         ({"continue_final_message": True}, "<s>[user]hi"),
-        ({"tools": TOOLS, "tool_choice": "none"}, "<s>[user]hi</s>A"),
         ({"tools": []}, "<s>[user]hi</s>A"),
     ],
 )

@@ -26,6 +26,7 @@ TEMPLATE = """{# <think> </think> <tool_call> {"name": , "arguments": } </tool_c
 {{ messages[-1].content }}"""
 CALL = ["<tool_call>", '{"name":"f","arguments":', '{"x":', "1}}", "</tool_call>"]
 TOOLS = {"tools": [{"type": "function", "function": {"name": "f"}}]}
+EXTRAS = {"return_token_ids": True, "odd": 1}
 USAGE = {"stream": True, "stream_options": {"include_usage": True}}
 
 
@@ -44,12 +45,12 @@ REQUESTS = [
     ("/", {"inputs": "L", "max_tokens": 2, "stream": True}),
     ("/tokenize", {"prompt": "Hi"}),
     ("/tokenize", says("Hi") | TOOLS),
-    (COMPLETIONS, {"prompt": ["aA", [76]], "echo": True, "logprobs": 2, "n": 2, "odd": 1}),
+    (COMPLETIONS, {"prompt": ["aA", [76]], "echo": True, "logprobs": 2, "n": 2} | EXTRAS),
     (COMPLETIONS, {"prompt": "aA", "prompt_logprobs": 1, "guided_choice": ["ab"]}),
-    (COMPLETIONS, {"prompt": "aA", "logprobs": 1, "odd": 1} | USAGE),
+    (COMPLETIONS, {"prompt": "aA", "logprobs": 1} | EXTRAS | USAGE),
     (COMPLETIONS, {"prompt": "N", "stream": True}),
-    (CHAT, says("aT") | {"logprobs": True, "top_logprobs": 2, "prompt_logprobs": 1, "odd": 1}),
-    (CHAT, says("T") | {"logprobs": True, "odd": 1} | USAGE),
+    (CHAT, says("aT") | {"logprobs": True, "top_logprobs": 2, "prompt_logprobs": 1} | EXTRAS),
+    (CHAT, says("T") | {"logprobs": True} | EXTRAS | USAGE),
     (CHAT, says("C") | TOOLS),
     (CHAT, says("C") | TOOLS | {"stream": True}),
     (CHAT, says("N") | {"stream": True}),

@@ -21,7 +21,7 @@ struct state {
     char id[sizeof "chatcmpl-" + REPLY_ID_LENGTH];
     time_t created;
     bool has_role[COMPLETION_MAX_N]; /* a chunk has opened this choice of a chat */
-    bool has_warned;
+    bool has_begun;
 };
 
 /* What the steps of a json_repeat work from. */
@@ -187,6 +187,37 @@ static const char *name_ending(const struct view *view) {
     return view->transcript->choices[view->delta.choice].n_calls > 0 ? "tool_calls" : "stop";
 }
 
+static void write_prompt_id(struct json_writer *json, void *state, size_t index) {
+    const struct token_list *tokens = state;
+    json_put_count(json, NULL, (uint64_t)tokens->ids[index]);
+}
+
+/* A stream has them once, with its first token. */
+static void put_prompt_ids(struct json_writer *json, const struct view *view) {
+    const struct prompt *prompt =
+        completion_prompt(view->transcript->completion, view->delta.choice);
+    json_open_array(json, "prompt_token_ids");
+    json_repeat(json, (size_t)prompt->tokens.count, write_prompt_id, &prompt->tokens,
+                sizeof(prompt->tokens));
+    json_close_array(json);
+}
+
+static void write_token_id(struct json_writer *json, void *state, size_t index) {
+    const struct view *view = state;
+    const struct token_log *log = &view->transcript->choices[view->delta.choice].tokens;
+    json_put_count(json, NULL,
+                   (uint64_t)token_log_get(log, view->delta.first_token + (int)index).id);
+}
+
+static void put_token_ids(struct json_writer *json, const struct view *view) {
+    if (!view->state->options.is_chat && view->delta.first_token == 0) {
+        put_prompt_ids(json, view);
+    }
+    json_open_array(json, "token_ids");
+    json_repeat(json, (size_t)view->delta.n_tokens, write_token_id, view, sizeof(*view));
+    json_close_array(json);
+}
+
 static void put_choice(struct json_writer *json, const struct view *view) {
     const struct openai_reply_options *options = &view->state->options;
     json_open_object(json, NULL);
@@ -198,6 +229,9 @@ static void put_choice(struct json_writer *json, const struct view *view) {
         openai_logprobs_write_prompt(options, view->transcript, view->delta.choice, json);
     }
     openai_logprobs_write(options, view->transcript, &view->delta, json);
+    if (options->lists_token_ids) {
+        put_token_ids(json, view);
+    }
     json_put_string(json, "finish_reason", name_ending(view));
     json_close_object(json);
 }
@@ -226,6 +260,15 @@ static void put_usage(struct json_writer *json, struct usage usage) {
     json_close_object(json);
 }
 
+/* The members of a whole reply that a stream has in its first chunk alone. */
+static void put_once(struct json_writer *json, const struct view *view) {
+    const struct openai_reply_options *options = &view->state->options;
+    if (options->is_chat && options->lists_token_ids) {
+        put_prompt_ids(json, view);
+    }
+    fields_write_warnings(&options->warnings, json);
+}
+
 static void write_whole_choice(struct json_writer *json, void *state, size_t index) {
     struct view *view = state;
     view->delta = transcript_whole(view->transcript, (int)index);
@@ -245,7 +288,7 @@ static void write_whole(void *context, const struct transcript *transcript,
         openai_logprobs_write_prompt(&state->options, transcript, 0, json);
     }
     put_usage(json, transcript->usage);
-    fields_write_warnings(&state->options.warnings, json);
+    put_once(json, &view);
     json_close_object(json);
 }
 
@@ -265,9 +308,9 @@ static void put_chunk(struct json_writer *json, const struct view *view, bool ha
     } else if (state->options.include_usage) {
         json_put_null(json, "usage");
     }
-    if (!state->has_warned) {
-        fields_write_warnings(&state->options.warnings, json);
-        state->has_warned = true;
+    if (!state->has_begun) {
+        put_once(json, view);
+        state->has_begun = true;
     }
     json_close_object(json);
     sse_close_event(json);

@@ -29,6 +29,7 @@ enum {
     TOP_LOGPROBS,
     PROMPT_LOGPROBS,
     RETURN_TOKENS_AS_TOKEN_IDS,
+    RETURN_TOKEN_IDS,
     STREAM_OPTIONS,
     INCLUDE_USAGE,
     CONTINUOUS_USAGE_STATS,
@@ -57,6 +58,7 @@ static const struct field_name NAMES[] = {
     {"top_logprobs", TOP_LOGPROBS},
     {"prompt_logprobs", PROMPT_LOGPROBS},
     {"return_tokens_as_token_ids", RETURN_TOKENS_AS_TOKEN_IDS},
+    {"return_token_ids", RETURN_TOKEN_IDS},
     {"stream_options", STREAM_OPTIONS},
     {"reasoning_effort", REASONING_EFFORT},
     {"include_reasoning", INCLUDE_REASONING},
@@ -79,7 +81,7 @@ static const struct field_name STRUCTURED_OUTPUT_NAMES[] = {
     {"json_object", JSON_OBJECT},
 };
 
-/* Bookkeeping, hints about speed, and settings of things that are themselves refused. */
+/* Bookkeeping, hints, and settings of things that are themselves refused. */
 static const char *const HARMLESS[] = {
     "user",
     "metadata",
@@ -87,6 +89,7 @@ static const char *const HARMLESS[] = {
     "service_tier",
     "safety_identifier",
     "prediction",
+    "verbosity",
     "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
@@ -116,22 +119,16 @@ static const struct refusal {
     {"audio", NULL, NULL},
     {"modalities", "[\"text\"]", NULL},
     {"moderation", NULL, NULL},
-    {"verbosity", "\"medium\"", NULL},
     {"web_search_options", NULL, NULL},
     {"tool_prompt", "\"\"", "the chat template presents the tools"},
     {"chat_template", NULL, "start the server with --chat-template"},
     {"documents", "[]", NULL},
     {"use_beam_search", "false", "use num_beams on /generate"},
     {"truncation_side", "\"left\"", NULL},
-    {"allowed_token_ids", NULL, NULL},
-    {"bad_words", "[]", NULL},
     {"logits_processors", "[]", NULL},
     {"logprob_token_ids", NULL, NULL},
-    {"return_token_ids", "false", "use logprobs with return_tokens_as_token_ids"},
     {"return_prompt_text", "false", NULL},
     {"prompt_embeds", NULL, NULL},
-    {"priority", "0", NULL},
-    {"thinking_token_budget", "-1", NULL},
     {"repetition_detection", NULL, NULL},
     {"watermarking", "false", NULL},
     {"kv_transfer_params", "{}", NULL},
@@ -233,18 +230,6 @@ static bool read_text_prompts(const cJSON *const *values, struct completion *com
     return fields_read_prompts(values[PROMPT], completion, error);
 }
 
-/* Takes `value`. What chat_template_kwargs says comes first. */
-static void offer_variable(struct chat *chat, const char *name, cJSON *value) {
-    if (chat->variables == NULL) {
-        chat->variables = cJSON_CreateObject();
-    }
-    if (cJSON_GetObjectItemCaseSensitive(chat->variables, name) != NULL) {
-        cJSON_Delete(value);
-    } else {
-        REQUIRE(cJSON_AddItemToObject(chat->variables, name, value));
-    }
-}
-
 static bool read_chat(const cJSON *const *values, struct completion *completion,
                       struct error *error) {
     if (values[PROMPT] != NULL) {
@@ -258,19 +243,8 @@ static bool read_chat(const cJSON *const *values, struct completion *completion,
     if (completion->echo) {
         return error_set_param(error, "echo", "echo is not supported in a chat");
     }
-    const char *effort = NULL;
-    if (!json_string(values[REASONING_EFFORT], &effort, error)) {
-        return false;
-    }
-    if (effort != NULL) {
-        offer_variable(&completion->chat, "reasoning_effort", cJSON_CreateString(effort));
-        offer_variable(&completion->chat, "enable_thinking",
-                       cJSON_CreateBool(strcmp(effort, "none") != 0));
-    }
-    completion->add_special_tokens = false;
-    completion->default_max_tokens = INT_MAX;
-    completion->splits_reply = true;
-    return true;
+    completion_expect_chat(completion);
+    return messages_read_effort(values[REASONING_EFFORT], &completion->chat, error);
 }
 
 static bool read_input(const cJSON *const *values, bool is_chat, struct completion *completion,
@@ -385,6 +359,7 @@ static bool read_reply_options(const cJSON *const *values, struct completion *co
     if (!read_logprobs(values, options, error) ||
         !json_int(values[PROMPT_LOGPROBS], 0, MAX_TOP_LOGPROBS, &options->prompt_logprobs, error) ||
         !json_bool(values[RETURN_TOKENS_AS_TOKEN_IDS], &options->tokens_as_ids, error) ||
+        !json_bool(values[RETURN_TOKEN_IDS], &options->lists_token_ids, error) ||
         !json_bool(values[INCLUDE_REASONING], &options->include_reasoning, error)) {
         return false;
     }
@@ -399,9 +374,10 @@ static bool read_reply_options(const cJSON *const *values, struct completion *co
     }
     int n_top =
         options->logprobs > options->prompt_logprobs ? options->logprobs : options->prompt_logprobs;
-    completion->lists_logprobs = n_top != OPENAI_NO_LOGPROBS;
-    completion->sampling.n_top_logprobs = completion->lists_logprobs ? n_top : 0;
-    completion->score_prompt = ranks_prompt || (completion->echo && completion->lists_logprobs);
+    bool has_logprobs = n_top != OPENAI_NO_LOGPROBS;
+    completion->lists_tokens = has_logprobs || options->lists_token_ids;
+    completion->sampling.n_top_logprobs = has_logprobs ? n_top : 0;
+    completion->score_prompt = ranks_prompt || (completion->echo && has_logprobs);
     return true;
 }
 

@@ -16,10 +16,11 @@ struct openai_reply_options {
     int logprobs;
     int prompt_logprobs;
     bool tokens_as_ids;
+    bool lists_token_ids;
     bool include_reasoning;
     bool include_usage;
     bool continuous_usage;
-    struct warnings warnings; /* the caller frees them, even after a failure */
+    struct warnings warnings;
 };
 
 bool openai_request_read(const cJSON *body, const struct served_model *model,

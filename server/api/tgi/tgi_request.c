@@ -147,7 +147,7 @@ static bool read_reply_options(const cJSON *const *values, struct completion *co
         return false;
     }
     *details |= completion->score_prompt;
-    completion->lists_logprobs = *details || completion->stream;
+    completion->lists_tokens = *details || completion->stream;
     if (completion->stream && completion->score_prompt) {
         return error_set_param(error, "decoder_input_details",
                                "decoder_input_details is not supported in a stream");
