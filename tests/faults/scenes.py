@@ -119,11 +119,11 @@ def save_huge_model(folder):
 
 
 def read_size_refusal(server):
-    """The GiB of the weights, of what is free and of the card, from a start that is refused."""
+    """The GiB of the weights, of what is free and of the GPU, from a start that is refused."""
     server.expected_exit = 1
     assert server.process.wait(TIMEOUT_S) == 1, server.log()
     (line,) = errors_in(server.log())
-    pattern = r"too large for the GPU: its weights take (\S+) GiB, and (\S+) of the card's (\S+) "
+    pattern = r"too large for the GPU: its weights take (\S+) GiB, and (\S+) of the GPU's (\S+) "
     match = re.search(pattern, line)
     assert match, line
     return [float(number) for number in match.groups()]
