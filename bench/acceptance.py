@@ -1,7 +1,7 @@
-"""How many guesses trained models keep, and what that gains on the CPU.
+"""How many draft tokens trained models accept, and what that gains on the CPU.
 
 A shared machine's speed drifts, so a server with speculation and one without take turns, and the
-speed-up is the median of the rounds' ratios. Steps, guesses and rows are exact. A first run leaves
+speed-up is the median of the rounds' ratios. Steps, drafts and rows are exact. A first run leaves
 the prompt's full pages cached on both, so the times are those of the answer and the prompt's last
 page. The rows are the model's own, without a draft's.
 """
@@ -65,18 +65,18 @@ def answer(server: Server, task: str, max_tokens: int) -> Result:
     return run | {"tokens": reply["usage"]["completion_tokens"], "text": reply["generated_text"]}
 
 
-def compare(plain: Server, guessing: Server, task: str, settings: Settings) -> Result:
-    for server in plain, guessing:
+def compare(plain: Server, speculating: Server, task: str, settings: Settings) -> Result:
+    for server in plain, speculating:
         answer(server, task, 1)
     max_tokens = settings.size(MAX_TOKENS)
     rounds = [
-        (answer(plain, task, max_tokens), answer(guessing, task, max_tokens))
+        (answer(plain, task, max_tokens), answer(speculating, task, max_tokens))
         for _ in range(settings.size(ROUNDS))
     ]
     if len({run["text"] for runs in rounds for run in runs}) != 1:
         raise BenchError("speculation changed the answer")
     result = rounds[0][1]
-    ratios = [without["seconds"] / with_guesses["seconds"] for without, with_guesses in rounds]
+    ratios = [without["seconds"] / with_drafts["seconds"] for without, with_drafts in rounds]
     return result | {
         "rows": result["steps"] + result["guesses"],
         "plain_seconds": median(without["seconds"] for without, _ in rounds),
@@ -94,7 +94,7 @@ def measure_acceptance(settings: Settings) -> Cases:
         label = Path(model).name + (f" with {Path(draft).name}" if draft else "")
         with (
             serve(folder, [*flags, "--no-speculation"]) as plain,
-            serve(folder, flags + draft_flags) as guessing,
+            serve(folder, flags + draft_flags) as speculating,
         ):
             for name, task in TASKS.items():
-                yield f"{label}: {name}", compare(plain, guessing, task, settings)
+                yield f"{label}: {name}", compare(plain, speculating, task, settings)

@@ -17,7 +17,7 @@ CASES = [
     "llama-3.1-8b:3000x1000/1000",
 ]
 QUEUE_FLAGS = ["--kv-dtype", "fp8", "--gpu-memory-fraction", "0.97"]
-POOL_TOKENS = 1_000_000  # on an 80 GB card
+POOL_TOKENS = 1_000_000  # on an 80 GB GPU
 LARGEST_BATCH = 1024
 
 
@@ -52,7 +52,7 @@ def measure_row(server: Server, name: str, settings: Settings) -> Result:
 
 def measure_queue(server: Server, requests: int, prompt: int, answer: int) -> Result:
     """All requests are sent at once, and the time runs from the first to the last token."""
-    # Ragged answers take the batch through its sizes, which has their graphs recorded.
+    # Ragged answers take the batch through its sizes, which has their graphs captured.
     server.load(min(requests, server.max_batch), 4, WARM_UP_TOKENS, spread=0.9)
     with server.counting() as counts:
         load = server.load(requests, prompt, answer)

@@ -82,5 +82,5 @@ def measure_neighbours(settings: Settings) -> Cases:
             folder, ["--device", DEVICE, "--no-speculation", *settings.server_flags]
         ) as server:
             for count in NEIGHBOURS:
-                compare(server, settings, count)  # has the graphs recorded
+                compare(server, settings, count)  # has the graphs captured
                 yield f"{count} neighbours", compare(server, settings, count)

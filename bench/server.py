@@ -90,7 +90,7 @@ class Server(Client):
         else:
             budgets = self.step_tokens, self.mixed_tokens
             prompt, answer = decode_lengths(row.batch, row.context, *budgets)
-            self.load(row.batch, 4, WARM_UP_TOKENS, **sampling)  # has the batch's graph recorded
+            self.load(row.batch, 4, WARM_UP_TOKENS, **sampling)  # has the batch's graph captured
             report = self.load_together(row.batch, prompt, answer, **sampling)
             rate = report["window"]["tokens_per_s"]
         return {

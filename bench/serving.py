@@ -61,7 +61,7 @@ def compare_steps(server: Server, rows: list[Row]) -> Result:
 
 def compare_queues(server: Server, queues: list[int]) -> Result:
     """All requests come at once. One that waits is not read, so a request should cost the same."""
-    server.load(2 * server.max_batch, *QUEUED_LENGTHS)  # has the graphs recorded
+    server.load(2 * server.max_batch, *QUEUED_LENGTHS)  # has the graphs captured
     runs = [server.load(server.max_batch + queue, *QUEUED_LENGTHS) for queue in queues]
     small, large = (1000 * run["seconds"] / run["requests"] for run in runs)
     return {"small_ms": small, "large_ms": large, "bytes_ratio": 1, "runs": runs}

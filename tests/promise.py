@@ -20,7 +20,7 @@ PAGE_TOKENS = 64
 FULL_BATCH = 256
 LEAST_PREEMPTIONS = 3
 MOST_WAVES = 10
-# Random weights seldom repeat their text. Held to a few tokens they do, and lookup then guesses.
+# Random weights seldom repeat their text. Held to a few tokens they do, and lookup then drafts.
 FAVOURED = [11, 12, 13]
 BIAS = dict.fromkeys(FAVOURED, 40)
 PENALTIES = {"repetition_penalty": 1.02, "frequency_penalty": 0.1, "presence_penalty": 0.3}
@@ -156,17 +156,17 @@ class Trial:
             for sent in waiting:
                 self.check(*sent)
 
-    def run_guesses(self, server, source):
-        """Guessing needs a small batch. No stranger is there, so the guesses are the copies'."""
+    def run_speculation(self, server, source):
+        """Speculation needs a small batch. No stranger is there, so the drafts are the copies'."""
         self.run_wave(server, 1, 1)
         self.run_wave(server, 3, 3)
         health = server.health()
         assert 0 < health["guesses_kept"] < health["guesses"], f"{source}: {health}"
-        self.counts[f"{source} guesses"] += health["guesses"]
-        self.counts[f"{source} guesses kept"] += health["guesses_kept"]
+        self.counts[f"{source} drafts"] += health["guesses"]
+        self.counts[f"{source} drafts accepted"] += health["guesses_kept"]
 
     def run_starved(self, server):
-        """Whether a wave preempts depends on its order and its guesses, so it may take several."""
+        """Whether a wave preempts depends on its order and its drafts, so it may take several."""
         for _ in range(MOST_WAVES):
             self.run_wave(server, 16, 4, n_free=8, max_new_tokens=LONG_TOKENS)
             self.counts["preemptions"] = server.health()["preemptions"]
@@ -197,7 +197,7 @@ def run_briefly(serve, model, vocabulary):
         trial = Trial(server, vocabulary)
         trial.check_scores(server)
     with serve(model, *SMALL) as server:
-        trial.run_guesses(server, "lookup")
+        trial.run_speculation(server, "lookup")
         trial.run_wave(server, 16, 4, 4)
     with serve(model, "--kv-tokens", 1024, "--max-batch", 32, "--max-step-tokens", 61) as server:
         trial.run_starved(server)
@@ -215,7 +215,7 @@ def run(serve, model, scratch):
         assert trial.counts["hits"] == server.health()["guesses"] == 0, "a feature is not off"
 
     with serve(model, *ROOMY) as server:
-        trial.run_guesses(server, "lookup")
+        trial.run_speculation(server, "lookup")
         trial.check_next_turn(server)
         trial.run_full_batch(server, 64)
         for width in trial.random.sample([12, 24, 48, 96, 160, 220, 320], 7):
@@ -230,7 +230,7 @@ def run(serve, model, scratch):
 
     draft = write_draft(model, scratch)
     with serve(model, *SMALL, "--max-step-tokens", 100, "--draft-model", draft) as server:
-        trial.run_guesses(server, "draft")
+        trial.run_speculation(server, "draft")
         trial.run_wave(server, 12, 16, 8)
         server.wait_for_idle()
 

@@ -1,6 +1,6 @@
 """Scripted checkpoints, which make tests of the API exact without a mock.
 
-Each is a tiny Llama with zeroed blocks, one-hot embeddings and an output head that maps every
+Each is a tiny Llama with zeroed layers, one-hot embeddings and an output head that maps every
 token to chosen successors. So the last token of a prompt decides all that follows it.
 """
 

@@ -79,7 +79,7 @@ class Step:
 
 def step_case(name: str, n_rows: int) -> Case:
     step = Step(SHAPES[name], n_rows)
-    # The separate bias rounds once more in each block, and random blocks magnify that.
+    # The separate bias rounds once more in each layer, and random layers magnify that.
     check_rows(step.logits(False), step.logits(True), 0.2)
     case = Case(1, lambda _: step.run(True, True), {})
     case.peers["bias apart"] = lambda _: step.run(False, True)

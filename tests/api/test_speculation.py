@@ -1,4 +1,4 @@
-"""Speculation through the real server: guesses are kept, and no reply changes by a bit."""
+"""Speculation through the real server: drafts are accepted, and no reply changes by a bit."""
 
 import json
 
@@ -9,7 +9,7 @@ from harness import Server, strict_json
 from scripted import EOS, loop_script
 
 FLAGS = ["--device", "cpu", "--threads", 1, "--kv-tokens", 2048, "--no-prefix-cache"]
-# Replies to it cross the end of a page. Lookup first guesses a wrong "-" after "h".
+# Replies to it cross the end of a page. Lookup first drafts a wrong "-" after "h".
 PROMPT = "abcdefgh-" * 6 + "a"
 SAMPLED = {"temperature": 1.1, "seed": 3}
 LETTERS = {"type": "regex", "value": "(bcdefgha){3}bcdx(abcdefgh){2}!"}
@@ -44,7 +44,7 @@ def plain(model):
 
 
 @pytest.fixture(scope="module", params=["lookup", "draft"])
-def guessing(request, model, tmp_path_factory):
+def speculating(request, model, tmp_path_factory):
     flags = []
     if request.param == "draft":
         script = loop_script("abcdefg")  # wrong once a round
@@ -65,28 +65,28 @@ def counted(server, action):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_no_reply_changes(plain, guessing, name):
+def test_no_reply_changes(plain, speculating, name):
     options = {"max_tokens": 44, "details": True} | CASES[name]
-    whole, growth = counted(guessing, lambda: guessing.generate(PROMPT, **options))
+    whole, growth = counted(speculating, lambda: speculating.generate(PROMPT, **options))
     assert whole == plain.generate(PROMPT, **options)
-    assert guessing.stream(PROMPT, **options) == plain.stream(PROMPT, **options)
+    assert speculating.stream(PROMPT, **options) == plain.stream(PROMPT, **options)
     assert 0 < growth["guesses_kept"] <= growth["guesses"]
 
 
-def test_max_tokens_may_fall_anywhere_among_the_guesses(plain, guessing):
+def test_max_tokens_may_fall_anywhere_among_the_draft_tokens(plain, speculating):
     for n_tokens in range(2, 12):
         options = {"max_tokens": n_tokens, "details": True}
-        assert guessing.generate(PROMPT, **options) == plain.generate(PROMPT, **options)
+        assert speculating.generate(PROMPT, **options) == plain.generate(PROMPT, **options)
 
 
-def test_a_reply_may_fill_the_context(plain, guessing):
+def test_a_reply_may_fill_the_context(plain, speculating):
     prompt = "abcdefgh" * 61
-    reply = guessing.generate(prompt, details=True)
+    reply = speculating.generate(prompt, details=True)
     assert reply["usage"]["total_tokens"] == 512
     assert reply == plain.generate(prompt, details=True)
 
 
-def test_choices_in_an_openai_stream(plain, guessing):
+def test_choices_in_an_openai_stream(plain, speculating):
     body = SAMPLED | {"prompt": PROMPT, "n": 3, "max_tokens": 40, "logprobs": 2, "stop": "fab"}
 
     def chunks_by_choice(server):
@@ -94,14 +94,14 @@ def test_choices_in_an_openai_stream(plain, guessing):
         chunks = [strict_json(each.removeprefix(b"data: ")) for each in raw.split(b"\n\n")[:-2]]
         return sorted((chunk["choices"][0] for chunk in chunks), key=lambda each: each["index"])
 
-    chunks, growth = counted(guessing, lambda: chunks_by_choice(guessing))
+    chunks, growth = counted(speculating, lambda: chunks_by_choice(speculating))
     assert chunks == chunks_by_choice(plain)
     assert growth["guesses_kept"] > 0
 
 
-def test_only_a_draft_guesses_text_that_is_new(guessing):
-    _, growth = counted(guessing, lambda: guessing.generate("a", max_tokens=7))
-    assert (growth["guesses_kept"] > 0) == ("--draft-model" in guessing.command)
+def test_only_a_draft_model_proposes_text_that_is_new(speculating):
+    _, growth = counted(speculating, lambda: speculating.generate("a", max_tokens=7))
+    assert (growth["guesses_kept"] > 0) == ("--draft-model" in speculating.command)
 
 
 @pytest.mark.parametrize("smaller", ["model", "draft"])
@@ -133,9 +133,9 @@ def test_a_draft_may_differ_in_padding_and_context(model, tmp_path, smaller):
 
 def test_max_guesses_bounds_the_tokens_of_a_step(model):
     steps = {}
-    for n_guesses in (1, 7):
-        with Server(model, *FLAGS, "--max-guesses", n_guesses) as server:
+    for n_draft_tokens in (1, 7):
+        with Server(model, *FLAGS, "--max-guesses", n_draft_tokens) as server:
             server.generate(PROMPT, max_tokens=200)
             server.wait_for_idle()
-            steps[n_guesses] = server.health()["steps"]
+            steps[n_draft_tokens] = server.health()["steps"]
     assert 200 / 8 <= steps[7] < 200 / 2 <= steps[1] < 150

@@ -81,7 +81,7 @@ def test_one_answer_with_fp8_weights_and_cache(model, tmp_path):
         trial = promise.Trial(server, checkpoints.VOCABULARY)
         trial.check_scores(server)
     with serve(model, *flags, *promise.SMALL) as server:
-        trial.run_guesses(server, "lookup")
+        trial.run_speculation(server, "lookup")
         trial.check_next_turn(server)
         trial.run_wave(server, 32, 16, 8)
     flags += ["--draft-model", promise.write_draft(model, tmp_path)]
@@ -90,7 +90,7 @@ def test_one_answer_with_fp8_weights_and_cache(model, tmp_path):
             ("draft ", "bfloat16"),
             ("", "FP8 and bfloat16"),
         ]
-        trial.run_guesses(server, "draft")
+        trial.run_speculation(server, "draft")
         trial.run_starved(server)
 
 

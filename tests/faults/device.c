@@ -1,7 +1,7 @@
 /* Linked with the server's own objects through --wrap, this makes its device fail on demand.
  *
  * FAULT_ALLOCATION=n  the device's n-th allocation fails, and no other
- * FAULT_CARD_BYTES=n  the device passes for a GPU of that size, so steps are launched ahead
+ * FAULT_GPU_BYTES=n   the device passes for a GPU of that size, so steps are launched ahead
  * FAULT_FOLDER=path   while it holds a file "slow", "stall" or "fail", the end of a step comes
  *                     late, does not come, or fails. On a GPU, once it holds "stray", the next
  *                     prefill gives a GEMM a bad pointer */
@@ -49,9 +49,9 @@ static bool event_wait(struct device *device, int event, struct error *error) {
     return !is_asked("fail") || error_set(error, "an injected fault");
 }
 
-static void card_memory(struct device *device, size_t *free_bytes, size_t *total_bytes) {
+static void gpu_memory(struct device *device, size_t *free_bytes, size_t *total_bytes) {
     (void)device;
-    *total_bytes = read_number("FAULT_CARD_BYTES");
+    *total_bytes = read_number("FAULT_GPU_BYTES");
     *free_bytes = *total_bytes;
 }
 
@@ -91,8 +91,8 @@ struct device *__wrap_cpu_open(int n_threads, enum dtype kv_type, struct error *
     REQUIRE(device);
     calls = *device->calls;
     calls.event_wait = event_wait;
-    if (read_number("FAULT_CARD_BYTES") > 0) {
-        calls.memory = card_memory;
+    if (read_number("FAULT_GPU_BYTES") > 0) {
+        calls.memory = gpu_memory;
         device->is_host = false;
     }
     device->calls = &calls;

@@ -10,7 +10,7 @@ from faults import scenes
 from harness import BUILD, TIMEOUT_S, Server, wait_until
 
 AS_CPU = {}
-AS_GPU = {"FAULT_CARD_BYTES": 80 << 30}
+AS_GPU = {"FAULT_GPU_BYTES": 80 << 30}
 STALL_SECONDS = 3  # which a busy host must not hold the engine's thread up for
 on_both_devices = pytest.mark.parametrize("device", [AS_CPU, AS_GPU], ids=["cpu", "gpu"])
 
@@ -51,7 +51,7 @@ def test_each_allocation_fails_in_turn(model, device):
     assert len(lines) == 2 * sum("--draft-model" in line for line in lines) > 0
 
 
-def test_model_too_large_for_the_card(tmp_path):
+def test_model_too_large_for_the_gpu(tmp_path):
     size = scenes.save_huge_model(tmp_path)
     with start(tmp_path, "--max-step-tokens", 64, env=AS_GPU, wait=False) as server:
         assert scenes.read_size_refusal(server) == [round(size, 2), 80, 80]

@@ -13,7 +13,7 @@ parser.add_argument("--cases", type=int, default=2000, help="different requests"
 parser.add_argument("--seed", type=int, default=0, help="of requests, arrivals and departures")
 parser.add_argument("--device", default="cpu", help="the server's --device")
 parser.add_argument("--threads", type=int, default=1, help="the server's --threads")
-parser.add_argument("--draft", action="store_true", help="guess with a draft model, not by lookup")
+parser.add_argument("--draft", action="store_true", help="use a draft model, not prompt lookup")
 options = parser.parse_args()
 flags = ["--device", options.device, "--threads", options.threads]
 report = soak(options.answers, options.cases, options.seed, flags, options.draft)

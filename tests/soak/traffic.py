@@ -119,7 +119,7 @@ class Catalogue:
         return options if self.random.random() < chance else {}
 
     def text(self, length):
-        """Pieces of the model's round, which give lookup both right and wrong guesses."""
+        """Pieces of the model's round, which give lookup both right and wrong drafts."""
         pieces = self.random.choices([LETTERS, LETTERS, "abc", "fgh", " ", "-", "dg"], k=length)
         return "".join(pieces)[:length]
 
