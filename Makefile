@@ -17,7 +17,7 @@ make test-gpu   test the CUDA ops and whole models on a GPU
 make test-image follow the Dockerfile without Docker, as root, and serve; IMAGES='cpu cuda'
 make test-replicas  restart two replicas behind nginx, which it needs, under load; RESTARTS=100
 make test-kubernetes  apply the manifests to a local API server; see docs/operations.md
-make bench      measure tokens a second through HTTP; BENCH_ARGS=--help
+make bench      measure through HTTP, alone or beside vLLM; BENCH_ARGS=--help
 make bench-kernels  check the kernels and time them beside their peers; BENCH_ARGS=--help
 make bench-gemm  time the GEMMs beside cuBLASLt's, which the toolkit must have; takes BENCH_ARGS
 make library    build $(BUILD)/libgannet_kernels.so; installs nothing
