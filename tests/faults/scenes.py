@@ -5,13 +5,16 @@ import math
 import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from itertools import cycle, islice
 
 from harness import TIMEOUT_S, strict_json, wait_until
 from scripted import HIDDEN, api_script
 
 CONTEXT = 1 << 17
 ENDLESS = {"max_tokens": CONTEXT - 1000, "ignore_eos": True}
-LOAD_FLAGS = ["--max-batch", 7, "--kv-tokens", 8 * CONTEXT, "--no-speculation"]
+# Two beams are within a fair share of these slots, so no waiting request displaces one.
+SLOTS = 16
+LOAD_FLAGS = ["--max-batch", SLOTS, "--kv-tokens", (SLOTS + 1) * CONTEXT, "--no-speculation"]
 
 PLAIN = [
     ("/generate", {"inputs": "L"}),
@@ -60,9 +63,9 @@ def check_fault_under_load(server, arm):
     server.expected_exit = 1
     n_taken = 0
     outcomes = []
-    pool = ThreadPoolExecutor(2 * len(PLAIN) + 3)
+    pool = ThreadPoolExecutor(SLOTS + len(PLAIN) + 2)
     with closing(send("/generate", {"inputs": "L"})):
-        for request in PLAIN:
+        for request in islice(cycle(PLAIN), SLOTS - 3):
             begin(request)
         begin(BEAMS, 2)  # a search has two beams only once it is under way
         for request in LONG_PROMPT, *PLAIN, BEAMS:
