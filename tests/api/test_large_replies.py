@@ -13,6 +13,8 @@ from scripted import api_script
 MIB = 1 << 20
 MAX_HELD_BYTES = 4 * MIB
 GROWING = {"prompt": "L", "n": 128, "max_tokens": 500, "logprobs": 20}
+BEST_OF = {"best_of": 32, "do_sample": True, "details": True}
+GROWING_BEST_OF = {"inputs": "L", "min_tokens": 2000, "top_n_tokens": 20} | BEST_OF
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +50,13 @@ def test_echo_larger_than_the_bound(server):
     assert sorted(read_chunks(server, echo(prompt)), key=lambda each: each["index"]) == choices
 
 
+def test_full_text_larger_than_the_bound(server):
+    prompt = "a" * 300_000
+    reply = server.generate(prompt, truncate=1, max_tokens=1, return_full_text=True, **BEST_OF)
+    sequences = [reply, *reply["details"]["best_of_sequences"]]
+    assert [each["generated_text"].startswith(prompt) for each in sequences] == [True] * 32
+
+
 def test_scores_are_shared_by_a_prompts_choices(server):
     body = {"prompt": ["aé" * 100 + "A", "b" * 200], "echo": True, "logprobs": 20, "max_tokens": 1}
     body |= {"temperature": 0}
@@ -73,8 +82,9 @@ def test_long_tokenization(server):
         ("/tokenize", {"inputs": "a" * 400_000}),
         ("/v1/completions", {"prompt": ["a" * 1000] * 30, "prompt_logprobs": 20}),
         ("/v1/completions", json.dumps(GROWING).encode().ljust(MAX_HELD_BYTES - 100_000)),
+        ("/generate", json.dumps(GROWING_BEST_OF).encode().ljust(MAX_HELD_BYTES - 100_000)),
     ],
-    ids=["tokens", "prompt scores", "growing logprobs"],
+    ids=["tokens", "prompt scores", "growing logprobs", "growing best_of"],
 )
 def test_data_larger_than_the_bound_is_refused(server, path, body):
     status, reply = server.post(path, body)

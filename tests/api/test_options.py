@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import InferenceClient
 
 from harness import Server, wait_until
-from scripted import BOS, EOS, MARK, api_script
+from scripted import BOS, EOS, api_script
 
 SCRIPT = api_script()
 SCRIPT.branch("T", {"a": 22.0} | dict.fromkeys("bcdefghi", 21.0))
@@ -82,19 +82,6 @@ def test_a_group_is_taken_whole_or_not_at_all_and_leaves_with_its_client(server)
     crowd.close()
     server.wait_for_idle()
     assert server.post("/generate", short | {"best_of": 32})[0] == 200
-
-
-@pytest.mark.parametrize(
-    ("options", "words"),
-    [
-        ({"inputs": "L", "min_tokens": 8000, "top_n_tokens": 20, "details": True}, "logprobs"),
-        ({"inputs": MARK * 400_000, "truncate": 1, "return_full_text": True}, "bytes of prompts"),
-    ],
-)
-def test_a_replys_size_is_bounded(server, options, words):
-    status, reply = server.post("/generate", options | {"best_of": 32, "do_sample": True})
-    assert status == 422
-    assert words in reply["error"]
 
 
 def test_typical_p_drops_a_token_that_is_likelier_than_usual(server):

@@ -134,7 +134,7 @@ def test_stream_helper_parses_a_tool_call(client):
     ("options", "words"),
     [
         ({"temperature": -1}, "temperature"),
-        ({"max_completion_tokens": 10_000}, "512"),
+        ({"max_completion_tokens": 10_000, "extra_body": {"min_tokens": 10_000}}, "512"),
         ({"response_format": {"type": "yaml"}}, "response_format"),
     ],
 )
