@@ -20,6 +20,10 @@ void guide_free(struct guide *guide) {
     }
 }
 
+size_t guide_count_bytes(const struct guide *guide) {
+    return guide != NULL && guide->is_forked ? grammar_count_bytes(guide->matcher.grammar) : 0;
+}
+
 static void mask_stop_tokens(struct matcher matcher, const struct request *request,
                              uint32_t *mask) {
     uint32_t may_end = matcher_may_end(matcher);

@@ -49,5 +49,7 @@ void guide_fill_draft_masks(struct guide *guide, const struct request *request,
 int guide_count_allowed(struct guide *guide, const int32_t *tokens, int n_tokens);
 /* Moves past a sampled token, and says if that ends the text. */
 enum finish guide_accept(struct guide *guide, int32_t token);
+/* The memory that it shares with no other guide; 0 for NULL. */
+size_t guide_count_bytes(const struct guide *guide);
 
 #endif

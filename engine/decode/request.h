@@ -94,7 +94,8 @@ struct event {
     enum event_kind kind;
     enum finish finish;
     struct sample_result result;
-    int n_cached; /* of the prompt's tokens, those that the prefix cache spared */
+    int n_cached;           /* of the prompt's tokens, those that the prefix cache spared */
+    size_t n_grammar_bytes; /* what the sequence's own grammar caches take by now */
 };
 
 #endif

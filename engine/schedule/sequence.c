@@ -225,5 +225,6 @@ struct event sequence_accept(struct sequence *sequence, int position,
     REQUIRE(position + 1 == sequence->n_tokens);
     event.finish = append_token(sequence, result->chosen.token);
     event.kind = event.finish == FINISH_GRAMMAR_LIMIT ? EVENT_END : EVENT_TOKEN;
+    event.n_grammar_bytes = guide_count_bytes(sequence->guide);
     return event;
 }

@@ -86,10 +86,11 @@ static void cancel(void *context) {
     relay_cancel(reply->subscription);
 }
 
-/* The engine too keeps each token that it generates. */
+/* The engine too keeps each token that it generates, and caches for each constrained choice. */
 static size_t count_bytes(const struct reply *reply) {
     const struct transcript *transcript = &reply->generation->transcript;
-    size_t n_engine_bytes = (size_t)transcript->usage.completion_tokens * sizeof(int32_t);
+    size_t n_engine_bytes = (size_t)transcript->usage.completion_tokens * sizeof(int32_t) +
+                            reply->generation->n_grammar_bytes;
     return transcript->n_bytes +
            (reply->has_ended ? reply->n_kept_bytes : reply->n_running_bytes + n_engine_bytes);
 }

@@ -12,6 +12,7 @@ struct choice {
     struct output_processor *text;
     struct output_processor *prompt_text; /* in the choice that scores its prompt */
     double last_token_seconds;
+    size_t n_grammar_bytes;
 };
 
 static void close_choice(struct choice *choice) {
@@ -101,6 +102,12 @@ static void take_token(struct generation *generation, int index, const struct ev
     transcript_add_token(transcript, index, &event->result, step.token_text, ending);
 }
 
+static void recount_grammar(struct generation *generation, int index, size_t n_bytes) {
+    struct choice *choice = &generation->choices[index];
+    generation->n_grammar_bytes = generation->n_grammar_bytes - choice->n_grammar_bytes + n_bytes;
+    choice->n_grammar_bytes = n_bytes;
+}
+
 enum progress generation_take(struct generation *generation, int choice, const struct event *event,
                               struct record *record, double now_seconds) {
     struct transcript *transcript = &generation->transcript;
@@ -119,7 +126,9 @@ enum progress generation_take(struct generation *generation, int choice, const s
         record_token(record, now_seconds, &generation->choices[choice].last_token_seconds);
         take_token(generation, choice, event);
     }
-    if (transcript->choices[choice].ending == ENDING_NONE) {
+    bool is_open = transcript->choices[choice].ending == ENDING_NONE;
+    recount_grammar(generation, choice, is_open ? event->n_grammar_bytes : 0);
+    if (is_open) {
         return PROGRESS_MORE;
     }
     close_choice(&generation->choices[choice]);

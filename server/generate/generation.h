@@ -10,6 +10,7 @@ struct generation {
     struct transcript transcript;
     enum finish failure; /* FINISH_NONE, or why the engine gave up on a choice */
     struct choice *choices;
+    size_t n_grammar_bytes; /* what the engine holds for the constraints of its open choices */
 };
 
 /* The model and the prepared completion must outlive it. */

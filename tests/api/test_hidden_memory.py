@@ -36,3 +36,12 @@ def test_a_chat_may_be_longer_than_what_a_template_may_add(server):
     content = "abc " * (MIB // 3)
     status, reply = tokenize(server, content, 0)
     assert (status, reply["count"]) == (200, len(content) + 1)
+
+
+def test_the_caches_of_constrained_choices_count_against_the_bound(server):
+    body = {"prompt": "a", "max_tokens": 300, "min_tokens": 300, "seed": 1}
+    body["guided_regex"] = r"(.{1,100}\.){1,10}"
+    status, reply = server.post("/v1/completions", body | {"n": 32})
+    assert (status, reply["error"]["code"]) == (413, "request_too_large")
+    server.wait_for_idle()
+    assert server.post("/v1/completions", body | {"n": 2})[0] == 200
