@@ -34,8 +34,9 @@ static void forget_states(struct dfa *dfa, size_t n_kept) {
 
 void dfa_clear(struct dfa *dfa) {
     forget_states(dfa, 0);
-    dfa_free(dfa);
-    *dfa = (struct dfa){.rules = dfa->rules};
+    struct dfa old = *dfa;
+    *dfa = (struct dfa){.rules = old.rules};
+    dfa_free(&old);
     while (dfa->n_states <= STATE_DEAD) {
         add_state(dfa, TERM_NOTHING);
     }

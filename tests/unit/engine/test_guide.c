@@ -84,7 +84,7 @@ static void run_alone(struct grammar *grammar, struct run *run) {
 /* One step of the engine, with drafts that are mostly right. Returns the drafts that were used. */
 static int take_step(struct guide *guide, const struct run *alone, struct run *run,
                      uint64_t *seed) {
-    int32_t drafts[MAX_DRAFTS];
+    int32_t drafts[MAX_DRAFTS] = {0};
     int n_drafts = trial_random(seed, MAX_DRAFTS + 1);
     for (int i = 0; i < n_drafts; i++) {
         bool is_right = run->n_tokens + i < alone->n_tokens && trial_random(seed, 3) > 0;
