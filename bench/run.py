@@ -21,6 +21,7 @@ from bench import (
     grammar,
     host,
     isolation,
+    long_chat,
     neighbours,
     prefix,
     quality,
@@ -60,11 +61,12 @@ PARTS: dict[str, Callable[[Settings], Cases]] = {
     "grammar": grammar.measure_grammar,
     "http": host.measure_http,
     "isolation": measure_isolation,
+    "chat": lambda _: long_chat.measure_chats(),
     "cpu": cpu.measure_cpu,
     "acceptance": acceptance.measure_acceptance,
 }
 WARM_UP_CALLS = 3
-HOST_PARTS = ["quality", "schedule", "grammar", "http", "isolation", "cpu", "acceptance"]
+HOST_PARTS = ["quality", "schedule", "grammar", "http", "isolation", "chat", "cpu", "acceptance"]
 
 
 def seconds_per_call(call: Callable[[], object], count: int) -> float:
@@ -164,7 +166,7 @@ def parse_options() -> argparse.Namespace:
     parser = make_parser()
     options = parser.parse_args()
     if not options.parts:
-        gpu_parts = [part for part in PARTS if part not in ("cpu", "acceptance")]
+        gpu_parts = [part for part in PARTS if part not in ("chat", "cpu", "acceptance")]
         options.parts = ["rows"] if options.rows else gpu_parts if DEVICE == "cuda" else HOST_PARTS
     try:
         options.rows = select_rows(options.rows or list(STANDARD_WORK))

@@ -164,6 +164,13 @@ TABLES = {
         Column("over idle MB", megabytes("peak_over_idle_bytes")),
         Column("seconds", "seconds"),
     ],
+    "chat": [
+        Column("tokens", "full.tokens", ",d"),
+        Column("processor ms", "full.ms"),
+        Column("on the loop", "full.loop_ms", ".2f"),
+        Column("a tenth's tokens", "tenth.tokens", ",d"),
+        Column("times a tenth", ratio("full.ms", "tenth.ms")),
+    ],
     "cpu": [
         GANNET,
         Column("llama.cpp", "peer.tokens_per_s"),
