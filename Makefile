@@ -8,7 +8,7 @@ make test       install what is missing and run the tests that need neither a GP
 make test-parity   compare whole models with transformers; installs PyTorch (5 GB)
 make test-sanitized  run the Check suites and the API and text tests under ASan and UBSan
 make test-bench    try the benchmarks on a tiny model; installs PyTorch
-make test-clients  run the openai and huggingface_hub packages against the server
+make test-clients  run OpenAI's, Anthropic's and other client packages against the server
 make unit       run the Check suites alone; installs nothing
 make faults     inject faults into downloads and the device; part of make test
 make soak       overload the server until 100,000 answers, for minutes; SOAK_ARGS=--help
@@ -191,10 +191,11 @@ $(BUILD)/kernels/cpu/%.o: private C_FLAGS += \
 $(BUILD)/text/grammar/%.o: private C_FLAGS += \
 	$(if $(findstring fuzzer,$(SANITIZE)),-fno-sanitize-coverage=trace-cmp)
 
-# PyTorch has an environment of its own, so that no other test comes to depend on it.
+# PyTorch and the clients have their own environments, so that no other test comes to need them.
 $(BUILD)/venv/installed: tests/requirements.txt
 $(BUILD)/venv-torch/installed: tests/requirements-torch.txt tests/requirements.txt
-$(BUILD)/venv/installed $(BUILD)/venv-torch/installed:
+$(BUILD)/venv-clients/installed: tests/requirements-clients.txt tests/requirements.txt
+$(BUILD)/venv/installed $(BUILD)/venv-torch/installed $(BUILD)/venv-clients/installed:
 	@echo 'Installing $^ into $(@D)'
 	@python3 -m venv $(@D)
 	@$(@D)/bin/python -m pip install --quiet --disable-pip-version-check uv==0.13.15
@@ -216,6 +217,7 @@ SANITIZED_PYTEST_ARGS := tests/api tests/text --ignore tests/api/test_openapi.py
 PYTEST_ARGS := $(addprefix --ignore tests/,benchmarks clients gpu kubernetes parity)
 OWN_PYTHON := $(filter file,$(origin PYTHON))
 TORCH_PYTHON := $(if $(OWN_PYTHON),$(BUILD)/venv-torch/bin/python,$(PYTHON))
+CLIENTS_PYTHON := $(if $(OWN_PYTHON),$(BUILD)/venv-clients/bin/python,$(PYTHON))
 # Runs share the cores, where NumPy's and PyTorch's threads would spin waiting for each other.
 pytest_in = BUILD_DIR=$(BUILD) OMP_NUM_THREADS=1 $1 -m pytest -o cache_dir=$(BUILD)/pytest
 PYTEST = $(call pytest_in,$(PYTHON))
@@ -308,8 +310,8 @@ test-bench:
 
 test-clients:
 	@$(INSTALL_FOR_TESTS)
-	@$(MAKE) $(JOBS) python $(BUILD)/gannet
-	$(PYTEST) tests/clients
+	@$(MAKE) $(JOBS) $(if $(OWN_PYTHON),$(BUILD)/venv-clients/installed) $(BUILD)/gannet
+	$(call pytest_in,$(CLIENTS_PYTHON)) tests/clients
 
 .PHONY: faults
 faults:

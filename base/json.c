@@ -178,3 +178,39 @@ void json_write_float(struct buffer *out, float value) {
         buffer_append_text(out, ".0");
     }
 }
+
+static void write_masked_string(struct buffer *out, const char *masked) {
+    struct buffer text = {0};
+    append_unmasked(&text, masked);
+    json_write_string(out, text.data, text.length);
+    buffer_free(&text);
+}
+
+static void write_children(struct buffer *out, const cJSON *value) {
+    bool is_object = cJSON_IsObject(value);
+    buffer_append_text(out, is_object ? "{" : "[");
+    for (const cJSON *child = value->child; child != NULL; child = child->next) {
+        buffer_append_text(out, child != value->child ? "," : "");
+        if (is_object) {
+            write_masked_string(out, child->string);
+            buffer_append_text(out, ":");
+        }
+        json_write_tree(out, child);
+    }
+    buffer_append_text(out, is_object ? "}" : "]");
+}
+
+void json_write_tree(struct buffer *out, const cJSON *value) {
+    if (cJSON_IsObject(value) || cJSON_IsArray(value)) {
+        write_children(out, value);
+    } else if (cJSON_IsString(value)) {
+        write_masked_string(out, value->valuestring);
+    } else if (cJSON_IsNumber(value) && value->valuestring != NULL) {
+        buffer_append_text(out, value->valuestring);
+    } else {
+        char *scalar = cJSON_PrintUnformatted(value);
+        REQUIRE(scalar != NULL);
+        buffer_append_text(out, scalar);
+        cJSON_free(scalar);
+    }
+}

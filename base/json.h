@@ -45,6 +45,8 @@ void json_key(const cJSON *member, struct buffer *out);
 
 /* Appends a quoted string; bytes that are not UTF-8 become U+FFFD. */
 void json_write_string(struct buffer *out, const char *text, size_t n_bytes);
+/* Appends a tree from json_parse, without white space. */
+void json_write_tree(struct buffer *out, const cJSON *value);
 /* Appends digits that read back as the same float, which must be finite. */
 void json_write_float(struct buffer *out, float value);
 

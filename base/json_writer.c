@@ -25,6 +25,7 @@ static const char QUOTED[] = "\"\\";
 struct json_note {
     size_t offset; /* in its frame's bytes */
     struct json_slice slice;
+    bool is_serialized; /* the slice needs no escapes */
     json_step *step;
     size_t index;
     size_t count;
@@ -173,6 +174,13 @@ void json_put_slice(struct json_writer *json, const char *key, struct json_slice
     json_close_string(json);
 }
 
+void json_put_serialized(struct json_writer *json, const char *key, const struct buffer *value) {
+    begin_value(json, key);
+    struct json_note *note = add_note(json);
+    note->slice = (struct json_slice){value, 0, value->length};
+    note->is_serialized = true;
+}
+
 void json_repeat(struct json_writer *json, size_t count, json_step *step, const void *state,
                  size_t n_state_bytes) {
     REQUIRE(n_state_bytes <= JSON_MAX_REPEAT_STATE_BYTES);
@@ -188,7 +196,8 @@ void json_repeat(struct json_writer *json, size_t count, json_step *step, const 
 /* ---- Reading ---- */
 
 /* Never cuts inside a character: one has at most three bytes after its first. */
-static void read_slice(struct json_slice *slice, struct buffer *out) {
+static void read_slice(struct json_note *note, struct buffer *out) {
+    struct json_slice *slice = &note->slice;
     const char *text = slice->buffer->data;
     size_t end = slice->end;
     if (end - slice->start > SLICE_STEP_BYTES + MAX_CONTINUATION_BYTES) {
@@ -197,7 +206,11 @@ static void read_slice(struct json_slice *slice, struct buffer *out) {
             end++;
         }
     }
-    escape_append(out, text + slice->start, end - slice->start, QUOTED);
+    if (note->is_serialized) {
+        buffer_append(out, text + slice->start, end - slice->start);
+    } else {
+        escape_append(out, text + slice->start, end - slice->start, QUOTED);
+    }
     slice->start = end;
 }
 
@@ -224,7 +237,7 @@ bool json_writer_read(struct json_writer *json, size_t n_wanted, struct buffer *
             struct json_note *note = &frame->notes[frame->n_read_notes];
             read_bytes(frame, note->offset, out);
             if (note->slice.start < note->slice.end) {
-                read_slice(&note->slice, out);
+                read_slice(note, out);
             } else if (note->index < note->count) {
                 run_step(json, note);
             } else {

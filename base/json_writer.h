@@ -71,6 +71,8 @@ struct json_slice {
 
 /* A string of any length. */
 void json_put_slice(struct json_writer *json, const char *key, struct json_slice slice);
+/* A value of any length that is JSON already, as from json_write_tree. */
+void json_put_serialized(struct json_writer *json, const char *key, const struct buffer *value);
 /* A string that joins several slices, each of whole characters. */
 void json_open_string(struct json_writer *json, const char *key);
 void json_add_slice(struct json_writer *json, struct json_slice slice);

@@ -4,6 +4,8 @@
 #ifndef GANNET_SERVER_API_DIALECT_H
 #define GANNET_SERVER_API_DIALECT_H
 
+#include <stdlib.h>
+
 #include "base/json.h"
 #include "server/generate/transcript.h"
 #include "server/http/failure.h"
@@ -11,8 +13,8 @@
 /* The writers run on the event loop, so they leave whatever can be long to json_repeat and
  * json_put_slice. `state` and the transcript last until that has been read. */
 struct dialect {
-    /* Returns what else the dialect needs to write the reply, in one allocation that the caller
-     * frees; or NULL for an invalid request. */
+    /* Returns what else the dialect needs to write the reply, for dialect_release; or NULL for an
+     * invalid request. */
     void *(*read)(const cJSON *body, const struct served_model *model,
                   struct completion *completion, struct error *error);
     /* One JSON value, once every choice has ended. */
@@ -21,6 +23,23 @@ struct dialect {
     void (*write_events)(void *state, const struct transcript *transcript,
                          const struct delta *delta, struct json_writer *json);
     failure_writer *write_failure;
+
+    /* The rest are optional. */
+    /* The short event that ends a failed stream, where that is not write_failure's JSON. */
+    void (*write_last_event)(void *state, const struct transcript *transcript, enum failure failure,
+                             const struct error *error, struct json_writer *json);
+    /* Rewords the error for a prompt that is too long. */
+    void (*word_overflow)(int n_tokens, int max_tokens, struct error *error);
+    /* For a state that points to more memory. */
+    size_t (*count_bytes)(const void *state);
+    void (*release)(void *state);
 };
+
+/* Harmless for a NULL state. */
+static inline void dialect_release(const struct dialect *dialect, void *state) {
+    if (state != NULL) {
+        (dialect->release != NULL ? dialect->release : free)(state);
+    }
+}
 
 #endif

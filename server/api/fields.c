@@ -130,6 +130,9 @@ bool fields_add(const struct fields *fields, const cJSON *member, struct error *
         return true;
     }
     int field = fields_find(fields, member->string);
+    if (field == FIELD_IGNORED) {
+        return true;
+    }
     if (field < 0) {
         warn_unknown(fields->warnings, member);
         return true;
@@ -144,7 +147,27 @@ bool fields_add(const struct fields *fields, const cJSON *member, struct error *
     return true;
 }
 
+bool fields_add_all(const struct fields *fields, const cJSON *object, struct error *error) {
+    for (const cJSON *member = object->child; member != NULL; member = member->next) {
+        if (!fields_add(fields, member, error)) {
+            return false;
+        }
+    }
+    return true;
+}
+
 /* ---- Values ---- */
+
+bool fields_check_object(const cJSON *member, struct error *error) {
+    return member == NULL || cJSON_IsObject(member) ||
+           error_set_param(error, member->string, "%s must be an object", member->string);
+}
+
+bool fields_require_text(const cJSON *object, const char *key, const char **out,
+                         struct error *error) {
+    *out = cJSON_GetStringValue(json_get(object, key));
+    return *out != NULL || error_set(error, "%s is missing, or is not a string", key);
+}
 
 bool fields_has_type(const cJSON *value, const char *type) {
     const char *given = cJSON_GetStringValue(json_get(value, "type"));

@@ -46,6 +46,11 @@ enum field {
     N_SHARED_FIELDS,
 };
 
+/* Stands for the field of a key that is accepted and has no effect. */
+enum {
+    FIELD_IGNORED = -2
+};
+
 /* Several names may lead to one field. */
 struct field_name {
     const char *name;
@@ -81,6 +86,8 @@ int fields_find(const struct fields *fields, const char *key);
 /* Files one member of an object under its field, or among the warnings. Fails if the field already
  * has another value. */
 bool fields_add(const struct fields *fields, const cJSON *member, struct error *error);
+/* The same for all its members. */
+bool fields_add_all(const struct fields *fields, const cJSON *object, struct error *error);
 /* Adds the warning "WHAT: NAME". */
 void fields_warn(struct warnings *warnings, const char *what, const char *name, size_t n_bytes);
 /* The member `warnings`, if there are any. */
@@ -88,6 +95,11 @@ void fields_write_warnings(const struct warnings *warnings, struct json_writer *
 
 /* Whether it is an object whose member `type` is this string. */
 bool fields_has_type(const cJSON *value, const char *type);
+/* Fails unless an optional member is an object. */
+bool fields_check_object(const cJSON *member, struct error *error);
+/* A string member that must be there, as the tree spells it: see dialogue.h. */
+bool fields_require_text(const cJSON *object, const char *key, const char **out,
+                         struct error *error);
 /* The JSON that a string spells, for cJSON_Delete, under the limits of a body. */
 cJSON *fields_parse_string(const cJSON *value, struct error *error);
 

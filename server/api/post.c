@@ -77,6 +77,11 @@ static void prepare_reply(struct post *post) {
     }
     post->ok = completion_prepare(completion, model, &post->error);
     post->failure = completion->overflows_context ? FAILURE_CONTEXT : FAILURE_INVALID;
+    if (completion->overflows_context && post->action.dialect->word_overflow != NULL) {
+        post->action.dialect->word_overflow(
+            completion->prompts[0].tokens.count,
+            model->info->max_context - MAX(completion->min_tokens, 1), &post->error);
+    }
     completion_drop_trees(completion);
     if (post->ok) {
         post->reply = reply_new(post->service, post->action.dialect, completion, post->state);
@@ -133,7 +138,7 @@ static void finish_post(void *context) {
     }
     buffer_free(&post->body);
     completion_free(&post->completion);
-    free(post->state);
+    dialect_release(post->action.dialect, post->state);
     reply_free(post->reply);
     free(post);
 }

@@ -53,8 +53,10 @@ struct reply *reply_new(const struct service *service, const struct dialect *dia
     reply->state = state;
     *completion = completion_new();
     reply->generation = generation_new(&service->model, &reply->completion);
-    reply->n_kept_bytes = count_kept_bytes(&reply->completion);
-    reply->n_running_bytes = sizeof(*reply) + completion_count_bytes(&reply->completion) +
+    size_t n_state_bytes = dialect->count_bytes != NULL ? dialect->count_bytes(state) : 0;
+    reply->n_kept_bytes = n_state_bytes + count_kept_bytes(&reply->completion);
+    reply->n_running_bytes = sizeof(*reply) + n_state_bytes +
+                             completion_count_bytes(&reply->completion) +
                              generation_count_working_bytes(reply->generation);
     return reply;
 }
@@ -68,7 +70,7 @@ void reply_free(struct reply *reply) {
     }
     generation_free(reply->generation);
     completion_free(&reply->completion);
-    free(reply->state);
+    dialect_release(reply->dialect, reply->state);
     free(reply);
 }
 
@@ -106,6 +108,13 @@ static bool write_events(void *context, struct json_writer *json) {
     }
     reply->dialect->write_events(reply->state, transcript, &delta, json);
     return true;
+}
+
+static void write_last_event(void *context, enum failure failure, const struct error *error,
+                             struct json_writer *json) {
+    struct reply *reply = context;
+    reply->dialect->write_last_event(reply->state, &reply->generation->transcript, failure, error,
+                                     json);
 }
 
 /* A grammar's failures are the request's: clients retry one of the server, and these would recur.
@@ -217,6 +226,8 @@ void reply_start(struct reply *reply, struct exchange *exchange, size_t n_body_b
     http_on_gone(exchange, cancel, reply);
     if (reply->completion.stream) {
         http_stream_open(exchange, write_events);
+        http_stream_on_failure(exchange,
+                               reply->dialect->write_last_event != NULL ? write_last_event : NULL);
     }
     if (completion_count_bytes(&reply->completion) <= MAX_INLINE_SUBMIT_BYTES) {
         submit(reply);

@@ -4,7 +4,9 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "server/api/anthropic/anthropic.h"
 #include "server/api/openai/openai.h"
+#include "server/api/openai/responses.h"
 #include "server/api/post.h"
 #include "server/api/tgi/tgi.h"
 #include "server/api/tokenize.h"
@@ -119,6 +121,11 @@ static void get_model(const struct service *service, struct json_writer *json) {
     openai_write_model(&service->model, json);
 }
 
+static bool is_always_slow(const cJSON *body) {
+    (void)body;
+    return true;
+}
+
 static const struct route ROUTES[] = {
     {.path = "/generate", .dialect = &TGI_GENERATE},
     {.path = "/generate_stream", .dialect = &TGI_GENERATE_STREAM},
@@ -137,6 +144,16 @@ static const struct route ROUTES[] = {
     {.path = "/openapi.json", .dialect = &TGI_GENERATE, .asset = &OPENAPI},
     {.path = "/v1/completions", .dialect = &OPENAI_COMPLETIONS},
     {.path = "/v1/chat/completions", .dialect = &OPENAI_CHAT},
+    {.path = "/v1/responses", .dialect = &OPENAI_RESPONSES},
+    {.path = "/v1/messages", .dialect = &ANTHROPIC_MESSAGES},
+    {.path = "/v1/messages/count_tokens",
+     .dialect = &ANTHROPIC_MESSAGES,
+     .post = anthropic_count_tokens,
+     .is_slow = is_always_slow},
+    {.path = "/v1/messages/",
+     .is_prefix = true,
+     .is_unknown = true,
+     .dialect = &ANTHROPIC_MESSAGES},
     {.path = "/v1/models", .dialect = &OPENAI_CHAT, .get = get_models},
     {.path = "/v1/models/", .is_prefix = true, .dialect = &OPENAI_CHAT, .get = get_model},
 };
@@ -212,6 +229,14 @@ static bool allows(const struct route *route, const char *method) {
     return strcmp(method, "POST") == 0;
 }
 
+/* Anthropic's clients send the key in X-Api-Key, maybe beside a bearer token for someone else. */
+static bool admit_key(const struct keys *keys, const struct exchange *exchange, int *number,
+                      struct error *error) {
+    const char *bare = http_find_header(exchange, "X-Api-Key");
+    return keys_admit(keys, http_find_header(exchange, "Authorization"), number, error) ||
+           (bare != NULL && keys_admit_bare(keys, bare, number, error));
+}
+
 static bool check_access(const struct service *service, const struct exchange *exchange,
                          enum failure *failure, struct error *error) {
     if (service->keys->count == 0) {
@@ -220,8 +245,7 @@ static bool check_access(const struct service *service, const struct exchange *e
     }
     int key_number = 0;
     *failure = FAILURE_UNAUTHORIZED;
-    return keys_admit(service->keys, http_find_header(exchange, "Authorization"), &key_number,
-                      error);
+    return admit_key(service->keys, exchange, &key_number, error);
 }
 
 static bool check_request(const struct service *service, const struct route *route,
@@ -293,7 +317,6 @@ void routes_handle(void *context, struct exchange *exchange, const char *path,
         .dialect = route->dialect, .answer = route->post, .is_slow = route->is_slow};
     const struct service *service = context;
     struct error error;
-    REQUIRE(keys_admit(service->keys, http_find_header(exchange, "Authorization"),
-                       &action.key_number, &error));
+    REQUIRE(admit_key(service->keys, exchange, &action.key_number, &error));
     post_start(service, action, exchange, body);
 }

@@ -92,11 +92,8 @@ static bool encode_chat(const cJSON *body, const struct served_model *model,
     struct completion completion = completion_new();
     completion.add_special_tokens = options.add_special_tokens;
     completion.cancel = options.cancel;
-    bool ok = true;
-    for (const cJSON *member = body->child; ok && member != NULL; member = member->next) {
-        ok = fields_add(&fields, member, error);
-    }
-    ok = ok && messages_read(values, &completion.chat, error);
+    bool ok =
+        fields_add_all(&fields, body, error) && messages_read(values, &completion.chat, error);
     if (ok && !completion_render(&completion, model, error)) {
         *failure = FAILURE_TEMPLATE;
         ok = false;

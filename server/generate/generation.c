@@ -93,7 +93,11 @@ static void take_token(struct generation *generation, int index, const struct ev
         find_position(event->finish, ending, transcript->completion->keep_stop);
     struct output_step step = output_processor_push(generation->choices[index].text,
                                                     event->result.chosen.token, position);
-    ending = step.hit_stop ? ENDING_STOP : ending;
+    if (step.hit_stop) {
+        ending = ENDING_STOP;
+        const struct completion *completion = transcript->completion;
+        transcript->choices[index].stop = completion->n_stops == 1 ? completion->stops : NULL;
+    }
     if (!transcript->completion->splits_reply) {
         transcript_add_piece(transcript, index, (struct reply_piece){REPLY_CONTENT, step.delta});
     } else if (!add_pieces(transcript, index, step.pieces)) {

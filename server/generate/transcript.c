@@ -202,6 +202,9 @@ void transcript_add_piece(struct transcript *transcript, int index, struct reply
         return;
     }
     transcript->n_bytes -= count_choice_bytes(choice);
+    if (piece.part == REPLY_REASONING) {
+        choice->n_reasoning_tokens = choice->n_tokens + 1;
+    }
     choice->n_calls += piece.part == REPLY_CALL;
     if (piece.part == REPLY_CALL || choice->n_parts == 0 ||
         choice->parts[choice->n_parts - 1].part != piece.part) {

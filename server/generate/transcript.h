@@ -67,9 +67,11 @@ struct transcript_choice {
     size_t n_parts;
     size_t part_capacity;
     int n_tokens;
+    int n_reasoning_tokens; /* up to the last that added reasoning */
     int n_calls;
     double logprob_sum;
     enum ending ending;
+    const struct buffer *stop; /* the stop string that ended it, if one did */
     int n_streamed_tokens;
     size_t n_streamed_bytes;
 };
@@ -101,9 +103,9 @@ void transcript_free(struct transcript *transcript);
 void transcript_add_score(struct transcript *transcript, int prompt,
                           const struct sample_result *result, struct text_view text);
 /* A token's pieces come before the token. */
-void transcript_add_piece(struct transcript *transcript, int choice, struct reply_piece piece);
+void transcript_add_piece(struct transcript *transcript, int index, struct reply_piece piece);
 /* `result` is NULL to end a choice for which no token was asked. */
-void transcript_add_token(struct transcript *transcript, int choice,
+void transcript_add_token(struct transcript *transcript, int index,
                           const struct sample_result *result, struct text_view text,
                           enum ending ending);
 
@@ -133,7 +135,7 @@ struct delta_piece {
 };
 
 /* All of a choice that has ended, in a reply that is no stream. */
-struct delta transcript_whole(const struct transcript *transcript, int choice);
+struct delta transcript_whole(const struct transcript *transcript, int index);
 /* A stream's next delta, if one is ready. The tokens of earlier ones can no longer be read. One
  * choice's deltas come in order, those of several are interleaved, and none comes before its
  * prompt's scores are complete. */

@@ -119,6 +119,11 @@ typedef bool http_event_source(void *data, struct json_writer *json);
 /* Makes the reply a stream of server-sent events. Its status of 200 waits for the first wake or
  * keep-alive comment, so that until then it can still be refused with another. */
 void http_stream_open(struct exchange *exchange, http_event_source *source);
+/* Writes the short event for an error, after the last that the source gets to write. */
+typedef void http_last_event_source(void *data, enum failure failure, const struct error *error,
+                                    struct json_writer *json);
+/* Without this, that event's data is the JSON of the failure_writer. */
+void http_stream_on_failure(struct exchange *exchange, http_last_event_source *source);
 /* The source has more. It is called when the socket has room. */
 void http_stream_wake(struct exchange *exchange);
 /* The source will get no more than it has. */

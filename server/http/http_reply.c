@@ -1,6 +1,7 @@
 /* The library asks for the next piece of a reply when the socket has taken the last, and only then
  * is that piece serialized. A connection with nothing to send is suspended, or it would spin. The
  * library then ignores its socket, which is why the loop watches that for a hang-up. */
+#include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
 #include <sys/socket.h>
@@ -106,7 +107,19 @@ void http_own(struct exchange *exchange, void (*release)(void *data), void *data
     exchange->data = data;
 }
 
+static void write_last_event(struct exchange *exchange) {
+    struct json_writer json = {0};
+    exchange->last_source(exchange->data, exchange->last_failure, exchange->last_error, &json);
+    json_writer_read(&json, SIZE_MAX, &exchange->last_event);
+    json_writer_free(&json);
+    free(exchange->last_error);
+    exchange->last_error = NULL;
+}
+
 void http_release(struct exchange *exchange) {
+    if (exchange->last_error != NULL) {
+        write_last_event(exchange);
+    }
     json_writer_free(&exchange->json);
     exchange->is_writing = false;
     exchange->source = NULL;
@@ -135,9 +148,9 @@ static bool fill(struct exchange *exchange, size_t n_wanted) {
 static void write_piece(struct exchange *exchange) {
     exchange->is_long = fill(exchange, exchange->is_long ? LONG_PIECE_BYTES : SHORT_PIECE_BYTES);
     if (!exchange->is_long && exchange->is_finished) {
+        http_release(exchange);
         buffer_append(&exchange->out, exchange->last_event.data, exchange->last_event.length);
         buffer_free(&exchange->last_event);
-        http_release(exchange);
     }
     if (exchange->out.length == 0 && exchange->out.capacity > SHORT_PIECE_BYTES) {
         buffer_free(&exchange->out);
@@ -257,6 +270,10 @@ void http_stream_open(struct exchange *exchange, http_event_source *source) {
     exchange->source = source;
 }
 
+void http_stream_on_failure(struct exchange *exchange, http_last_event_source *source) {
+    exchange->last_source = source;
+}
+
 void http_stream_wake(struct exchange *exchange) {
     if (!exchange->is_stream) {
         exchange->is_stream = true;
@@ -317,10 +334,21 @@ static int write_error(const struct exchange *exchange, enum failure failure,
     return status;
 }
 
-void http_refuse_error(struct exchange *exchange, enum failure failure, const struct error *error) {
-    if (exchange->is_stream) {
+static void keep_last_error(struct exchange *exchange, enum failure failure,
+                            const struct error *error) {
+    if (exchange->last_source == NULL) {
         buffer_clear(&exchange->last_event);
         write_error(exchange, failure, error, &exchange->last_event);
+    } else if (exchange->source != NULL) {
+        free(exchange->last_error);
+        exchange->last_error = memory_copy(error, 1, sizeof(*error));
+        exchange->last_failure = failure;
+    }
+}
+
+void http_refuse_error(struct exchange *exchange, enum failure failure, const struct error *error) {
+    if (exchange->is_stream) {
+        keep_last_error(exchange, failure, error);
         http_stream_end(exchange);
         return;
     }

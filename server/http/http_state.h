@@ -69,7 +69,10 @@ struct exchange {
 
     void *data; /* as given to http_own */
     void (*release)(void *data);
-    http_event_source *source; /* of a stream, until it is cut or spent */
+    http_event_source *source;           /* of a stream, until it is cut or spent */
+    http_last_event_source *last_source; /* optional */
+    struct error *last_error;            /* that it is to write, once `source` is cut or spent */
+    enum failure last_failure;
     struct json_writer json;
     struct buffer last_event; /* the error that ends a stream, behind what the source has left */
     struct buffer out;        /* serialized, and not yet taken by the library */

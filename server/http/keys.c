@@ -124,7 +124,11 @@ bool keys_admit(const struct keys *keys, const char *authorization, int *number,
         return error_set(error, "this server needs an API key, in the header "
                                 "\"Authorization: Bearer KEY\"");
     }
-    const char *key = authorization + strlen(SCHEME);
+    return keys_admit_bare(keys, authorization + strlen(SCHEME), number, error);
+}
+
+bool keys_admit_bare(const struct keys *keys, const char *key, int *number, struct error *error) {
+    *number = 0;
     size_t length = trim(&key, strlen(key));
     char padded[KEYS_MAX_KEY_BYTES] = {0};
     memcpy(padded, key, length <= sizeof(padded) ? length : 0);

@@ -25,5 +25,7 @@ void keys_free(struct keys *keys);
  * if the server has none. The time taken depends on no key's bytes or length. */
 bool keys_admit(const struct keys *keys, const char *authorization, int *number,
                 struct error *error);
+/* The same for the key alone, on a server that has keys. */
+bool keys_admit_bare(const struct keys *keys, const char *key, int *number, struct error *error);
 
 #endif

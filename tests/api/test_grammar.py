@@ -196,25 +196,9 @@ class Owner(pydantic.BaseModel):
     friends: list["Owner"] | None = pydantic.Field(None, max_length=0)
 
 
-class Litter(pydantic.BaseModel):
-    mother: Cat | Dog
-    born: datetime.date | None = None
-    sizes: list[Size] = pydantic.Field(min_length=1, max_length=3)
-
-
 def test_pydantic_reads_what_its_schema_gives(server):
     schema = Owner.model_json_schema()
     texts = finished_texts(server, "json", schema)
     assert_valid(schema, texts)
     kinds = {type(Owner.model_validate_json(text).pet) for text in texts}
     assert kinds == {Cat, Dog}
-
-
-def test_the_openai_client_parses_the_reply(server):
-    import openai  # slow to import, so only where it is needed
-
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client:
-        reply = client.chat.completions.parse(
-            model="any", messages=MESSAGES, response_format=Litter, n=N_SEEDS, seed=1
-        )
-    assert [type(choice.message.parsed) for choice in reply.choices] == [Litter] * N_SEEDS

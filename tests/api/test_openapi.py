@@ -17,7 +17,8 @@ OPERATIONS = {
     for method, operation in item.items()
 }
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-GENERATING = ["/generate", "/generate_stream", "/", COMPLETIONS, CHAT]
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+GENERATING = ["/generate", "/generate_stream", "/", COMPLETIONS, CHAT, RESPONSES, MESSAGES]
 MAX_BODY_BYTES = 4096
 
 # The prompt is the last message, which so chooses the scripted reply.
@@ -25,13 +26,18 @@ TEMPLATE = """{# <think> </think> <tool_call> {"name": , "arguments": } </tool_c
 {%- if messages[-1].content == "refuse" %}{{ raise_exception("no") }}{% endif -%}
 {{ messages[-1].content }}"""
 CALL = ["<tool_call>", '{"name":"f","arguments":', '{"x":', "1}}", "</tool_call>"]
+NAMESPACE = {"type": "namespace", "name": "n", "tools": [{"type": "function", "name": "f"}]}
+MEMBER_CALL = '<tool_call>{"name":"n__f","arguments":{}}</tool_call>'
 TOOLS = {"tools": [{"type": "function", "function": {"name": "f"}}]}
 EXTRAS = {"return_token_ids": True, "odd": 1}
+STREAM = {"stream": True}
 USAGE = {"stream": True, "stream_options": {"include_usage": True}}
 
 
 def says(text, path=CHAT):
-    return {"messages": [{"role": "user", "content": text}]} if path == CHAT else {"prompt": text}
+    if path in (CHAT, MESSAGES):
+        return {"messages": [{"role": "user", "content": text}]}
+    return {"input" if path == RESPONSES else "prompt": text}
 
 
 # Between them and the document's own examples, these draw every field of every reply.
@@ -54,15 +60,24 @@ REQUESTS = [
     (CHAT, says("C") | TOOLS),
     (CHAT, says("C") | TOOLS | {"stream": True}),
     (CHAT, says("N") | {"stream": True}),
+    (RESPONSES, {"input": "T", "odd": 1} | STREAM),
+    (RESPONSES, {"input": "L", "max_output_tokens": 2}),
+    (RESPONSES, {"input": "N"} | STREAM),
+    (RESPONSES, {"input": "C", "tools": [{"type": "custom", "name": "f"}]} | STREAM),
+    (RESPONSES, {"input": "S", "tools": [NAMESPACE]} | STREAM),
+    (MESSAGES, says("T") | {"odd": 1} | STREAM),
+    (MESSAGES, says("C") | {"tools": [{"name": "f"}]} | STREAM),
+    (MESSAGES, says("N") | STREAM),
 ]
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    script = Script(words=["<think>", "hmm", "</think>", "done", "oops", *CALL])
+    script = Script(words=["<think>", "hmm", "</think>", "done", "oops", MEMBER_CALL, *CALL])
     script.chain("A", "a", "b")
     script.chain("T", "<think>", "hmm", "</think>", "done")
     script.chain("C", *CALL)
+    script.chain("S", MEMBER_CALL)
     script.chain("L", "l", "l")
     script.chain("N", "oops")
     script.poison("oops")
@@ -150,7 +165,7 @@ def check_reply(path, status, headers, raw):
     kind = headers.get_content_type()
     schema = response["content"][kind]["schema"]
     if kind == "text/event-stream":
-        data = [event.removeprefix("data: ") for event in raw.decode().split("\n\n")[:-1]]
+        data = [event.partition("data: ")[2] for event in raw.decode().split("\n\n")[:-1]]
         values = [text if text == "[DONE]" else strict_json(text) for text in data]
     else:
         values = [strict_json(raw) if kind == "application/json" else raw.decode()]
@@ -204,7 +219,7 @@ def test_replies_hold_every_documented_field_and_no_other(server):
     unmet = {
         name for each in documented for name in each["properties"] if (id(each), name) not in met
     }
-    assert unmet == set()
+    assert unmet == {"details"}  # of one refusal, which no stream holds
 
 
 def test_an_undocumented_field_fails(server):
@@ -251,7 +266,7 @@ def test_refusals(server):
             encoded = server.request(method, path, b"{}", {"Content-Encoding": "br"})
             assert encoded[0] == 415
             check_reply(path, *encoded)
-    for path in (COMPLETIONS, CHAT):
+    for path in (COMPLETIONS, CHAT, RESPONSES, MESSAGES):
         exchange(server, path, says("A", path) | {"min_tokens": 10**6}, 400)
         exchange(server, path, says("N", path), 500)
     exchange(server, CHAT, says("refuse"), 400)

@@ -1,5 +1,7 @@
 """Two servers for the clients: a scripted model for exact replies, and the default model."""
 
+import socket
+
 import pytest
 
 from harness import Server
@@ -44,7 +46,17 @@ def trained():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def no_proxy():
+def stay_on_loopback():
+    look_up = socket.getaddrinfo
+
+    def look_up_loopback(host, *arguments, **options):
+        assert host in ("127.0.0.1", b"127.0.0.1"), f"a client tried to reach {host}"
+        return look_up(host, *arguments, **options)
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("no_proxy", "127.0.0.1")
+        patch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
+        patch.setenv("OTEL_SDK_DISABLED", "true")
+        patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+        patch.setattr(socket, "getaddrinfo", look_up_loopback)
         yield

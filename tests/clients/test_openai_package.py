@@ -1,10 +1,15 @@
 """The `openai` package, with nothing changed but its URL."""
 
+import datetime
 import json
 
 import openai
+import pydantic
 import pytest
 from dialogue import WEATHER_TOOL, Bird, Weather, user
+
+from api.test_grammar import WORDS, Cat, Dog, RandomWeights, Size
+from harness import Server
 
 ANSWER = "Gannets dive for fish"
 # The package says no more than that of every call of /v1/completions.
@@ -180,3 +185,19 @@ def test_trained_required_tool_call(trained_client):
     )
     [call] = reply.choices[0].message.tool_calls
     assert isinstance(call.function.parsed_arguments, Weather)
+
+
+class Litter(pydantic.BaseModel):
+    mother: Cat | Dog
+    born: datetime.date | None = None
+    sizes: list[Size] = pydantic.Field(min_length=1, max_length=3)
+
+
+def test_parse_with_random_weights(tmp_path):
+    folder = RandomWeights(WORDS).save(tmp_path)
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    with Server(folder) as server, connect(server) as client:
+        reply = client.chat.completions.parse(
+            model="any", messages=user("Go"), response_format=Litter, n=8, seed=1
+        )
+    assert [type(choice.message.parsed) for choice in reply.choices] == [Litter] * 8

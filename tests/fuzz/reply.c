@@ -84,6 +84,9 @@ static void play_choice(struct player *player, int choice) {
 
 static void check_events(const char *text) {
     while (*text != '\0') {
+        if (strncmp(text, "event: ", strlen("event: ")) == 0) {
+            text += strcspn(text, "\n") + 1;
+        }
         REQUIRE(strncmp(text, "data: ", strlen("data: ")) == 0);
         text += strlen("data: ");
         size_t length = strcspn(text, "\r\n");

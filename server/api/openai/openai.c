@@ -4,15 +4,14 @@
 
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/random.h>
 #include <time.h>
 
 #include "base/memory.h"
+#include "server/api/ids.h"
 #include "server/api/openai/openai_logprobs.h"
 #include "server/http/sse.h"
 
 enum {
-    REPLY_ID_LENGTH = 24,
     CALL_ID_LENGTH = 9, /* Mistral's templates refuse any other when the call comes back */
 };
 
@@ -34,16 +33,6 @@ struct view {
     bool has_call; /* an earlier step has written one */
 };
 
-/* Writes `length` characters and a NUL. */
-static void draw_id(size_t length, char *id) {
-    static const char ALPHABET[] = "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
-    REQUIRE(getrandom(id, length, 0) == (ssize_t)length);
-    for (size_t i = 0; i < length; i++) {
-        id[i] = ALPHABET[(unsigned char)id[i] % (sizeof(ALPHABET) - 1)];
-    }
-    id[length] = '\0';
-}
-
 static struct state *read_request(const cJSON *body, bool is_chat, const struct served_model *model,
                                   struct completion *completion, struct error *error) {
     struct state *state = memory_new(1, sizeof(*state));
@@ -53,7 +42,7 @@ static struct state *read_request(const cJSON *body, bool is_chat, const struct 
         return NULL;
     }
     int n_prefix = snprintf(state->id, sizeof(state->id), "%s-", is_chat ? "chatcmpl" : "cmpl");
-    draw_id(REPLY_ID_LENGTH, state->id + n_prefix);
+    ids_draw(REPLY_ID_LENGTH, state->id + n_prefix);
     state->created = time(NULL);
     return state;
 }
@@ -116,7 +105,7 @@ static void write_call(struct json_writer *json, void *state, size_t index) {
     }
     if (is_new) {
         char id[CALL_ID_LENGTH + 1];
-        draw_id(CALL_ID_LENGTH, id);
+        ids_draw(CALL_ID_LENGTH, id);
         json_put_string(json, "id", id);
         json_put_string(json, "type", "function");
     }
@@ -369,6 +358,10 @@ static const struct {
     [FAILURE_TOO_SLOW] = {408, "invalid_request_error", "too_slow"},
 };
 
+const char *openai_name_failure(enum failure failure) {
+    return FAILURES[failure].code;
+}
+
 static int write_failure(enum failure failure, const struct error *error,
                          struct json_writer *json) {
     json_open_object(json, NULL);
@@ -382,8 +375,18 @@ static int write_failure(enum failure failure, const struct error *error,
     return FAILURES[failure].status;
 }
 
-const struct dialect OPENAI_COMPLETIONS = {read_text, write_whole, write_events, write_failure};
-const struct dialect OPENAI_CHAT = {read_chat, write_whole, write_events, write_failure};
+const struct dialect OPENAI_COMPLETIONS = {
+    .read = read_text,
+    .write_whole = write_whole,
+    .write_events = write_events,
+    .write_failure = write_failure,
+};
+const struct dialect OPENAI_CHAT = {
+    .read = read_chat,
+    .write_whole = write_whole,
+    .write_events = write_events,
+    .write_failure = write_failure,
+};
 
 /* ---- Models ---- */
 

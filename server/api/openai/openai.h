@@ -8,6 +8,9 @@
 extern const struct dialect OPENAI_COMPLETIONS;
 extern const struct dialect OPENAI_CHAT;
 
+/* An error's `code`. */
+const char *openai_name_failure(enum failure failure);
+
 /* The list of models, and its one entry. */
 void openai_write_models(const struct served_model *model, struct json_writer *json);
 void openai_write_model(const struct served_model *model, struct json_writer *json);

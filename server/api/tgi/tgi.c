@@ -256,10 +256,24 @@ static int write_failure(enum failure failure, const struct error *error,
     return FAILURES[failure].status;
 }
 
-const struct dialect TGI_GENERATE = {read_generate, write_whole, write_events, write_failure};
-const struct dialect TGI_GENERATE_STREAM = {read_generate_stream, write_whole, write_events,
-                                            write_failure};
-const struct dialect TGI_ROOT = {read_root, write_whole, write_events, write_failure};
+const struct dialect TGI_GENERATE = {
+    .read = read_generate,
+    .write_whole = write_whole,
+    .write_events = write_events,
+    .write_failure = write_failure,
+};
+const struct dialect TGI_GENERATE_STREAM = {
+    .read = read_generate_stream,
+    .write_whole = write_whole,
+    .write_events = write_events,
+    .write_failure = write_failure,
+};
+const struct dialect TGI_ROOT = {
+    .read = read_root,
+    .write_whole = write_whole,
+    .write_events = write_events,
+    .write_failure = write_failure,
+};
 
 void tgi_write_info(const struct served_model *model, const char *version,
                     struct json_writer *json) {
