@@ -8,6 +8,7 @@ import random
 import subprocess
 import uuid
 from decimal import Decimal
+from itertools import compress, permutations, product
 
 import pytest
 
@@ -30,8 +31,8 @@ def ask(tmp_path_factory):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "encoding": "utf-8"}
     with subprocess.Popen([BUILD / "tests/tools/walk", folder], **pipes) as tool:
 
-        def ask(schema, walks=0, texts=()):
-            request = {"schema": schema, "walks": walks, "texts": list(texts)}
+        def ask(schema, walks=0, texts=(), **options):
+            request = {"schema": schema, "walks": walks, "texts": list(texts)} | options
             print(json.dumps(request), file=tool.stdin, flush=True)
             return json.loads(tool.stdout.readline())
 
@@ -40,8 +41,8 @@ def ask(tmp_path_factory):
         assert tool.wait(TIMEOUT_S) == 0
 
 
-def accepted(ask, schema, texts):
-    reply = ask(schema, texts=texts)
+def accepted(ask, schema, texts, **options):
+    reply = ask(schema, texts=texts, **options)
     assert "error" not in reply, reply
     return [text for text, verdict in zip(texts, reply["accepted"], strict=True) if verdict]
 
@@ -184,6 +185,10 @@ EXAMPLES = {
     "ipv6": ["::", "2001:db8::1", "1:2:3:4:5:6:7:8", "::ffff:192.0.2.1"],
     "uuid": ["123e4567-e89b-12d3-a456-426614174000"],
     "uri": ["https://u@example.com:80/a%20b?c=d#e", "urn:isbn:1", "file:///a"],
+    "uri-reference": ["", "/", "../a/b:c?d#e", "//example.com/a", "https://example.com", "#a"],
+    "idn-email": ["a@example.com"],
+    "idn-hostname": ["example.com"],
+    "regex": [r"^[a-zA-Z0-9_-]+\.(png|jpe?g)$", r"\d{4}.*"],
 }
 CASES |= {name: (STRING | {"format": name}, EXAMPLES[name]) for name in FORMATS}
 
@@ -199,14 +204,148 @@ def test_walks_validate_and_valid_values_are_accepted(ask, name):
     assert accepted(ask, schema, texts) == texts
 
 
-def random_schema(rng, depth):
+ARRAY, OBJECT, BOOLEAN = {"type": "array"}, {"type": "object"}, {"type": "boolean"}
+SET = ARRAY | {"uniqueItems": True}
+TYPES = ["null", "boolean", "integer", "number", "string", "array", "object"]
+LATITUDE = ['{"lat":1,"lon":2}', '{"lon":2}', "{}"], ['{"lat":1}', '{"lat":1,"x":2}']
+# Each is a schema, texts that it must accept, and texts that it must not.
+VERDICTS = {
+    "uint32": (INTEGER | {"format": "uint32", "minimum": 2}, ["2"], ["1", "4294967296"]),
+    "uint": (INTEGER | {"format": "uint", "minimum": 0}, ["7"], ["-1"]),
+    "file-path": (STRING | {"format": "file-path", "minLength": 1}, ['"a b"'], ['""']),
+    "base64": (STRING | {"format": "base64", "maxLength": 4}, ['"YQ=="'], ['"YWJjZA=="']),
+    "iri": ({"format": "iri"}, ['"https://example.com/a"'], ['"a/b"']),
+    "iri-reference": ({"format": "iri-reference"}, ['"a/b"'], ['"a b"']),
+    "uri-template": ({"format": "uri-template"}, ['"/{user}/a{?q,page}"'], ['"/{user"']),
+    "json-pointer": ({"format": "json-pointer"}, ['""', '"/a~1b/0"'], ['"a"', '"/~2"']),
+    "relative": ({"format": "relative-json-pointer"}, ['"1/a"', '"2#"'], ['"/a"', '"01"']),
+    "set of constants": (
+        SET | {"items": {"enum": ["a", "ab", 1]}},
+        ['[1, "ab", "a"]', '["a","ab"]', "[]"],
+        ['["a","a"]', '[1,"a",1]', '["a","ab",1,'],
+    ),
+    "set of strings": (
+        SET | {"items": STRING, "minItems": 2},
+        ['["ebb", "ebbs", "eb", "", "\\"é"]'],
+        ['["ebb","x","ebb"]', '["",""]', '["a","\\u0061"]', '["a"]'],
+    ),
+    "set of numbers": (
+        SET | {"items": {"type": "number"}},
+        ["[1,10,1.5,-1,0]"],
+        ["[1,1]", "[1,1.0]", "[10,1e1]", "[0,-0]", "[0.1,0.10000000000000000001]"],
+    ),
+    "sets in sets' objects": (
+        OBJECT | {"patternProperties": {"": SET | {"items": BOOLEAN}}},
+        ['{"a":[true,false],"b":[true]}'],
+        ['{"a":[true,true]}', '{"a":[true],"a":[]}'],
+    ),
+    "multiple of 15": (INTEGER | {"multipleOf": 15}, ["1245", "-30", "0"], ["1250", "1.5"]),
+    "multiple of 0.01": (
+        {"type": "number", "multipleOf": 0.01},
+        ["19.25", "0.07", "3", "1.500"],
+        ["19.255", "1e-3"],
+    ),
+    "patternProperties": (
+        OBJECT | {"patternProperties": {"^x_[a-z]+$": BOOLEAN}},
+        ['{"x_up": true}', '{"y": 12, "x_a": false}'],
+        ['{"x_up": 12}', '{"x_up\\n": 12}'],
+    ),
+    "patterns that overlap": (
+        OBJECT
+        | {"patternProperties": {"a": INTEGER, "b": {"minimum": 5}}, "additionalProperties": False}
+        | {"properties": {"ab": {"maximum": 6}}},
+        ['{"ba":7,"a":1,"b":"","ab":5}'],
+        ['{"ab":7}', '{"ab":4}', '{"ba":4}', '{"c":1}'],
+    ),
+    "not": (STRING | {"not": {"enum": ["", "n/a"]}}, ['"n/a yet"'], ['"n/a"', '""']),
+    "not a long enum": (STRING | {"not": {"enum": [*map(str, range(500))]}}, ['"500"'], ['"49"']),
+    "not in either dialect": (STRING | {"not": {"pattern": r"^\d$"}}, ['"a"'], ['"٣"', '"1\\n"']),
+    "not an integer": (
+        {"type": "number", "not": INTEGER},
+        ["1.5"],
+        ["1", "1.0", "1.5e1", "1.00000000000000000001"],
+    ),
+    "oneOf of open objects": (
+        OBJECT | {"oneOf": [record(Ok=INTEGER), record(Err=STRING)]},
+        ['{"Ok":1}', '{"Err":""}', '{"Ok":1,"x":2}'],
+        ['{"Ok":1,"Err":""}', '{"Err":"","Ok":1}', "{}"],
+    ),
+    "oneOf of closed objects": (
+        OBJECT
+        | {
+            "oneOf": [
+                {"properties": dict.fromkeys(keys, NULL), "additionalProperties": False}
+                for keys in ("ab", "ac")
+            ]
+        },
+        ['{"a":null,"b":null}', '{"c":null}'],
+        ['{"a":null}', "{}"],
+    ),
+    "oneOf of formats": (
+        STRING | {"oneOf": [{"format": "date"}, {"format": "date-time"}, {"format": "email"}]},
+        ['"2024-01-02"', '"2024-01-02T03:04:05Z"', '"a@b.cd"'],
+        ['"a"'],
+    ),
+    "dependentRequired": (OBJECT | {"dependentRequired": {"lat": ["lon"]}}, *LATITUDE),
+    "dependencies": (OBJECT | {"dependencies": {"lat": ["lon"]}}, *LATITUDE),
+    "dependentSchemas": (OBJECT | {"dependentSchemas": {"lat": {"required": ["lon"]}}}, *LATITUDE),
+    "if": (OBJECT | {"if": {"required": ["lat"]}, "then": {"required": ["lon"]}}, *LATITUDE),
+    "contains": (ARRAY | {"contains": NULL, "maxItems": 2}, ["[1,null]"], ["[1]", "[1,2,null]"]),
+    "every type listed": ({"type": TYPES, "properties": {"a": NULL}}, ["null", '"ebb"'], []),
+    "a named key too late": (
+        {"properties": {"note": STRING, "done": BOOLEAN}, "required": ["done"]}
+        | {"additionalProperties": True},
+        ['{"done": true, "note": "ebb"}'],
+        ['{"done":true,"note":1}', '{"note":"","done":true,"note":""}'],
+    ),
+    "a repeated key": (
+        OBJECT | {"propertyNames": {"enum": ["ebb", "flow"]}},
+        ['{"flow": 1, "ebb": true}'],
+        ['{"ebb": true, "ebb": false}'],
+    ),
+    "several unnamed keys": (OBJECT | {"minProperties": 2}, ['{"a":1,"b":1}'], ['{"a":1,"a":1}']),
+}
+
+
+@pytest.mark.parametrize("name", VERDICTS)
+def test_valid_texts_pass_and_invalid_ones_do_not(ask, name):
+    schema, valid, invalid = VERDICTS[name]
+    assert accepted(ask, schema, valid + invalid) == valid
+    assert_valid(schema, valid + finished(ask(schema, walks=30)))
+
+
+@pytest.mark.parametrize("divisor", ["7", "15", "300", "1024", "86400", "0.25", "0.03", "2.5"])
+def test_multiples_are_exact_and_so_are_the_others(ask, divisor):
+    rng = random.Random(3)
+    step = Decimal(divisor)
+    numbers = [step * rng.randint(-999, 999) / rng.choice([1, 1, 2, 10]) for _ in range(200)]
+    texts = {f"{number.normalize():f}": number % step == 0 for number in numbers if number}
+    keyword = {"multipleOf": json.loads(divisor)}
+    for schema, wanted in ((keyword, True), ({"not": keyword}, False)):
+        schema = schema | {"type": "number"}
+        assert accepted(ask, schema, list(texts)) == [t for t in texts if texts[t] == wanted]
+        assert_valid(schema, finished(ask(schema, walks=6)))
+
+
+SCALARS = [None, True, False, 0, 1, 2, -3, 6, 1.5, -0.25, "", "a", "b", "ab", "bb", "abc"]
+
+
+def random_value(rng, depth):
+    kind = rng.randrange(4) if depth > 0 else 0
+    parts = [random_value(rng, depth - 1) for _ in range(rng.randint(0, 3) if kind else 0)]
+    if kind > 1:
+        return dict(zip(rng.sample(["a", "b", "c", "ab"], len(parts)), parts, strict=True))
+    return parts if kind else rng.choice(SCALARS)
+
+
+def random_schema(rng, depth, is_typed):
     """Few names and small numbers, so that keywords meet and clash."""
 
     def below():
-        return random_schema(rng, depth - 1)
+        return random_schema(rng, depth - 1, is_typed)
 
     def inside():
-        return {"$ref": "#"} if rng.random() < 0.15 else below()
+        return {"$ref": "#"} if rng.random() < 0.1 else below()
 
     def several():
         return [below() for _ in range(rng.randint(1, 3))]
@@ -214,41 +353,80 @@ def random_schema(rng, depth):
     if rng.random() < 0.08:
         return rng.random() < 0.7
     values = [None, True, 0, 1, 1.5, "", "a", "ab", [], [1], {}, {"a": 1}, {"a": "a", "b": None}]
-    types = ["null", "boolean", "integer", "number", "string", "array", "object", "object"]
     counts = [end + unit for end in ("min", "max") for unit in ("Length", "Items", "Properties")]
     bounds = ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"]
+    patterns = ["a", "^b*$", "^.?$"]
     makers = [
         lambda: {"const": rng.choice(values)},
         lambda: {"enum": rng.sample(values, 6)},
         lambda: {"required": rng.sample("abc", rng.randint(1, 2))},
-        lambda: {"pattern": rng.choice(["a", "^b*$", "^.?$"])},
+        lambda: {"pattern": rng.choice(patterns)},
         lambda: {rng.choice(counts): rng.randint(0, 2)},
         lambda: {rng.choice(counts): rng.randint(0, 2)},
         lambda: {rng.choice(bounds): rng.randint(-2, 4) / 2},
+        lambda: {"multipleOf": rng.choice([1, 2, 3, 0.5, 0.75, 20])},
+        lambda: {"dependentRequired": {rng.choice("abc"): rng.sample("abc", 1)}},
+        lambda: {"uniqueItems": True, "items": {"type": rng.sample(TYPES[:5], 2)}},
     ]
     if depth > 0:
         makers += 2 * [
             lambda: {"properties": {name: inside() for name in rng.sample("abc", 2)}},
             lambda: {rng.choice(["items", "additionalProperties"]): inside()},
             lambda: {rng.choice(["anyOf", "allOf", "oneOf", "prefixItems"]): several()},
-            lambda: {rng.choice(["anyOf", "allOf", "oneOf", "prefixItems"]): several()},
+            lambda: {"not": below()},
+        ] + [
+            lambda: {"oneOf": several()},
+            lambda: {"patternProperties": {key: inside() for key in rng.sample(patterns, 2)}},
+            lambda: {rng.choice(["contains", "propertyNames"]): below()},
+            lambda: {"dependentSchemas": {rng.choice("abc"): below()}},
+            lambda: {"if": below(), "then": below(), "else": below()},
         ]
-    schema = {"type": sorted(set(rng.sample(types, 2)))} if rng.random() < 0.7 else {}
+    schema = {"type": sorted({*rng.sample(TYPES, 2), "object"} if rng.random() < 0.4 else TYPES)}
+    schema = rng.choice(
+        [schema, schema, {"type": rng.sample(TYPES, 2)}, schema if is_typed else {}]
+    )
     for make in rng.sample(makers, rng.randint(1, 3)):
         schema |= make()
     return schema
 
 
-def test_walks_of_random_schemas_validate(ask):
-    rng = random.Random(1)
-    n_walks = 0
-    for _ in range(300):
-        schema = random_schema(rng, 2)
-        reply = ask(schema, walks=12)
-        if "error" not in reply:
-            assert_valid(schema, finished(reply))
-            n_walks += len(finished(reply))
-    assert n_walks > 2000
+def spellings(value):
+    """With its keys in every order."""
+    if isinstance(value, list):
+        return [f"[{','.join(parts)}]" for parts in product(*map(spellings, value))]
+    if not isinstance(value, dict):
+        return [json.dumps(value)]
+    members = [[f'"{key}":{text}' for text in spellings(item)] for key, item in value.items()]
+    return [
+        f"{{{','.join(parts)}}}" for order in permutations(members) for parts in product(*order)
+    ]
+
+
+def compare_with_validator(ask, seed):
+    """Fails if an invalid text passes. Counts the valid values that pass."""
+    rng = random.Random(seed)
+    # A schema with no type gets only the type that it describes, so valid values may fail it.
+    is_typed = seed % 4 > 0
+    schema = random_schema(rng, 2, is_typed)
+    values = SCALARS + [random_value(rng, 1) for _ in range(30)]
+    values += [[random_value(rng, 1)] for _ in range(4)]
+    values += [{rng.choice("abc"): random_value(rng, 1)} for _ in range(8)]
+    texts = [text for value in values for text in spellings(value)]
+    reply = ask(schema, walks=6, texts=texts)
+    if "cannot be enforced" in reply.get("error", "") or "complex" in reply.get("error", ""):
+        return 0
+    passed = set() if "error" in reply else set(compress(texts, reply["accepted"]))
+    if "error" not in reply:
+        assert_valid(schema, finished(reply))
+    is_valid = validator(schema).is_valid
+    passing = [value for value in values if not passed.isdisjoint(spellings(value))]
+    wanted = filter(is_valid, values if is_typed else passing)
+    assert json.dumps(passing) == json.dumps(list(wanted)), schema
+    return len(passing)
+
+
+def test_random_schemas_agree_with_the_validator_in_both_directions(ask):
+    assert sum(compare_with_validator(ask, seed) for seed in range(150)) > 2500
 
 
 def test_a_range_holds_exactly_the_numbers_in_it(ask):
@@ -298,11 +476,27 @@ def test_no_other_key_replaces_a_named_one(ask):
     assert accepted(ask, schema, texts) == texts[-1:]
 
 
-def test_unlisted_properties_come_only_when_asked_for(ask):
+def test_only_a_tools_arguments_leave_out_unlisted_properties(ask):
     texts = ['{"a":null,"b":1}']
-    assert accepted(ask, record(a=NULL), texts) == []
-    assert accepted(ask, record(), texts) == []
-    assert accepted(ask, record(a=NULL) | {"additionalProperties": True}, texts) == texts
+    assert accepted(ask, record(a=NULL), texts) == texts
+    assert accepted(ask, record(a=NULL), texts, arguments=True) == []
+    assert accepted(ask, record(), texts, arguments=True) == []
+    stated = record(a=NULL) | {"additionalProperties": True}
+    assert accepted(ask, stated, texts, arguments=True) == texts
+
+
+def test_required_properties_keep_their_order_and_come_before_unlisted_ones(ask):
+    schema = {"properties": dict.fromkeys("abc", NULL), "required": ["a", "c"]}
+    texts = [json.dumps(dict.fromkeys(keys)) for keys in ("abc", "acxb", "ca", "xac", "axc")]
+    assert accepted(ask, schema, texts) == texts[:2]
+
+
+def test_a_part_is_read_whole_or_split_into_raw_strings_and_the_rest(ask):
+    either = {"type": ["string", "null"], "pattern": '^a"\n?$', "not": {"const": 'a"'}}
+    schema = {"items": ref("a"), "$defs": {"a": either}}
+    texts = [json.dumps('a"\n'), "null", 'a"\n', 'a"']
+    found = [accepted(ask, schema, texts, form=form) for form in range(3)]
+    assert found == [texts[:2], texts[1:2], texts[2:3]]
 
 
 def test_a_schema_without_a_type_gets_the_one_that_it_describes(ask):
@@ -335,18 +529,16 @@ def test_white_space_is_bounded(ask):
 @pytest.mark.parametrize(
     ("inner", "words"),
     [
-        *(
-            ({keyword: NULL}, f'"{keyword}" cannot be enforced')
-            for keyword in ["not", "if", "contains", "patternProperties", "dependentRequired"]
-        ),
+        ({"maxContains": 1}, '"maxContains" cannot be enforced'),
         ({"unevaluatedProperties": False}, '"unevaluatedProperties" cannot be enforced'),
         ({"uniqueItems": True}, '"uniqueItems" cannot be enforced'),
-        ({"multipleOf": 3}, '"multipleOf" cannot be enforced'),
-        ({"format": "iri"}, 'format "iri" cannot be enforced'),
-        ({"minProperties": 2}, "minProperties cannot be enforced"),
-        ({"oneOf": [INTEGER, {"type": "number"}]}, "oneOf cannot be enforced"),
-        ({"oneOf": [{"properties": {"t": {"const": t}}} for t in "ab"]}, "oneOf cannot be"),
-        ({"oneOf": [{"const": {}}, TAGGED]}, "oneOf cannot be enforced"),
+        ({"uniqueItems": True, "items": record()}, '"uniqueItems" cannot be enforced'),
+        ({"not": {"uniqueItems": True}}, '"uniqueItems" cannot be enforced'),
+        ({"multipleOf": 12347}, "multipleOf cannot be enforced"),
+        ({"multipleOf": 0}, "above 0"),
+        ({"contains": NULL, "maxItems": 999}, "contains"),
+        ({"properties": {"é": {}}, "patternProperties": {r"^\w$": NULL}}, "patternProperties can"),
+        ({"not": {"$ref": "#/properties/a~1b"}}, "leads back"),
         ({"pattern": "(?=a)"}, "look-ahead, other than right after a leading ^"),
         ({"pattern": "(a"}, "/pattern: "),
         ({"type": "str"}, '"str" is not a type'),
@@ -397,6 +589,15 @@ HOSTILE = {
     "product": ({"allOf": [{"anyOf": [{}, {}, {}]}] * 30}, "complex"),
     "wide": (record(**{f"p{i}": NULL for i in range(20000)}), "complex"),
     "wide oneOf": ({"oneOf": [{"const": i} for i in range(5000)]}, "complex"),
+    "overlapping oneOf": (
+        {"oneOf": [{"properties": {f"{i}{key}": NULL for key in "abcde"}} for i in range(12)]},
+        "complex",
+    ),
+    "overlapping key patterns": (
+        {"patternProperties": dict.fromkeys("abcdefghijklmnopqrstuvwxyz", NULL)},
+        "complex",
+    ),
+    "dependencies": ({"dependencies": {f"a{i}": [f"b{i}"] for i in range(25)}}, "complex"),
     # Each of these costs the product of two sizes, though it makes few terms.
     "references through a wide object": (
         {"$defs": {"a": notes(20000) | {"b": NULL}}, "prefixItems": [ref("a/b")] * 1000},

@@ -1,7 +1,8 @@
 /* Drives JSON schemas for tests: `walk FOLDER` answers each JSON line on standard input. The
  * folder's tokenizer must give each byte its own value as an id.
  *   {"schema": S, "walks": N, "texts": [...]}  ->  {"error": message}, or
- *   {"walks": [N random texts, null if too long], "accepted": [...], "compile_us": CPU time} */
+ *   {"walks": [N random texts, null if too long], "accepted": [...], "compile_us": CPU time}
+ * With "arguments" S is read as a tool's. With "form", a schema_form, only its `items` is read. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -62,11 +63,22 @@ static bool accepts(struct grammar *grammar, const char *text) {
     return !*text && matcher_may_end(matcher);
 }
 
-static struct grammar *compile(const cJSON *schema, const struct lexicon *lexicon,
+static bool read_schema(struct rules *rules, const cJSON *request, term *out, struct error *error) {
+    const cJSON *schema = json_get(request, "schema");
+    const cJSON *form = json_get(request, "form");
+    if (form) {
+        return schema_read_part(rules, schema, json_get(schema, "items"), form->valueint, out,
+                                error);
+    }
+    return json_get(request, "arguments") ? schema_read_arguments(rules, schema, out, error)
+                                          : schema_read(rules, schema, out, error);
+}
+
+static struct grammar *compile(const cJSON *request, const struct lexicon *lexicon,
                                struct error *error) {
     struct rules *rules = rules_new();
     term start;
-    if (!schema_read(rules, schema, &start, error)) {
+    if (!read_schema(rules, request, &start, error)) {
         rules_free(rules);
         return NULL;
     }
@@ -76,7 +88,7 @@ static struct grammar *compile(const cJSON *schema, const struct lexicon *lexico
 static void answer(const struct lexicon *lexicon, const cJSON *request, struct buffer *reply) {
     struct error error;
     clock_t start = clock();
-    struct grammar *grammar = compile(json_get(request, "schema"), lexicon, &error);
+    struct grammar *grammar = compile(request, lexicon, &error);
     buffer_format(reply, "{\"compile_us\":%.0f,", 1e6 * (clock() - start) / CLOCKS_PER_SEC);
     if (!grammar) {
         buffer_append_text(reply, "\"error\":");

@@ -40,6 +40,14 @@ static inline void byte_set_keep(struct byte_set *set, const struct byte_set *ot
     }
 }
 
+static inline int byte_set_count(const struct byte_set *set) {
+    int count = 0;
+    for (int i = 0; i < BYTE_SET_WORDS; i++) {
+        count += __builtin_popcountll(set->words[i]);
+    }
+    return count;
+}
+
 /* N_BYTES if it is empty. */
 static inline int byte_set_lowest(const struct byte_set *set) {
     for (int i = 0; i < BYTE_SET_WORDS; i++) {

@@ -59,6 +59,20 @@ static void descend(struct rules *rules, struct term_pair at, int symbol, struct
     case KIND_ALIAS:
         pair_push(&rules->pending, node.left, at.tail);
         break;
+    case KIND_SET:
+    case KIND_CAPTURE: {
+        term expanded = node.kind == KIND_SET ? terms_expand_set(rules, at.head)
+                                              : terms_expand_capture(rules, at.head);
+        if (may_start(rules, expanded, symbol, alike)) {
+            pair_push(&rules->pending, expanded, at.tail);
+        }
+        break;
+    }
+    case KIND_MULTIPLE: {
+        term rest = terms_derive_multiple(rules, at.head, symbol, alike);
+        pair_push(&rules->found, TERM_EMPTY, rules_join(rules, rest, at.tail));
+        break;
+    }
     default: {
         term rest = terms_prune(rules, terms_derive_sides(rules, at.head, symbol, alike));
         pair_push(&rules->found, TERM_EMPTY, rules_join(rules, rest, at.tail));

@@ -187,23 +187,45 @@ void grammar_commit(struct grammar *grammar) {
 }
 
 struct matcher matcher_start(struct grammar *grammar) {
-    return (struct matcher){grammar, grammar->start};
+    return (struct matcher){grammar, grammar->start, TERM_NOTHING};
 }
 
-static term derive_token(struct grammar *grammar, term from, int32_t token) {
+/* Derives byte by byte with the key at hand, which the DFA's states leave out. */
+static struct matcher capture_bytes(struct matcher matcher, const uint8_t *bytes, size_t n_bytes) {
+    struct rules *rules = matcher.grammar->rules;
+    for (size_t i = 0; i < n_bytes; i++) {
+        struct byte_set alike = {0};
+        rules->captured = matcher.captured;
+        matcher.state = terms_derive(rules, matcher.state, bytes[i], &alike);
+        rules->captured = TERM_NOTHING;
+        term key = matcher.captured == TERM_NOTHING ? TERM_EMPTY : matcher.captured;
+        matcher.captured =
+            terms_node(rules, matcher.state)->is_capturing
+                ? rules_join(rules, key, rules_bytes(rules, (const char *)bytes + i, 1))
+                : TERM_NOTHING;
+    }
+    return matcher;
+}
+
+static struct matcher derive_token(struct matcher from, int32_t token) {
+    struct grammar *grammar = from.grammar;
     const struct lexicon *lexicon = grammar->lexicon;
+    struct matcher to = {grammar, TERM_NOTHING, TERM_NOTHING};
     if (lexicon->is_special[token]) {
         struct byte_set alike = {0};
-        return terms_derive(grammar->rules, from, N_BYTES + token, &alike);
+        to.state = terms_derive(grammar->rules, from.state, N_BYTES + token, &alike);
+        return to;
     }
-    if (lexicon->starts[token] == lexicon->starts[token + 1]) {
-        return TERM_NOTHING;
+    const uint8_t *bytes = lexicon->bytes + lexicon->starts[token];
+    size_t n_bytes = lexicon->starts[token + 1] - lexicon->starts[token];
+    bool captures = from.captured != TERM_NOTHING;
+    dfa_state state = dfa_state_of(&grammar->dfa, from.state);
+    for (size_t i = 0; i < n_bytes; i++) {
+        state = dfa_step(&grammar->dfa, state, bytes[i]);
+        to.state = grammar->dfa.states[state].id;
+        captures |= terms_node(grammar->rules, to.state)->is_capturing;
     }
-    dfa_state state = dfa_state_of(&grammar->dfa, from);
-    for (uint32_t i = lexicon->starts[token]; i < lexicon->starts[token + 1]; i++) {
-        state = dfa_step(&grammar->dfa, state, lexicon->bytes[i]);
-    }
-    return grammar->dfa.states[state].id;
+    return captures && to.state != TERM_NOTHING ? capture_bytes(from, bytes, n_bytes) : to;
 }
 
 bool matcher_advance(struct matcher *matcher, int32_t token) {
@@ -212,11 +234,11 @@ bool matcher_advance(struct matcher *matcher, int32_t token) {
         return false;
     }
     begin_call(grammar);
-    term rest = derive_token(grammar, matcher->state, token);
-    if (rest == TERM_NOTHING || grammar->rules->is_spent) {
+    struct matcher moved = derive_token(*matcher, token);
+    if (moved.state == TERM_NOTHING || grammar->rules->is_spent) {
         return false;
     }
-    matcher->state = rest;
+    *matcher = moved;
     return true;
 }
 
@@ -253,7 +275,9 @@ void matcher_compact(struct matcher *matcher) {
     }
     if (grammar->rules->n_terms >= grammar->compact_at_terms) {
         mask_cache_free(&grammar->masks);
-        matcher->state = terms_compact(grammar->rules, matcher->state);
+        term roots[] = {matcher->state, matcher->captured};
+        terms_compact(grammar->rules, roots, COUNT_OF(roots));
+        *matcher = (struct matcher){grammar, roots[0], roots[1]};
         plan_compaction(grammar);
     }
 }

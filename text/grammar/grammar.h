@@ -43,6 +43,7 @@ void grammar_commit(struct grammar *grammar);
 struct matcher {
     struct grammar *grammar;
     int32_t state;
+    int32_t captured; /* a term: the bytes so far of a key that may not come again */
 };
 
 struct matcher matcher_start(struct grammar *grammar);

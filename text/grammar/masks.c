@@ -95,9 +95,38 @@ static term drop_far_counts(struct rules *rules, term id, int horizon) {
                       is_join ? stack.right : TERM_EMPTY);
 }
 
+static term head_of(const struct rules *rules, term id) {
+    const struct term_node *node = terms_node(rules, id);
+    return node->kind == KIND_JOIN ? node->left : id;
+}
+
+/* The loop with which an alternative starts, if only finitely many of its texts are left out, as in
+ * "any key but these". Every prefix of the loop can then be completed. Else TERM_NOTHING. */
+static term find_nearly_free_loop(const struct rules *rules, term id) {
+    while (id != TERM_NOTHING) {
+        const struct term_node *choice = terms_node(rules, id);
+        bool is_last = choice->kind != KIND_EITHER;
+        const struct term_node *head =
+            terms_node(rules, head_of(rules, is_last ? id : choice->left));
+        if (head->kind == KIND_EXCEPT && !terms_node(rules, head->right)->may_loop) {
+            term loop = head_of(rules, head->left);
+            const struct term_node *node = terms_node(rules, loop);
+            if (node->kind == KIND_REPEAT && node->max_count == REPEAT_UNBOUNDED) {
+                return loop;
+            }
+        }
+        id = is_last ? TERM_NOTHING : choice->right;
+    }
+    return TERM_NOTHING;
+}
+
 /* If one alternative takes every plain token then so does the choice, and one is far quicker to
  * follow than all at once. */
 static int find_reach(struct dfa *dfa, term id) {
+    term loop = find_nearly_free_loop(dfa->rules, id);
+    if (loop != TERM_NOTHING && plain_reach(dfa, dfa_state_of(dfa, loop)) == MAX_PLAIN_LENGTH) {
+        return MAX_PLAIN_LENGTH;
+    }
     term rest = id;
     for (int i = 0; i < MAX_LONE_PROOFS; i++) {
         struct term_node choice = *terms_node(dfa->rules, rest);

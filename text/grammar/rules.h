@@ -6,6 +6,7 @@
 #ifndef GANNET_TEXT_GRAMMAR_RULES_H
 #define GANNET_TEXT_GRAMMAR_RULES_H
 
+#include <limits.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
@@ -16,7 +17,8 @@
 struct rules;
 
 enum {
-    LAST_CHARACTER = 0x10FFFF
+    LAST_CHARACTER = 0x10FFFF,
+    MAX_DIVISOR = 4096,
 };
 
 struct character_range {
@@ -27,6 +29,17 @@ struct character_range {
 enum spelling {
     SPELLING_PLAIN, /* UTF-8 */
     SPELLING_JSON,  /* as inside a JSON string: quotes, backslashes and controls are escaped */
+};
+
+/* A part of a set: a key, and what follows it. */
+struct set_member {
+    term key; /* not empty, and reaches no declared term */
+    term rest;
+    int max_count;    /* INT_MAX for any number */
+    bool is_required; /* it must come, and before any member that is listed after it */
+    /* Its key differs from all earlier keys of such members, so it must have `max_count` texts to
+     * spare. Two such keys never overlap or touch in a text. */
+    bool is_distinct;
 };
 
 struct rules *rules_new(void);
@@ -50,9 +63,19 @@ term rules_join(struct rules *rules, term first, term second);
 term rules_either(struct rules *rules, term one, term other);
 /* Its cost does not grow with the counts. */
 term rules_repeat(struct rules *rules, term item, int min_count, int max_count);
-/* For these two, neither side may reach a declared term. */
+/* For these two, neither side may reach a declared term or a set. */
 term rules_both(struct rules *rules, term one, term other);
 term rules_except(struct rules *rules, term kept, term removed);
+
+/* One or more members in any order, with separators between them. `max_count` may be INT_MAX. */
+term rules_set(struct rules *rules, const struct set_member *members, size_t n_members,
+               term separator, int min_count, int max_count);
+/* A lower bound, of at most `limit`, on the texts of a term that rules_both could take. It is exact
+ * unless they are long. */
+int rules_count_texts(struct rules *rules, term id, int limit);
+/* Digits, with a point only if there are places, that are a multiple of divisor / 10^n_places. It
+ * takes malformed numbers too, and is for use as the second side of rules_both or rules_except. */
+term rules_multiple(struct rules *rules, int divisor, int n_places);
 
 /* For recursion: a term that may be used before it is defined. grammar_new refuses one that
  * reaches itself without passing a byte. */

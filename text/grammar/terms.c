@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "text/grammar/rules.h"
 
 enum {
     FIRST_SLOTS = 1024,
@@ -56,12 +57,17 @@ struct rules *terms_fork(struct rules *base, size_t max_own_terms) {
     rules->max_terms = base->n_terms + max_own_terms;
     rules->tokens = base->tokens;
     rules->n_tokens = base->n_tokens;
+    rules->sets = base->sets;
     return rules;
 }
 
 size_t terms_count_bytes(const struct rules *rules) {
     size_t n_pairs = rules->pending.capacity + rules->found.capacity + rules->decided.capacity;
-    return rules->node_capacity * sizeof *rules->nodes +
+    size_t set_bytes = rules->set_capacity * sizeof *rules->sets;
+    for (size_t i = 0; i < rules->n_sets; i++) {
+        set_bytes += rules->sets[i].n_members * sizeof(struct set_member);
+    }
+    return set_bytes + rules->node_capacity * sizeof *rules->nodes +
            (rules->n_shared + rules->node_capacity) * sizeof *rules->notes +
            rules->n_slots * sizeof *rules->slots + rules->token_capacity * sizeof *rules->tokens +
            n_pairs * sizeof(struct term_pair);
@@ -76,6 +82,10 @@ void terms_free(struct rules *rules) {
     free(rules->notes);
     if (!rules->base) {
         free(rules->tokens);
+        for (size_t i = 0; i < rules->n_sets; i++) {
+            free(rules->sets[i].members);
+        }
+        free(rules->sets);
     }
     free(rules->decided.pairs);
     free(rules->pending.pairs);
@@ -107,6 +117,7 @@ static int64_t summarize_parts(struct term_node *node, const struct term_node *l
     case KIND_REPEAT:
         node->may_be_empty = left->may_be_empty || node->min_count == 0;
         node->is_dead = left->is_dead && node->min_count > 0;
+        node->may_loop |= node->max_count == REPEAT_UNBOUNDED;
         return (int64_t)left->distance * node->min_count;
     case KIND_BOTH:
         byte_set_keep(&node->first, &right->first, true);
@@ -116,6 +127,9 @@ static int64_t summarize_parts(struct term_node *node, const struct term_node *l
         node->may_be_empty = left->may_be_empty && !right->may_be_empty;
         return left->distance + !node->may_be_empty;
     default:
+        node->is_open |= node->kind == KIND_DECLARED || node->kind == KIND_SET;
+        node->may_loop |= node->is_open;
+        node->is_capturing = node->kind == KIND_CAPTURE;
         node->may_be_empty = left->may_be_empty;
         node->is_dead = left->is_dead;
         return left->distance;
@@ -129,11 +143,18 @@ void terms_summarize(struct rules *rules, term id) {
         node->distance = 1;
         return;
     }
+    if (node->kind == KIND_MULTIPLE) {
+        node->may_loop = true;
+        terms_summarize_multiple(node);
+        return;
+    }
     const struct term_node *left = terms_node(rules, node->left);
     const struct term_node *right = terms_node(rules, node->right);
     node->first = left->first;
     node->may_start_with_token = left->may_start_with_token;
-    node->is_open = node->kind == KIND_DECLARED || left->is_open || right->is_open;
+    node->is_open = left->is_open || right->is_open;
+    node->may_loop = left->may_loop || right->may_loop;
+    node->is_capturing = left->is_capturing || right->is_capturing;
     int64_t distance = summarize_parts(node, left, right);
     node->distance = distance < UINT16_MAX ? distance : UINT16_MAX;
     if (node->is_dead) {
@@ -240,10 +261,12 @@ static void keep_term(const struct rules *rules, term *moves, term id) {
 }
 
 /* Mark and compact. A term comes after its parts, so each takes one pass. */
-term terms_compact(struct rules *rules, term root) {
+void terms_compact(struct rules *rules, term *roots, size_t n_roots) {
     size_t n_own = rules->n_terms - rules->n_shared;
     term *moves = memory_new(n_own + 1, sizeof *moves);
-    keep_term(rules, moves, root);
+    for (size_t i = 0; i < n_roots; i++) {
+        keep_term(rules, moves, roots[i]);
+    }
     for (size_t i = n_own; i-- > 0;) {
         if (moves[i]) {
             keep_term(rules, moves, rules->nodes[i].left);
@@ -261,7 +284,9 @@ term terms_compact(struct rules *rules, term root) {
             rules->notes[moves[i]] = rules->notes[rules->n_shared + i];
         }
     }
-    root = moved_id(rules, moves, root);
+    for (size_t i = 0; i < n_roots; i++) {
+        roots[i] = moved_id(rules, moves, roots[i]);
+    }
     free(moves);
     rules->n_terms = rules->n_shared + n_kept;
     size_t n_slots = FIRST_SLOTS;
@@ -270,7 +295,6 @@ term terms_compact(struct rules *rules, term root) {
     }
     reserve_nodes(rules, n_slots / 2);
     fill_slots(rules, n_slots);
-    return root;
 }
 
 struct terms_checkpoint terms_checkpoint(const struct rules *rules) {

@@ -27,6 +27,9 @@ enum term_kind {
     KIND_EXCEPT,   /* difference */
     KIND_DECLARED, /* as `left` */
     KIND_ALIAS,    /* as `left`, which is a quicker form of what stood here */
+    KIND_SET,      /* see sets.c */
+    KIND_CAPTURE,  /* see sets.c */
+    KIND_MULTIPLE, /* see multiples.c */
 };
 
 struct term_node {
@@ -44,8 +47,19 @@ struct term_node {
     uint8_t kind;
     bool may_be_empty : 1; /* nullable */
     bool may_start_with_token : 1;
-    bool is_dead : 1; /* known to match no text */
-    bool is_open : 1; /* reaches a declared term */
+    bool is_dead : 1;      /* known to match no text */
+    bool is_open : 1;      /* reaches a declared term or a set */
+    bool may_loop : 1;     /* if not, it has finitely many texts */
+    bool is_capturing : 1; /* it lies within a key that a set must remember */
+};
+
+struct term_set {
+    struct set_member *members;
+    size_t n_members;
+    term separator;
+    term sure_start; /* of every member */
+    int min_count;
+    int max_count;
 };
 
 /* Whether an intersection or exception matches any text. */
@@ -95,6 +109,9 @@ struct rules {
     int32_t *tokens; /* those that rules_token was given */
     size_t n_tokens;
     size_t token_capacity;
+    struct term_set *sets; /* which a fork shares, as it does the tokens */
+    size_t n_sets;
+    size_t set_capacity;
 
     const atomic_bool *is_cancelled; /* or NULL */
     size_t n_front_end_steps;
@@ -105,6 +122,7 @@ struct rules {
 
     uint32_t n_visits;
     int derive_depth;
+    term captured; /* the key so far, while a matcher advances; else TERM_NOTHING */
     struct pair_stack pending;
     struct pair_stack found;
 
@@ -152,9 +170,9 @@ struct rules *terms_new(void);
 void terms_free(struct rules *rules);
 /* A store that starts with all of `base`, which must outlive it and get no more terms. */
 struct rules *terms_fork(struct rules *base, size_t max_own_terms);
-/* Frees a fork's own terms that `root` does not reach, renumbers the rest, and returns the root's
- * new id. No term may have a DFA state. */
-term terms_compact(struct rules *rules, term root);
+/* Frees a fork's own terms that no root reaches, and renumbers the rest and the roots. No term may
+ * have a DFA state. */
+void terms_compact(struct rules *rules, term *roots, size_t n_roots);
 struct terms_checkpoint terms_checkpoint(const struct rules *rules);
 /* Leaves even the hash table's layout as it was, because probes count as work. */
 void terms_roll_back(struct rules *rules, const struct terms_checkpoint *checkpoint);
@@ -176,6 +194,14 @@ void terms_factor(struct rules *rules, term start);
 term terms_derive(struct rules *rules, term from, int symbol, struct byte_set *alike);
 /* The same for an intersection or exception, but the result is yet to pass terms_prune. */
 term terms_derive_sides(struct rules *rules, term from, int symbol, struct byte_set *alike);
+
+/* What a set or a capture stands for, one member deep. Only to be derived at once: an exception at
+ * its start is yet to pass terms_prune. */
+term terms_expand_set(struct rules *rules, term state);
+term terms_expand_capture(struct rules *rules, term capture);
+void terms_summarize_multiple(struct term_node *node);
+/* By one of its FIRST bytes. */
+term terms_derive_multiple(struct rules *rules, term from, int byte, struct byte_set *alike);
 
 struct symbols {
     struct byte_set bytes;

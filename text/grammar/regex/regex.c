@@ -125,7 +125,7 @@ static bool read_atom(struct regex_reader *reader, struct fragment *out) {
     }
     struct regex_class class = {0};
     bool ok = regex_read_class(reader, &class);
-    if (reader->is_forbidding) {
+    if (reader->is_forbidding != reader->is_widened) {
         regex_class_widen(&class);
     }
     if (ok) {
@@ -231,10 +231,16 @@ static term any_text(const struct regex_reader *reader) {
     return rules_repeat(reader->rules, character, 0, REPEAT_UNBOUNDED);
 }
 
+/* Python's $ also matches before a last line feed, so these are the texts in doubt. */
+static term ending_in_line_feed(const struct regex_reader *reader) {
+    static const struct character_range line_feed = {'\n', '\n'};
+    term last = rules_character(reader->rules, &line_feed, 1, reader->spelling);
+    return rules_join(reader->rules, any_text(reader), last);
+}
+
 /* At the start of the text a look-ahead is a condition on the whole of it, so each adds to what
  * all texts must be, or to what none may be. */
 static bool read_look_aheads(struct regex_reader *reader, term *needed, term *forbidden) {
-    static const struct character_range line_feed = {'\n', '\n'};
     struct rules *rules = reader->rules;
     while (regex_take(reader, "(?=") || regex_take(reader, "(?!")) {
         reader->is_forbidding = reader->at[-1] == '!';
@@ -245,9 +251,9 @@ static bool read_look_aheads(struct regex_reader *reader, term *needed, term *fo
         ahead = fragment_join(rules, fragment_empty(TIE_START), ahead);
         term texts = fragment_finish(rules, ahead, any_text(reader));
         if (reader->is_forbidding) {
-            /* Python's $ also matches before a last line feed. */
-            term last = rules_character(rules, &line_feed, 1, reader->spelling);
-            texts = rules_either(rules, texts, rules_join(rules, any_text(reader), last));
+            if (!reader->is_widened) {
+                texts = rules_either(rules, texts, ending_in_line_feed(reader));
+            }
             *forbidden = rules_either(rules, *forbidden, texts);
         } else {
             *needed = rules_both(rules, *needed, texts);
@@ -290,6 +296,7 @@ bool regex_read(struct rules *rules, const char *pattern, size_t n_bytes,
     struct regex_reader reader = {.rules = rules,
                                   .spelling = options.spelling,
                                   .is_search = options.is_search,
+                                  .is_widened = options.is_widened,
                                   .start = copy.data,
                                   .end = copy.data + n_bytes,
                                   .at = copy.data,
@@ -301,6 +308,9 @@ bool regex_read(struct rules *rules, const char *pattern, size_t n_bytes,
         ok = read_branch(&reader, &branch);
         *out = rules_either(rules, *out, branch);
     } while (ok && regex_take(&reader, "|"));
+    if (options.is_widened && memchr(pattern, '$', n_bytes)) {
+        *out = rules_either(rules, *out, ending_in_line_feed(&reader));
+    }
     ok = ok &&
          (reader.at == reader.end || regex_refuse(&reader, reader.at, "the ) closes no group"));
     buffer_free(&copy);

@@ -10,6 +10,9 @@ struct regex_options {
     enum spelling spelling;
     /* Without ^ and $ the pattern may match any part of the text, as JSON Schema's does. */
     bool is_search;
+    /* Takes every text that either dialect may match, and not only those that both do. Its
+     * complement is then sure to match in neither. */
+    bool is_widened;
 };
 
 /* `pattern` is UTF-8. */

@@ -15,6 +15,7 @@ struct regex_reader {
     struct rules *rules;
     enum spelling spelling;
     bool is_search;
+    bool is_widened;
     /* A copy of the pattern, with a NUL at `end` that stops every look ahead. */
     const char *start;
     const char *end;

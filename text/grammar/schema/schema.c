@@ -2,6 +2,7 @@
  * being built makes a recursive term. */
 #include "text/grammar/schema/schema.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/memory.h"
@@ -19,11 +20,14 @@ static unsigned wanted_types(const struct conjunction *conjunction, unsigned typ
     unsigned described = 0;
     for (int i = 0; i < conjunction->count; i++) {
         const struct node *node = conjunction->nodes[i];
+        if (node->states_type) {
+            return types;
+        }
         described |= (node->lists_properties ? TYPE_OBJECT : 0) |
                      (node->items || node->prefix.count > 0 ? TYPE_ARRAY : 0) |
                      (node->has_text ? TYPE_STRING : 0);
     }
-    return types == TYPE_ANY && described != 0 ? described : types;
+    return types & described ? types & described : types;
 }
 
 static term of_each_type(struct compiler *compiler, const struct conjunction *conjunction,
@@ -52,22 +56,105 @@ static term of_each_type(struct compiler *compiler, const struct conjunction *co
 
 static term make_choices(struct compiler *compiler, struct conjunction *conjunction, int start);
 
+/* The choice that the node at `index` offers. */
+struct fork {
+    int index;
+    const struct nodes *choices;
+    bool *overlaps; /* of a `oneOf`: [choices][choices], whether a value may meet both */
+};
+
+static bool *find_overlaps(struct compiler *compiler, struct conjunction *conjunction,
+                           const struct fork *fork) {
+    size_t n_choices = fork->choices->count;
+    if (!schema_spend(compiler, n_choices * n_choices)) {
+        return NULL;
+    }
+    bool *overlaps = memory_new(n_choices * n_choices, sizeof *overlaps);
+    int count = conjunction->count;
+    for (size_t other = 1; other < n_choices && !compiler->has_failed; other++) {
+        for (size_t one = 0; one < other; one++) {
+            conjunction_add(compiler, conjunction, fork->choices->items[one]);
+            conjunction_add(compiler, conjunction, fork->choices->items[other]);
+            overlaps[one * n_choices + other] = overlaps[other * n_choices + one] =
+                conjunction_may_be_met(compiler, conjunction, fork->index + 1);
+            conjunction->count = count;
+        }
+    }
+    return overlaps;
+}
+
+/* A choice about one property often clashes with what is settled. Seeing that at once keeps it from
+ * multiplying with all the later choices. */
+static bool is_hopeless(struct compiler *compiler, struct conjunction *conjunction,
+                        const struct node *choice) {
+    if (choice->lists_properties || choice->properties.count != 1) {
+        return false;
+    }
+    if (!conjunction_may_be_met(compiler, conjunction, conjunction->count)) {
+        return true;
+    }
+    if (choice->required.count == 0) {
+        return false;
+    }
+    struct conjunction value = conjunction_of_member(compiler, conjunction, choice->required.items);
+    return schema_value(compiler, &value) == TERM_NOTHING;
+}
+
 /* Joins by halves, so that a long enum makes no long chain. */
-static term of_each_choice(struct compiler *compiler, struct conjunction *conjunction, int index,
-                           struct node **choices, size_t n_choices) {
-    if (compiler->has_failed) {
+static term of_each_choice(struct compiler *compiler, struct conjunction *conjunction,
+                           const struct fork *fork, size_t first, size_t n_choices) {
+    if (compiler->has_failed || n_choices == 0) {
         return TERM_NOTHING;
     }
     if (n_choices > 1) {
         size_t half = n_choices / 2;
-        term one = of_each_choice(compiler, conjunction, index, choices, half);
-        term other = of_each_choice(compiler, conjunction, index, choices + half, n_choices - half);
+        term one = of_each_choice(compiler, conjunction, fork, first, half);
+        term other = of_each_choice(compiler, conjunction, fork, first + half, n_choices - half);
         return rules_either(compiler->rules, one, other);
     }
+    const struct nodes *choices = fork->choices;
     int count = conjunction->count;
-    conjunction_add(compiler, conjunction, choices[0]);
-    term result = make_choices(compiler, conjunction, index + 1);
+    conjunction_add(compiler, conjunction, choices->items[first]);
+    for (size_t i = 0; fork->overlaps && i < choices->count; i++) {
+        if (fork->overlaps[first * choices->count + i]) {
+            conjunction_add(compiler, conjunction, schema_negate(compiler, choices->items[i]));
+        }
+    }
+    term result = is_hopeless(compiler, conjunction, choices->items[first])
+                      ? TERM_NOTHING
+                      : make_choices(compiler, conjunction, fork->index + 1);
     conjunction->count = count;
+    return result;
+}
+
+static term of_negation(struct compiler *compiler, struct conjunction *conjunction, int index) {
+    struct node *negation = conjunction->nodes[index];
+    if (conjunction_has(conjunction, negation->negated)) {
+        return TERM_NOTHING;
+    }
+    int count = conjunction->count;
+    conjunction_add(compiler, conjunction, negation->negated);
+    bool holds_already = !conjunction_may_be_met(compiler, conjunction, count);
+    conjunction->count = count;
+    if (holds_already) {
+        return make_choices(compiler, conjunction, index + 1);
+    }
+    struct fork fork = {.index = index, .choices = schema_ways(compiler, negation)};
+    return of_each_choice(compiler, conjunction, &fork, 0, fork.choices->count);
+}
+
+static term of_branches(struct compiler *compiler, struct conjunction *conjunction, int index) {
+    const struct node *node = conjunction->nodes[index];
+    struct fork fork = {.index = index, .choices = &node->choices};
+    if (node->is_exclusive) {
+        conjunction_add(compiler, conjunction, node->tag);
+        fork.overlaps = find_overlaps(compiler, conjunction, &fork);
+    }
+    const struct node *outer = compiler->splitting;
+    compiler->splitting = node->is_exclusive ? node : outer;
+    term result = of_each_choice(compiler, conjunction, &fork, 0, node->choices.count);
+    compiler->splitting = outer;
+    free(fork.overlaps);
     return result;
 }
 
@@ -83,18 +170,18 @@ static term make_choices(struct compiler *compiler, struct conjunction *conjunct
     }
     compiler->depth++;
     term result;
-    int index = conjunction_next_choice(conjunction, start);
+    int index = start;
+    while (index < conjunction->count && conjunction->nodes[index]->choices.count == 0 &&
+           !conjunction->nodes[index]->negated) {
+        index++;
+    }
     if (index == conjunction->count) {
         schema_spend(compiler, VALUE_STEPS);
         result = of_each_type(compiler, conjunction, &limits);
+    } else if (conjunction->nodes[index]->negated) {
+        result = of_negation(compiler, conjunction, index);
     } else {
-        const struct node *node = conjunction->nodes[index];
-        if (node->is_exclusive) {
-            conjunction_add(compiler, conjunction, node->tag);
-            conjunction_check_exclusive(compiler, conjunction, index);
-        }
-        result =
-            of_each_choice(compiler, conjunction, index, node->choices.items, node->choices.count);
+        result = of_branches(compiler, conjunction, index);
     }
     compiler->depth--;
     return result;
@@ -133,33 +220,58 @@ term schema_value(struct compiler *compiler, const struct conjunction *conjuncti
     return memo->result;
 }
 
-/* The texts of the schema that are of one of the types. */
-static bool compile(struct rules *rules, const cJSON *schema, unsigned types, term *out,
-                    struct error *error) {
-    struct compiler compiler = {
-        .rules = rules, .root = schema, .gap = schema_gap(rules), .error = error};
-    compiler.any = schema_node_of_types(&compiler, schema, TYPE_ANY);
-    compiler.any_string = schema_node_of_types(&compiler, schema, TYPE_STRING);
-    struct conjunction root = conjunction_of(&compiler, schema_read_nodes(&compiler));
+/* The texts of `part` that are of one of the types. `compiler` holds only its settings. */
+static bool compile(struct compiler compiler, const cJSON *part, unsigned types, term *out) {
+    compiler.gap = schema_gap(compiler.rules);
+    compiler.any = schema_node_of_types(&compiler, part, TYPE_ANY);
+    compiler.any_string = schema_node_of_types(&compiler, part, TYPE_STRING);
+    struct conjunction start = conjunction_of(&compiler, schema_read_nodes(&compiler, part));
     if (types != TYPE_ANY) {
-        conjunction_add(&compiler, &root, schema_node_of_types(&compiler, schema, types));
+        conjunction_add(&compiler, &start, schema_node_of_types(&compiler, part, types));
     }
-    *out = schema_value(&compiler, &root);
-    if (schema_spend(&compiler, 0) && *out == TERM_NOTHING) {
-        schema_fail(&compiler, schema, "no value can be written that meets it");
-    }
+    *out = schema_value(&compiler, &start);
+    bool ok = schema_spend(&compiler, 0);
     schema_nodes_free(&compiler);
-    return !compiler.has_failed;
+    return ok;
+}
+
+static bool read_whole(struct compiler compiler, term *out) {
+    compiler.spelling = SPELLING_JSON;
+    return compile(compiler, compiler.root, TYPE_ANY, out) &&
+           (*out != TERM_NOTHING ||
+            schema_fail(&compiler, compiler.root, "no value can be written that meets it"));
 }
 
 bool schema_read(struct rules *rules, const cJSON *schema, term *out, struct error *error) {
-    return compile(rules, schema, TYPE_ANY, out, error);
+    return read_whole((struct compiler){.rules = rules, .root = schema, .error = error}, out);
+}
+
+bool schema_read_arguments(struct rules *rules, const cJSON *schema, term *out,
+                           struct error *error) {
+    struct compiler compiler = {.rules = rules, .root = schema, .error = error};
+    compiler.omits_unlisted = true;
+    return read_whole(compiler, out);
+}
+
+bool schema_read_part(struct rules *rules, const cJSON *root, const cJSON *part,
+                      enum schema_form form, term *out, struct error *error) {
+    static const unsigned TYPES[] = {
+        [SCHEMA_JSON] = TYPE_ANY,
+        [SCHEMA_JSON_BUT_STRINGS] = TYPE_ANY & ~TYPE_STRING,
+        [SCHEMA_RAW_STRING] = TYPE_STRING,
+    };
+    struct compiler compiler = {.rules = rules, .root = root, .error = error};
+    compiler.omits_unlisted = true;
+    compiler.spelling = form == SCHEMA_RAW_STRING ? SPELLING_PLAIN : SPELLING_JSON;
+    return compile(compiler, part, TYPES[form], out);
 }
 
 term schema_any_object(struct rules *rules) {
     static const cJSON ANYTHING = {.type = cJSON_True};
     /* Only full rules can fail this, and grammar_new reports those. */
     struct error error;
+    struct compiler compiler = {
+        .rules = rules, .root = &ANYTHING, .spelling = SPELLING_JSON, .error = &error};
     term object;
-    return compile(rules, &ANYTHING, TYPE_OBJECT, &object, &error) ? object : TERM_NOTHING;
+    return compile(compiler, &ANYTHING, TYPE_OBJECT, &object) ? object : TERM_NOTHING;
 }

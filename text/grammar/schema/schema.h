@@ -8,6 +8,22 @@
 
 /* `schema` is an object or a boolean, and the root that its `$ref`s start from. */
 bool schema_read(struct rules *rules, const cJSON *schema, term *out, struct error *error);
+/* The same for a function's arguments, where an object that lists properties and is silent on
+ * others gets none: they would be valid, but the function has no use for them. */
+bool schema_read_arguments(struct rules *rules, const cJSON *schema, term *out,
+                           struct error *error);
+
+enum schema_form {
+    SCHEMA_JSON,
+    SCHEMA_JSON_BUT_STRINGS, /* the values that are not strings */
+    SCHEMA_RAW_STRING,       /* the strings, with no quotes or escapes; rules_both can take it */
+};
+
+/* For one argument that is written apart. `part` lies inside `root`, which its `$ref`s start from.
+ * If it has no value of that form, this succeeds with TERM_NOTHING. */
+bool schema_read_part(struct rules *rules, const cJSON *root, const cJSON *part,
+                      enum schema_form form, term *out, struct error *error);
+
 /* Any JSON object. */
 term schema_any_object(struct rules *rules);
 

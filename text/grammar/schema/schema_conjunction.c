@@ -9,15 +9,20 @@ enum {
     PROOF_STEPS = 16,
 };
 
-void conjunction_add(struct compiler *compiler, struct conjunction *conjunction,
-                     struct node *node) {
-    if (!node || !schema_spend(compiler, 1 + (size_t)conjunction->count)) {
-        return;
-    }
+bool conjunction_has(const struct conjunction *conjunction, const struct node *node) {
     for (int i = 0; i < conjunction->count; i++) {
         if (conjunction->nodes[i] == node) {
-            return;
+            return true;
         }
+    }
+    return false;
+}
+
+void conjunction_add(struct compiler *compiler, struct conjunction *conjunction,
+                     struct node *node) {
+    if (!node || !schema_spend(compiler, 1 + (size_t)conjunction->count) ||
+        conjunction_has(conjunction, node)) {
+        return;
     }
     if (node->asserts && conjunction->count == MAX_CONJUNCTION) {
         schema_fail(compiler, node->source, "more than %d schemas apply to one value",
@@ -64,7 +69,8 @@ struct limits conjunction_limits(struct compiler *compiler, const struct conjunc
     return all;
 }
 
-int conjunction_next_choice(const struct conjunction *conjunction, int start) {
+/* The first node with choices from `start` on, or the count. */
+static int next_choice(const struct conjunction *conjunction, int start) {
     while (start < conjunction->count && conjunction->nodes[start]->choices.count == 0) {
         start++;
     }
@@ -97,23 +103,46 @@ struct conjunction conjunction_of_item(struct compiler *compiler, const struct c
     return item;
 }
 
-static struct node *schema_of_member(struct compiler *compiler, const struct node *object,
-                                     const char *name) {
+struct node *schema_listed_value(struct compiler *compiler, const struct node *object,
+                                 const char *name) {
     schema_spend(compiler, 1 + object->properties.count);
     /* Backwards, because the last of a repeated key counts. */
-    for (size_t i = object->properties.count; name && i-- > 0;) {
+    for (size_t i = object->properties.count; i-- > 0;) {
         if (schema_is_same_text(compiler, object->properties.items[i].name, name)) {
             return object->properties.items[i].value;
         }
     }
-    return object->additional;
+    return NULL;
+}
+
+static bool matches(struct compiler *compiler, const struct key_rule *pattern, term key) {
+    if (!schema_spend(compiler, PROOF_STEPS) ||
+        rules_both(compiler->rules, key, pattern->possible_keys) == TERM_NOTHING) {
+        return false;
+    }
+    return rules_both(compiler->rules, key, pattern->keys) != TERM_NOTHING ||
+           !schema_spend(compiler, 0) ||
+           schema_fail(compiler, pattern->value->source,
+                       "patternProperties cannot be enforced, because Python and ECMA-262 may "
+                       "differ on whether a named property matches");
 }
 
 struct conjunction conjunction_of_member(struct compiler *compiler,
-                                         const struct conjunction *object, const char *name) {
+                                         const struct conjunction *object,
+                                         const struct property *property) {
     struct conjunction member = conjunction_of(compiler, NULL);
     for (int i = 0; i < object->count; i++) {
-        conjunction_add(compiler, &member, schema_of_member(compiler, object->nodes[i], name));
+        const struct node *node = object->nodes[i];
+        struct node *listed = schema_listed_value(compiler, node, property->name);
+        conjunction_add(compiler, &member, listed);
+        bool is_additional = !listed;
+        for (size_t j = 0; j < node->patterns.count && !compiler->has_failed; j++) {
+            if (matches(compiler, &node->patterns.items[j], property->key)) {
+                conjunction_add(compiler, &member, node->patterns.items[j].value);
+                is_additional = false;
+            }
+        }
+        conjunction_add(compiler, &member, is_additional ? node->additional : NULL);
     }
     return member;
 }
@@ -140,7 +169,7 @@ static bool may_be_object(struct compiler *compiler, const struct conjunction *o
         const struct properties *required = &object->nodes[i]->required;
         for (size_t j = 0; j < required->count && !compiler->has_failed; j++) {
             struct conjunction member =
-                conjunction_of_member(compiler, object, required->items[j].name);
+                conjunction_of_member(compiler, object, &required->items[j]);
             if (!may_be_met(compiler, &member, 0, depth - 1)) {
                 return false;
             }
@@ -167,7 +196,7 @@ static bool may_be_met(struct compiler *compiler, struct conjunction *conjunctio
         return true;
     }
     int count = conjunction->count;
-    int index = conjunction_next_choice(conjunction, start);
+    int index = next_choice(conjunction, start);
     if (index == count) {
         return may_have_a_type(compiler, conjunction, depth);
     }
@@ -185,31 +214,11 @@ static bool may_be_met(struct compiler *compiler, struct conjunction *conjunctio
 }
 
 /* Shallow proofs come first, since a tag is found far sooner than deep members are ruled out. */
-static bool may_overlap(struct compiler *compiler, struct conjunction both, int index, size_t one,
-                        size_t other) {
-    const struct nodes *choices = &both.nodes[index]->choices;
-    conjunction_add(compiler, &both, choices->items[one]);
-    conjunction_add(compiler, &both, choices->items[other]);
+bool conjunction_may_be_met(struct compiler *compiler, struct conjunction *conjunction, int start) {
     for (int depth = 1; depth <= MAX_PROOF_DEPTH; depth++) {
-        if (!may_be_met(compiler, &both, index + 1, depth)) {
+        if (!may_be_met(compiler, conjunction, start, depth)) {
             return false;
         }
     }
     return true;
-}
-
-void conjunction_check_exclusive(struct compiler *compiler, const struct conjunction *conjunction,
-                                 int index) {
-    const struct node *node = conjunction->nodes[index];
-    for (size_t other = 1; other < node->choices.count; other++) {
-        for (size_t one = 0; one < other; one++) {
-            if (may_overlap(compiler, *conjunction, index, one, other)) {
-                schema_fail(compiler, node->source,
-                            "oneOf cannot be enforced, because one value may match branches %zu "
-                            "and %zu; use anyOf, or tell them apart with a required const",
-                            one, other);
-                return;
-            }
-        }
-    }
 }

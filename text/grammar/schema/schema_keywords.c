@@ -48,6 +48,7 @@ static void read_type(struct compiler *compiler, struct node *node, const cJSON 
         types |= types_named(compiler, name);
     }
     node->limits.types &= types;
+    node->states_type = true;
 }
 
 static void read_count(struct compiler *compiler, struct node *node, const cJSON *value) {
@@ -91,23 +92,6 @@ static void read_bound(struct compiler *compiler, struct node *node, const cJSON
     }
 }
 
-static void read_multiple(struct compiler *compiler, struct node *node, const cJSON *value) {
-    if (cJSON_GetNumberValue(value) == 1) {
-        node->limits.types &= ~(unsigned)TYPE_FRACTION;
-    } else {
-        refuse(compiler, node, value);
-    }
-}
-
-/* Zod writes `never`, and the absent side of an optional value, as {"not": {}}. */
-static void read_not(struct compiler *compiler, struct node *node, const cJSON *value) {
-    if (cJSON_IsTrue(value) || (cJSON_IsObject(value) && !value->child)) {
-        node->limits.types = 0;
-    } else {
-        refuse(compiler, node, value);
-    }
-}
-
 /* ---- Arrays and objects */
 
 static void read_list(struct compiler *compiler, const struct node *node, const cJSON *list,
@@ -134,27 +118,36 @@ static void read_items(struct compiler *compiler, struct node *node, const cJSON
 }
 
 static void read_unique(struct compiler *compiler, struct node *node, const cJSON *value) {
-    if (!cJSON_IsFalse(value)) {
-        refuse(compiler, node, value);
-    }
+    expect(compiler, value, cJSON_IsBool(value), "true or false");
+    node->has_unique_items = cJSON_IsTrue(value);
+}
+
+static void read_contains(struct compiler *compiler, struct node *node, const cJSON *value) {
+    node->some_item = schema_node_below(compiler, node, value);
+}
+
+static struct property property_of_key(struct compiler *compiler, const cJSON *member) {
+    struct buffer text = {0};
+    json_key(member, &text);
+    struct property property = {.name = member->string, .key = schema_quote(compiler, &text)};
+    buffer_free(&text);
+    return property;
 }
 
 /* Of a member, the name is its key; of a required name, which has no node, it is the string. */
 static void add_property(struct compiler *compiler, struct properties *list, const cJSON *named,
                          struct node *value) {
-    struct buffer text = {0};
+    struct property property = {.name = named->valuestring};
     if (value) {
-        json_key(named, &text);
+        property = property_of_key(compiler, named);
+        property.value = value;
     } else {
+        struct buffer text = {0};
         json_text(named, &text, compiler->error);
+        property.key = schema_quote(compiler, &text);
+        buffer_free(&text);
     }
-    list->items = memory_grow(list->items, &list->capacity, list->count + 1, sizeof *list->items);
-    list->items[list->count++] = (struct property){
-        .name = value ? named->string : named->valuestring,
-        .key = schema_quote(compiler, &text),
-        .value = value,
-    };
-    buffer_free(&text);
+    schema_properties_add(list, property);
 }
 
 static void read_properties(struct compiler *compiler, struct node *node, const cJSON *value) {
@@ -171,6 +164,20 @@ static void read_required(struct compiler *compiler, struct node *node, const cJ
         if (expect(compiler, name, cJSON_IsString(name), "a string")) {
             add_property(compiler, &node->required, name, NULL);
         }
+    }
+}
+
+static void read_patterns(struct compiler *compiler, struct node *node, const cJSON *value) {
+    if (!expect(compiler, value, cJSON_IsObject(value), "an object")) {
+        return;
+    }
+    node->lists_properties = true;
+    struct key_rules *list = &node->patterns;
+    for (const cJSON *item = value->child; item && !compiler->has_failed; item = item->next) {
+        list->items =
+            memory_grow(list->items, &list->capacity, list->count + 1, sizeof *list->items);
+        list->items[list->count] = schema_read_key_pattern(compiler, item);
+        list->items[list->count++].value = schema_node_below(compiler, node, item);
     }
 }
 
@@ -271,6 +278,54 @@ static void read_one(struct compiler *compiler, struct node *node, const cJSON *
     }
 }
 
+static void read_not(struct compiler *compiler, struct node *node, const cJSON *value) {
+    schema_nodes_add(&node->all, schema_negate(compiler, schema_node_below(compiler, node, value)));
+}
+
+static void add_either(struct compiler *compiler, struct node *node, const cJSON *source,
+                       struct node *one, struct node *other) {
+    struct node *choice = schema_node_of_types(compiler, source, TYPE_ANY);
+    schema_nodes_add(&choice->choices, one);
+    schema_nodes_add(&choice->choices, other);
+    schema_nodes_add(&node->all, choice);
+}
+
+static struct node *outcome(struct compiler *compiler, struct node *node, struct node *condition,
+                            const cJSON *consequence) {
+    struct node *both = schema_node_of_types(compiler, condition->source, TYPE_ANY);
+    schema_nodes_add(&both->all, condition);
+    if (consequence) {
+        schema_nodes_add(&both->all, schema_node_below(compiler, node, consequence));
+    }
+    return both;
+}
+
+static void read_if(struct compiler *compiler, struct node *node, const cJSON *value) {
+    struct node *condition = schema_node_below(compiler, node, value);
+    struct node *met = outcome(compiler, node, condition, json_get(node->source, "then"));
+    struct node *failed =
+        outcome(compiler, node, schema_negate(compiler, condition), json_get(node->source, "else"));
+    add_either(compiler, node, value, met, failed);
+}
+
+/* Each property is absent, or it comes with what depends on it: more names, or a schema. */
+static void read_dependencies(struct compiler *compiler, struct node *node, const cJSON *value) {
+    if (!expect(compiler, value, cJSON_IsObject(value), "an object")) {
+        return;
+    }
+    for (const cJSON *item = value->child; item && !compiler->has_failed; item = item->next) {
+        struct property property = property_of_key(compiler, item);
+        struct node *present = schema_node_with(compiler, item, property, NULL);
+        if (cJSON_IsArray(item)) {
+            read_required(compiler, present, item);
+        } else {
+            schema_nodes_add(&present->all, schema_node_below(compiler, node, item));
+        }
+        add_either(compiler, node, item, schema_node_without(compiler, item, property, TYPE_ANY),
+                   present);
+    }
+}
+
 /* ---- The table. Its order is that in which the properties of several schemas are written. */
 
 static const struct keyword {
@@ -289,7 +344,7 @@ static const struct keyword {
     {"maximum", read_bound, false},
     {"exclusiveMinimum", read_bound, false},
     {"exclusiveMaximum", read_bound, false},
-    {"multipleOf", read_multiple, false},
+    {"multipleOf", schema_read_divisor, false},
     {"minLength", read_count, false},
     {"maxLength", read_count, false},
     {"pattern", schema_read_pattern, false},
@@ -305,17 +360,15 @@ static const struct keyword {
     {"propertyNames", read_names, false},
     {"minProperties", read_count, false},
     {"maxProperties", read_count, false},
-    {"not", read_not, false},
-    {"if", refuse, false},
-    {"then", refuse, false},
-    {"else", refuse, false},
-    {"contains", refuse, false},
+    {"patternProperties", read_patterns, false},
+    {"contains", read_contains, false},
+    {"dependencies", read_dependencies, true},
+    {"dependentRequired", read_dependencies, true},
+    {"dependentSchemas", read_dependencies, true},
+    {"if", read_if, true},
+    {"not", read_not, true},
     {"minContains", refuse, false},
     {"maxContains", refuse, false},
-    {"patternProperties", refuse, false},
-    {"dependencies", refuse, false},
-    {"dependentRequired", refuse, false},
-    {"dependentSchemas", refuse, false},
     {"unevaluatedItems", refuse, false},
     {"unevaluatedProperties", refuse, false},
     {"$dynamicRef", refuse, false},
@@ -354,9 +407,9 @@ static void read_node(struct compiler *compiler, struct node *node) {
     }
 }
 
-struct node *schema_read_nodes(struct compiler *compiler) {
+struct node *schema_read_nodes(struct compiler *compiler, const cJSON *start) {
     size_t first = compiler->nodes.count;
-    struct node *root = schema_node_new(compiler, compiler->root);
+    struct node *root = schema_node_below(compiler, compiler->any, start);
     schema_nodes_add(&compiler->targets, root);
     /* The list is its own queue, so references can chain without using up the stack. A node that
      * asserts before its turn was made whole. */

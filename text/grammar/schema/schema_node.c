@@ -74,7 +74,9 @@ bool schema_fail_with(struct compiler *compiler, const cJSON *place, const struc
 
 bool schema_spend(struct compiler *compiler, size_t n_steps) {
     if (!rules_spend(compiler->rules, n_steps)) {
-        schema_fail(compiler, compiler->root, "it is too large or too complex to enforce");
+        const struct node *node = compiler->splitting;
+        schema_fail(compiler, node ? node->source : compiler->root,
+                    "it is too large or too complex to enforce");
     }
     return !compiler->has_failed;
 }
@@ -125,6 +127,11 @@ void schema_nodes_add(struct nodes *nodes, struct node *node) {
     nodes->items[nodes->count++] = node;
 }
 
+void schema_properties_add(struct properties *list, struct property property) {
+    list->items = memory_grow(list->items, &list->capacity, list->count + 1, sizeof *list->items);
+    list->items[list->count++] = property;
+}
+
 void schema_nodes_free(struct compiler *compiler) {
     for (size_t i = 0; i < compiler->nodes.count; i++) {
         struct node *node = compiler->nodes.items[i];
@@ -135,6 +142,8 @@ void schema_nodes_free(struct compiler *compiler) {
         }
         free(node->all.items);
         free(node->choices.items);
+        free(node->ways.items);
+        free(node->patterns.items);
         free(node->prefix.items);
         free(node->properties.items);
         free(node->required.items);

@@ -1,6 +1,7 @@
 /* What the schema_*.c files share. A schema is first read into nodes, in which `$ref` and `allOf`
  * are edges that must all hold, and `anyOf`, `oneOf` and `enum` are choices. Terms are then built
- * for conjunctions of nodes, so a keyword beside any of these holds in each branch.
+ * for conjunctions of nodes, so a keyword beside any of these holds in each branch. A
+ * negation is a choice too, among the ways to fail a node; `oneOf` and `if` are built on it.
  *
  * Nodes say exactly what the schema does, because proofs about `oneOf` rest on them. Terms may
  * leave out valid texts, and never hold an invalid one. */
@@ -70,10 +71,30 @@ struct properties {
     size_t capacity;
 };
 
+/* What is asked of the values under some keys, which have their quotes. */
+struct key_rule {
+    term keys;
+    term possible_keys; /* with those that match a pattern in one dialect only */
+    struct node *value;
+};
+
+struct key_rules {
+    struct key_rule *items;
+    size_t count;
+    size_t capacity;
+};
+
+/* digits * 10^exponent */
+struct divisor {
+    int digits; /* 0 for none */
+    int exponent;
+};
+
 struct node {
     const cJSON *source;
     bool has_own_base; /* it lies under an inner `$id` */
     bool asserts;      /* it has more to say than `all` */
+    bool states_type;
     struct limits limits;
 
     struct nodes all;
@@ -81,18 +102,35 @@ struct node {
     bool is_exclusive;
     struct node *tag; /* requires the discriminator, which the schema itself may not */
 
+    struct node *negated; /* if set, this node says only that a value fails that one */
+    struct nodes ways;    /* to do so, listed at first need */
+    bool has_ways;
+    struct node *negation; /* of this node, once made */
+
     bool has_text;
     term text; /* what `pattern` and `format` allow between the quotes */
+    const cJSON *pattern;
+    const char *format_outline; /* a pattern that every string of its format matches */
+
     struct number_range format_range;
+    struct divisor divisor;
+    bool is_indivisible; /* the divisor must leave a remainder */
 
     struct nodes prefix;
     struct node *items;
+    struct node *some_item; /* which an item from `some_item_from` on must meet */
+    size_t some_item_from;
+    bool has_unique_items;
+    bool has_repeated_item;
 
     bool lists_properties; /* even if the list is empty */
     struct properties properties;
     struct properties required;
+    struct key_rules patterns;
     struct node *additional;
     struct node *names;
+    struct key_rule some_member; /* which one member must meet, if it has a value */
+    struct node *some_name;      /* if set, it gives the keys of that member */
 
     int height;         /* of its `all` and `choices`: 0 until measured */
     struct memo *memos; /* of the conjunctions that end with it */
@@ -118,9 +156,13 @@ struct compiler {
     struct nodes targets; /* of references */
     struct node *any;
     struct node *any_string;
+    struct node *any_scalar;
+    enum spelling spelling; /* plain only if the whole value is a string */
+    bool omits_unlisted;
     term gap;
     int depth;
-    bool has_failed; /* after which no result counts */
+    const struct node *splitting; /* the innermost `oneOf` that is being built, to blame */
+    bool has_failed;              /* after which no result counts */
     struct error *error;
 };
 
@@ -143,6 +185,7 @@ struct node *schema_node_new(struct compiler *compiler, const cJSON *source);
 /* One with no schema to be read from: its source only places a failure. */
 struct node *schema_node_of_types(struct compiler *compiler, const cJSON *source, unsigned types);
 void schema_nodes_add(struct nodes *nodes, struct node *node);
+void schema_properties_add(struct properties *list, struct property property);
 void schema_nodes_free(struct compiler *compiler);
 
 term schema_literal(struct rules *rules, const char *text);
@@ -152,8 +195,8 @@ term schema_repeat(struct rules *rules, term item, int min_count, int max_count)
 
 /* ---- schema_keywords.c and schema_references.c */
 
-/* Reads every schema that the root leads to, and gives the root's node. */
-struct node *schema_read_nodes(struct compiler *compiler);
+/* Reads every schema that `start` leads to, and gives its node. */
+struct node *schema_read_nodes(struct compiler *compiler, const cJSON *start);
 /* The node of a subschema, read or yet to be. */
 struct node *schema_node_below(struct compiler *compiler, const struct node *parent,
                                const cJSON *source);
@@ -161,23 +204,37 @@ void schema_read_reference(struct compiler *compiler, struct node *node, const c
 /* Refuses a node that applies itself to the same value. */
 void schema_check_cycles(struct compiler *compiler);
 
+/* ---- schema_negation.c */
+
+/* The node of the values that fail this one, which need not have been read yet. */
+struct node *schema_negate(struct compiler *compiler, struct node *node);
+/* The choices of a negation. They may leave out some values that fail, so no proof uses them. */
+const struct nodes *schema_ways(struct compiler *compiler, struct node *negation);
+/* Objects that have this property, with a value that meets `value` unless that is NULL. */
+struct node *schema_node_with(struct compiler *compiler, const cJSON *source,
+                              struct property property, struct node *value);
+/* Values of these types that do not have the property. */
+struct node *schema_node_without(struct compiler *compiler, const cJSON *source,
+                                 struct property property, unsigned types);
+
 /* ---- schema_conjunction.c */
 
 /* These two take a node with all that must hold with it, or NULL for none. */
 struct conjunction conjunction_of(struct compiler *compiler, struct node *node);
 void conjunction_add(struct compiler *compiler, struct conjunction *conjunction, struct node *node);
 struct limits conjunction_limits(struct compiler *compiler, const struct conjunction *conjunction);
-/* The first node with choices from `start` on, or the count. */
-int conjunction_next_choice(const struct conjunction *conjunction, int start);
+bool conjunction_has(const struct conjunction *conjunction, const struct node *node);
 size_t conjunction_prefix_length(const struct conjunction *conjunction);
 struct conjunction conjunction_of_item(struct compiler *compiler, const struct conjunction *array,
                                        size_t index);
-/* A NULL name stands for any that is not declared. */
+/* What `properties` gives for the name, or NULL. */
+struct node *schema_listed_value(struct compiler *compiler, const struct node *object,
+                                 const char *name);
 struct conjunction conjunction_of_member(struct compiler *compiler,
-                                         const struct conjunction *object, const char *name);
-/* Fails unless it can prove that no value meets two choices of the node at `index`. */
-void conjunction_check_exclusive(struct compiler *compiler, const struct conjunction *conjunction,
-                                 int index);
+                                         const struct conjunction *object,
+                                         const struct property *property);
+/* False only with a proof that no value meets it all. It tries the choices from `start` on. */
+bool conjunction_may_be_met(struct compiler *compiler, struct conjunction *conjunction, int start);
 
 /* ---- schema.c, and a file for each kind of value. These take choices as made. */
 
@@ -185,6 +242,14 @@ term schema_value(struct compiler *compiler, const struct conjunction *conjuncti
 
 void schema_read_pattern(struct compiler *compiler, struct node *node, const cJSON *pattern);
 void schema_read_format(struct compiler *compiler, struct node *node, const cJSON *format);
+/* For a member of `patternProperties`; the value is left NULL. */
+struct key_rule schema_read_key_pattern(struct compiler *compiler, const cJSON *member);
+/* One of our own patterns, which matches a whole text. */
+term schema_regex(struct compiler *compiler, const char *pattern);
+term schema_any_text(struct compiler *compiler);
+/* Between the quotes: all that may meet the node's constant, pattern and format. */
+term schema_possible_text(struct compiler *compiler, const struct node *node);
+void schema_read_divisor(struct compiler *compiler, struct node *node, const cJSON *value);
 /* The JSON string that holds exactly this UTF-8. */
 term schema_quote(struct compiler *compiler, const struct buffer *text);
 term schema_string(struct compiler *compiler, const struct conjunction *conjunction,
@@ -194,6 +259,12 @@ term schema_number(struct compiler *compiler, const struct conjunction *conjunct
 
 /* The white space that may follow a bracket or a comma, or come before a closing bracket. */
 term schema_gap(struct rules *rules);
+term schema_after_comma(struct compiler *compiler, term part);
+/* `parts` matches one or more, and goes between the `pair` of brackets. */
+term schema_bracket(struct compiler *compiler, const char *pair, term parts, bool may_be_empty);
+int schema_less_by(int max_count, int n_taken);
+/* How many members with distinct keys a set can have: NO_MAXIMUM if that is very many. */
+int schema_count_keys(struct compiler *compiler, term keys, int min_count);
 term schema_array(struct compiler *compiler, const struct conjunction *conjunction,
                   const struct limits *limits);
 term schema_object(struct compiler *compiler, const struct conjunction *conjunction,

@@ -1,4 +1,4 @@
-/* Numbers in a range, compared digit by digit with its ends.
+/* Numbers in a range, compared digit by digit with its ends, and multiples.
  *
  * Each end is written as a decimal that reads back as the same double. Rounding keeps order, so a
  * text between those decimals is in range both exactly and after a parser has rounded it. */
@@ -192,8 +192,49 @@ static term spell_constant(struct compiler *compiler, const cJSON *constant) {
     return schema_literal(rules, text);
 }
 
-term schema_number(struct compiler *compiler, const struct conjunction *conjunction,
-                   const struct limits *limits) {
+void schema_read_divisor(struct compiler *compiler, struct node *node, const cJSON *value) {
+    double number = cJSON_GetNumberValue(value);
+    if (!(number > 0 && isfinite(number))) {
+        schema_fail(compiler, value, "it must be a number above 0");
+        return;
+    }
+    struct decimal decimal = decimal_of(compiler, number);
+    while (decimal.digits[decimal.n_digits - 1] == '0') {
+        decimal.digits[--decimal.n_digits] = '\0';
+    }
+    long digits = strtol(decimal.digits, NULL, 10);
+    if (digits > MAX_DIVISOR || number >= SCHEMA_LEAST_INEXACT) {
+        schema_fail(compiler, node->source,
+                    "multipleOf cannot be enforced from 2^53 on, or when its significant digits "
+                    "make more than %d",
+                    MAX_DIVISOR);
+        return;
+    }
+    int exponent = decimal.n_whole - decimal.n_digits;
+    if (exponent >= 0) {
+        node->limits.types &= ~(unsigned)TYPE_FRACTION;
+    }
+    node->divisor = (struct divisor){number == 1 ? 0 : (int)digits, exponent};
+}
+
+static term multiples_of(struct rules *rules, struct divisor divisor) {
+    term multiples =
+        rules_multiple(rules, divisor.digits, divisor.exponent < 0 ? -divisor.exponent : 0);
+    if (divisor.exponent > 0) {
+        term zero = schema_literal(rules, "0");
+        term zeros = rules_repeat(rules, zero, divisor.exponent, divisor.exponent);
+        multiples = rules_either(rules, zero, rules_join(rules, multiples, zeros));
+    }
+    return rules_join(rules, schema_optional(rules, schema_literal(rules, "-")), multiples);
+}
+
+/* Leaves out the texts that a double would round, perhaps onto a multiple or off one. */
+static term keep_exact(struct compiler *compiler, term numbers) {
+    return rules_both(compiler->rules, numbers, schema_regex(compiler, "-?[0-9.]{1,15}"));
+}
+
+static term in_range(struct compiler *compiler, const struct conjunction *conjunction,
+                     const struct limits *limits) {
     struct rules *rules = compiler->rules;
     const cJSON *constant = limits->constant;
     struct number_range range = {-DBL_MAX, DBL_MAX};
@@ -213,4 +254,25 @@ term schema_number(struct compiler *compiler, const struct conjunction *conjunct
     term positive = magnitudes(compiler, fmax(range.min, 0), range.max, has_fraction);
     term negative = magnitudes(compiler, fmax(-range.max, DBL_TRUE_MIN), -range.min, has_fraction);
     return rules_either(rules, positive, rules_join(rules, schema_literal(rules, "-"), negative));
+}
+
+term schema_number(struct compiler *compiler, const struct conjunction *conjunction,
+                   const struct limits *limits) {
+    struct rules *rules = compiler->rules;
+    term numbers = in_range(compiler, conjunction, limits);
+    if (!limits->constant && !(limits->types & TYPE_INTEGER)) {
+        numbers = rules_both(rules, keep_exact(compiler, numbers),
+                             schema_regex(compiler, "-?[0-9]+\\.0*[1-9][0-9]*"));
+    }
+    for (int i = 0; i < conjunction->count; i++) {
+        const struct node *node = conjunction->nodes[i];
+        if (node->divisor.digits > 0) {
+            term multiples = multiples_of(rules, node->divisor);
+            if (node->is_indivisible || node->divisor.exponent < 0) {
+                numbers = keep_exact(compiler, numbers);
+            }
+            numbers = (node->is_indivisible ? rules_except : rules_both)(rules, numbers, multiples);
+        }
+    }
+    return numbers;
 }

@@ -119,7 +119,8 @@ static void measure(struct compiler *compiler, struct node *node, int depth) {
     }
     if (depth + node->height > MAX_HEIGHT) {
         schema_fail(compiler, node->source,
-                    "$ref, allOf, anyOf and oneOf nest more than %d deep on one value", MAX_HEIGHT);
+                    "$ref, allOf, anyOf, oneOf, not and if nest more than %d deep on one value",
+                    MAX_HEIGHT);
         return;
     }
     if (node->height > 0) {
@@ -128,7 +129,9 @@ static void measure(struct compiler *compiler, struct node *node, int depth) {
     node->height = BEING_MEASURED;
     int height = 1;
     /* A node has edges of one kind only. */
+    const struct nodes negated = {.items = &node->negated, .count = 1};
     const struct nodes *edges = node->choices.count > 0 ? &node->choices : &node->all;
+    edges = node->negated ? &negated : edges;
     for (size_t i = 0; i < edges->count && !compiler->has_failed; i++) {
         measure(compiler, edges->items[i], depth + 1);
         if (edges->items[i]->height >= height) {

@@ -55,46 +55,79 @@ enum {
 #define URI_TAIL(mark) "(" mark URI_CHARACTER(":@/?") "*)?"
 #define URI "[A-Za-z][A-Za-z0-9+.-]{0,31}:" HIERARCHY URI_TAIL("\\?") URI_TAIL("#")
 
+/* With no colon in its first segment, which would end a scheme. */
+#define RELATIVE_URI                                                                               \
+    "(//" AUTHORITY "|/?" URI_CHARACTER("@") "+)?"                                                 \
+                                             "(/(" URI_CHARACTER(":@")                             \
+                                                 URI_CHARACTER(":@/") "*)?)?"
+#define URI_REFERENCE URI "|" RELATIVE_URI URI_TAIL("\\?") URI_TAIL("#")
+#define VARIABLE "[A-Za-z0-9_]+(\\.[A-Za-z0-9_]+)*(\\*|:[1-9][0-9]{0,2})?"
+#define URI_TEMPLATE                                                                               \
+    "([A-Za-z0-9._~!$&()*+,;=:@/?#-]|%" HEX HEX "|\\{[+#./;?&]?" VARIABLE "(," VARIABLE ")*\\})*"
+#define POINTER "(/([^~/]|~[01])*)*"
+#define EMAIL MAILBOX "@(" LABEL "\\.)+[A-Za-z]{2,24}"
+#define HOSTNAME "(" LABEL "\\.)*" TOP_LABEL
+
+/* Regular expressions that every dialect reads, with groups one deep. */
+#define ESCAPE "\\\\[dDwWsSnrt.*+?()\\[\\]{}|^$/\\\\]"
+#define CLASS "\\[\\^?(a-z|A-Z|0-9|1-9|a-f|A-F|[A-Za-z0-9_ .,:/@+*]|" ESCAPE ")+-?\\]"
+#define ATOM "[^\\\\*+?()\\[\\]{}|^$]|" ESCAPE "|" CLASS
+#define REPEAT "(([*+?]|\\{[0-9]{1,3},?\\}|\\{[01],[1-9][0-9]{0,2}\\})[?]?)?"
+#define REGEX "([|^$]|(" ATOM "|\\((\\?:)?([|^$]|(" ATOM ")" REPEAT ")*\\))" REPEAT ")*"
+
+/* A pattern takes only strings of the format, and an outline takes them all. A format that the
+ * standard does not define has no outline, since a validator lets any string pass. */
 static const struct {
     const char *name;
     const char *pattern;
+    const char *outline;
     int max_length;
 } TEXT_FORMATS[] = {
-    {"date", DATE, 0},
-    {"time", TIME, 0},
-    {"date-time", DATE "T" TIME, 0},
-    {"duration", DURATION, 0},
-    {"email", MAILBOX "@(" LABEL "\\.)+[A-Za-z]{2,24}", 254},
-    {"hostname", "(" LABEL "\\.)*" TOP_LABEL, 253},
-    {"ipv4", IPV4, 0},
-    {"ipv6", IPV6, 0},
-    {"uuid", UUID(HEX, HEX), 0},
-    {"uuid1", UUID("1", "[89abAB]"), 0},
-    {"uuid3", UUID("3", "[89abAB]"), 0},
-    {"uuid4", UUID("4", "[89abAB]"), 0},
-    {"uuid5", UUID("5", "[89abAB]"), 0},
-    {"ipvanyaddress", IPV4 "|" IPV6, 0},
-    {"path", "[^\\0]*", 0},
-    {"password", "(?s).*", 0},
-    {"binary", "(?s).*", 0},
-    {"uri", URI, 0},
+    {"date", DATE, "^\\s*\\d+-\\d+-\\d+\\s*$", 0},
+    {"time", TIME, "^\\d+:", 0},
+    {"date-time", DATE "T" TIME, "^\\d+-.*:", 0},
+    {"duration", DURATION, "^[+-]?[Pp]", 0},
+    {"email", EMAIL, "@", 254},
+    {"idn-email", EMAIL, "@", 254},
+    {"hostname", HOSTNAME, "^[^ /:@]*$", 253},
+    {"idn-hostname", HOSTNAME, "^[^ /:@]*$", 253},
+    {"ipv4", IPV4, "^[\\d.]+$", 0},
+    {"ipv6", IPV6, ":.*:", 0},
+    {"uuid", UUID(HEX, HEX), "-.*-.*-.*-", 0},
+    {"uri", URI, ":", 0},
+    {"iri", URI, ":", 0},
+    {"uri-reference", URI_REFERENCE, "^[^ ]*$", 0},
+    {"iri-reference", URI_REFERENCE, "^[^ ]*$", 0},
+    {"uri-template", URI_TEMPLATE, "", 0},
+    {"json-pointer", POINTER, "^(/|$)", 0},
+    {"relative-json-pointer", "(0|[1-9]{1,9}0?)(#|" POINTER ")", "^\\d", 0},
+    {"regex", REGEX, "", 0},
+    {"uuid1", UUID("1", "[89abAB]"), NULL, 0},
+    {"uuid3", UUID("3", "[89abAB]"), NULL, 0},
+    {"uuid4", UUID("4", "[89abAB]"), NULL, 0},
+    {"uuid5", UUID("5", "[89abAB]"), NULL, 0},
+    {"ipvanyaddress", IPV4 "|" IPV6, NULL, 0},
+    {"path", "[^\\0]*", NULL, 0},
+    {"password", "(?s).*", NULL, 0},
+    {"binary", "(?s).*", NULL, 0},
 };
 
-/* OpenAPI's. */
+/* OpenAPI's and schemars'. */
 static const struct {
     const char *name;
     struct number_range range;
 } NUMBER_FORMATS[] = {
-    {"int32", {INT32_MIN, INT32_MAX}},
-    {"int64", {-0x1p63, 0x1p63}},
-    {"float", {-FLT_MAX, FLT_MAX}},
-    {"double", {-DBL_MAX, DBL_MAX}},
+    {"int8", {INT8_MIN, INT8_MAX}},    {"int16", {INT16_MIN, INT16_MAX}},
+    {"uint8", {0, UINT8_MAX}},         {"uint16", {0, UINT16_MAX}},
+    {"uint32", {0, UINT32_MAX}},       {"uint64", {0, 0x1p64}},
+    {"int32", {INT32_MIN, INT32_MAX}}, {"int64", {-0x1p63, 0x1p63}},
+    {"float", {-FLT_MAX, FLT_MAX}},    {"double", {-DBL_MAX, DBL_MAX}},
 };
 
-static term any_text(struct rules *rules, struct count_range length) {
+static term any_text(struct compiler *compiler, struct count_range length) {
     static const struct character_range ALL = {0, LAST_CHARACTER};
-    term character = rules_character(rules, &ALL, 1, SPELLING_JSON);
-    return schema_repeat(rules, character, length.min, length.max);
+    term character = rules_character(compiler->rules, &ALL, 1, compiler->spelling);
+    return schema_repeat(compiler->rules, character, length.min, length.max);
 }
 
 static void restrict_text(struct compiler *compiler, struct node *node, term text) {
@@ -102,33 +135,62 @@ static void restrict_text(struct compiler *compiler, struct node *node, term tex
     node->has_text = true;
 }
 
-static void read_regex(struct compiler *compiler, struct node *node, const cJSON *place,
-                       const char *pattern, size_t n_bytes, bool is_search) {
-    if (!schema_spend(compiler, PATTERN_BYTE_STEPS * n_bytes)) {
-        return;
-    }
-    struct regex_options options = {.spelling = SPELLING_JSON, .is_search = is_search};
+term schema_any_text(struct compiler *compiler) {
+    return any_text(compiler, (struct count_range){0, NO_MAXIMUM});
+}
+
+static const struct regex_options WHOLE = {0};
+static const struct regex_options SEARCH = {.is_search = true};
+static const struct regex_options WIDE_SEARCH = {.is_search = true, .is_widened = true};
+
+static term read_regex(struct compiler *compiler, const cJSON *place, const char *pattern,
+                       size_t n_bytes, struct regex_options options) {
     struct error cause;
-    term text;
-    if (regex_read(compiler->rules, pattern, n_bytes, options, &text, &cause)) {
-        restrict_text(compiler, node, text);
-    } else {
+    term text = TERM_NOTHING;
+    options.spelling = compiler->spelling;
+    if (schema_spend(compiler, PATTERN_BYTE_STEPS * n_bytes) &&
+        !regex_read(compiler->rules, pattern, n_bytes, options, &text, &cause)) {
         schema_fail_with(compiler, place, &cause);
     }
+    return text;
+}
+
+term schema_regex(struct compiler *compiler, const char *pattern) {
+    return read_regex(compiler, compiler->root, pattern, strlen(pattern), WHOLE);
+}
+
+static term read_pattern(struct compiler *compiler, const cJSON *pattern,
+                         struct regex_options options) {
+    struct buffer source = {0};
+    struct error cause;
+    buffer_append_text(&source, "");
+    if (!json_text(pattern, &source, &cause)) {
+        schema_fail_with(compiler, pattern, &cause);
+    }
+    term text = read_regex(compiler, pattern, source.data, source.length, options);
+    buffer_free(&source);
+    return text;
 }
 
 void schema_read_pattern(struct compiler *compiler, struct node *node, const cJSON *pattern) {
-    struct buffer text = {0};
-    struct error cause;
-    buffer_append_text(&text, "");
-    if (json_text(pattern, &text, &cause)) {
-        read_regex(compiler, node, pattern, text.data, text.length, true);
-    } else {
-        schema_fail_with(compiler, pattern, &cause);
-    }
-    buffer_free(&text);
+    node->pattern = pattern;
+    restrict_text(compiler, node, read_pattern(compiler, pattern, SEARCH));
 }
 
+struct key_rule schema_read_key_pattern(struct compiler *compiler, const cJSON *member) {
+    struct rules *rules = compiler->rules;
+    struct buffer source = {0};
+    buffer_append_text(&source, "");
+    json_key(member, &source);
+    term sure = read_regex(compiler, member, source.data, source.length, SEARCH);
+    term possible = read_regex(compiler, member, source.data, source.length, WIDE_SEARCH);
+    buffer_free(&source);
+    term quote = schema_literal(rules, "\"");
+    return (struct key_rule){.keys = schema_enclose(rules, quote, sure, quote),
+                             .possible_keys = schema_enclose(rules, quote, possible, quote)};
+}
+
+/* As the standard says, a format that it does not define and we do not know asks nothing. */
 void schema_read_format(struct compiler *compiler, struct node *node, const cJSON *format) {
     const char *name;
     struct error cause;
@@ -139,10 +201,11 @@ void schema_read_format(struct compiler *compiler, struct node *node, const cJSO
     for (size_t i = 0; i < COUNT_OF(TEXT_FORMATS); i++) {
         if (strcmp(name, TEXT_FORMATS[i].name) == 0) {
             const char *pattern = TEXT_FORMATS[i].pattern;
-            read_regex(compiler, node, format, pattern, strlen(pattern), false);
+            restrict_text(compiler, node, schema_regex(compiler, pattern));
+            node->format_outline = TEXT_FORMATS[i].outline;
             if (TEXT_FORMATS[i].max_length > 0) {
                 struct count_range length = {0, TEXT_FORMATS[i].max_length};
-                restrict_text(compiler, node, any_text(compiler->rules, length));
+                restrict_text(compiler, node, any_text(compiler, length));
             }
             return;
         }
@@ -153,7 +216,6 @@ void schema_read_format(struct compiler *compiler, struct node *node, const cJSO
             return;
         }
     }
-    schema_fail(compiler, node->source, "the format \"%s\" cannot be enforced", name);
 }
 
 /* The characters of `text`, and then `rest`. */
@@ -164,7 +226,7 @@ static term spell(struct compiler *compiler, const struct buffer *text, term res
         int32_t code;
         if (utf8proc_iterate(bytes + i, (ptrdiff_t)(text->length - i), &code) > 0) {
             struct character_range one = {(uint32_t)code, (uint32_t)code};
-            term character = rules_character(compiler->rules, &one, 1, SPELLING_JSON);
+            term character = rules_character(compiler->rules, &one, 1, compiler->spelling);
             rest = rules_join(compiler->rules, character, rest);
         }
     }
@@ -176,15 +238,35 @@ term schema_quote(struct compiler *compiler, const struct buffer *text) {
     return rules_join(compiler->rules, quote, spell(compiler, text, quote));
 }
 
+static term spell_constant(struct compiler *compiler, const cJSON *constant) {
+    struct buffer text = {0};
+    json_text(constant, &text, compiler->error);
+    term spelled = spell(compiler, &text, TERM_EMPTY);
+    buffer_free(&text);
+    return spelled;
+}
+
+term schema_possible_text(struct compiler *compiler, const struct node *node) {
+    if (node->limits.constant) {
+        return spell_constant(compiler, node->limits.constant);
+    }
+    term text = node->pattern ? read_pattern(compiler, node->pattern, WIDE_SEARCH)
+                              : schema_any_text(compiler);
+    const char *outline = node->format_outline;
+    if (outline) {
+        text =
+            rules_both(compiler->rules, text,
+                       read_regex(compiler, node->source, outline, strlen(outline), WIDE_SEARCH));
+    }
+    return text;
+}
+
 term schema_string(struct compiler *compiler, const struct conjunction *conjunction,
                    const struct limits *limits) {
     struct rules *rules = compiler->rules;
     struct node all = {0};
     if (limits->constant) {
-        struct buffer text = {0};
-        json_text(limits->constant, &text, compiler->error);
-        restrict_text(compiler, &all, spell(compiler, &text, TERM_EMPTY));
-        buffer_free(&text);
+        restrict_text(compiler, &all, spell_constant(compiler, limits->constant));
     }
     for (int i = 0; i < conjunction->count; i++) {
         if (conjunction->nodes[i]->has_text) {
@@ -194,8 +276,8 @@ term schema_string(struct compiler *compiler, const struct conjunction *conjunct
     /* A constant's length is already known to fit. */
     struct count_range length = limits->n_characters;
     if (!all.has_text || (!limits->constant && (length.min > 0 || length.max < NO_MAXIMUM))) {
-        restrict_text(compiler, &all, any_text(rules, length));
+        restrict_text(compiler, &all, any_text(compiler, length));
     }
-    term quote = schema_literal(rules, "\"");
+    term quote = compiler->spelling == SPELLING_JSON ? schema_literal(rules, "\"") : TERM_EMPTY;
     return schema_enclose(rules, quote, all.text, quote);
 }
