@@ -17,22 +17,36 @@ from scripted import Script
 pytestmark = pytest.mark.skipif(not shutil.which(PROGRAM), reason=f"{PROGRAM} is not installed")
 
 MARKUP = ["<img/src=x/onerror=window.ran=1>", "<script>window.ran=1</script>", "</span>&amp;<b>"]
+DOCUMENT = ["**bo", "ld**\n```sh\n<b>", "*a*\n``", "`\n[go](javascript:ran=1)"]
+CALLS = [
+    '<tool_call>{"name":"tide","arguments":{"port":',
+    '"<b>Oban"}}</tool_call>',
+    '<tool_call>{"name":"now","arguments":{}}</tool_call>',
+]
 KEY = "s3cret'$key"
 # The prompt ends as the last message does, so that the message chooses the scripted reply.
 TEMPLATE = """{# <think> </think> #}
+{%- if tools %}{{ tools | tojson }}<tool_call>{"name": "", "arguments": {}}</tool_call>{% endif -%}
 {%- for message in messages -%}
 {%- if message.content == "refuse" %}{{ raise_exception("<b>not that</b>") }}{% endif -%}
+{%- for call in message.tool_calls or [] -%}
+<tool_call>{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson -}}
+}</tool_call>
+{%- endfor -%}
 {{ message.content }}
 {%- endfor %}"""
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    script = Script(words=["ab", "cd", "<think>", "hmm<i>", "</think>", "done", "oops", *MARKUP])
+    words = ["ab", "cd", "<think>", "hmm<i>", "</think>", "done", "oops"]
+    script = Script(words=[*words, *MARKUP, *DOCUMENT, *CALLS])
     script.chain("A", "ab", "cd", b"\xe2", b"\x82", b"\xac")
     script.chain("H", *MARKUP)
     script.chain("T", "<think>", "hmm<i>", "</think>", "done")
     script.chain("L", "x", "\n", "x")
+    script.chain("M", *DOCUMENT)
+    script.chain("C", *CALLS)
     script.chain("N", "oops")
     script.poison("oops")
     folder = script.save(tmp_path_factory.mktemp("model"), context=200_000)
@@ -123,6 +137,9 @@ def test_a_chat_keeps_its_history_until_cleared(page, server):
 
     assert ask(page, "T") == "done"
     assert (page.text(".reasoning"), page.on("details", "hidden")) == ("hmm<i>", False)
+    assert not page.on("details", "open")
+    page.click("summary")
+    assert page.on("details", "open")
     ask(page, "A")
     said = [(message["role"], message["content"]) for message in last_body(page)["messages"]]
     assert said == [
@@ -161,8 +178,87 @@ def test_markup_stays_text(page):
     assert page.text(".asked") == "<i>H"
     ask(page, "refuse")
     assert "<b>not that</b>" in page.text("#error")
-    assert page.on(":is(.asked, .answer, #error, #curl) *", "tagName") is None
+    assert page.on(":is(.asked, .answer p, #error, #curl) *", "tagName") is None
     assert page.evaluate("window.ran") is None
+
+
+def test_a_chat_is_markdown_and_its_history_and_a_completion_are_not(page):
+    ask(page, "M")
+    assert page.on(".answer", "innerHTML") == (
+        '<p><strong>bold</strong></p><pre data-label="sh"><code>&lt;b&gt;*a*</code></pre>'
+        "<p>[go](javascript:ran=1)</p>"
+    )
+    ask(page, "**A")
+    assert last_body(page)["messages"][1]["content"] == "".join(DOCUMENT)
+    page.click("[value=completion]")
+    assert ask(page, "M") == "".join(DOCUMENT)
+
+
+def render(page, text, member="innerHTML"):
+    script = f"const node = make('div'); showMarkdown(node, {json.dumps(text)}); node.{member}"
+    return page.evaluate("{" + script + "}")
+
+
+def test_markdown_has_its_usual_parts(page):
+    cell = '<t{0} style="text-align: {1};">{2}</t{0}>'.format
+    for text, html in {
+        "# A *b*\n---": "<h2>A <em>b</em></h2><hr>",
+        "*a **b** c* ~~d~~": "<p><em>a <strong>b</strong> c</em> <del>d</del></p>",
+        "***a***": "<p><strong><em>a</em></strong></p>",
+        "__b__ `*c*`": "<p><strong>b</strong> <code>*c*</code></p>",
+        "2 * 3 * a_b_c \\*d\\*": "<p>2 * 3 * a_b_c *d*</p>",
+        "3. a\n   - b\n\n4. c": '<ol start="3"><li><p>a</p><ul><li><p>b</p></li></ul></li>'
+        "<li><p>c</p></li></ol>",
+        "> a\r\n> b\r\n\r\nc": "<blockquote><p>a\nb</p></blockquote><p>c</p>",
+        "````\n```\n  # open": "<pre><code>```\n  # open</code></pre>",
+        "a|b\n-|-:\n1|2\\|": f"<table><tr>{cell('h', 'start', 'a')}{cell('h', 'end', 'b')}</tr>"
+        f"<tr>{cell('d', 'start', 1)}{cell('d', 'end', '2|')}</tr></table>",
+    }.items():
+        assert render(page, text) == html
+
+
+def test_only_web_and_mail_addresses_become_links_and_nothing_is_loaded(page):
+    links = "querySelectorAll('p *').values().map(a => [a.tagName, a.href, a.rel]).toArray()"
+    targets = ["javascript:ran=1", "JaVaScRiPt:ran(1)", "\x01javascript:ran=1", "java&#115;cript:1"]
+    targets += ["data:text/html,x", "vbscript:x", "file:///a", "blob:x", "/ui"]
+    for target in targets:
+        assert render(page, f"[a]({target}) ![b]({target}) <{target}>", links) == []
+    text = '![a](https://a.invalid/"onclick=ran=1) [b](mailto:b@a.invalid) http://a.invalid/c.'
+    hrefs = ["https://a.invalid/%22onclick=ran=1", "mailto:b@a.invalid", "http://a.invalid/c"]
+    assert render(page, text, links) == [["A", href, "noopener noreferrer"] for href in hrefs]
+    assert render(page, '```"><img/src=x>\n', "querySelectorAll('*').length") == 2
+    assert not any("a.invalid" in each["url"] for each in requests(page))
+
+
+def test_deep_or_unclosed_markdown_keeps_its_text(page):
+    for piece in ("> ", "- ", "*a ", "[a](", "a`", "_", "|"):
+        assert render(page, piece * 5000 + "end", "textContent").endswith("end")
+
+
+def test_tool_calls_are_shown_and_their_results_go_back(page):
+    page.fill("#tools", "[{")
+    start(page, "C")
+    assert page.text("#chat") == ""
+    tools = [{"type": "function", "function": {"name": name}} for name in ("tide", "now")]
+    page.fill("#tools", json.dumps(tools))
+    ask(page, "C")
+    shown = page.evaluate(
+        "[...document.querySelectorAll('.call')].map(pre => [pre.dataset.label, pre.textContent])"
+    )
+    assert [(label, json.loads(text)) for label, text in shown] == [
+        ("Call to tide", {"port": "<b>Oban"}),
+        ("Call to now", {}),
+    ]
+    assert page.text("#input-name") == "Result of tide"
+    start(page, "high")
+    assert page.text("#input-name") == "Result of now"
+    assert ask(page, "A") == "abcd€"
+    assert page.text("#input-name") == "Message"
+    _, called, *results = last_body(page)["messages"]
+    assert results == [
+        {"role": "tool", "tool_call_id": call["id"], "content": content}
+        for call, content in zip(called["tool_calls"], ["high", "A"], strict=True)
+    ]
 
 
 def test_the_curl_line_repeats_the_request(page):
