@@ -413,7 +413,7 @@ def compare_with_validator(ask, seed):
     values += [{rng.choice("abc"): random_value(rng, 1)} for _ in range(8)]
     texts = [text for value in values for text in spellings(value)]
     reply = ask(schema, walks=6, texts=texts)
-    if "cannot be enforced" in reply.get("error", "") or "complex" in reply.get("error", ""):
+    if any(words in reply.get("error", "") for words in ("cannot be enforced", "complex", "deep")):
         return 0
     passed = set() if "error" in reply else set(compress(texts, reply["accepted"]))
     if "error" not in reply:

@@ -53,14 +53,14 @@ static bool read_arguments(struct rules *rules, const cJSON *parameters, term *o
     const cJSON *type = json_get(parameters, "type");
     bool says_object = cJSON_IsString(type) && strcmp(type->valuestring, "object") == 0;
     if (says_object) {
-        return schema_read(rules, parameters, out, error);
+        return schema_read_arguments(rules, parameters, out, error);
     }
     if (type != NULL || !cJSON_IsObject(parameters)) {
         return error_set(error, "must be a schema whose type is \"object\"");
     }
     cJSON *typed = cJSON_Duplicate(parameters, true);
     REQUIRE(cJSON_AddStringToObject(typed, "type", "object") != NULL);
-    bool is_read = schema_read(rules, typed, out, error);
+    bool is_read = schema_read_arguments(rules, typed, out, error);
     cJSON_Delete(typed);
     return is_read;
 }

@@ -320,6 +320,45 @@ START_TEST(test_a_long_string_keeps_its_exact_length_through_compactions) {
 }
 END_TEST
 
+static struct matcher start_set(term keys, int n_keys) {
+    struct set_member member = {keys, TERM_EMPTY, n_keys, false, true};
+    return start(rules_join(rules, rules_set(rules, &member, 1, text(" "), 2, INT_MAX), text("]")));
+}
+
+/* Many tokens span several keys. Each path must reach an end, which it cannot after a repeat. */
+START_TEST(test_masks_in_a_set_of_distinct_keys_have_no_dead_ends) {
+    rules = rules_new();
+    term keys = rules_repeat(rules, span('a', 'b'), 1, 2);
+    ck_assert_int_eq(rules_count_texts(rules, keys, 100), 6);
+    struct matcher matcher =
+        _i ? start_set(quoted(any(0, REPEAT_UNBOUNDED)), INT_MAX) : start_set(keys, 6);
+    ck_assert(accepts(matcher, _i ? "\"a\" \"ab\" \"\"]" : "a ab b bb ba aa]"));
+    ck_assert(!accepts(matcher, _i ? "\"a\" \"\" \"a\"]" : "a ab a]"));
+    for (int i = 0; i < 8; i++) {
+        struct matcher later = matcher;
+        ck_assert(feed(&later, i % 2 == 0 ? "" : _i ? "\"ab\" \"c\" \"" : "a ab b bb "));
+        check_masks(later, _i ? 3 : 30);
+    }
+    grammar_release(matcher.grammar);
+}
+END_TEST
+
+START_TEST(test_a_long_key_is_remembered_through_compactions) {
+    rules = rules_new();
+    struct matcher matcher = start_set(quoted(any(0, REPEAT_UNBOUNDED)), INT_MAX);
+    for (int n_keys = 0; n_keys < 2; n_keys++) {
+        ck_assert(feed(&matcher, n_keys ? "\" \"" : "\""));
+        for (int i = 0; i < 7000; i++) {
+            matcher_compact(&matcher);
+            REQUIRE(feed(&matcher, "abcd"));
+        }
+    }
+    ck_assert(!accepts(matcher, "\"]"));
+    ck_assert(accepts(matcher, "a\"]"));
+    grammar_release(matcher.grammar);
+}
+END_TEST
+
 START_TEST(test_alternatives_stay_open_through_deep_nesting) {
     const int depth = 2000;
     rules = rules_new();
@@ -531,6 +570,8 @@ Suite *test_suite(void) {
     tcase_add_loop_test(cases, test_masks_in_strings_match_trying_each_token, 0, 9);
     tcase_add_test(cases, test_each_character_has_one_spelling);
     tcase_add_loop_test(cases, test_a_long_string_keeps_its_exact_length_through_compactions, 0, 2);
+    tcase_add_loop_test(cases, test_masks_in_a_set_of_distinct_keys_have_no_dead_ends, 0, 2);
+    tcase_add_test(cases, test_a_long_key_is_remembered_through_compactions);
     tcase_add_test(cases, test_alternatives_stay_open_through_deep_nesting);
     tcase_add_loop_test(cases, test_counts_merge_only_without_a_gap, 0, 8);
     tcase_add_test(cases, test_a_wide_choice_keeps_its_words);

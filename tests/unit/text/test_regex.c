@@ -192,7 +192,7 @@ START_TEST(examples_hold) {
 END_TEST
 
 START_TEST(json_spelling_reaches_the_padding_too) {
-    struct grammar *grammar = compile("\"\\n", (struct regex_options){SPELLING_JSON, true});
+    struct grammar *grammar = compile("\"\\n", (struct regex_options){SPELLING_JSON, true, false});
     ck_assert(accepts(grammar, "\\\\a\\\"\\nb"));
     ck_assert(!accepts(grammar, "\"\n"));
     ck_assert(!accepts(grammar, "\\\"\\n\""));
