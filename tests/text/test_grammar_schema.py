@@ -205,6 +205,7 @@ def test_walks_validate_and_valid_values_are_accepted(ask, name):
 
 
 ARRAY, OBJECT, BOOLEAN = {"type": "array"}, {"type": "object"}, {"type": "boolean"}
+CLOSED = {"additionalProperties": False}
 SET = ARRAY | {"uniqueItems": True}
 TYPES = ["null", "boolean", "integer", "number", "string", "array", "object"]
 LATITUDE = ['{"lat":1,"lon":2}', '{"lon":2}', "{}"], ['{"lat":1}', '{"lat":1,"x":2}']
@@ -280,6 +281,21 @@ VERDICTS = {
         },
         ['{"a":null,"b":null}', '{"c":null}'],
         ['{"a":null}', "{}"],
+    ),
+    "oneOf of many open objects": (
+        {"oneOf": [record(**{f"{key}{i}": NULL for key in "abc"}) for i in range(12)]},
+        [json.dumps(dict.fromkeys(["a7", "b7", "c7", "x", "b1"]))],
+        [json.dumps(dict.fromkeys(["a7", "b7", "c7", "a1", "b1", "c1"]))],
+    ),
+    "oneOf of many closed objects": (
+        {
+            "oneOf": [
+                record(**{f"{key}{i}": NULL for key in "abc"}) | CLOSED | {"required": []}
+                for i in range(12)
+            ]
+        },
+        ['{"b7":null}'],
+        ["{}"],
     ),
     "oneOf of formats": (
         STRING | {"oneOf": [{"format": "date"}, {"format": "date-time"}, {"format": "email"}]},
@@ -589,8 +605,12 @@ HOSTILE = {
     "product": ({"allOf": [{"anyOf": [{}, {}, {}]}] * 30}, "complex"),
     "wide": (record(**{f"p{i}": NULL for i in range(20000)}), "complex"),
     "wide oneOf": ({"oneOf": [{"const": i} for i in range(5000)]}, "complex"),
-    "overlapping oneOf": (
-        {"oneOf": [{"properties": {f"{i}{key}": NULL for key in "abcde"}} for i in range(12)]},
+    "many negations": (
+        {
+            "allOf": [
+                {"not": {"properties": {f"{i}{key}": NULL for key in "abc"}}} for i in range(20)
+            ]
+        },
         "complex",
     ),
     "overlapping key patterns": (

@@ -4,6 +4,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "base/memory.h"
 #include "text/grammar/schema/schema_node.h"
@@ -12,6 +13,10 @@ enum {
     /* Of values and choices inside each other, through references too. */
     MAX_DEPTH = 256,
     VALUE_STEPS = 128,
+    /* Of the ways in which an object can fail all the rivals of a `oneOf` branch. Few of a rival's
+     * ways survive, however many it has. */
+    MAX_COMBINATIONS = 512,
+    MAX_LIKELY_WAYS = 8,
 };
 
 /* Hand-written schemas often leave out `type`. Any number would then be valid where properties are
@@ -100,6 +105,30 @@ static bool is_hopeless(struct compiler *compiler, struct conjunction *conjuncti
     return schema_value(compiler, &value) == TERM_NOTHING;
 }
 
+/* Adds the negation of each branch that may overlap the chosen one. */
+static void exclude_rivals(struct compiler *compiler, struct conjunction *conjunction,
+                           const struct fork *fork, size_t chosen) {
+    const struct nodes *choices = fork->choices;
+    size_t n_combinations = 1;
+    uint64_t added = 0;
+    for (size_t i = 0; i < choices->count && !compiler->has_failed; i++) {
+        if (!fork->overlaps[chosen * choices->count + i]) {
+            continue;
+        }
+        struct node *negation = schema_negate(compiler, choices->items[i]);
+        int index = conjunction->count;
+        conjunction_add(compiler, conjunction, negation);
+        added |= conjunction->count > index ? UINT64_C(1) << index : 0;
+        const struct nodes *ways = schema_ways(compiler, negation);
+        size_t n_ways = 0;
+        for (size_t j = 0; j < ways->count && n_ways < MAX_LIKELY_WAYS; j++) {
+            n_ways += ways->items[j]->limits.types == TYPE_OBJECT;
+        }
+        n_combinations = MIN(n_combinations * MAX(n_ways, 1), MAX_COMBINATIONS + 1);
+    }
+    conjunction->greedy |= n_combinations > MAX_COMBINATIONS ? added : 0;
+}
+
 /* Joins by halves, so that a long enum makes no long chain. */
 static term of_each_choice(struct compiler *compiler, struct conjunction *conjunction,
                            const struct fork *fork, size_t first, size_t n_choices) {
@@ -114,16 +143,16 @@ static term of_each_choice(struct compiler *compiler, struct conjunction *conjun
     }
     const struct nodes *choices = fork->choices;
     int count = conjunction->count;
+    uint64_t greedy = conjunction->greedy;
     conjunction_add(compiler, conjunction, choices->items[first]);
-    for (size_t i = 0; fork->overlaps && i < choices->count; i++) {
-        if (fork->overlaps[first * choices->count + i]) {
-            conjunction_add(compiler, conjunction, schema_negate(compiler, choices->items[i]));
-        }
+    if (fork->overlaps) {
+        exclude_rivals(compiler, conjunction, fork, first);
     }
     term result = is_hopeless(compiler, conjunction, choices->items[first])
                       ? TERM_NOTHING
                       : make_choices(compiler, conjunction, fork->index + 1);
     conjunction->count = count;
+    conjunction->greedy = greedy;
     return result;
 }
 
@@ -140,7 +169,20 @@ static term of_negation(struct compiler *compiler, struct conjunction *conjuncti
         return make_choices(compiler, conjunction, index + 1);
     }
     struct fork fork = {.index = index, .choices = schema_ways(compiler, negation)};
-    return of_each_choice(compiler, conjunction, &fork, 0, fork.choices->count);
+    if (!(conjunction->greedy >> index & 1)) {
+        return of_each_choice(compiler, conjunction, &fork, 0, fork.choices->count);
+    }
+    term objects = TERM_NOTHING;
+    term others = TERM_NOTHING;
+    for (size_t i = 0; i < fork.choices->count && schema_spend(compiler, 1); i++) {
+        if (fork.choices->items[i]->limits.types != TYPE_OBJECT) {
+            term way = of_each_choice(compiler, conjunction, &fork, i, 1);
+            others = rules_either(compiler->rules, others, way);
+        } else if (objects == TERM_NOTHING) {
+            objects = of_each_choice(compiler, conjunction, &fork, i, 1);
+        }
+    }
+    return rules_either(compiler->rules, objects, others);
 }
 
 static term of_branches(struct compiler *compiler, struct conjunction *conjunction, int index) {

@@ -140,6 +140,7 @@ struct node {
 struct conjunction {
     struct node *nodes[MAX_CONJUNCTION];
     int count;
+    uint64_t greedy; /* by index: the negations that an object meets in the first way it can */
 };
 
 struct memo {

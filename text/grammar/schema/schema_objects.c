@@ -315,6 +315,23 @@ static term spell_object(struct compiler *compiler, struct object *object) {
     return schema_bracket(compiler, "{}", members, may_be_empty);
 }
 
+/* Whether the node only asks for a key that a closed object lacks, and such a key is required. */
+static bool has_witness(struct compiler *compiler, const struct object *object,
+                        const struct node *node) {
+    const struct node *failed = node->some_member.value->negated;
+    if (!failed || failed->limits.types != 0) {
+        return false;
+    }
+    for (size_t i = 0; i < object->n_members && schema_spend(compiler, PART_STEPS); i++) {
+        const struct member *member = &object->members[i];
+        if (member->is_required && rules_both(compiler->rules, member->property->key,
+                                              node->some_member.keys) != TERM_NOTHING) {
+            return true;
+        }
+    }
+    return false;
+}
+
 /* Each node from `start` on that asks for some member gets a named one, or shares an unnamed one
  * with the others that are `witnessed`. */
 static term choose_witnesses(struct compiler *compiler, const struct conjunction *conjunction,
@@ -325,7 +342,9 @@ static term choose_witnesses(struct compiler *compiler, const struct conjunction
     }
     struct object object = {.conjunction = conjunction, .witnessed = witnessed, .count = count};
     list_all_members(compiler, &object);
-    while (start < conjunction->count && !conjunction->nodes[start]->some_member.value) {
+    while (start < conjunction->count &&
+           (!conjunction->nodes[start]->some_member.value ||
+            has_witness(compiler, &object, conjunction->nodes[start]))) {
         start++;
     }
     term result;
