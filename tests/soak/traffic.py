@@ -185,7 +185,8 @@ class Catalogue:
     def schema(self):
         word = {"type": "string", "maxLength": self.random.randint(1, 12)}
         properties = {"word": word, "count": {"enum": [3, self.random.randint(4, 999)]}}
-        return {"type": "object", "properties": properties, "required": list(properties)}
+        closed = {"type": "object", "additionalProperties": False}
+        return closed | {"properties": properties, "required": list(properties)}
 
     def grammar(self):
         pattern = f"[a-h]{{{self.random.randint(1, 30)}}}(-[0-9]{{2}}){{1,3}}"
