@@ -186,6 +186,17 @@ static void write_masked_string(struct buffer *out, const char *masked) {
     buffer_free(&text);
 }
 
+/* cJSON's printer settles for digits that read back as a neighbouring double. */
+static void write_double(struct buffer *out, double value) {
+    char *digits = memory_format("%.*g", DBL_DIG, value);
+    if (strtod(digits, NULL) == value) {
+        buffer_append_text(out, digits);
+    } else {
+        buffer_format(out, "%.*g", DBL_DECIMAL_DIG, value);
+    }
+    free(digits);
+}
+
 static void write_children(struct buffer *out, const cJSON *value) {
     bool is_object = cJSON_IsObject(value);
     buffer_append_text(out, is_object ? "{" : "[");
@@ -207,10 +218,11 @@ void json_write_tree(struct buffer *out, const cJSON *value) {
         write_masked_string(out, value->valuestring);
     } else if (cJSON_IsNumber(value) && value->valuestring != NULL) {
         buffer_append_text(out, value->valuestring);
+    } else if (cJSON_IsNumber(value)) {
+        write_double(out, value->valuedouble);
+    } else if (cJSON_IsBool(value)) {
+        buffer_append_text(out, cJSON_IsTrue(value) ? "true" : "false");
     } else {
-        char *scalar = cJSON_PrintUnformatted(value);
-        REQUIRE(scalar != NULL);
-        buffer_append_text(out, scalar);
-        cJSON_free(scalar);
+        buffer_append_text(out, "null");
     }
 }

@@ -38,7 +38,7 @@ REPLIES = {
     "=": ["<think>Got", " it.</think>", "Clear", " skies"],
     "2": ["Both:", *call("tide", '{"port":"Ayr"}'), *call("moon", "{}"), "Done"],
     "P": call("patch", '{"input":"a\\n', '\\"b\\""}'),
-    "S": call("sea__depth", '{"at":1}'),
+    "S": call("sea__depth", '{"at":[0.30000000000000004,18446744073709551616]}'),
     "X": call("broken", '{"a":oops}'),
     "N": ["Then"],  # and then NaN logits
 }

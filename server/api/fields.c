@@ -10,6 +10,7 @@
 enum {
     MAX_ID_DIGITS = 9,
     MAX_BIAS = 100,
+    MAX_TOOLS = 4096,
     NO_TOKEN_LIMIT = -1, /* as the clients of llama.cpp, Ollama and LM Studio spell it */
 };
 
@@ -161,6 +162,10 @@ bool fields_add_all(const struct fields *fields, const cJSON *object, struct err
 bool fields_check_object(const cJSON *member, struct error *error) {
     return member == NULL || cJSON_IsObject(member) ||
            error_set_param(error, member->string, "%s must be an object", member->string);
+}
+
+bool fields_check_tool_count(int count, struct error *error) {
+    return count <= MAX_TOOLS || error_set(error, "there may be at most %d tools", MAX_TOOLS);
 }
 
 bool fields_require_text(const cJSON *object, const char *key, const char **out,

@@ -97,6 +97,8 @@ void fields_write_warnings(const struct warnings *warnings, struct json_writer *
 bool fields_has_type(const cJSON *value, const char *type);
 /* Fails unless an optional member is an object. */
 bool fields_check_object(const cJSON *member, struct error *error);
+/* For dialects whose tools take far more memory in a chat than in the body. */
+bool fields_check_tool_count(int count, struct error *error);
 /* A string member that must be there, as the tree spells it: see dialogue.h. */
 bool fields_require_text(const cJSON *object, const char *key, const char **out,
                          struct error *error);

@@ -263,6 +263,14 @@ def test_a_message_with_reasoning_and_a_call(server):
     assert "warnings" not in reply
 
 
+def test_an_input_keeps_its_numbers_and_is_always_an_object(server):
+    tools = [{"name": "sea__depth"}, {"name": "broken"}]
+    (call,) = message(server, says(MESSAGES, "S", tools=tools))["content"]
+    assert call["input"] == {"at": [0.1 + 0.2, 2**64]}
+    (call,) = message(server, says(MESSAGES, "X", tools=tools))["content"]
+    assert call["input"] == {"INVALID_JSON": '{"a":oops}'}
+
+
 def test_text_around_two_calls(server):
     output = respond(server, says(RESPONSES, "2"))["output"]
     assert [item.get("name", item["type"]) for item in output] == [
@@ -302,7 +310,10 @@ def test_custom_and_namespaced_tools(server):
     (call,) = respond(server, says(RESPONSES, "S", tools=tools))["output"]
     assert (call["namespace"], call["name"]) == ("sea", "depth")
 
-    functions = [("patch", patch, {"input": patch["input"]}), ("sea__depth", call, {"at": 1})]
+    functions = [
+        ("patch", patch, {"input": patch["input"]}),
+        ("sea__depth", call, call["arguments"]),
+    ]
     calls = [{"id": i["call_id"], "function": {"name": n, "arguments": a}} for n, i, a in functions]
     user = {"role": "user", "content": "Go."}
     chat = {"messages": [user, {"role": "assistant", "tool_calls": calls}, user]}
@@ -420,6 +431,8 @@ def test_overflow(server):
         (MESSAGES, {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "image"),
         (MESSAGES, {"messages": [{"role": "tool", "content": "a"}]}, "messages[0]: role"),
         (MESSAGES, {"tools": TOOLS[CHAT]}, "tools[0]"),
+        (RESPONSES, {"tools": [{"type": "custom", "name": "f"}] * 4097}, "4096 tools"),
+        (MESSAGES, {"tools": [{"name": "f"}] * 4097}, "4096 tools"),
         (MESSAGES, {"tool_choice": "auto"}, "tool_choice"),
         (MESSAGES, {"thinking": True}, "thinking"),
     ],

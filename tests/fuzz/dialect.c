@@ -139,6 +139,7 @@ static void try_answerer(const struct dialect *dialect, answerer *respond, const
 
 void dialect_fuzz(struct text_view input, const struct dialect *const *dialects,
                   answerer *const *answerers) {
+    REQUIRE(dialects[0] != NULL);
     unsigned seed = fuzz_seed(input);
     struct text_view text = fuzz_next_part(&input);
     struct served_model model = {

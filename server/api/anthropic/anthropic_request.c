@@ -75,11 +75,13 @@ static bool read_result_block(const cJSON *block, struct dialogue *dialogue, str
 static bool read_result(const cJSON *result, struct dialogue *dialogue, struct error *error) {
     const char *id = NULL;
     const cJSON *content = json_get(result, "content");
-    if (!fields_require_text(result, "tool_use_id", &id, error) ||
-        (content != NULL && !check_content(content, error))) {
+    if (!fields_require_text(result, "tool_use_id", &id, error)) {
         return false;
     }
     dialogue_begin_result(dialogue, id);
+    if (content == NULL || !check_content(content, error)) {
+        return content == NULL;
+    }
     if (cJSON_IsString(content)) {
         dialogue_add_text(dialogue, content->valuestring);
     }
@@ -210,7 +212,7 @@ static bool read_conversation(const cJSON *const *values, struct chat *chat, str
                error_within(error, "system")) &&
               read_messages(values[FIELD_MESSAGES], &dialogue, error);
     const struct message *last = &dialogue.open;
-    if (ok && strcmp(last->role, "assistant") == 0 && last->calls == NULL &&
+    if (last->role != NULL && strcmp(last->role, "assistant") == 0 && last->calls == NULL &&
         last->content.bytes.length > 0) {
         chat->continue_final_message = true;
         chat->add_generation_prompt = false;
@@ -252,7 +254,7 @@ static bool add_tools(const cJSON *tools, struct chat *chat, struct warnings *wa
     int index = 0;
     const cJSON *tool;
     cJSON_ArrayForEach(tool, tools) {
-        if (!add_tool(tool, chat, warnings, error)) {
+        if (!fields_check_tool_count(index + 1, error) || !add_tool(tool, chat, warnings, error)) {
             return error_prefix(error, "tools[%d]", index);
         }
         index++;

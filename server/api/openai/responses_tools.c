@@ -53,6 +53,9 @@ static bool add_callable(struct responses_tools *tools, const cJSON *tool, const
         return error_set(error, "a tool must have its name beside its type, as in {\"type\": "
                                 "\"function\", \"name\": ...}");
     }
+    if (!fields_check_tool_count(++tools->n_shown, error)) {
+        return false;
+    }
     struct tool_alias alias = {join_names(space, name), 0, fields_has_type(tool, "custom")};
     cJSON *custom = alias.is_custom ? make_custom_parameters(tool) : NULL;
     tools_add(chat, (struct tool){alias.shown_name, json_get(tool, "description"),

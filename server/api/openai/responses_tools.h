@@ -18,6 +18,7 @@ struct responses_tools {
     size_t n_aliases;
     size_t capacity;
     size_t n_name_bytes;
+    int n_shown; /* aliased or not */
     /* As JSON, for the reply to repeat. */
     struct buffer listed;
     struct buffer choice;
