@@ -78,7 +78,7 @@ SOURCES := $(filter-out server/main.c,$(call files_under,base config kvcache ker
 ifeq ($(NVCC),)
 SOURCES += kernels/no_cuda.c
 else
-SOURCES += $(filter-out kernels/cuda/bench/% kernels/cuda/library/%, \
+SOURCES += $(filter-out $(addprefix kernels/cuda/,bench/% library/% tests/%), \
 	$(call files_under,kernels/cuda,*.cu))
 CUDA_ROOT := $(shell dirname "$$(dirname "$$(realpath "$$(command -v $(NVCC))")")")
 CUDA_LIBS = -L"$(CUDA_ROOT)/lib64" -L"$(CUDA_ROOT)/lib" -lcudart_static -ldl -lrt -lstdc++
@@ -169,6 +169,11 @@ endif
 $(call executables,tests/tools/*.c): %: %.c.o $(BUILD)/libgannet.a
 	@$(LINK)
 
+TILE_TEST := $(BUILD)/tests/ops/test_tiles
+$(TILE_TEST): $(BUILD)/kernels/cuda/tests/test_tiles.cu.o $(BUILD)/libgannet.a
+	@mkdir -p $(@D)
+	@$(LINK)
+
 $(UNIT_TESTS): %: %.c.o $(BUILD)/tests/unit/main.c.o $(BUILD)/tests/libsupport.a \
 		$(BUILD)/libgannet.a
 	@$(LINK) $(shell pkg-config --libs check)
@@ -206,7 +211,8 @@ $(BUILD)/venv/installed $(BUILD)/venv-torch/installed $(BUILD)/venv-clients/inst
 unexport PYTHONDONTWRITEBYTECODE
 
 -include $(patsubst %.o,%.d,$(OBJECTS) $(LIBRARY_OBJECTS) \
-	$(call objects,server/main.c bench/*.c kernels/cuda/bench/*.cu tests/*/*.c tests/unit/*/*.c))
+	$(call objects,server/main.c bench/*.c kernels/cuda/bench/*.cu kernels/cuda/tests/*.cu \
+	tests/*/*.c tests/unit/*/*.c))
 
 # ---- Commands. Each installs first, then builds in a sub-make that sees what was installed.
 
@@ -231,12 +237,12 @@ torch-python: $(if $(OWN_PYTHON),$(BUILD)/venv-torch/installed)
 
 BENCH_PROGRAMS := $(BUILD)/bench/grammar $(BUILD)/bench/load $(BUILD)/bench/schedule
 programs: $(BUILD)/gannet $(BENCH_PROGRAMS) $(UNIT_TESTS) $(call executables,tests/tools/*.c) \
-	$(if $(NVCC),library) $(if $(CUBLAS),$(call objects,kernels/cuda/bench/*.cu))
+	$(if $(NVCC),library $(TILE_TEST)) $(if $(CUBLAS),$(call objects,kernels/cuda/bench/*.cu))
 
 library: $(if $(NVCC),$(LIBRARY))
 	$(if $(NVCC),,$(error the kernel library needs nvcc, and there is no usable one))
 
-op-suites: $(OP_SUITES)
+op-suites: $(OP_SUITES) $(TILE_TEST)
 	$(if $(NVCC),,$(error the GPU tests need nvcc, and there is no usable one))
 
 sm80-programs:

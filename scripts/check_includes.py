@@ -24,7 +24,7 @@ LAYERS = {
     "engine": "* > run > schedule > options model > decode",
     "text": "chat > grammar jinja > tokenizer > unicode",
     "kernels": "cpu cuda > *",
-    "kernels/cuda": "* library > gemm > rowwise sample > attention > ptx > runtime",
+    "kernels/cuda": "* bench library tests > gemm > rowwise sample > attention > ptx > runtime",
 }
 SUFFIXES = {".c", ".h", ".cu", ".cuh"}
 

@@ -50,6 +50,12 @@ void forward_run(const struct forward *forward, const struct batch *batches, int
 static bool upload_rope(struct device *device, const struct rope_table *table, int max_rows,
                         struct rope *rope, struct error *error) {
     int n_pairs = table->n_rotated / 2;
+    if (device->rope_pair_unit > 1 && n_pairs % device->rope_pair_unit != 0) {
+        return error_set(error,
+                         "RoPE over %d elements of a head is not supported on the GPU, which takes "
+                         "multiples of %d; --device cpu takes any",
+                         table->n_rotated, 2 * device->rope_pair_unit);
+    }
     size_t n_bytes = n_pairs * sizeof(float);
     float *staged = device->calls->allocate_pinned(device, n_bytes, error);
     float *frequencies = staged != NULL ? device->calls->allocate(device, n_bytes, error) : NULL;

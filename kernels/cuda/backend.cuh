@@ -25,7 +25,7 @@ struct cuda_device : device {
     attention_plan plans[MAX_CACHE_GROUPS];
 
     /* From `load` on. */
-    void *gemm_scratch;
+    gemm_context gemms;
 };
 
 inline cuda_device &cuda_of(device *base) {

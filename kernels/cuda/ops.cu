@@ -22,7 +22,7 @@ static kv_pages pages_of(const cuda_device &d, const kv_layer &kv) {
 static void multiply(cuda_device &d, int n_rows, const void *in, norm_weights norm,
                      const weight &matrix, const gemm_epilogue &epilogue,
                      const int32_t *picks = nullptr) {
-    gemm_run(d.q, {d.activation_type, n_rows, &matrix, in, norm, picks, epilogue}, d.gemm_scratch);
+    gemm_run(d.q, {d.activation_type, n_rows, &matrix, in, norm, picks, epilogue}, d.gemms);
 }
 
 static void op_plan_attention(device *base, const batch *batch) {

@@ -82,6 +82,6 @@ bool cuda_reserve_gemms(cuda_device &d, weight *const *weights, int n_weights,
         problem.norm.scale = weights[i]->n_columns == d.workload.hidden ? weights[i] : nullptr;
         n_bytes = std::max(n_bytes, gemm_scratch_bytes(d.q.gpu, problem));
     }
-    d.gemm_scratch = d.calls->allocate(&d, n_bytes, error);
-    return d.gemm_scratch != nullptr;
+    d.gemms.scratch = d.calls->allocate(&d, n_bytes, error);
+    return d.gemms.scratch != nullptr;
 }

@@ -1,14 +1,14 @@
-/* The epilogues of gemm.cuh, written once for every kernel.
+/* The epilogues of problem.cuh, written once for every kernel.
  *
  * Each works on V consecutive outputs of one token from the low run of a unit, starting at
- * `output`, and on their partners in the high run (weight_layout.cuh). V is 1 for a kernel that
- * calls it from its accumulators, and 8 for one that has passed its tile through shared memory.
- * `fetch` reads the other operands, so a kernel may call it early and hide the wait. */
+ * `output`, and on their partners in the high run (weight_layout.cuh). V is 1 or 2 for a kernel
+ * that calls it from its accumulators, and 8 for one that has passed its tile through shared
+ * memory. `fetch` reads the other operands, so a kernel may call it early and hide the wait. */
 #ifndef GANNET_KERNELS_CUDA_GEMM_EPILOGUES_CUH
 #define GANNET_KERNELS_CUDA_GEMM_EPILOGUES_CUH
 
 #include "kernels/cuda/attention/pages.cuh"
-#include "kernels/cuda/gemm/gemm.cuh"
+#include "kernels/cuda/gemm/problem.cuh"
 #include "kernels/cuda/rowwise/row_math.cuh"
 
 template <class T, int V> struct bias_pair {
@@ -28,8 +28,16 @@ template <class T, int V> struct bias_pair {
     }
 };
 
+DEVICE float logit_of(const gemm_epilogue &e, float sum) {
+    return __fmul_rn(sum, e.scale);
+}
+
 DEVICE void store_logit(const gemm_epilogue &e, int token, int output, float sum) {
-    ((float *)e.out)[(size_t)token * e.stride + output] = __fmul_rn(sum, e.scale);
+    ((float *)e.out)[(size_t)token * e.stride + output] = logit_of(e, sum);
+}
+
+__host__ DEVICE bool is_plain(const gemm_epilogue &e) {
+    return e.bias == nullptr && e.scale == 1.0F && e.kind != EPILOGUE_GELU;
 }
 
 /* The kinds whose outputs stand alone. The last unit may be partial. */
@@ -60,6 +68,18 @@ template <class T> struct elementwise_epilogue {
         return fetched;
     }
 
+    /* What is stored, or added to the residual. */
+    template <int V> DEVICE packed<T, V> result(floats<V> values) const {
+        scale_floats(values, e.scale);
+        if (e.kind == EPILOGUE_GELU) {
+#pragma unroll
+            for (float &value : values.at) {
+                value = gelu_tanh(value);
+            }
+        }
+        return narrow<T>(values);
+    }
+
     template <int V>
     DEVICE void store_side(int token, int output, int side, const floats<V> &sums,
                            const operands<V> &fetched) const {
@@ -70,16 +90,9 @@ template <class T> struct elementwise_epilogue {
             store_logit(e, token, output, sums.at[0]);
             return;
         }
-        floats<V> values = fetched.bias.apply(e, side, sums);
+        floats<V> values = widen(result(fetched.bias.apply(e, side, sums)));
         if (e.kind == EPILOGUE_ADD) {
-            scale_floats(values, e.scale);
-            values = widen(narrow<T>(values));
             add_floats(values, widen(fetched.old[side]));
-        } else if (e.kind == EPILOGUE_GELU) {
-#pragma unroll
-            for (float &value : values.at) {
-                value = gelu_tanh(value);
-            }
         }
         store_floats(place(token, output), values);
     }
@@ -109,8 +122,11 @@ template <class T> struct gate_epilogue {
         return bias;
     }
 
-    /* Of values that are already rounded. */
-    template <int V> static DEVICE packed<T, V> gate(floats<V> gates, const floats<V> &ups) {
+    template <int V>
+    DEVICE packed<T, V> result(const floats<V> &low, const floats<V> &high,
+                               const operands<V> &bias) const {
+        floats<V> gates = bias.apply(e, 0, low);
+        const floats<V> ups = bias.apply(e, 1, high);
 #pragma unroll
         for (int i = 0; i < V; i++) {
             gates.at[i] = silu_gate(gates.at[i], ups.at[i]);
@@ -122,7 +138,7 @@ template <class T> struct gate_epilogue {
     DEVICE void store(int token, int output, const floats<V> &low, const floats<V> &high,
                       const operands<V> &bias) const {
         *(packed<T, V> *)((T *)e.out + (size_t)token * e.stride + column_of(output)) =
-            gate(bias.apply(e, 0, low), bias.apply(e, 1, high));
+            result(low, high, bias);
     }
 };
 
@@ -201,52 +217,6 @@ __host__ DEVICE void with_epilogue(const gemm_epilogue &e, int n_outputs, Body b
     } else {
         body(elementwise_epilogue<T>{e, n_outputs});
     }
-}
-
-/* One token's rounded sums in shared memory. Run i, of 16 bytes, lies at
- * address + (i >> box_shift) * box_bytes + ((i ^ swizzle) & box mask) * 16. */
-struct staged_row {
-    uint32_t address;
-    int box_shift;
-    int box_bytes;
-    int swizzle;
-
-    DEVICE uint32_t run(int index) const {
-        return address + (index >> box_shift) * box_bytes +
-               ((index ^ swizzle) & ((1 << box_shift) - 1)) * CHUNK_BYTES;
-    }
-};
-
-/* Finishes every other unit of a staged row that starts at `first_output`, from `first_unit` on, so
- * that two neighbouring lanes write whole sectors. It is a call, since a copy in the kernel of
- * every tile would double the build's time. */
-template <class T>
-__device__ __noinline__ void finish_staged(const gemm_epilogue &shared_by_all, int n_outputs,
-                                           staged_row staged, int token, int first_output,
-                                           int first_unit, int n_units) {
-    constexpr int IN_FLIGHT = 2;
-    const gemm_epilogue e = shared_by_all;
-    auto read = [&](int run) {
-        return load_floats<RUN_ROWS>((const T *)__cvta_shared_to_generic(staged.run(run)));
-    };
-    n_units = min(n_units, divide_up(n_outputs - first_output, UNIT_ROWS));
-    with_epilogue<T>(e, n_outputs, [&](auto epilogue) {
-#pragma unroll 1
-        for (int first = first_unit; first < n_units; first += 2 * IN_FLIGHT) {
-            typename decltype(epilogue)::template operands<RUN_ROWS> fetched[IN_FLIGHT];
-#pragma unroll
-            for (int i = 0; i < IN_FLIGHT; i++) {
-                const int unit = min(first + 2 * i, n_units - 1);
-                fetched[i] =
-                    epilogue.template fetch<RUN_ROWS>(token, first_output + unit * UNIT_ROWS);
-            }
-#pragma unroll
-            for (int i = 0, unit = first; i < IN_FLIGHT && unit < n_units; i++, unit += 2) {
-                epilogue.store(token, first_output + unit * UNIT_ROWS, read(2 * unit),
-                               read(2 * unit + 1), fetched[i]);
-            }
-        }
-    });
 }
 
 #endif

@@ -1,10 +1,10 @@
-/* Chooses a GEMM's kernel and tile from the GPU, the weight's format and shape, and the row count.
- * No choice changes a bit of the result. */
+/* Chooses a GEMM's kernel and prologue from the GPU, the weight's format and shape, and the row
+ * count. No choice changes a bit of the result. */
 #include "kernels/cuda/gemm/gemm.cuh"
 
 #include <algorithm>
 
-#include "kernels/cuda/gemm/kernels.cuh"
+#include "kernels/cuda/gemm/tiles.cuh"
 #include "kernels/cuda/ptx/barriers.cuh"
 #include "kernels/cuda/rowwise/quantize.cuh"
 
@@ -31,6 +31,16 @@ struct gemm_plan {
     size_t scratch_bytes;
 };
 
+/* In 16 bits the large-M kernel streams weights faster even at one row, so the small-M one runs
+ * only where it spares a launch: with the norm before it, or with RoPE and the append after it. In
+ * FP8 its four chains of MMAs also hide more latency. */
+static bool suits_small_m(const gemm_problem &problem, bool multiplies_fp8) {
+    const epilogue_kind kind = problem.epilogue.kind;
+    const bool fuses_norm = problem.norm.scale != nullptr && problem.n_rows <= SMALL_M_FUSED_ROWS;
+    return problem.n_rows <= SMALL_M_ROWS && kind != EPILOGUE_LOGITS &&
+           (multiplies_fp8 || fuses_norm || kind == EPILOGUE_QKV);
+}
+
 static gemm_plan choose_plan(const gpu_info &gpu, const gemm_problem &problem) {
     constexpr int MAX_FUSED_BYTES = 32 * 1024;
     const weight &matrix = *problem.matrix;
@@ -40,13 +50,10 @@ static gemm_plan choose_plan(const gpu_info &gpu, const gemm_problem &problem) {
                                          : matrix.n_columns * (int)dtype_bytes(problem.type);
     plan.padded_rows = round_up<int>(problem.n_rows, ROW_ALIGNMENT);
 
-    /* Each small-M block reads all the inputs, which L2 cannot keep up for long if its share of the
-     * matrix is smaller than they are. */
-    const bool is_flat = !plan.multiplies_fp8 && matrix.n_columns > 2 * matrix.n_rows;
     if (!gpu.runs_hopper_code || plan.row_bytes % PANEL_ROW_BYTES != 0) {
         plan.kernel = KERNEL_PORTABLE;
     } else {
-        plan.kernel = problem.n_rows <= SMALL_M_ROWS >> is_flat ? KERNEL_SMALL_M : KERNEL_LARGE_M;
+        plan.kernel = suits_small_m(problem, plan.multiplies_fp8) ? KERNEL_SMALL_M : KERNEL_LARGE_M;
     }
 
     const size_t input_bytes = (size_t)plan.padded_rows * plan.row_bytes;
@@ -65,59 +72,10 @@ static gemm_plan choose_plan(const gpu_info &gpu, const gemm_problem &problem) {
     return plan;
 }
 
-// TILES
-template <int... WIDTHS>
-static large_m_tile choose_large_m_tile(const gpu_info &gpu, const gemm_operands &input,
-                                        int row_bytes, width_list<WIDTHS...>, int narrow_width) {
-    const int n_panels = row_bytes / PANEL_ROW_BYTES;
-    large_m_tile best = {};
-    float least_cost = INFINITY;
-    for (int n_warpgroups : {2, 1}) {
-        for (int width : {WIDTHS...}) {
-            for (int down : {2, 1}) {
-                const int rows = n_warpgroups * WARPGROUP_ROWS;
-                const int across = 3 - down;
-                if ((width > narrow_width && n_warpgroups == 1) ||
-                    input.n_rows <= rows * down / 2 - 32 * (rows * down == 64)) {
-                    continue;
-                }
-                const int n_tiles = divide_up(input.n_rows, rows * down) *
-                                    divide_up(input.n_outputs, width * across);
-                const float cost = divide_up(n_tiles, gpu.n_sms / 2) *
-                                   std::max(rows * width / 32.0F + 30, 2.5F * (rows + width));
-                if (cost < least_cost) {
-                    least_cost = cost;
-                    best = {n_warpgroups,
-                            width,
-                            down,
-                            across,
-                            rows + width <= 192 && width <= narrow_width && n_panels % 2 == 0 ? 2
-                                                                                              : 1,
-                            gpu.max_shared_bytes,
-                            2048};
-                }
-            }
-        }
-    }
-    return best;
-}
-
-/* The largest that the rows half fill and that still gives most SMs a block. */
-static portable_tile choose_portable_tile(const gpu_info &gpu, const gemm_operands &input) {
-    auto suits = [&](int side) {
-        int n_tiles = divide_up(input.n_rows, side) * divide_up(input.n_outputs, side);
-        return input.n_rows > side / 2 && 4 * n_tiles >= 3 * gpu.n_sms;
-    };
-    return suits(128)         ? PORTABLE_128_BY_128
-           : suits(64)        ? PORTABLE_64_BY_64
-           : input.n_rows > 8 ? PORTABLE_32_BY_32
-                              : PORTABLE_16_BY_8;
-}
-
 bool gemm_fuses_qkv(const qkv_problem &problem) {
     const int n_pairs = problem.rope.n_pairs;
-    return problem.is_interleaved && !problem.cache.is_fp8 && problem.query_scale == nullptr &&
-           (n_pairs == 0 || n_pairs == problem.heads.size / 2);
+    return problem.n_rows <= SMALL_M_ROWS && problem.is_interleaved && !problem.cache.is_fp8 &&
+           problem.query_scale == nullptr && (n_pairs == 0 || n_pairs == problem.heads.size / 2);
 }
 
 size_t gemm_scratch_bytes(const gpu_info &gpu, const gemm_problem &problem) {
@@ -139,7 +97,6 @@ static gemm_operands run_prologue(queue &q, const gemm_problem &problem, const g
     if (plan.prologue == PROLOGUE_FUSED) {
         input.is_fused = true;
         input.norm = problem.norm;
-        input.picks = problem.picks;
     } else if (plan.prologue == PROLOGUE_NORM) {
         input.in = scratch;
         rows_norm(q, shape, problem.norm, problem.picks, problem.in, scratch);
@@ -153,9 +110,19 @@ static gemm_operands run_prologue(queue &q, const gemm_problem &problem, const g
     return input;
 }
 
-void gemm_run(queue &q, const gemm_problem &problem, void *scratch) {
+static const large_m_tile &tile_for(const gpu_info &gpu, const gemm_operands &input,
+                                    gemm_context &context) {
+    const auto [place, is_new] = context.chosen_tiles.try_emplace(
+        {input.n_rows, input.n_outputs, input.n_inputs, input.matrix_scales.data != nullptr});
+    if (is_new) {
+        place->second = choose_large_m_tile(gpu, input);
+    }
+    return place->second;
+}
+
+void gemm_run(queue &q, const gemm_problem &problem, gemm_context &context) {
     const gemm_plan plan = choose_plan(q.gpu, problem);
-    const gemm_operands input = run_prologue(q, problem, plan, scratch);
+    const gemm_operands input = run_prologue(q, problem, plan, context.scratch);
     if (plan.kernel == KERNEL_PORTABLE) {
         gemm_portable(q, input, problem.epilogue, choose_portable_tile(q.gpu, input));
     } else if (plan.kernel == KERNEL_SMALL_M) {
@@ -163,16 +130,9 @@ void gemm_run(queue &q, const gemm_problem &problem, void *scratch) {
     } else {
         with_16_bit_type(problem.type, [&](auto element) {
             using T = decltype(element);
-            if (plan.multiplies_fp8) {
-                gemm_large_m_fp8<T>(q, input, problem.epilogue,
-                                    choose_large_m_tile(q.gpu, input, plan.row_bytes,
-                                                        large_m_widths_fp8{},
-                                                        LARGE_M_NARROW_WIDTH_FP8));
-            } else {
-                gemm_large_m<T>(q, input, problem.epilogue,
-                                choose_large_m_tile(q.gpu, input, plan.row_bytes, large_m_widths{},
-                                                    LARGE_M_NARROW_WIDTH));
-            }
+            (plan.multiplies_fp8
+                 ? gemm_large_m_fp8<T>
+                 : gemm_large_m<T>)(q, input, problem.epilogue, tile_for(q.gpu, input, context));
         });
     }
 }

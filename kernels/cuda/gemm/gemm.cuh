@@ -5,38 +5,16 @@
 #ifndef GANNET_KERNELS_CUDA_GEMM_GEMM_CUH
 #define GANNET_KERNELS_CUDA_GEMM_GEMM_CUH
 
-#include "kernels/cuda/rowwise/fp8.cuh"
-#include "kernels/cuda/rowwise/qkv.cuh"
-#include "kernels/cuda/rowwise/rows.cuh"
+#include <array>
+#include <map>
 
-/* All but LOGITS start from y = the sum rounded to 16 bits, plus the bias. */
-enum epilogue_kind {
-    EPILOGUE_STORE,     /* out = y, in the order of the loaded matrix's rows */
-    EPILOGUE_ADD,       /* out += scale * y, which is rounded first */
-    EPILOGUE_GELU,      /* out = gelu(y) */
-    EPILOGUE_LOGITS,    /* out = scale * the sum, in FP32 */
-    EPILOGUE_SILU_GATE, /* out = silu(y of gate) * y of up */
-    EPILOGUE_QKV,       /* as qkv_run, for a problem that gemm_fuses_qkv */
-};
+#include "kernels/cuda/gemm/kernels.cuh"
 
-struct gemm_epilogue {
-    epilogue_kind kind;
-    void *out;
-    int stride;                 /* between its rows, in elements */
-    const void *bias = nullptr; /* in the checkpoint's order */
-    float scale = 1.0F;
-    qkv_problem qkv = {}; /* its `packed` and `bias` are not read */
-    const row *rows = nullptr;
-};
-
-struct gemm_problem {
-    enum dtype type; /* 16 bits: of the input, the output and a plain matrix */
-    int n_rows;
-    const weight *matrix; /* as loaded */
-    const void *in;       /* with room for a multiple of ROW_ALIGNMENT rows */
-    norm_weights norm;    /* optional */
-    const int32_t *picks; /* as in rows_norm; only with a norm and a plain matrix */
-    gemm_epilogue epilogue;
+/* What the GEMMs of one queue share. */
+struct gemm_context {
+    void *scratch;
+    std::map<std::array<int, 4>, large_m_tile>
+        chosen_tiles; /* choosing takes longer than a launch */
 };
 
 /* The stride of a loaded matrix's scales. */
@@ -44,10 +22,11 @@ inline int scales_stride_of(const weight &w) {
     return w.format == WEIGHT_FP8_BLOCKS ? divide_up(w.n_rows, RUN_ROWS) : 0;
 }
 
+/* Whether EPILOGUE_QKV can do the work, and is faster than a kernel after the GEMM. */
 bool gemm_fuses_qkv(const qkv_problem &problem);
 /* What gemm_run needs for this problem, and for any with fewer rows. It reads no pointer's target
  * but the matrix's sizes and format. */
 size_t gemm_scratch_bytes(const gpu_info &gpu, const gemm_problem &problem);
-void gemm_run(queue &q, const gemm_problem &problem, void *scratch);
+void gemm_run(queue &q, const gemm_problem &problem, gemm_context &context);
 
 #endif

@@ -2,7 +2,7 @@
 #ifndef GANNET_KERNELS_CUDA_GEMM_KERNELS_CUH
 #define GANNET_KERNELS_CUDA_GEMM_KERNELS_CUH
 
-#include "kernels/cuda/gemm/gemm.cuh"
+#include "kernels/cuda/gemm/problem.cuh"
 
 struct gemm_operands {
     enum dtype type;
@@ -13,15 +13,15 @@ struct gemm_operands {
     const void *in;
     fp8_scales matrix_scales;
     fp8_scales input_scales; /* present if `in` is FP8 */
-    /* Small M only: the kernel applies the norm to `in`, and for an FP8 matrix rounds it too. */
+    /* Small M only: each block applies the norm to `in`, and for an FP8 matrix
+     * rounds it too. */
     bool is_fused;
     norm_weights norm; /* optional for an FP8 matrix */
-    const int32_t *picks;
 };
 
 /* ---- Hopper. In 16 bits n_inputs is a multiple of 64. ---- */
 
-constexpr int SMALL_M_ROWS = 32;
+constexpr int SMALL_M_ROWS = 8;
 constexpr int SMALL_M_FUSED_ROWS = 2;
 
 void gemm_small_m(queue &q, const gemm_operands &input, const gemm_epilogue &epilogue);
@@ -31,20 +31,21 @@ void gemm_small_m_fp8(queue &q, const gemm_operands &input, const gemm_epilogue 
 struct large_m_tile {
     int n_warpgroups;
     int width;
-    int down; /* the cluster's blocks along the rows, and along the outputs: 1 or 2 each */
+    int down; /* the cluster's blocks along the rows, and along the outputs: 1, 2 or 4 each */
     int across;
-    int stage_panels; /* of 128 bytes of K; divides their number */
-    int shared_bytes; /* the most that a block takes */
-    int band_rows;    /* these are finished across the whole matrix first, and so stay in L2 */
+    int stage_panels; /* of 128 bytes of K; the last stage may end in zeros */
 };
 
 /* Wider tiles take registers from the producer, and need two warpgroups. */
-constexpr int LARGE_M_NARROW_WIDTH = 160;
+constexpr int LARGE_M_NARROW_WIDTH = 144;
 constexpr int LARGE_M_NARROW_WIDTH_FP8 = 96;
+/* Up to here the FP8 mainloop takes two panels at a time, and a stage holds an even number. */
+constexpr int LARGE_M_PAIRED_WIDTH_FP8 = 64;
 template <int... WIDTHS> struct width_list {};
-using large_m_widths = width_list<16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256>;
+using large_m_widths = width_list<32, 48, 64, 80, 96, 112, 128, 144, 192, 224, 256>;
 using large_m_widths_fp8 = width_list<32, 48, 64, 96, 128, 192, 224, 256>;
 
+/* These two take any epilogue but QKV. */
 template <class T>
 void gemm_large_m(queue &q, const gemm_operands &input, const gemm_epilogue &epilogue,
                   const large_m_tile &tile);
@@ -56,11 +57,14 @@ void gemm_large_m_fp8(queue &q, const gemm_operands &input, const gemm_epilogue 
 
 /* Outputs by rows. */
 enum portable_tile {
-    PORTABLE_16_BY_8,
+    PORTABLE_32_BY_8,
     PORTABLE_32_BY_32,
     PORTABLE_64_BY_64,
     PORTABLE_128_BY_128,
+    PORTABLE_256_BY_128, /* only for plain weights, and with PORTABLE_LARGEST_BYTES */
 };
+
+constexpr int PORTABLE_LARGEST_BYTES = 144 * 1024;
 
 void gemm_portable(queue &q, const gemm_operands &input, const gemm_epilogue &epilogue,
                    portable_tile tile);

@@ -9,8 +9,8 @@ template <class T, int W> struct wgmma_mainloop {
     static DEVICE void start_panel(float (&sums)[W / 8][4], uint64_t rows, uint64_t weights) {
         wgmma_begin();
 #pragma unroll
-        for (int chunk = 0; chunk < PANEL_CHUNKS; chunk += 2) {
-            wgmma_shared<T, true>(sums, rows + chunk, weights + chunk);
+        for (int step = 0; step < PANEL_CHUNKS / 2; step++) {
+            wgmma_shared<T, true>(sums, rows + 2 * step, weights + 2 * step);
         }
         wgmma_commit();
     }
@@ -22,8 +22,8 @@ template <class T, int W> struct wgmma_mainloop {
         int panel = 0;
 #pragma unroll 1
         do {
-            uint64_t rows = at.rows(p, own.warpgroup);
-            uint64_t weights = at.weights(p);
+            const uint64_t rows = at.rows(p, own.warpgroup);
+            const uint64_t weights = at.weights(p);
             barrier_wait(at.full(), at.parity);
             start_panel(sums, rows, weights);
             wgmma_wait<1>();
@@ -32,9 +32,8 @@ template <class T, int W> struct wgmma_mainloop {
             }
 #pragma unroll 1
             for (int i = 1; !IS_WIDE && i < p.tile.stage_panels; i++) {
-                rows += p.rows_bytes / CHUNK_BYTES;
-                weights += W * PANEL_CHUNKS;
-                start_panel(sums, rows, weights);
+                start_panel(sums, rows + (unsigned)(i * p.rows_bytes / CHUNK_BYTES),
+                            weights + (unsigned)(i * W * PANEL_CHUNKS));
             }
             previous = at.empty();
             at.advance(p);

@@ -1,7 +1,7 @@
 /* The large-M GEMM on Hopper: persistent and warp-specialised, with TMA and wgmma. A block takes
- * tiles in turn. Two producer warps fill the pipeline's stages, one with input rows and one with
- * weights, which do not wait for the kernel before. One or two consumer warpgroups multiply 64 rows
- * each with a Mainloop, and each of their warps then runs the epilogue for its own 16.
+ * tiles in turn. Two producer warps fill the pipeline's stages, one with input rows and one, which
+ * does not wait for the kernel before, with weights. One or two consumer warpgroups multiply 64
+ * rows each with a Mainloop, and each of their warps then runs the epilogue for its own 16.
  *
  * Up to about 200 rows it is bound by reading the weights, or for a narrow matrix by what an SM can
  * take in from L2; beyond, by the tensor cores. The blocks of a cluster have neighbouring tiles,
@@ -20,6 +20,8 @@
 constexpr int WARPGROUP_WARPS = WARPGROUP_THREADS / WARP_LANES;
 constexpr int MAX_THREADS = 3 * WARPGROUP_THREADS;
 constexpr int MAX_STAGES = 16;
+/* These rows are finished across the whole matrix first, and so stay in L2. */
+constexpr int BAND_ROWS = 2048;
 constexpr int BARRIER_BYTES = 2 * MAX_STAGES * sizeof(uint64_t);
 
 /* A wide tile leaves in two slices, since the stages need the rest of the shared memory. */
@@ -33,7 +35,6 @@ struct large_m_plan {
     CUtensorMap output_map;
     gemm_operands input;
     large_m_tile tile;
-    bool stores_by_tma;
     int n_panels;
     int n_down;
     int n_across;
@@ -107,16 +108,19 @@ template <class Visit> static DEVICE void each_tile(const large_m_plan &p, Visit
 struct sharers {
     int count;
     int turn; /* 0 for this block's */
-    uint16_t mask;
+    uint16_t mask = 0;
 
     DEVICE sharers(int n_blocks, int rank_distance) : count(n_blocks) {
         turn = cluster::rank() / rank_distance % count;
-        mask = (1 | 1 << rank_distance) << (cluster::rank() - turn * rank_distance);
+        const int first = cluster::rank() - turn * rank_distance;
+        for (int i = 0; i < count; i++) {
+            mask |= 1 << (first + i * rank_distance);
+        }
     }
 
     DEVICE bool takes_turn() {
         const bool is_own = turn == 0;
-        turn = is_own ? count - 1 : 0;
+        turn = is_own ? count - 1 : turn - 1;
         return is_own;
     }
 
@@ -133,7 +137,6 @@ struct sharers {
 static DEVICE void produce_rows(const large_m_plan &p, stage_cursor at) {
     sharers blocks(p.tile.across, p.tile.down);
     const uint64_t policy = evict_normally();
-    tma_prefetch_map(p.input_map);
     await_previous_kernel();
     each_tile(p, [&](int first_row, int) {
 #pragma unroll 1
@@ -178,68 +181,87 @@ struct warp_tile {
     DEVICE int row() const {
         return first_row + lane / 4;
     }
+
+    /* After the mainloop. Or else the compiler works out the epilogue's addresses before it, and
+     * they crowd its registers. */
+    DEVICE void forget() {
+        asm volatile("" : "+r"(lane), "+r"(first_row), "+r"(first_output));
+    }
+
+    /* The first of a thread's two outputs in fragment j. */
+    DEVICE int output_of(int j) const {
+        return first_output + 8 * j + lane % 4 * 2;
+    }
 };
 
+/* Fragment j of row() or of the row 8 below. */
+template <int N> DEVICE floats<2> pair_of(const float (&sums)[N][4], int j, int half) {
+    return {sums[j][2 * half], sums[j][2 * half + 1]};
+}
+
 template <int N>
-static DEVICE void store_logits(const large_m_plan &p, const gemm_epilogue &e, warp_tile at,
-                                const float (&sums)[N][4]) {
-    const int output = at.first_output + at.lane % 4 * 2;
+static DEVICE void finish_logits(const large_m_plan &p, const gemm_epilogue &e, warp_tile at,
+                                 const float (&sums)[N][4], uint32_t memory) {
+    constexpr int FRAGMENTS = SLICE_WIDTH<8 * N> / 16;
+    const staging<SLICE_WIDTH<8 *N>> staged = {memory, at.lane};
 #pragma unroll
-    for (int half = 0; half < 2; half++) {
-        const int row = at.row() + 8 * half;
-        const int n_left = row < p.input.n_rows ? p.input.n_outputs - output : 0;
-        float *to = (float *)e.out + (size_t)row * e.stride + output;
+    for (int first = 0; first < N; first += FRAGMENTS) {
+        staged.begin();
 #pragma unroll
-        for (int j = 0; j < N; j++) {
-            /* An odd vocabulary spills one logit into the row's padding. */
-            if (8 * j < n_left) {
-                floats<2> pair = {sums[j][2 * half], sums[j][2 * half + 1]};
-                scale_floats(pair, e.scale);
-                store_floats(to + 8 * j, pair);
-            }
+        for (int i = 0; i < 2 * FRAGMENTS; i++) {
+            const floats<2> pair = pair_of(sums, first + i / 2, i % 2);
+            staged.write(i / 2, i % 2, float2{logit_of(e, pair.at[0]), logit_of(e, pair.at[1])});
         }
+        staged.send(p.output_map, at.first_row, 2 * (at.first_output + 8 * first),
+                    2 * p.input.n_outputs, false);
     }
 }
 
-/* Epilogues with no operand of their own leave by TMA, the gate straight from the registers. */
 template <class T, int N>
-static DEVICE void finish_tile(const large_m_plan &p, const gemm_epilogue &e, warp_tile at,
+static DEVICE void finish_gate(const large_m_plan &p, const gemm_epilogue &e, warp_tile at,
                                const float (&sums)[N][4], uint32_t memory) {
-    constexpr int W = 8 * N;
-    constexpr int SLICE = SLICE_WIDTH<W>;
-    const int n_outputs = p.input.n_outputs;
-    if (e.kind == EPILOGUE_LOGITS) {
-        store_logits(p, e, at, sums);
-        return;
-    }
-    uint32_t pairs[N][2];
+    const gate_epilogue<T> epilogue = {e, p.input.n_outputs};
+    const staging<4 *N> staged = {memory, at.lane};
+    staged.begin();
 #pragma unroll
-    for (int i = 0; i < 2 * N; i++) {
-        pairs[i / 2][i % 2] = pack_pair<T>(sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1]);
-    }
-    if (p.stores_by_tma && e.kind == EPILOGUE_SILU_GATE) {
-        const staging<W / 2> staged = {memory, at.lane};
-        staged.write([&](int j, int half) {
-            return gate_epilogue<T>::gate(widen(packed<T, 2>{pairs[2 * j][half]}),
-                                          widen(packed<T, 2>{pairs[2 * j + 1][half]}))
+    for (int j = 0; j < N; j += 2) {
+        const auto bias = epilogue.template fetch<2>(0, at.output_of(j));
+        auto gated = [&](int half) {
+            return epilogue.result(pair_of(sums, j, half), pair_of(sums, j + 1, half), bias)
                 .words[0];
-        });
-        staged.send(p.output_map, at.first_row, at.first_output / 2, n_outputs / 2, false);
-        return;
+        };
+        staged.write(j / 2, gated(0), gated(1));
     }
-    const staging<SLICE> staged = {memory, at.lane};
-#pragma unroll 1
-    for (int first = 0; first < W; first += SLICE) {
-        staged.write([&](int j, int half) {
-            return first == 0 ? pairs[j][half] : pairs[(W - SLICE) / 8 + j][half];
-        });
-        if (p.stores_by_tma) {
-            staged.send(p.output_map, at.first_row, at.first_output + first, n_outputs,
-                        e.kind == EPILOGUE_ADD);
-        } else if (const int token = at.first_row + at.lane / 2; token < p.input.n_rows) {
-            finish_staged<T>(e, n_outputs, staged.row(at.lane / 2), token, at.first_output + first,
-                             at.lane % 2, SLICE / UNIT_ROWS);
+    staged.send(p.output_map, at.first_row, at.first_output / 2, p.input.n_outputs / 2, false);
+}
+
+template <class T, int N>
+static DEVICE void finish_elementwise(const large_m_plan &p, const gemm_epilogue &e, warp_tile at,
+                                      const float (&sums)[N][4], uint32_t memory) {
+    constexpr int FRAGMENTS = SLICE_WIDTH<8 * N> / 8;
+    const elementwise_epilogue<T> epilogue = {e, p.input.n_outputs};
+    const staging<8 *FRAGMENTS> staged = {memory, at.lane};
+#pragma unroll
+    for (int first = 0; first < N; first += FRAGMENTS) {
+        staged.begin();
+#pragma unroll
+        for (int j = 0; j < FRAGMENTS; j++) {
+            staged.write(j, narrow<T>(pair_of(sums, first + j, 0)).words[0],
+                         narrow<T>(pair_of(sums, first + j, 1)).words[0]);
         }
+        /* The rare kinds are finished in place, by a loop that costs little code. */
+        __syncwarp();
+#pragma unroll 2
+        for (int j = at.lane / WARP_ROWS; !is_plain(e) && j < FRAGMENTS;
+             j += WARP_LANES / WARP_ROWS) {
+            auto *run = (packed<T, RUN_ROWS> *)__cvta_shared_to_generic(
+                staged.address(at.lane % WARP_ROWS, j));
+            bias_pair<T, RUN_ROWS> bias;
+            bias.fetch(e, 0, at.first_output + 8 * (first + j));
+            *run = epilogue.result(bias.apply(e, 0, widen(*run)));
+        }
+        staged.send(p.output_map, at.first_row, at.first_output + 8 * first, p.input.n_outputs,
+                    e.kind == EPILOGUE_ADD);
     }
 }
 
@@ -249,19 +271,22 @@ static DEVICE void consume(const large_m_plan &p, const gemm_epilogue &e, stage_
     constexpr int W = Mainloop::WIDTH;
     const uint32_t memory =
         at.stages + p.n_stages * p.stage_bytes + warp * staging<SLICE_WIDTH<W>>::BYTES;
-    if (threadIdx.x == 0 && p.stores_by_tma) {
-        tma_prefetch_map(p.output_map);
-    }
     await_previous_kernel();
     each_tile(p, [&](int first_row, int first_output) {
         warp_tile own = {warp / WARPGROUP_WARPS, first_row + warp * WARP_ROWS, first_output,
                          threadIdx.x % WARP_LANES};
         float sums[W / 8][4] = {};
         Mainloop::run(sums, p, own, at);
-        /* Or else the epilogue's addresses are worked out early, and crowd the mainloop. */
-        asm volatile("" : "+r"(own.lane), "+r"(own.first_row), "+r"(own.first_output));
-        if (own.first_row < p.input.n_rows) {
-            finish_tile<T>(p, e, own, sums, memory);
+        own.forget();
+        if (own.first_row >= p.input.n_rows) {
+            return;
+        }
+        if (e.kind == EPILOGUE_LOGITS) {
+            finish_logits(p, e, own, sums, memory);
+        } else if (e.kind == EPILOGUE_SILU_GATE) {
+            finish_gate<T>(p, e, own, sums, memory);
+        } else {
+            finish_elementwise<T>(p, e, own, sums, memory);
         }
     });
     tma_await_store_reads();
@@ -282,6 +307,11 @@ static __global__ void __launch_bounds__(MAX_THREADS, 1)
     const stage_cursor start = {__shfl_sync(ALL_LANES, stages, 0),
                                 __shfl_sync(ALL_LANES, shared_address(barriers), 0)};
     const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP_LANES, 0);
+    if (threadIdx.x == WARP_LANES) {
+        tma_prefetch_map(p.matrix_map);
+        tma_prefetch_map(p.input_map);
+        tma_prefetch_map(p.output_map);
+    }
     if (threadIdx.x < MAX_STAGES) {
         const stage_cursor own = {start.stages, start.barriers, (int)threadIdx.x};
         barrier_init(own.full(), 1);
@@ -311,11 +341,6 @@ static __global__ void __launch_bounds__(MAX_THREADS, 1)
 #endif
 }
 
-inline bool can_store_by_tma(const gemm_epilogue &e) {
-    return e.bias == nullptr && (e.kind == EPILOGUE_STORE || e.kind == EPILOGUE_SILU_GATE ||
-                                 (e.kind == EPILOGUE_ADD && e.scale == 1.0F));
-}
-
 template <class T, class Mainloop>
 static void launch_large_m(queue &q, const gemm_operands &input, const gemm_epilogue &epilogue,
                            const large_m_tile &tile, int row_bytes) {
@@ -323,36 +348,41 @@ static void launch_large_m(queue &q, const gemm_operands &input, const gemm_epil
     const int tile_rows = tile.n_warpgroups * WARPGROUP_ROWS;
     const int box_rows = std::min(tile_rows, round_up(input.n_rows, 8));
     const int n_consumers = tile.n_warpgroups * WARPGROUP_WARPS;
-    const int other_bytes = std::max(n_consumers * staging<SLICE_WIDTH<W>>::BYTES,
-                                     (tile_rows - box_rows) * PANEL_ROW_BYTES) +
-                            SWIZZLE_ALIGNMENT - BARRIER_BYTES;
+    const int staging_bytes = std::max(n_consumers * staging<SLICE_WIDTH<W>>::BYTES,
+                                       (tile_rows - box_rows) * PANEL_ROW_BYTES);
     large_m_plan p = {};
     p.input = input;
     p.tile = tile;
-    p.stores_by_tma = can_store_by_tma(epilogue);
     p.n_panels = row_bytes / PANEL_ROW_BYTES;
+    const int other_bytes = staging_bytes + SWIZZLE_ALIGNMENT - BARRIER_BYTES;
     p.n_down = divide_up(input.n_rows, tile_rows * tile.down);
     p.n_across = divide_up(input.n_outputs, W * tile.across);
-    p.band = tile.band_rows / tile_rows / tile.down;
+    p.band = BAND_ROWS / tile_rows / tile.down;
     p.rows_bytes = box_rows * PANEL_ROW_BYTES;
     p.stage_bytes = tile.stage_panels * (p.rows_bytes + W * PANEL_ROW_BYTES);
-    p.n_stages =
-        std::min((tile.shared_bytes - BARRIER_BYTES - other_bytes) / p.stage_bytes, MAX_STAGES);
-    if (p.n_stages < 3) {
+    const int cluster_blocks = tile.down * tile.across;
+    const int n_rounds = divide_up(p.n_down * p.n_across, q.gpu.n_clusters[cluster_blocks]);
+    const int least_stages = std::max({3, tile.down, tile.across});
+    /* A small matrix leaves the next kernel room to start beside it. */
+    const int n_loads = std::max(n_rounds * divide_up(p.n_panels, tile.stage_panels), least_stages);
+    p.n_stages = std::min({(q.gpu.max_shared_bytes - BARRIER_BYTES - other_bytes) / p.stage_bytes,
+                           n_loads, MAX_STAGES});
+    if (p.n_stages < least_stages) {
         q.fail("a GEMM's tile leaves room for too few stages");
         return;
     }
+    const int n_clusters = divide_up(p.n_down * p.n_across, n_rounds);
     p.matrix_map =
         panel_map(q, input.matrix, p.n_across * tile.across * W, p.n_panels, W, tile.stage_panels);
-    p.input_map = panel_map(q, input.in, p.n_down * tile.down * tile_rows, p.n_panels, box_rows,
-                            tile.stage_panels);
-    if (p.stores_by_tma) {
-        const bool is_gated = epilogue.kind == EPILOGUE_SILU_GATE;
-        p.output_map = staging_map(q, input.type, epilogue, input.n_rows,
-                                   input.n_outputs >> is_gated, is_gated ? W / 2 : SLICE_WIDTH<W>);
+    p.input_map = panel_map(q, input.in, round_up<int>(input.n_rows, ROW_ALIGNMENT), p.n_panels,
+                            box_rows, tile.stage_panels);
+    if (epilogue.kind == EPILOGUE_SILU_GATE) {
+        p.output_map =
+            staging_map(q, input.type, epilogue, input.n_rows, input.n_outputs / 2, W / 2);
+    } else {
+        const int width = input.n_outputs * (epilogue.kind == EPILOGUE_LOGITS ? 2 : 1);
+        p.output_map = staging_map(q, input.type, epilogue, input.n_rows, width, SLICE_WIDTH<W>);
     }
-    const int cluster_blocks = tile.down * tile.across;
-    const int n_clusters = std::min(p.n_down * p.n_across, q.gpu.n_sms / cluster_blocks);
     const int n_threads = Mainloop::IS_WIDE ? MAX_THREADS : (n_consumers + 2) * WARP_LANES;
     launch(q, large_m_kernel<T, Mainloop>,
            {dim3(n_clusters * cluster_blocks), n_threads, p.n_stages * p.stage_bytes + other_bytes,

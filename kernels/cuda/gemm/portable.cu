@@ -258,43 +258,83 @@ template <class T, class Shape, bool IS_FP8> struct portable_block {
         }
     }
 
-    /* Calls visit(token, output, sum), counting from the tile's corner. */
-    template <class Visit> DEVICE void each_sum(Visit visit) const {
+    /* Calls visit(token, output, low, high), counting from the tile's corner. */
+    template <class Visit> DEVICE void each_pair(Visit visit) const {
 #pragma unroll
-        for (int k = 0; k < UNITS * RUNS * 4; k++) {
-            const int i = k / 4 / RUNS;
-            const int j = k / 4 % RUNS;
+        for (int k = 0; k < UNITS * RUNS * 2; k++) {
+            const int i = k / 2 / RUNS;
+            const int j = k / 2 % RUNS;
+            const int token = warp_token + 8 * j + lane % 4 * 2 + k % 2;
             if (multiplies()) {
-                visit(warp_token + 8 * j + lane % 4 * 2 + k % 2,
-                      warp_output + i * UNIT_ROWS + k % 4 / 2 * RUN_ROWS + lane / 4,
-                      sums[i][j][k % 4]);
+                visit(token, warp_output + i * UNIT_ROWS + lane / 4, sums[i][j][k % 2],
+                      sums[i][j][2 + k % 2]);
             }
         }
     }
 
-    /* The tile is transposed through the stages' memory. */
-    DEVICE void finish(const gemm_epilogue &e) const {
-        constexpr int PITCH = (Shape::OUTPUTS + CHUNK_ELEMENTS) * sizeof(T);
-        static_assert(Shape::TOKENS * PITCH <= SHARED_BYTES);
-        const int n_tokens = min(Shape::TOKENS, p.n_rows - first_token);
-        if (e.kind == EPILOGUE_LOGITS) {
-            each_sum([&](int token, int output, float sum) {
-                if (token < n_tokens && first_output + output < p.n_outputs) {
-                    store_logit(e, first_token + token, first_output + output, sum);
-                }
-            });
-            return;
+    template <class Epilogue, int V>
+    DEVICE void finish_pair(const Epilogue &epilogue, int token, int output, const floats<V> &low,
+                            const floats<V> &high) const {
+        token += first_token;
+        output += first_output;
+        if (token < p.n_rows && output < p.n_outputs) {
+            epilogue.store(token, output, low, high, epilogue.template fetch<V>(token, output));
         }
+    }
+
+    DEVICE void finish_from_registers(const gemm_epilogue &e) const {
+        with_epilogue<T>(e, p.n_outputs, [&](auto epilogue) {
+            each_pair([&](int token, int output, float low, float high) {
+                finish_pair(epilogue, token, output, floats<1>{low}, floats<1>{high});
+            });
+        });
+    }
+
+    DEVICE void finish_logits(const gemm_epilogue &e) const {
+        auto store = [&](int token, int output, float sum) {
+            if ((first_token + token < p.n_rows) & (first_output + output < p.n_outputs)) {
+                store_logit(e, first_token + token, first_output + output, sum);
+            }
+        };
+        each_pair([&](int token, int output, float low, float high) {
+            store(token, output, low);
+            store(token, output + RUN_ROWS, high);
+        });
+    }
+
+    /* The tile is transposed through the stages' memory, so that a thread moves 16 bytes at a time.
+     */
+    DEVICE void finish_staged(const gemm_epilogue &e) const {
+        constexpr int PITCH = Shape::OUTPUTS + CHUNK_ELEMENTS;
+        constexpr int ROW_UNITS = Shape::OUTPUTS / UNIT_ROWS;
+        static_assert(Shape::TOKENS * PITCH * sizeof(T) <= SHARED_BYTES);
+        extern __shared__ __align__(128) char shared[];
+        T *staged = (T *)shared;
         __syncthreads();
-        each_sum([&](int token, int output, float sum) {
-            ((T *)__cvta_shared_to_generic(memory + token * PITCH))[output] = (T)sum;
+        each_pair([&](int token, int output, float low, float high) {
+            staged[token * PITCH + output] = (T)low;
+            staged[token * PITCH + output + RUN_ROWS] = (T)high;
         });
         __syncthreads();
-        constexpr int WHOLE_ROW_SHIFT = 8;
-        for (int token = threadIdx.x / 2; token < n_tokens; token += Shape::N_THREADS / 2) {
-            finish_staged<T>(e, p.n_outputs, {memory + token * PITCH, WHOLE_ROW_SHIFT, 0, 0},
-                             first_token + token, first_output, threadIdx.x % 2,
-                             Shape::OUTPUTS / UNIT_ROWS);
+        const int n_items = min(Shape::TOKENS, p.n_rows - first_token) * ROW_UNITS;
+        with_epilogue<T>(e, p.n_outputs, [&](auto epilogue) {
+#pragma unroll 1
+            for (int item = threadIdx.x; item < n_items; item += Shape::N_THREADS) {
+                const int output = item % ROW_UNITS * UNIT_ROWS;
+                const T *unit = staged + item / ROW_UNITS * PITCH + output;
+                finish_pair(epilogue, item / ROW_UNITS, output, load_floats<RUN_ROWS>(unit),
+                            load_floats<RUN_ROWS>(unit + RUN_ROWS));
+            }
+        });
+    }
+
+    DEVICE void finish(const gemm_epilogue &e) const {
+        if constexpr (UNITS * RUNS == 1) {
+            finish_from_registers(e);
+        } else if (e.kind == EPILOGUE_LOGITS) {
+            finish_logits(e);
+        } else {
+            finish_staged(e);
         }
     }
 };
@@ -322,21 +362,23 @@ static void launch_portable(queue &q, const gemm_operands &input, const gemm_epi
     });
 }
 
-/* Each fits in the 99 KB of shared memory that the smallest GPUs give a block. */
+/* All but the last fit in the 99 KB of shared memory that the smallest GPUs give a block. */
 template <bool IS_FP8>
 static void launch_tile(queue &q, const gemm_operands &input, const gemm_epilogue &epilogue,
                         portable_tile tile) {
     using largest =
         std::conditional_t<IS_FP8, tile_shape<4, 2, 2, 8, 64, 4>, tile_shape<2, 2, 4, 8, 64, 3>>;
     switch (tile) {
-    case PORTABLE_16_BY_8:
-        return launch_portable<tile_shape<1, 1, 1, 1, 256, 4>, IS_FP8>(q, input, epilogue);
+    case PORTABLE_32_BY_8:
+        return launch_portable<tile_shape<2, 1, 1, 1, 256, 4>, IS_FP8>(q, input, epilogue);
     case PORTABLE_32_BY_32:
         return launch_portable<tile_shape<2, 2, 1, 2, 128, 6>, IS_FP8>(q, input, epilogue);
     case PORTABLE_64_BY_64:
         return launch_portable<tile_shape<2, 2, 2, 4, 64, 6>, IS_FP8>(q, input, epilogue);
     case PORTABLE_128_BY_128:
         return launch_portable<largest, IS_FP8>(q, input, epilogue);
+    case PORTABLE_256_BY_128:
+        return launch_portable<tile_shape<4, 2, 4, 8, 64, 3>, false>(q, input, epilogue);
     }
 }
 

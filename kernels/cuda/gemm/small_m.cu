@@ -11,59 +11,55 @@ static DEVICE uint32_t input_offset(unsigned line, unsigned chunk) {
     return line * PANEL_ROW_BYTES + (chunk ^ line) % PANEL_CHUNKS * CHUNK_BYTES;
 }
 
-/* One warp's operands for a slice of a stage. Past the end of K both are zeros, and past the last
+/* One warp's operands for half a stage. Past the end of K both are zeros, and past the last
  * token it repeats that one. */
-template <class T, int N> struct stage_slice {
-    static constexpr int PER_STAGE = N == 1 ? 2 : STAGE_PANELS;
-    static constexpr int STEPS = STAGE_COLUMNS / 16 / PER_STAGE;
+template <class T> struct stage_slice {
+    static constexpr int STEPS = STAGE_COLUMNS / 16 / 2;
     uint32_t weights[STEPS][4];
-    uint32_t tokens[STEPS / 2][N][4];
+    uint32_t tokens[STEPS / 2][4];
 
     DEVICE void load(const small_m_plan &p, const small_m_memory &memory, const small_m_cursor &at,
                      int slice) {
         const int lane = threadIdx.x % WARP_LANES;
         const int n_rows = p.input.n_rows;
         const int run = 2 * (at.stage * p.block_units + threadIdx.x / WARP_LANES) + lane / 8 % 2;
-        const int first_line = at.panel * p.panel_lines + at.stage * p.stage_lines;
+        const int first_line =
+            at.panel * p.panel_lines + at.stage * p.stage_lines + min(lane % 8, n_rows - 1);
 #pragma unroll
         for (int step = 0; step < STEPS; step++) {
             int chunk = 2 * (slice * STEPS + step);
             load_fragments(weights[step], memory.matrix + run * RUN_BYTES +
                                               tile_offset<RUN_ROWS>(lane % 8, chunk + lane / 16));
-#pragma unroll
-            for (int j = 0; j < N && step % 2 == 0; j++) {
-                int token = min(8 * j + lane % 8, n_rows - 1);
-                int line = first_line + chunk / PANEL_CHUNKS * n_rows + token;
-                load_fragments(tokens[step / 2][j],
+            if (step % 2 == 0) {
+                int line = first_line + chunk / PANEL_CHUNKS * n_rows;
+                load_fragments(tokens[step / 2],
                                memory.inputs + input_offset(line, chunk + lane / 8));
             }
         }
     }
 
-    DEVICE void multiply(float (&sums)[N][4]) const {
+    DEVICE void multiply(float (&sums)[4]) const {
 #pragma unroll
-        for (int i = 0; i < STEPS * N; i++) {
-            const uint32_t *pair = tokens[i / N / 2][i % N] + i / N % 2 * 2;
-            mma<T>(sums[i % N], weights[i / N], pair[0], pair[1]);
+        for (int step = 0; step < STEPS; step++) {
+            const uint32_t *pair = tokens[step / 2] + step % 2 * 2;
+            mma<T>(sums, weights[step], pair[0], pair[1]);
         }
     }
 };
 
 /* Sums one unit along all of K, reading each slice while the one before is multiplied. */
-template <class T, int N>
-static DEVICE void sum_unit(float (&sums)[N][4], const small_m_plan &p,
-                            const small_m_memory &memory, small_m_cursor &at) {
-    stage_slice<T, N> slices[2];
+template <class T>
+static DEVICE void sum_unit(float (&sums)[4], const small_m_plan &p, const small_m_memory &memory,
+                            small_m_cursor &at) {
+    stage_slice<T> slices[2];
     barrier_wait(memory.full(at.stage), at.parity);
     slices[0].load(p, memory, at, 0);
     for (;;) {
-#pragma unroll
-        for (int slice = 1; slice < stage_slice<T, N>::PER_STAGE; slice++) {
-            slices[slice % 2].load(p, memory, at, slice);
-            slices[1 - slice % 2].multiply(sums);
-        }
+        slices[1].load(p, memory, at, 1);
+        slices[0].multiply(sums);
         if (p.reuses_stages) {
-            fence_async_proxy(); /* so that TMA overwrites nothing that ldmatrix has yet to read */
+            /* Or TMA could overwrite what ldmatrix has yet to read. */
+            fence_async_proxy();
             __syncwarp();
             if (threadIdx.x % WARP_LANES == 0) {
                 barrier_arrive(memory.empty(at.stage));
@@ -88,8 +84,7 @@ template <class T> static DEVICE void norm_inputs(const gemm_operands &input, ch
             unsigned line = column / PANEL_COLUMNS * input.n_rows + token;
             return (T *)(normed + input_offset(line, column / CHUNK_ELEMENTS));
         };
-        size_t row = input.picks != nullptr ? input.picks[token] : token;
-        norm.run((const T *)input.in + row * input.n_inputs, place);
+        norm.run((const T *)input.in + token * input.n_inputs, place);
         int padding = input.n_inputs + threadIdx.x * ROW_VECTOR;
         if (padding < round_up(input.n_inputs, STAGE_COLUMNS)) {
             store_floats(place(padding), row_floats{});
@@ -100,7 +95,7 @@ template <class T> static DEVICE void norm_inputs(const gemm_operands &input, ch
 
 #endif
 
-template <class T, int N> struct mma_mainloop {
+template <class T> struct mma_mainloop {
     static constexpr bool NEEDS_ALL_WARPS = false;
 
 #if HOPPER_CODE
@@ -108,7 +103,7 @@ template <class T, int N> struct mma_mainloop {
         norm_inputs<T>(input, inputs);
     }
 
-    static DEVICE void multiply_unit(float (&sums)[N][4], const small_m_plan &p,
+    static DEVICE void multiply_unit(float (&sums)[4], const small_m_plan &p,
                                      const small_m_memory &memory, small_m_cursor &at, int) {
         sum_unit<T>(sums, p, memory, at);
     }

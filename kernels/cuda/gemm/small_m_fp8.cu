@@ -13,7 +13,7 @@ static __host__ DEVICE int rounded_bytes(const gemm_operands &input) {
     return input.n_rows * round_up(input.n_inputs, STAGE_COLUMNS) + PANEL_ROW_BYTES;
 }
 
-template <class T, int N> struct fp8_mainloop {
+template <class T> struct fp8_mainloop {
     static constexpr bool NEEDS_ALL_WARPS = true;
 
 #if HOPPER_CODE
@@ -47,18 +47,18 @@ template <class T, int N> struct fp8_mainloop {
     }
 
     /* Each of the stage's panels has a sum of its own, so their chains overlap. */
-    static DEVICE void multiply_stage(float (&parts)[STAGE_PANELS][N][4], const small_m_plan &p,
+    static DEVICE void multiply_stage(float (&parts)[STAGE_PANELS][1][4], const small_m_plan &p,
                                       const small_m_memory &memory, const small_m_cursor &at) {
         constexpr int RUN_CHUNKS = RUN_BYTES / CHUNK_BYTES;
         const uint64_t matrix = wgmma_tile<RUN_ROWS, RUN_CHUNKS>(
             memory.matrix + at.stage * 2 * p.block_units * RUN_BYTES);
         const int n_rows = p.input.n_rows;
-        const bool is_fused = N == 1 && p.input.is_fused;
+        const bool is_fused = p.input.is_fused;
         const uint64_t tokens =
-            is_fused
-                ? wgmma_plain_tile(memory.inputs + at.panel * n_rows * PANEL_ROW_BYTES, n_rows)
-                : wgmma_tile<8 * N>(memory.inputs + at.stage * p.stage_lines * PANEL_ROW_BYTES);
-        const int panel_chunks = (is_fused ? n_rows : 8 * N) * PANEL_CHUNKS;
+            is_fused ? wgmma_plain_tile(memory.inputs + at.panel * n_rows * PANEL_ROW_BYTES, n_rows)
+                     : wgmma_tile<SMALL_M_ROWS>(memory.inputs +
+                                                at.stage * p.stage_lines * PANEL_ROW_BYTES);
+        const int panel_chunks = (is_fused ? n_rows : SMALL_M_ROWS) * PANEL_CHUNKS;
         const int step_chunks = is_fused ? 2 * n_rows : 2;
         wgmma_begin();
 #pragma unroll
@@ -84,7 +84,7 @@ template <class T, int N> struct fp8_mainloop {
     /* The scales of a thread's two rows and its tokens, for a block or for all of K. */
     struct own_scales {
         float matrix[2];
-        float inputs[N][2];
+        float inputs[2];
 
         DEVICE own_scales(const gemm_operands &input, int row, int block) {
             const fp8_scales &all = input.matrix_scales;
@@ -95,47 +95,41 @@ template <class T, int N> struct fp8_mainloop {
                                       ? fused_scales()
                                       : input.input_scales.data + block * input.input_scales.stride;
 #pragma unroll
-            for (int i = 0; i < 2 * N; i++) {
-                inputs[i / 2][i % 2] = tokens[min(own_token(i), input.n_rows - 1)];
+            for (int i = 0; i < 2; i++) {
+                inputs[i] = tokens[min(own_token(i), input.n_rows - 1)];
             }
         }
     };
 
-    static DEVICE void multiply_unit(float (&sums)[N][4], const small_m_plan &p,
+    static DEVICE void multiply_unit(float (&sums)[4], const small_m_plan &p,
                                      const small_m_memory &memory, small_m_cursor &at, int row) {
         const bool has_blocks = p.input.matrix_scales.stride > 0;
         const own_scales whole(p.input, row, 0);
         do {
-            float parts[STAGE_PANELS][N][4] = {};
+            float parts[STAGE_PANELS][1][4] = {};
             barrier_wait(memory.full(at.stage), at.parity);
             multiply_stage(parts, p, memory, at);
             if (threadIdx.x % WARP_LANES == 0) {
                 barrier_arrive(memory.empty(at.stage));
             }
-            if (has_blocks) {
 #pragma unroll
-                for (int panel = 0; panel < STAGE_PANELS; panel++) {
-                    const own_scales block(p.input, row, min(at.panel + panel, p.n_panels - 1));
+            for (int panel = 0; panel < STAGE_PANELS && has_blocks; panel++) {
+                const own_scales block(p.input, row, min(at.panel + panel, p.n_panels - 1));
 #pragma unroll
-                    for (int j = 0; j < 4 * N; j++) {
-                        float &sum = sums[j / 4][j % 4];
-                        sum = add_block(sum, parts[panel][j / 4][j % 4], block.matrix[j % 4 / 2],
-                                        block.inputs[j / 4][j % 2]);
-                    }
+                for (int i = 0; i < 4; i++) {
+                    sums[i] = add_block(sums[i], parts[panel][0][i], block.matrix[i / 2],
+                                        block.inputs[i % 2]);
                 }
-            } else {
+            }
 #pragma unroll
-                for (int j = 0; j < STAGE_PANELS * 4 * N; j++) {
-                    float &sum = sums[j / 4 % N][j % 4];
-                    sum = __fadd_rn(sum, parts[j / 4 / N][j / 4 % N][j % 4]);
-                }
+            for (int k = 0; k < STAGE_PANELS * 4 && !has_blocks; k++) {
+                sums[k % 4] = __fadd_rn(sums[k % 4], parts[k / 4][0][k % 4]);
             }
             at.advance(p);
         } while (at.panel != 0);
 #pragma unroll
-        for (int j = 0; j < 4 * N && !has_blocks; j++) {
-            float &sum = sums[j / 4][j % 4];
-            sum = scale_sum(sum, whole.matrix[j % 4 / 2], whole.inputs[j / 4][j % 2]);
+        for (int i = 0; i < 4 && !has_blocks; i++) {
+            sums[i] = scale_sum(sums[i], whole.matrix[i / 2], whole.inputs[i % 2]);
         }
     }
 #endif
@@ -144,8 +138,7 @@ template <class T, int N> struct fp8_mainloop {
 void gemm_small_m_fp8(queue &q, const gemm_operands &input, const gemm_epilogue &epilogue) {
     int normed_bytes =
         input.norm.scale != nullptr ? input.n_inputs * (int)dtype_bytes(input.type) : 0;
-    small_m_operands operands = {fp8_row_bytes(input.n_inputs) / PANEL_ROW_BYTES,
-                                 8 * count_token_runs(input.n_rows),
+    small_m_operands operands = {fp8_row_bytes(input.n_inputs) / PANEL_ROW_BYTES, SMALL_M_ROWS,
                                  rounded_bytes(input) + normed_bytes};
     launch_small_m<fp8_mainloop>(q, input, operands, epilogue);
 }

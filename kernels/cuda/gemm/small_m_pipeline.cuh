@@ -1,6 +1,7 @@
-/* The small-M GEMM on Hopper. It is bound by reading the weights, so its aim is never to let memory
- * idle: one warp streams them through the pipeline's stages with TMA, starting while the kernel
- * before still runs, and lets the next kernel start as soon as its last copy is on the way.
+/* The small-M GEMM on Hopper, for up to 8 rows. It is bound by reading the weights, so its aim is
+ * never to let memory idle: one warp streams them through the pipeline's stages with TMA, starting
+ * while the kernel before still runs, and lets the next kernel start as soon as its last copy is on
+ * the way.
  *
  * A block takes up to four units of 16 weight rows at a time, one for each of its other warps, and
  * a Mainloop multiplies them. A small matrix is bound instead by the chain of MMAs along K. */
@@ -124,12 +125,12 @@ static DEVICE void produce(const small_m_plan &p, const small_m_memory &memory) 
     let_next_kernel_start();
 }
 
-/* The token of a thread's i-th pair of sums. */
+/* A thread has two tokens. */
 DEVICE int own_token(int i) {
-    return i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
+    return threadIdx.x % 4 * 2 + i;
 }
 
-template <class Mainloop, int N, class Epilogue>
+template <class Mainloop, class Epilogue>
 static DEVICE void consume(const small_m_plan &p, const small_m_memory &memory,
                            const Epilogue &epilogue) {
     const int warp = threadIdx.x / WARP_LANES;
@@ -137,20 +138,20 @@ static DEVICE void consume(const small_m_plan &p, const small_m_memory &memory,
         const int unit = at.first_unit + warp;
         const int n_tokens = warp < p.block_units && unit < p.n_units ? p.input.n_rows : 0;
         const int row = min(unit, p.n_units - 1) * UNIT_ROWS + threadIdx.x % WARP_LANES / 4;
-        typename Epilogue::template operands<1> operands[2 * N];
+        typename Epilogue::template operands<1> operands[2];
 #pragma unroll
-        for (int i = 0; i < 2 * N; i++) {
+        for (int i = 0; i < 2; i++) {
             if (own_token(i) < n_tokens) {
                 operands[i] = epilogue.template fetch<1>(own_token(i), row);
             }
         }
-        float sums[N][4] = {};
+        float sums[4] = {};
         Mainloop::multiply_unit(sums, p, memory, at, row);
 #pragma unroll
-        for (int i = 0; i < 2 * N; i++) {
+        for (int i = 0; i < 2; i++) {
             if (own_token(i) < n_tokens) {
-                epilogue.store(own_token(i), row, floats<1>{sums[i / 2][i % 2]},
-                               floats<1>{sums[i / 2][2 + i % 2]}, operands[i]);
+                epilogue.store(own_token(i), row, floats<1>{sums[i]}, floats<1>{sums[2 + i]},
+                               operands[i]);
             }
         }
     }
@@ -158,9 +159,13 @@ static DEVICE void consume(const small_m_plan &p, const small_m_memory &memory,
 
 #endif
 
-/* N is the number of runs of eight tokens. */
-template <class Mainloop, int N, class Epilogue>
-static __global__ void __launch_bounds__(N_THREADS, N < 4 ? 2 : 1)
+/* The commonest elementwise epilogue has a kernel of its own, in which the branches fold away. */
+template <class T> struct plain_residual : elementwise_epilogue<T> {};
+template <class Epilogue> constexpr bool is_plain_residual = false;
+template <class T> constexpr bool is_plain_residual<plain_residual<T>> = true;
+
+template <class Mainloop, class Epilogue>
+static __global__ void __launch_bounds__(N_THREADS, 2)
     small_m_kernel([[maybe_unused]] const __grid_constant__ small_m_plan p,
                    [[maybe_unused]] const __grid_constant__ gemm_epilogue epilogue) {
 #if HOPPER_CODE
@@ -181,13 +186,19 @@ static __global__ void __launch_bounds__(N_THREADS, N < 4 ? 2 : 1)
         produce(p, memory);
         return;
     }
-    if (N == 1 && p.input_bytes == 0) {
+    if (p.input_bytes == 0) {
         Mainloop::prepare_inputs(p.input, shared + (memory.inputs - shared_address(shared)));
     } else {
         await_previous_kernel();
     }
-    if (warp < n_warps) {
-        consume<Mainloop, N>(p, memory, Epilogue{epilogue, p.input.n_outputs});
+    if (warp >= n_warps) {
+        return;
+    }
+    if constexpr (is_plain_residual<Epilogue>) {
+        const gemm_epilogue plain = {EPILOGUE_ADD, epilogue.out, epilogue.stride};
+        consume<Mainloop>(p, memory, Epilogue{{plain, p.input.n_outputs}});
+    } else {
+        consume<Mainloop>(p, memory, Epilogue{epilogue, p.input.n_outputs});
     }
 #endif
 }
@@ -198,17 +209,13 @@ inline int choose_block_units(int n_units, int n_blocks) {
     return divide_up(n_units, n_rounds * n_blocks);
 }
 
-inline int count_token_runs(int n_rows) {
-    return n_rows <= 8 ? 1 : n_rows <= 16 ? 2 : 4;
-}
-
 struct small_m_operands {
     int n_panels;
     int copied_rows; /* of the inputs, unless they are fused */
     int fused_bytes; /* of shared memory, if they are */
 };
 
-template <template <class, int> class Mainloop, class T, class Epilogue>
+template <template <class> class Mainloop, class T, class Epilogue>
 static void launch_with_epilogue(queue &q, const gemm_operands &input, small_m_operands operands,
                                  const gemm_epilogue &epilogue) {
     small_m_plan p = {};
@@ -223,7 +230,7 @@ static void launch_with_epilogue(queue &q, const gemm_operands &input, small_m_o
     const int n_rounds = divide_up(n_groups, q.gpu.n_sms);
     const int n_loads = n_rounds * divide_up(p.n_panels, STAGE_PANELS);
     const int stage_bytes = 2 * p.block_units * RUN_BYTES + p.stage_lines * PANEL_ROW_BYTES;
-    const int idle_units = Mainloop<T, 1>::NEEDS_ALL_WARPS ? MAX_UNITS - p.block_units : 0;
+    const int idle_units = Mainloop<T>::NEEDS_ALL_WARPS ? MAX_UNITS - p.block_units : 0;
     const int other_bytes =
         std::max(input.is_fused ? operands.fused_bytes : 0, 2 * idle_units * RUN_BYTES);
     /* A deep pipeline keeps memory busy through the gaps between kernels. A small matrix gains more
@@ -234,21 +241,21 @@ static void launch_with_epilogue(queue &q, const gemm_operands &input, small_m_o
     p.matrix_map = panel_map(q, input.matrix, input.n_outputs, p.n_panels, RUN_ROWS, STAGE_PANELS);
     p.input_map = panel_map(q, input.in, operands.copied_rows, p.n_panels, operands.copied_rows,
                             STAGE_PANELS);
-    const int n_runs = count_token_runs(input.n_rows);
-    launch(q,
-           n_runs == 1   ? small_m_kernel<Mainloop<T, 1>, 1, Epilogue>
-           : n_runs == 2 ? small_m_kernel<Mainloop<T, 2>, 2, Epilogue>
-                         : small_m_kernel<Mainloop<T, 4>, 4, Epilogue>,
+    launch(q, small_m_kernel<Mainloop<T>, Epilogue>,
            {dim3(divide_up(n_groups, n_rounds)), N_THREADS,
             p.n_stages * stage_bytes + other_bytes + SWIZZLE_ALIGNMENT},
            p, epilogue);
 }
 
-template <template <class, int> class Mainloop>
+template <template <class> class Mainloop>
 static void launch_small_m(queue &q, const gemm_operands &input, small_m_operands operands,
                            const gemm_epilogue &epilogue) {
     with_16_bit_type(input.type, [&](auto element) {
         using T = decltype(element);
+        if (epilogue.kind == EPILOGUE_ADD && is_plain(epilogue)) {
+            launch_with_epilogue<Mainloop, T, plain_residual<T>>(q, input, operands, epilogue);
+            return;
+        }
         with_epilogue<T>(epilogue, input.n_outputs, [&](auto chosen) {
             using Epilogue = decltype(chosen);
             launch_with_epilogue<Mainloop, T, Epilogue>(q, input, operands, epilogue);

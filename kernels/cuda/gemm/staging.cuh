@@ -5,7 +5,7 @@
 #ifndef GANNET_KERNELS_CUDA_GEMM_STAGING_CUH
 #define GANNET_KERNELS_CUDA_GEMM_STAGING_CUH
 
-#include "kernels/cuda/gemm/epilogues.cuh"
+#include "kernels/cuda/gemm/problem.cuh"
 #include "kernels/cuda/ptx/barriers.cuh"
 #include "kernels/cuda/ptx/tma.cuh"
 
@@ -20,7 +20,8 @@ inline CUtensorMap staging_map(queue &q, enum dtype type, const gemm_epilogue &e
                                int n_columns, int staged_width) {
     const int columns = box_columns(staged_width);
     const cuuint64_t sizes[] = {(cuuint64_t)n_columns, (cuuint64_t)n_rows};
-    const cuuint64_t strides[] = {e.stride * dtype_bytes(type)};
+    const cuuint64_t strides[] = {e.stride *
+                                  dtype_bytes(e.kind == EPILOGUE_LOGITS ? DTYPE_F32 : type)};
     const cuuint32_t box[] = {(cuuint32_t)columns, WARP_ROWS};
     return encode_map(
         q, type == DTYPE_F16 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
@@ -41,32 +42,37 @@ template <int W> struct staging {
     unsigned lane;
 
 #if HOPPER_CODE
-    DEVICE staged_row row(unsigned index) const {
-        constexpr int WHOLE_ROW_SHIFT = 8;
-        return {memory + index * ROW_BYTES,
-                SWIZZLE_MASK == 0 ? WHOLE_ROW_SHIFT
-                : BOX_CHUNKS == 8 ? 3
-                                  : 2,
-                BOX_BYTES, (int)(index * ROW_BYTES / PANEL_ROW_BYTES & SWIZZLE_MASK)};
+    DEVICE uint32_t address(unsigned row, unsigned chunk) const {
+        const unsigned flips = row * ROW_BYTES / PANEL_ROW_BYTES & SWIZZLE_MASK;
+        return memory + chunk / BOX_CHUNKS * BOX_BYTES + row * ROW_BYTES +
+               (chunk % BOX_CHUNKS ^ flips) * CHUNK_BYTES;
     }
 
-    /* Waits until the last results have left, and takes pair_of(fragment, half) from every lane, in
-     * the layout of wgmma's accumulators. */
-    template <class PairOf> DEVICE void write(PairOf pair_of) const {
+    /* Waits until the last results have left. */
+    DEVICE void begin() const {
         if (lane == 0) {
             tma_await_store_reads();
         }
         __syncwarp();
-#pragma unroll
-        for (int j = 0; j < W / CHUNK_ELEMENTS; j++) {
-            store_matrices(row(lane % WARP_ROWS).run(j), pair_of(j, 0), pair_of(j, 1));
-        }
-        fence_async_proxy();
-        __syncwarp();
+    }
+
+    /* Each takes fragment j, in the layout of wgmma's accumulators. A float counts as two columns.
+     */
+    DEVICE void write(int j, uint32_t upper, uint32_t lower) const {
+        store_matrices(address(lane % WARP_ROWS, j), upper, lower);
+    }
+
+    DEVICE void write(int j, int half, float2 pair) const {
+        const uint32_t to =
+            address(lane / 4 + 8 * half, 2 * j + lane % 4 / 2) + lane % 2 * sizeof pair;
+        asm volatile("st.shared.v2.f32 [%0], {%1,%2};" ::"r"(to), "f"(pair.x), "f"(pair.y)
+                     : "memory");
     }
 
     DEVICE void send(const CUtensorMap &map, int first_row, int column, int n_columns,
                      bool adds) const {
+        fence_async_proxy();
+        __syncwarp();
 #pragma unroll
         for (int box = 0; box < W / box_columns(W); box++, column += box_columns(W)) {
             if (lane == 0 && column < n_columns) {

@@ -1,7 +1,21 @@
-/* Finds out which of the build's images the driver has picked for the current device. */
+/* Describes the current GPU, and finds which of the build's images the driver picked for it. */
 #include "kernels/cuda/runtime/launch.cuh"
 
 static __device__ int image_is_hopper = HOPPER_CODE;
+
+static __global__ void empty_kernel() {
+}
+
+static cudaError_t count_clusters(gpu_info &gpu) {
+    queue q = {nullptr, gpu, nullptr};
+    cudaError_t status = cudaSuccess;
+    gpu.n_clusters[1] = gpu.n_sms;
+    for (int size = 2; size <= MAX_PORTABLE_CLUSTER_BLOCKS && status == cudaSuccess; size *= 2) {
+        const launch_config config(q, empty_kernel, {dim3(size), 1, gpu.max_shared_bytes, size});
+        status = cudaOccupancyMaxActiveClusters(&gpu.n_clusters[size], empty_kernel, &config);
+    }
+    return status;
+}
 
 cudaError_t gpu_probe(gpu_info *out) {
     int is_hopper = 0;
@@ -18,5 +32,5 @@ cudaError_t gpu_probe(gpu_info *out) {
         status = cudaDeviceGetAttribute(&out->max_shared_bytes,
                                         cudaDevAttrMaxSharedMemoryPerBlockOptin, ordinal);
     }
-    return status;
+    return status == cudaSuccess && out->runs_hopper_code ? count_clusters(*out) : status;
 }

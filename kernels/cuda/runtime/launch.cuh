@@ -19,10 +19,15 @@ extern "C" {
 #define HOPPER_CODE 0
 #endif
 
+constexpr int MAX_PORTABLE_CLUSTER_BLOCKS = 8;
+
 struct gpu_info {
     bool runs_hopper_code; /* false for any other GPU, and for a build without sm_90a */
     int n_sms;
     int max_shared_bytes; /* for one block */
+    /* By their size, a power of two: how many clusters run at once if each block needs a whole SM.
+     * A cluster stays within a GPC, and GPCs differ in size from one chip to the next. */
+    int n_clusters[MAX_PORTABLE_CLUSTER_BLOCKS + 1];
 };
 
 /* Describes the current device. Fails if this build has no code that it can run. */
@@ -60,7 +65,6 @@ struct launch_config : cudaLaunchConfig_t {
     template <class Kernel>
     launch_config(queue &q, Kernel *kernel, launch_shape shape) : cudaLaunchConfig_t() {
         constexpr int DEFAULT_SHARED_BYTES = 32 * 1024;
-        constexpr int PORTABLE_CLUSTER_BLOCKS = 8;
         if (shape.shared_bytes > DEFAULT_SHARED_BYTES) {
             /* Always the most, since another thread may be launching the same kernel. */
             cudaFuncAttributes fixed = {};
@@ -70,7 +74,7 @@ struct launch_config : cudaLaunchConfig_t {
                                              q.gpu.max_shared_bytes - (int)fixed.sharedSizeBytes));
             }
         }
-        if (shape.cluster_blocks > PORTABLE_CLUSTER_BLOCKS) {
+        if (shape.cluster_blocks > MAX_PORTABLE_CLUSTER_BLOCKS) {
             q.check(
                 cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
         }
