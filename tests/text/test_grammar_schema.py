@@ -471,6 +471,16 @@ def test_no_number_rounds_onto_an_exclusive_bound_or_overflows(ask):
     assert accepted(ask, {"type": "number"}, texts) == ["1e99"]
 
 
+def test_a_repeated_pattern_or_dependency_counts_once(ask):
+    class Twice(dict):
+        def items(self):
+            return [("a", False), ("a", True)]
+
+    for keyword in ("patternProperties", "dependentSchemas"):
+        assert accepted(ask, {keyword: Twice(a=True)}, ['{"a":1}'])
+        assert "error" in ask({"not": {keyword: Twice(a=True)}})
+
+
 def test_dates_follow_the_calendar(ask):
     def exists(year, month, day):
         try:

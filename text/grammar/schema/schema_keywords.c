@@ -167,6 +167,16 @@ static void read_required(struct compiler *compiler, struct node *node, const cJ
     }
 }
 
+/* Of a repeated key the last counts. */
+static bool is_replaced(struct compiler *compiler, const cJSON *member) {
+    const cJSON *later = member->next;
+    while (later && schema_spend(compiler, 2) &&
+           !schema_is_same_text(compiler, later->string, member->string)) {
+        later = later->next;
+    }
+    return later != NULL;
+}
+
 static void read_patterns(struct compiler *compiler, struct node *node, const cJSON *value) {
     if (!expect(compiler, value, cJSON_IsObject(value), "an object")) {
         return;
@@ -174,6 +184,9 @@ static void read_patterns(struct compiler *compiler, struct node *node, const cJ
     node->lists_properties = true;
     struct key_rules *list = &node->patterns;
     for (const cJSON *item = value->child; item && !compiler->has_failed; item = item->next) {
+        if (is_replaced(compiler, item)) {
+            continue;
+        }
         list->items =
             memory_grow(list->items, &list->capacity, list->count + 1, sizeof *list->items);
         list->items[list->count] = schema_read_key_pattern(compiler, item);
@@ -314,6 +327,9 @@ static void read_dependencies(struct compiler *compiler, struct node *node, cons
         return;
     }
     for (const cJSON *item = value->child; item && !compiler->has_failed; item = item->next) {
+        if (is_replaced(compiler, item)) {
+            continue;
+        }
         struct property property = property_of_key(compiler, item);
         struct node *present = schema_node_with(compiler, item, property, NULL);
         if (cJSON_IsArray(item)) {

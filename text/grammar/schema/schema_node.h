@@ -161,6 +161,7 @@ struct compiler {
     enum spelling spelling; /* plain only if the whole value is a string */
     bool omits_unlisted;
     term gap;
+    term any_character; /* TERM_NOTHING until first needed */
     int depth;
     const struct node *splitting; /* the innermost `oneOf` that is being built, to blame */
     bool has_failed;              /* after which no result counts */

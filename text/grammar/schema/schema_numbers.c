@@ -20,6 +20,9 @@ enum {
     PRINTED_DIGIT_STEPS = 4,
 };
 
+static const double LEAST_WRITTEN = 1e-24;
+static const double ABOVE_WRITTEN = 1e25;
+
 /* With two digits of exponent, every text that is not zero lies between these. */
 static const double LEAST_SCALED = 1e-200;
 static const double GREATEST_SCALED = 1e200;
@@ -131,8 +134,12 @@ static term magnitudes(struct compiler *compiler, double least, double most, boo
     if (least > most) {
         return TERM_NOTHING;
     }
-    struct decimal low = decimal_of(compiler, fabs(least));
-    struct decimal high = decimal_of(compiler, fabs(most));
+    /* Ends beyond the reach of MAX_DIGITS give the same texts as nearer ones, which print faster.
+     */
+    bool is_tiny = least > 0 && least < LEAST_WRITTEN && most >= 1;
+    bool is_huge = most > ABOVE_WRITTEN && least <= 1;
+    struct decimal low = decimal_of(compiler, is_tiny ? LEAST_WRITTEN : fabs(least));
+    struct decimal high = decimal_of(compiler, is_huge ? ABOVE_WRITTEN : fabs(most));
     struct span span = {.rules = rules, .low = &low, .high = &high, .n_whole = low.n_whole};
     span.max_fraction = has_fraction ? (int)fmax(MAX_DIGITS, high.n_digits - high.n_whole) : 0;
     int max_whole = (int)fmax(MAX_DIGITS, low.n_whole + 1);

@@ -126,8 +126,10 @@ static const struct {
 
 static term any_text(struct compiler *compiler, struct count_range length) {
     static const struct character_range ALL = {0, LAST_CHARACTER};
-    term character = rules_character(compiler->rules, &ALL, 1, compiler->spelling);
-    return schema_repeat(compiler->rules, character, length.min, length.max);
+    if (compiler->any_character == TERM_NOTHING) {
+        compiler->any_character = rules_character(compiler->rules, &ALL, 1, compiler->spelling);
+    }
+    return schema_repeat(compiler->rules, compiler->any_character, length.min, length.max);
 }
 
 static void restrict_text(struct compiler *compiler, struct node *node, term text) {
