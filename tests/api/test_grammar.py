@@ -83,9 +83,15 @@ LIST = {
 }
 TREE = record(a={"type": "integer"}, b={"type": "array", "items": {"$ref": "#"}, "maxItems": 1})
 OPEN = record(a={"type": "null"}) | {"additionalProperties": {"type": "boolean"}}
+SET = {"type": "array", "uniqueItems": True, "minItems": 4}
+SET |= {"items": {"enum": ["", "a", "b", "ab", 1, 10]}}
+KEYED = {"type": "object", "additionalProperties": False, "minProperties": 3}
+KEYED |= {
+    "patternProperties": {"^[ab]{0,2}$": {"type": "integer", "multipleOf": 7, "not": {"const": 0}}}
+}
 
 
-@pytest.mark.parametrize("schema", [SCALARS, LIST, TREE, OPEN])
+@pytest.mark.parametrize("schema", [SCALARS, LIST, TREE, OPEN, SET, KEYED])
 def test_what_finishes_validates(server, schema):
     assert_valid(schema, finished_texts(server, "json", schema))
 
