@@ -276,7 +276,7 @@ static term set_of_members(struct compiler *compiler, const struct object *objec
         parts[n_parts++] =
             (struct set_member){member->key, member->rest, 1, member->is_required, false};
     }
-    if (witness) {
+    if (object->witnessed != 0) {
         parts[n_parts++] =
             (struct set_member){witness->witness_keys, witness->witness_rest, 1, true, true};
     }
@@ -286,7 +286,7 @@ static term set_of_members(struct compiler *compiler, const struct object *objec
                                   needs_distinct_keys(object)};
         if (part.is_distinct) {
             int n_keys = schema_count_keys(compiler, class->keys, object->count.min);
-            part.max_count = schema_less_by(n_keys, witness && class == witness && n_keys > 0);
+            part.max_count = schema_less_by(n_keys, class == witness && n_keys > 0);
         }
         parts[n_parts++] = part;
     }
