@@ -36,18 +36,76 @@ static struct value resolve(struct task *task, const struct scope *scope, struct
                : jinja_undefined(name);
 }
 
+static void add_named(struct task *task, struct items *named, struct value key,
+                      struct value value) {
+    struct span name = jinja_need_string(task, key);
+    if (jinja_lookup(task, named, key).kind != VALUE_ABSENT) {
+        jinja_fail(task, "the argument '%.*s' is given twice", SPAN_ARGUMENTS(name));
+    }
+    jinja_store(task, named, key, value);
+}
+
+static void spread_named(struct task *task, struct items *named, struct value dict) {
+    if (dict.kind != VALUE_DICT) {
+        jinja_refuse(task, "**", dict);
+    }
+    for (size_t i = 0; i < dict.items->count; i += 2) {
+        add_named(task, named, dict.items->at[i], dict.items->at[i + 1]);
+    }
+}
+
 static struct arguments evaluate_arguments(struct task *task, struct scope *scope,
                                            const struct node *node) {
     struct arguments arguments = {0};
     for (; node; node = node->next) {
         if (node->kind == NODE_KEYWORD) {
-            jinja_store(task, &arguments.named, jinja_string(node->name),
-                        evaluate(task, scope, node->first));
+            add_named(task, &arguments.named, jinja_string(node->name),
+                      evaluate(task, scope, node->first));
+        } else if (node->kind == NODE_SPREAD_NAMED) {
+            spread_named(task, &arguments.named, evaluate(task, scope, node->first));
+        } else if (node->kind == NODE_SPREAD) {
+            struct items items = jinja_iterate(task, evaluate(task, scope, node->first));
+            for (size_t i = 0; i < items.count; i++) {
+                jinja_push(task, &arguments.positional, items.at[i]);
+            }
         } else {
             jinja_push(task, &arguments.positional, evaluate(task, scope, node));
         }
     }
     return arguments;
+}
+
+static void bind_unless_declared(struct task *task, struct items *variables, const char *name,
+                                 struct value value) {
+    struct value key = jinja_string(jinja_span(name));
+    if (jinja_lookup(task, variables, key).kind == VALUE_ABSENT) {
+        jinja_store(task, variables, key, value);
+    }
+}
+
+/* Binds the arguments that no parameter took, if the macro's body names a variable for them.
+ * Returns their count. */
+static size_t bind_others(struct task *task, const struct node *macro, struct arguments arguments,
+                          size_t n_parameters, struct items *variables) {
+    size_t n_bound = 0;
+    if (macro->uses_kwargs) {
+        struct value others = jinja_collection(task, VALUE_DICT);
+        for (size_t i = 0; i < arguments.named.count; i += 2) {
+            if (jinja_lookup(task, variables, arguments.named.at[i]).kind == VALUE_ABSENT) {
+                jinja_store(task, others.items, arguments.named.at[i], arguments.named.at[i + 1]);
+                n_bound++;
+            }
+        }
+        bind_unless_declared(task, variables, "kwargs", others);
+    }
+    if (macro->uses_varargs) {
+        struct value others = jinja_collection(task, VALUE_TUPLE);
+        for (size_t i = n_parameters; i < arguments.positional.count; i++, n_bound++) {
+            jinja_push(task, others.items, arguments.positional.at[i]);
+        }
+        bind_unless_declared(task, variables, "varargs", others);
+    }
+    return n_bound;
 }
 
 static struct value call_macro(struct task *task, struct value macro, struct arguments arguments) {
@@ -69,6 +127,7 @@ static struct value call_macro(struct task *task, struct value macro, struct arg
         }
         jinja_store(task, &scope->variables, name, value);
     }
+    n_used += bind_others(task, node, arguments, index, &scope->variables);
     if (n_used != arguments.positional.count + arguments.named.count / 2) {
         jinja_fail(task, "the macro '%.*s' does not take these arguments",
                    SPAN_ARGUMENTS(node->name));

@@ -25,6 +25,7 @@ void rendered_free(struct rendered *rendered);
 struct render_options {
     struct origin_rule origins;
     const atomic_bool *cancel; /* optional: once another thread sets it, the rendering fails */
+    size_t max_steps;          /* optional: a lower cap than the usual */
 };
 
 /* Fills an empty `out`. `variables` is an object from json_parse, or built from such values.

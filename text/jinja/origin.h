@@ -44,5 +44,7 @@ struct origin_rule {
 size_t origin_find_run(struct origin_runs runs, size_t offset);
 /* The least trusted origin of the bytes from `start` up to `stop`. */
 enum origin origin_of_range(struct origin_runs runs, size_t start, size_t stop);
+/* Makes the bytes from `start` up to `stop` the template's. The runs are on the heap. */
+void origin_clear(struct origin_runs *runs, size_t start, size_t stop);
 
 #endif

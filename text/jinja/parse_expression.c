@@ -75,6 +75,12 @@ static struct node *literal(struct parser *parser, struct value value) {
 }
 
 static struct node *parse_argument(struct parser *parser) {
+    if (jinja_accept(parser, "**")) {
+        return jinja_node(parser, NODE_SPREAD_NAMED, jinja_parse_expression(parser), NULL);
+    }
+    if (jinja_accept(parser, "*")) {
+        return jinja_node(parser, NODE_SPREAD, jinja_parse_expression(parser), NULL);
+    }
     if (parser->at->kind != LEXEME_NAME || !jinja_spells(parser->at->next->text, "=")) {
         return jinja_parse_expression(parser);
     }

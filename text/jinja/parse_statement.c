@@ -113,7 +113,14 @@ static struct node *parse_macro(struct parser *parser) {
         parameter->first = jinja_accept(parser, "=") ? jinja_parse_expression(parser) : NULL;
         *tail = parameter;
     }
+    const struct lexeme *at = parser->at;
     node->second = parse_capture(parser, "endmacro");
+    for (; at != parser->at; at = at->next) {
+        if (at->next->kind == LEXEME_NAME && !jinja_spells(at->text, ".")) {
+            node->uses_varargs |= jinja_spells(at->next->text, "varargs");
+            node->uses_kwargs |= jinja_spells(at->next->text, "kwargs");
+        }
+    }
     return node;
 }
 

@@ -26,28 +26,30 @@ struct lexeme {
 enum node_kind {
     NODE_LITERAL,
     NODE_NAME,
-    NODE_LIST,      /* items */
-    NODE_TUPLE,     /* items */
-    NODE_DICT,      /* keys and values by turns */
-    NODE_ATTRIBUTE, /* object */
-    NODE_ITEM,      /* object, key */
-    NODE_SLICE,     /* object, three bounds */
-    NODE_CALL,      /* function, arguments */
-    NODE_FILTER,    /* subject, arguments */
-    NODE_TEST,      /* subject, arguments */
-    NODE_KEYWORD,   /* value, if any: a named argument or a macro's parameter */
-    NODE_NOT,       /* operand */
-    NODE_AND,       /* left, right */
-    NODE_OR,        /* left, right */
-    NODE_BINARY,    /* left, right */
-    NODE_CHOICE,    /* condition, value, other value */
-    NODE_CAPTURE,   /* statements, whose output is the value */
-    NODE_PRINT,     /* expression */
-    NODE_IF,        /* condition, statements, other statements */
-    NODE_FOR,       /* a NODE_EACH, statements, statements for when there is no item */
-    NODE_EACH,      /* target, iterable, condition */
-    NODE_SET,       /* target, value */
-    NODE_MACRO,     /* parameters, a NODE_CAPTURE */
+    NODE_LIST,         /* items */
+    NODE_TUPLE,        /* items */
+    NODE_DICT,         /* keys and values by turns */
+    NODE_ATTRIBUTE,    /* object */
+    NODE_ITEM,         /* object, key */
+    NODE_SLICE,        /* object, three bounds */
+    NODE_CALL,         /* function, arguments */
+    NODE_FILTER,       /* subject, arguments */
+    NODE_TEST,         /* subject, arguments */
+    NODE_KEYWORD,      /* value, if any: a named argument or a macro's parameter */
+    NODE_SPREAD,       /* value: *arguments */
+    NODE_SPREAD_NAMED, /* value: **arguments */
+    NODE_NOT,          /* operand */
+    NODE_AND,          /* left, right */
+    NODE_OR,           /* left, right */
+    NODE_BINARY,       /* left, right */
+    NODE_CHOICE,       /* condition, value, other value */
+    NODE_CAPTURE,      /* statements, whose output is the value */
+    NODE_PRINT,        /* expression */
+    NODE_IF,           /* condition, statements, other statements */
+    NODE_FOR,          /* a NODE_EACH, statements, statements for when there is no item */
+    NODE_EACH,         /* target, iterable, condition */
+    NODE_SET,          /* target, value */
+    NODE_MACRO,        /* parameters, a NODE_CAPTURE */
     NODE_BREAK,
     NODE_CONTINUE,
 };
@@ -56,6 +58,8 @@ struct node {
     enum node_kind kind;
     enum operation operation;
     int line;
+    bool uses_varargs; /* of a macro, which then takes arguments that it does not declare */
+    bool uses_kwargs;
     struct span name;
     struct value value;
     struct node *first;

@@ -72,8 +72,9 @@ void *jinja_allocate(struct task *task, size_t n_bytes) {
 }
 
 void jinja_spend(struct task *task, size_t n_steps) {
-    if (n_steps > MAX_STEPS - task->n_steps) {
-        jinja_fail(task, "the template takes more than %d steps", MAX_STEPS);
+    size_t max_steps = task->max_steps > 0 ? task->max_steps : MAX_STEPS;
+    if (n_steps > max_steps - task->n_steps) {
+        jinja_fail(task, "the template takes more than %zu steps", max_steps);
     }
     if (task->cancel && atomic_load_explicit(task->cancel, memory_order_relaxed)) {
         jinja_fail(task, "rendering was cancelled");

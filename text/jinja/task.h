@@ -21,6 +21,7 @@ struct task {
     size_t n_bytes;
     size_t n_input_bytes; /* about the size of the variables as compact JSON */
     size_t n_steps;
+    size_t max_steps; /* 0 for the usual cap */
     int depth;
     const atomic_bool *cancel; /* optional */
     /* Where a failure is said to be; 0 leaves that part out. */
