@@ -1,15 +1,5 @@
 #include "server/generate/chat.h"
 
-#include <string.h>
-
-#include "base/memory.h"
-
-static const char *const NULL_TESTS[] = {
-    "content is none",
-    "content'] is none",
-    "content\"] is none",
-};
-
 void chat_free(struct chat *chat) {
     cJSON_Delete(chat->messages);
     cJSON_Delete(chat->callable);
@@ -17,23 +7,12 @@ void chat_free(struct chat *chat) {
     cJSON_Delete(chat->variables);
 }
 
-static void replace_text(cJSON *message, const char *key, const char *text) {
-    REQUIRE(cJSON_ReplaceItemInObjectCaseSensitive(message, key, cJSON_CreateString(text)));
-}
-
-void chat_fit_template(struct chat *chat, const char *source) {
-    bool knows_developer =
-        strstr(source, "'developer'") != NULL || strstr(source, "\"developer\"") != NULL;
-    bool knows_null = false;
-    for (size_t i = 0; i < COUNT_OF(NULL_TESTS); i++) {
-        knows_null |= strstr(source, NULL_TESTS[i]) != NULL;
-    }
-    for (cJSON *message = chat->messages->child; message != NULL; message = message->next) {
-        if (!knows_developer && strcmp(json_get(message, "role")->valuestring, "developer") == 0) {
-            replace_text(message, "role", "system");
-        }
-        if (!knows_null && json_get(message, "content") == NULL) {
-            replace_text(message, "content", "");
-        }
-    }
+struct tool_use chat_tool_use(const struct chat *chat) {
+    return (struct tool_use){
+        .tools = chat->tools,
+        .choice = chat->tool_choice,
+        .callable = chat->callable,
+        .restricts_calls = chat->restricts_calls,
+        .allows_many_calls = chat->allows_many_calls,
+    };
 }

@@ -3,13 +3,7 @@
 #ifndef GANNET_SERVER_GENERATE_CHAT_H
 #define GANNET_SERVER_GENERATE_CHAT_H
 
-#include "base/json.h"
-
-enum tool_choice {
-    TOOL_CHOICE_NONE, /* also when there are no tools */
-    TOOL_CHOICE_AUTO,
-    TOOL_CHOICE_REQUIRED, /* of any callable tool */
-};
+#include "text/chat/tool_use.h"
 
 /* Owns all that it points to. A zeroed struct is no chat. */
 struct chat {
@@ -26,8 +20,7 @@ struct chat {
 
 void chat_free(struct chat *chat);
 
-/* Adapts the messages to the template with this source. Unless it shows that it knows them, the
- * role "developer" becomes "system", and null content beside tool calls becomes "". */
-void chat_fit_template(struct chat *chat, const char *source);
+/* A view of its tools. */
+struct tool_use chat_tool_use(const struct chat *chat);
 
 #endif

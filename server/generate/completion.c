@@ -7,6 +7,7 @@
 #include <sys/random.h>
 
 #include "base/memory.h"
+#include "text/chat/chat_grammar.h"
 
 enum {
     /* A seed of our choosing survives a client whose numbers are doubles. */
@@ -59,43 +60,43 @@ bool completion_is_slow(const struct completion *completion) {
 
 /* ---- Rendering ---- */
 
-/* Narrows the template's format to what this reply may hold. */
-static bool settle_format(struct completion *completion, struct error *error) {
-    struct chat_format *format = &completion->format;
-    enum tool_choice choice = completion->chat.tool_choice;
-    if (!completion->splits_reply && format->reasoning == REASONING_POSSIBLE) {
-        format->reasoning = REASONING_NONE; /* raw text must match its constraint from the start */
-    }
-    if (choice == TOOL_CHOICE_NONE) {
-        format->tools = TOOL_CALLS_NONE;
-    } else if (format->tools == TOOL_CALLS_NONE) {
-        if (choice == TOOL_CHOICE_AUTO) {
-            return error_set_param(
-                error, "tool_choice",
-                "tool_choice \"auto\", the default with tools, needs a chat template "
-                "that writes tool calls in the Hermes, Llama 3 or Mistral format; use "
-                "\"required\", name a function, or start the server with "
-                "--chat-template FILE");
-        }
-        format->tools = TOOL_CALLS_HERMES;
-    }
-    return true;
-}
-
-static bool has_grammar(const struct completion *completion) {
+/* The grammar holds for all of the text, and not only for its calls. */
+static bool has_no_free_text(const struct completion *completion) {
     return completion->constraint.kind != CONSTRAINT_NONE ||
            completion->chat.tool_choice == TOOL_CHOICE_REQUIRED;
 }
 
+static bool has_grammar(const struct completion *completion) {
+    struct tool_use use = chat_tool_use(&completion->chat);
+    return has_no_free_text(completion) || chat_grammar_is_needed(&use);
+}
+
 /* The reply, and so its grammar, starts in the state that a continued message leaves. */
-static bool start_parser(struct completion *completion, struct text_view continued,
+static bool start_parser(struct completion *completion, const struct chat_prompt *prompt,
                          struct error *error) {
-    completion->parser = reply_parser_new(completion->format, continued);
-    completion->format.reasoning = reply_parser_reasoning(completion->parser);
+    struct chat_format *format = &completion->format;
+    *format = prompt->format;
+    if (!completion->splits_reply && format->reasoning == REASONING_POSSIBLE &&
+        has_no_free_text(completion)) {
+        format->reasoning = REASONING_NONE; /* raw text must match its constraint from the start */
+    }
+    struct tool_use use = chat_tool_use(&completion->chat);
+    completion->parser = reply_parser_new(*format, &use, prompt->continued);
+    format->reasoning = reply_parser_reasoning(completion->parser);
     return !has_grammar(completion) || !reply_parser_is_in_call(completion->parser) ||
            error_set_param(error, "continue_final_message",
                            "a message that ends inside a tool call cannot be continued under a "
-                           "constraint or a forced call; use tool_choice \"auto\"");
+                           "constraint, a strict tool or a forced call; use tool_choice \"auto\"");
+}
+
+static bool fit_template(struct chat *chat, const struct served_model *model, struct error *error) {
+    struct tool_use use = chat_tool_use(chat);
+    bool ok = chat_template_fit(model->chat_template, chat->messages, &use, error);
+    if (use.tools == NULL) {
+        cJSON_Delete(chat->tools);
+        chat->tools = NULL;
+    }
+    return ok;
 }
 
 static struct encode_options encode_options(const struct completion *completion) {
@@ -113,8 +114,7 @@ static struct token_list take_ids(struct encoding *encoding) {
 bool completion_render(struct completion *completion, const struct served_model *model,
                        struct error *error) {
     struct chat *chat = &completion->chat;
-    const char *source = chat_template_source(model->chat_template, chat->tools != NULL);
-    chat_fit_template(chat, source != NULL ? source : "");
+    bool ok = fit_template(chat, model, error);
     struct conversation conversation = {
         .messages = chat->messages,
         .tools = chat->tools,
@@ -126,10 +126,10 @@ bool completion_render(struct completion *completion, const struct served_model 
     completion->prompts = memory_new(1, sizeof(struct prompt));
     completion->n_prompts = 1;
     completion->is_chat = true;
-    struct chat_prompt prompt;
+    struct chat_prompt prompt = {0};
     struct encoding encoding;
-    bool ok =
-        chat_template_render(model->chat_template, &conversation, &prompt, error) &&
+    ok =
+        ok && chat_template_render(model->chat_template, &conversation, &prompt, error) &&
         chat_prompt_encode(&prompt, model->tokenizer, encode_options(completion), &encoding, error);
     cJSON_Delete(chat->messages);
     chat->messages = NULL;
@@ -137,8 +137,7 @@ bool completion_render(struct completion *completion, const struct served_model 
         completion->prompts[0] =
             (struct prompt){.text = prompt.rendered.text, .tokens = take_ids(&encoding)};
         prompt.rendered.text = (struct buffer){0};
-        completion->format = prompt.format;
-        ok = settle_format(completion, error) && start_parser(completion, prompt.continued, error);
+        ok = start_parser(completion, &prompt, error);
     } else if (error->param[0] == '\0') {
         error_blame(error, "messages");
     }
@@ -328,6 +327,11 @@ static bool prepare_stop_tokens(struct completion *completion, const struct engi
 
 /* A beam ranks enough tokens to go on even if the stop tokens lead. */
 static bool check_beams(const struct completion *completion, struct error *error) {
+    if (completion->n_beams > 1 && has_grammar(completion)) {
+        return error_set_param(
+            error, "num_beams",
+            "num_beams cannot be used with tools that are strict or may not be called");
+    }
     int n_stop_tokens = completion->stop_tokens.count;
     return completion->n_beams == 1 || completion->n_beams + n_stop_tokens <= MAX_TOP_LOGPROBS ||
            error_set_param(
@@ -432,8 +436,8 @@ const struct prompt *completion_prompt(const struct completion *completion, int 
 struct output_options completion_output_options(const struct completion *completion) {
     return (struct output_options){
         .stops = completion->stops,
-        /* Under a grammar no text is free, and a cut would break what the grammar promises. */
-        .n_stops = completion->grammar == NULL ? (size_t)completion->n_stops : 0,
+        /* Where no text is free, a cut would break what the grammar promises. */
+        .n_stops = has_no_free_text(completion) ? 0 : (size_t)completion->n_stops,
         .keeps_stop = completion->keep_stop,
         .min_tokens = completion->min_tokens,
         .keeps_special_tokens = completion->keeps_special_tokens,

@@ -36,22 +36,18 @@ struct grammar *constraint_compile(const struct constraint *constraint, const st
     struct rules *rules = rules_new();
     rules_set_cancel_flag(rules, cancel);
     term content = TERM_NOTHING;
-    term calls = TERM_NOTHING;
-    bool is_call = chat->tool_choice == TOOL_CHOICE_REQUIRED;
-    const char *option = is_call ? "tools" : constraint->option;
-    bool ok =
-        is_call || read_content(constraint, rules, &content, error) || error_within(error, option);
-    if (ok && chat->tool_choice != TOOL_CHOICE_NONE) {
-        ok = chat_grammar_calls(format, rules, model->tokenizer, chat->callable, NULL,
-                                chat->allows_many_calls, &calls, error) ||
-             error_blame(error, "tools");
-    }
+    term reply = TERM_NOTHING;
+    struct tool_use use = chat_tool_use(chat);
+    bool has_content = constraint->kind != CONSTRAINT_NONE && use.choice != TOOL_CHOICE_REQUIRED;
+    const char *option = has_content ? constraint->option : "tools";
+    bool ok = (!has_content || read_content(constraint, rules, &content, error) ||
+               error_within(error, option)) &&
+              chat_grammar_build(format, &use, has_content ? &content : NULL, rules,
+                                 model->tokenizer, &reply, error);
     if (!ok) {
         rules_free(rules);
         return NULL;
     }
-    term answer = rules_either(rules, content, calls);
-    term reply = chat_grammar_after_reasoning(format, rules, model->tokenizer, answer);
     struct grammar *grammar = grammar_new(rules, reply, model->lexicon, error);
     if (grammar == NULL) {
         error_within(error, option);

@@ -23,8 +23,8 @@ struct constraint {
 
 void constraint_free(struct constraint *constraint);
 
-/* The grammar of a whole reply in this chat format, if there is a constraint or the chat forces a
- * call. The constraint holds for the content, so calls that the chat allows may take its place.
+/* The grammar of a whole reply in this chat format, if there is a constraint or the tools need
+ * one. The constraint holds for the content, so calls that the chat allows may take its place.
  * Slow, but fails early once the optional `cancel` is set. */
 struct grammar *constraint_compile(const struct constraint *constraint, const struct chat *chat,
                                    struct chat_format format, const struct served_model *model,

@@ -106,8 +106,8 @@ static bool compile_budget(const struct token_rules *rules, const struct served_
     }
     filter->reasoning_budget = rules->reasoning_budget;
     bool ok = (format.reasoning == REASONING_BEGUN ||
-               encode_marker(MARKER_THINK, model, &filter->reasoning_start)) &&
-              encode_marker(MARKER_THINK_END, model, &filter->reasoning_end);
+               encode_marker(format.markers->open, model, &filter->reasoning_start)) &&
+              encode_marker(format.markers->close, model, &filter->reasoning_end);
     return ok || rules->is_budget_a_hint ||
            error_set_param(error, "thinking_token_budget",
                            "thinking_token_budget needs a model whose tokenizer has tokens for "

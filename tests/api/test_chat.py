@@ -107,9 +107,10 @@ def test_arguments_of_a_past_call(server, arguments, text):
 
 def test_a_template_that_tests_for_null_and_developer_sees_them(tmp_path):
     template = "{% for m in messages %}{{ m.role == 'developer' }} {{ m.content is none }},"
+    template += "{{ m.tool_calls[0].function.name if m.tool_calls }}"
     with Server(save(tmp_path, template + "{% endfor %}A"), *FLAGS) as server:
         prompt = prompt_of(server, {"role": "developer", "content": None}, calling("{}"))
-    assert prompt == "True False,False True,A"
+    assert prompt == "True False,False True,fA"
 
 
 @pytest.mark.parametrize(
@@ -126,11 +127,11 @@ def test_options_of_the_template(server, options, prompt):
     assert reply["generated_text"].removesuffix("ab") == prompt
 
 
-def test_a_template_without_tools_takes_only_forced_calls(server):
-    status, reply = chat(server, [user("hi")], tools=TOOLS)
-    assert status == 400
-    assert 'tool_choice "auto"' in reply["error"]
-    text = chat(server, [user("hi")], tools=TOOLS, tool_choice=TOOLS[0])[1]["generated_text"]
+def test_a_template_without_tools_gets_the_generic_format(tmp_path):
+    with Server(save(tmp_path, "{{ messages[0].content }}A"), *FLAGS) as server:
+        text = chat(server, [user("hi")], tools=TOOLS, tool_choice=TOOLS[0])[1]["generated_text"]
+        status, reply = chat(server, [user("hi")], tools=TOOLS, tool_choice="none", num_beams=2)
+    assert (status, "num_beams" in reply["error"]) == (422, True)
     assert json.loads(text.removeprefix("<tool_call>").removesuffix("</tool_call>"))["name"] == "f"
 
 

@@ -9,7 +9,10 @@ from scripted import MARK, api_script
 
 TEXT, CHAT, TGI, TGI_CHAT = "/v1/completions", "/v1/chat/completions", "/generate", "/"
 CONTEXT = 64
-TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
+TEMPLATE = (
+    "{% for message in messages %}{{ message.content }}"
+    "{% for call in message.tool_calls %}{{ call.function.name }}{% endfor %}{% endfor %}"
+)
 XYZ = "xyz" * 400
 
 every_route = pytest.mark.parametrize("path", [TEXT, CHAT, TGI, TGI_CHAT])

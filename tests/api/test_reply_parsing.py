@@ -44,10 +44,10 @@ def server(tmp_path_factory):
 
 def test_a_stop_string_passes_over_a_call(server):
     called = {"calls": [("weather", CITY)], "finish": "tool_calls"}
-    assert chat(server, "C", tools=TOOLS, stop="York") == called | {"content": "In NewSee "}
-    for stop in ["tool", "\n", "NewSee"]:
+    assert chat(server, "C", tools=TOOLS, stop="York") == called | {"content": "In New\nSee "}
+    for stop in ["tool", "}\n", "New\nSee"]:
         reply = chat(server, "C", tools=TOOLS, stop=stop)
-        assert reply == called | {"content": "In NewSee York now"}
+        assert reply == called | {"content": "In New\nSee York now"}
     assert chat(server, "C", tools=TOOLS, stop="New") == {"content": "In ", "finish": "stop"}
 
 
@@ -116,7 +116,7 @@ def test_a_continued_call_comes_whole(server):
     reply = chat(server, None, **fields)
     assert reply == {
         "calls": [("weather", CITY)],
-        "content": "See York now",
+        "content": "\nSee York now",
         "finish": "tool_calls",
     }
     assert "inside a tool call" in refusal(server, tool_choice="required", **fields)

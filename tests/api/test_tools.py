@@ -19,16 +19,17 @@ TURNS = """
     {{- message.tool_call_id or '' }}{{ message.content or '' }}
 {%- endfor %}"""
 NAME, ARGUMENTS = "{{ call.function.name }}", "{{ call.function.arguments | tojson }}"
-HERMES = f'<tool_call>{{"name": "{NAME}", "arguments": {ARGUMENTS} }}</tool_call>'
+OBJECT = f'{{"name": "{NAME}", "arguments": {ARGUMENTS} }}'
+HERMES = f"<tool_call>{OBJECT}</tool_call>"
 THINKING = """
 {%- if thinking == 'begun' %}<think>{{ '\\t' }}
 {%- elif thinking == 'off' %}<think></think>{{ '\\r' }}{% endif %}"""
 TEMPLATES = {
     "hermes": TURNS.replace("SPELLING", HERMES),
     "llama": TURNS.replace("SPELLING", f'{{"name": "{NAME}", "parameters": {ARGUMENTS} }}ipython'),
-    "mistral": TURNS.replace("SPELLING", f'[TOOL_CALLS][{{"name": "{NAME}"}}]{ARGUMENTS}'),
+    "mistral": TURNS.replace("SPELLING", f"[TOOL_CALLS][{OBJECT}]"),
     "later mistral": TURNS.replace("SPELLING", f"[TOOL_CALLS]{NAME}[ARGS]{ARGUMENTS}"),
-    "xml": TURNS.replace("SPELLING", f"<tool_call><function={NAME}></tool_call>"),
+    "unknown": TURNS.replace("SPELLING", f"<tool_call><function={NAME}></tool_call>"),
     "thinking": TURNS.replace("SPELLING", HERMES) + THINKING,
 }
 
@@ -71,6 +72,7 @@ TOOLS = [
     {"type": "function", "function": {"name": "clock"}},
 ]
 BOTH_CALLS = [("weather", '{"city": "Zürich </tool_call>"}'), ("clock", "{}")]
+PICK_OTHER = {"type": "function", "function": {"name": "other"}}
 PICK_WEATHER = {"type": "function", "function": {"name": "weather"}}
 
 
@@ -224,11 +226,10 @@ def test_arguments_stream_in_pieces(serve):
     ("format", "said", "fields"),
     [
         ("hermes", "H", {}),
-        ("hermes", "H", {"tools": TOOLS, "tool_choice": "none"}),
         ("hermes", "P", {"tools": TOOLS}),
         ("hermes", "T", {}),
         ("llama", "J", {"tools": TOOLS}),
-        ("llama", "H", {"tools": TOOLS}),
+        ("llama", "H", {"tools": [PICK_OTHER]}),
     ],
 )
 def test_what_is_no_call_is_content(serve, format, said, fields):
@@ -259,7 +260,7 @@ def test_a_result_is_sent_back(serve, format, said):
     assert reply == {"content": "1 <tool_call> 2", "finish": "stop"}
 
 
-@pytest.mark.parametrize("format", ["thinking", "llama", "mistral", "later mistral", "xml"])
+@pytest.mark.parametrize("format", ["thinking", "llama", "mistral", "later mistral"])
 def test_a_random_model_is_held_to_its_tools(serve, format):
     server = serve(format, is_random=True)
     fields = {"tools": TOOLS, "temperature": 1, "seed": 0, "tool_choice": "required"}
@@ -279,7 +280,9 @@ def test_a_response_format_leaves_room_for_a_call(serve):
 
 
 def test_refusals(serve):
-    assert "--chat-template" in refusal(serve("xml"), tools=TOOLS)
+    for choice in ("auto", "required"):
+        assert "--chat-template" in refusal(serve("unknown"), tools=TOOLS, tool_choice=choice)
+    assert "content" in chat(serve("unknown"), "P", tools=TOOLS, tool_choice="none")
     assert "tools" in refusal(serve("hermes"), tool_choice="required")
     assert "weather" in refusal(serve("hermes"), tools=TOOLS[1:], tool_choice=PICK_WEATHER)
     odd = {"type": "function", "function": {"name": "odd", "parameters": {"type": "string"}}}

@@ -8,17 +8,22 @@
 #include "tests/fuzz/reply.h"
 #include "tests/fuzz/walk.h"
 
-#define TURNS                                                                                      \
+#define TURNS(call)                                                                                \
     "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}{{ m.reasoning_content }}"              \
-    "{% for c in m.tool_calls or [] %}{{ c.function.arguments | tojson }}{% endfor %}</s>"         \
-    "{% endfor %}{{ tools | tojson if tools }}"
+    "{% for c in m.tool_calls or [] %}{% set name, args = c.function.name, c.function.arguments "  \
+    "%}" call "{% endfor %}</s>{% endfor %}{{ tools | tojson if tools }}"
+#define CALL(key) "{\"name\": \"{{ name }}\", \"" key "\": {{ args | tojson }}}"
 
-/* One for each form of reply, which the comments' words select. */
+/* One for each kind of tool-call format, and one with none. */
 static const char *const TEMPLATES[] = {
-    TURNS "{# <tool_call> \"arguments\": #}{{ '<think>' if enable_thinking }}",
-    TURNS "{# ipython \"parameters\": #}",
-    TURNS "{# [TOOL_CALLS] #}",
-    TURNS "{# [TOOL_CALLS] [ARGS] #}",
+    TURNS("<tool_call>" CALL("arguments") "</tool_call>") "{{ '<think>' if enable_thinking }}",
+    TURNS(CALL("parameters") "{# ipython #}"),
+    TURNS("[TOOL_CALLS][" CALL("arguments") "]"),
+    TURNS("[TOOL_CALLS]{{ name }}[ARGS]{{ args | tojson }}"),
+    TURNS("<tool_call><function={{ name }}>{% for k, v in args | items %}"
+          "<parameter={{ k }}>{{ v }}</parameter>{% endfor %}</function></tool_call>"),
+    TURNS("<|tool_call>call:{{ name }}{{ args | tojson }}<tool_call|>{# <|\"|> #}"),
+    "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}",
 };
 
 static const struct engine_info INFO = {

@@ -1,182 +1,188 @@
-/* Calls are spelled as the templates spell them. reply_parser reads back whatever these allow. */
+/* Free text is any that has no marker of a call in it, so a model that begins a call is held to
+ * one that is allowed: what XGrammar calls structural tags, and llama.cpp a lazy grammar. */
 #include "text/chat/chat_grammar.h"
 
 #include <string.h>
 
-#include "text/grammar/schema/schema.h"
+#include "text/chat/calls/argument_grammar.h"
 
 enum {
     /* Enough for the blank line that models leave; more would let one stall. */
     MAX_SPACES_AFTER_REASONING = 2
 };
 
-static term literal(struct rules *rules, const char *text) {
-    return rules_bytes(rules, text, strlen(text));
+struct builder {
+    struct rules *rules;
+    const struct tokenizer *tokenizer;
+    struct chat_format format;
+    const struct tool_use *use;
+    bool is_free; /* of the content */
+};
+
+static bool is_strict(const cJSON *tool) {
+    return cJSON_IsTrue(json_get(tool_function(tool), "strict"));
 }
 
-static term optional(struct rules *rules, term item) {
-    return rules_either(rules, TERM_EMPTY, item);
-}
-
-static term enclose(struct rules *rules, term before, term inside, term after) {
-    return rules_join(rules, before, rules_join(rules, inside, after));
-}
-
-/* The special token of that spelling, if there is one, and else the text. */
-static term marker(struct rules *rules, const struct tokenizer *tokenizer, const char *text) {
-    size_t length = strlen(text);
-    struct encoding encoding;
-    struct error error;
-    term found = literal(rules, text);
-    if (!tokenizer_encode(tokenizer, text, length, (struct encode_options){0}, &encoding, &error)) {
-        return found;
+bool chat_grammar_is_needed(const struct tool_use *use) {
+    if (use->choice != TOOL_CHOICE_AUTO) {
+        return use->tools != NULL;
     }
-    for (size_t i = 0; i < encoding.n_tokens; i++) {
-        size_t n_bytes;
-        const char *bytes = tokenizer_bytes(tokenizer, encoding.ids[i], &n_bytes);
-        if (tokenizer_is_special(tokenizer, encoding.ids[i]) && n_bytes == length &&
-            memcmp(bytes, text, length) == 0) {
-            found = rules_token(rules, encoding.ids[i]);
-        }
+    bool is_needed = use->restricts_calls;
+    const cJSON *tool;
+    cJSON_ArrayForEach(tool, use->callable) {
+        is_needed |= is_strict(tool);
     }
-    encoding_free(&encoding);
-    return found;
+    return is_needed;
 }
 
-/* Arguments are an object, whether or not the schema says so. */
-static bool read_arguments(struct rules *rules, const cJSON *parameters, term *out,
-                           struct error *error) {
-    if (parameters == NULL) {
-        *out = literal(rules, "{}");
-        return true;
-    }
-    const cJSON *type = json_get(parameters, "type");
-    bool says_object = cJSON_IsString(type) && strcmp(type->valuestring, "object") == 0;
-    if (says_object) {
-        return schema_read_arguments(rules, parameters, out, error);
-    }
-    if (type != NULL || !cJSON_IsObject(parameters)) {
-        return error_set(error, "must be a schema whose type is \"object\"");
-    }
-    cJSON *typed = cJSON_Duplicate(parameters, true);
-    REQUIRE(cJSON_AddStringToObject(typed, "type", "object") != NULL);
-    bool is_read = schema_read_arguments(rules, typed, out, error);
-    cJSON_Delete(typed);
-    return is_read;
+static term tokens(const struct builder *builder, const char *text) {
+    return markup_tokens(builder->rules, builder->tokenizer, text);
 }
 
-static term call_object(struct chat_format format, struct rules *rules, const char *name,
-                        term arguments) {
-    struct buffer head = {0};
-    buffer_append_text(&head, "{\"name\": ");
-    json_write_string(&head, name, strlen(name));
-    buffer_format(&head,
-                  ", \"%s\": ", format.tools == TOOL_CALLS_LLAMA ? "parameters" : "arguments");
-    term call = enclose(rules, literal(rules, head.data), arguments, literal(rules, "}"));
-    buffer_free(&head);
-    return call;
+/* ---- Calls ---- */
+
+/* Around JSON, white space means nothing. */
+static term call_markup(const struct builder *builder, const char *text) {
+    return builder->format.tools->spelling.quotes_name
+               ? markup_loose_tokens(builder->rules, builder->tokenizer, text)
+               : tokens(builder, text);
 }
 
-static bool has_bare_names(struct chat_format format) {
-    return format.tools == TOOL_CALLS_MISTRAL && format.marks_arguments;
-}
-
-static bool read_call(struct chat_format format, struct rules *rules,
-                      const struct tokenizer *tokenizer, const char *name, const cJSON *parameters,
-                      term *out, struct error *error) {
-    if (has_bare_names(format) && strpbrk(name, "[]{ \t\n\v\f\r") != NULL) {
+static bool read_call(const struct builder *builder, const struct argument_grammar *grammar,
+                      const cJSON *tool, term after_name, term *out, struct error *error) {
+    struct rules *rules = builder->rules;
+    bool quotes_name = builder->format.tools->spelling.quotes_name;
+    const char *name = "";
+    if (!json_string(json_get(tool_function(tool), "name"), &name, error)) {
+        return false;
+    }
+    if (!quotes_name && strpbrk(name, TOOL_NAME_BRACKETS "` \t\n\v\f\r") != NULL) {
         return error_set(error, "this model cannot write a name with a space or a bracket in it");
     }
-    term arguments = TERM_NOTHING;
-    if (!read_arguments(rules, parameters, &arguments, error)) {
+    term arguments = grammar->any_arguments;
+    const cJSON *parameters = json_get(tool_function(tool), "parameters");
+    if ((!builder->is_free || is_strict(tool)) &&
+        !argument_grammar_read(grammar, parameters, &arguments, error)) {
         return error_prefix(error, "parameters");
     }
-    if (has_bare_names(format)) {
-        term between = marker(rules, tokenizer, MARKER_MISTRAL_ARGUMENTS);
-        *out = enclose(rules, literal(rules, name), between, arguments);
-    } else {
-        *out = call_object(format, rules, name, arguments);
-    }
+    term spelled =
+        quotes_name ? markup_json_string(rules, name, strlen(name)) : markup_bytes(rules, name);
+    *out = markup_enclose(rules, spelled, after_name, arguments);
     return true;
 }
 
-static term series(struct rules *rules, term item, const char *separator, bool allows_many) {
-    if (!allows_many) {
-        return item;
-    }
-    term next = rules_join(rules, literal(rules, separator), item);
-    return rules_join(rules, item, rules_repeat(rules, next, 0, REPEAT_UNBOUNDED));
+static bool allows_many(const struct builder *builder) {
+    return builder->use->allows_many_calls && builder->format.tools->spelling.separator != NULL;
 }
 
-static term mark_calls(struct chat_format format, struct rules *rules,
-                       const struct tokenizer *tokenizer, term call, bool allows_many) {
-    if (format.tools == TOOL_CALLS_LLAMA) {
-        /* Only one: Llama's templates refuse a turn with more when it is sent back. */
-        return rules_join(rules, optional(rules, marker(rules, tokenizer, MARKER_LLAMA)), call);
-    }
-    if (format.tools == TOOL_CALLS_MISTRAL) {
-        term start = marker(rules, tokenizer, MARKER_MISTRAL);
-        if (has_bare_names(format)) {
-            return series(rules, rules_join(rules, start, call), "", allows_many);
-        }
-        term array = enclose(rules, literal(rules, "["), series(rules, call, ", ", allows_many),
-                             literal(rules, "]"));
-        return enclose(rules, start, optional(rules, literal(rules, " ")), array);
-    }
-    term line = enclose(rules, literal(rules, "\n"), call, literal(rules, "\n"));
-    term tagged = enclose(rules, marker(rules, tokenizer, MARKER_HERMES), line,
-                          marker(rules, tokenizer, MARKER_HERMES_END));
-    return series(rules, tagged, "\n", allows_many);
-}
-
-bool chat_grammar_calls(struct chat_format format, struct rules *rules,
-                        const struct tokenizer *tokenizer, const cJSON *tools, const char *name,
-                        bool allows_many, term *out, struct error *error) {
-    term any_call = TERM_NOTHING;
-    bool is_found = false;
-    int index = 0;
-    for (const cJSON *tool = tools == NULL ? NULL : tools->child; tool != NULL;
-         tool = tool->next, index++) {
-        const cJSON *function = json_get(tool, "function");
-        const char *own_name = "";
-        if (!json_string(json_get(function, "name"), &own_name, error) || own_name[0] == '\0') {
-            return error_set(error, "tools[%d].function.name must be a string, not empty", index);
-        }
-        if (name != NULL && strcmp(name, own_name) != 0) {
-            continue;
-        }
+static bool read_calls(const struct builder *builder, term *out, struct error *error) {
+    struct rules *rules = builder->rules;
+    const struct call_spelling *spelling = &builder->format.tools->spelling;
+    struct argument_grammar grammar =
+        argument_grammar_new(rules, builder->tokenizer, spelling->arguments);
+    term after_name = call_markup(builder, spelling->after_name);
+    term any = TERM_NOTHING;
+    const cJSON *tool;
+    cJSON_ArrayForEach(tool, builder->use->callable) {
         term call = TERM_NOTHING;
-        if (!read_call(format, rules, tokenizer, own_name, json_get(function, "parameters"), &call,
-                       error)) {
-            return error_prefix(error, "tools[%d] (%s)", index, own_name);
+        if (!read_call(builder, &grammar, tool, after_name, &call, error)) {
+            error_blame(error, "tools");
+            return error_prefix(error, "tool \"%.64s\"", tool_name(tool));
         }
-        any_call = rules_either(rules, any_call, call);
-        is_found = true;
+        any = rules_either(rules, any, call);
     }
-    if (!is_found) {
-        return name == NULL ? error_set(error, "tool_choice needs at least one of `tools`")
-                            : error_set(error, "tool_choice names %s, which is not a tool", name);
+    term calls = markup_enclose(rules, call_markup(builder, spelling->before_name), any,
+                                call_markup(builder, spelling->after_arguments));
+    /* Calls that stand alone repeat with the free text between them. */
+    if (allows_many(builder) && (!builder->is_free || spelling->closing != NULL)) {
+        calls = markup_series(rules, calls, call_markup(builder, spelling->separator));
     }
-    *out = mark_calls(format, rules, tokenizer, any_call, allows_many);
+    term opening = tokens(builder, spelling->openings[0]);
+    for (int i = 1; i < MAX_OPENINGS && spelling->openings[i] != NULL; i++) {
+        opening = rules_either(rules, opening, tokens(builder, spelling->openings[i]));
+    }
+    *out = markup_enclose(rules, opening, calls, tokens(builder, spelling->closing));
     return true;
 }
 
-term chat_grammar_after_reasoning(struct chat_format format, struct rules *rules,
-                                  const struct tokenizer *tokenizer, term answer) {
-    if (format.reasoning == REASONING_NONE) {
-        return answer;
+/* ---- Text ---- */
+
+/* A call with no marker shows itself by "name": and the name of a tool. */
+static term bare_call_sign(const struct builder *builder) {
+    static const struct character_range SPACES[] = {{'\t', '\r'}, {' ', ' '}};
+    struct rules *rules = builder->rules;
+    term names = TERM_NOTHING;
+    const cJSON *tool;
+    cJSON_ArrayForEach(tool, builder->use->tools) {
+        const char *name = tool_name(tool);
+        names = rules_either(rules, names, markup_json_string(rules, name, strlen(name)));
     }
-    struct character_range all = {0, LAST_CHARACTER};
-    term character = rules_character(rules, &all, 1, SPELLING_PLAIN);
-    term text = rules_repeat(rules, character, 0, REPEAT_UNBOUNDED);
-    term ended = enclose(rules, text, literal(rules, MARKER_THINK_END), text);
-    term space = rules_either(rules, literal(rules, "\n"), literal(rules, " "));
-    term reasoning =
-        enclose(rules, rules_except(rules, text, ended), marker(rules, tokenizer, MARKER_THINK_END),
-                rules_repeat(rules, space, 0, MAX_SPACES_AFTER_REASONING));
-    if (format.reasoning == REASONING_POSSIBLE) {
-        term start = marker(rules, tokenizer, MARKER_THINK);
-        reasoning = optional(rules, rules_join(rules, start, reasoning));
+    term space =
+        rules_repeat(rules, rules_character(rules, SPACES, 2, SPELLING_PLAIN), 0, REPEAT_UNBOUNDED);
+    term colon = markup_enclose(rules, space, markup_bytes(rules, ":"), space);
+    return markup_enclose(rules, markup_bytes(rules, "\"name\""), colon, names);
+}
+
+static term free_text(const struct builder *builder) {
+    const struct parse_state *states = builder->format.tools->states;
+    term banned = TERM_NOTHING;
+    for (int state = STATE_CONTENT; state <= STATE_START; state++) {
+        const struct edge *edges = states[state].edges;
+        for (int i = 0; i < MAX_EDGES && edges[i].marker != NULL; i++) {
+            term sign = states[edges[i].to].reading == READ_BARE_CALL
+                            ? bare_call_sign(builder)
+                            : markup_bytes(builder->rules, edges[i].marker);
+            banned = rules_either(builder->rules, banned, sign);
+        }
+    }
+    return markup_text_without(builder->rules, banned);
+}
+
+static term free_text_and_calls(const struct builder *builder, term calls) {
+    struct rules *rules = builder->rules;
+    term text = free_text(builder);
+    if (!allows_many(builder)) {
+        return rules_join(rules, text, markup_optional(rules, calls));
+    }
+    return markup_series(rules, text, calls);
+}
+
+static term after_reasoning(const struct builder *builder, term answer, bool may_stay_open) {
+    struct rules *rules = builder->rules;
+    const struct reasoning_markers *markers = builder->format.markers;
+    term space = rules_either(rules, markup_bytes(rules, "\n"), markup_bytes(rules, " "));
+    term gap = markers->after_close != NULL
+                   ? tokens(builder, markers->after_close)
+                   : rules_repeat(rules, space, 0, MAX_SPACES_AFTER_REASONING);
+    term text = markup_text_without(rules, markup_bytes(rules, markers->close));
+    term reasoning = markup_enclose(rules, text, tokens(builder, markers->close), gap);
+    reasoning = may_stay_open ? markup_optional(rules, reasoning) : reasoning;
+    if (builder->format.reasoning == REASONING_POSSIBLE) {
+        reasoning =
+            markup_optional(rules, rules_join(rules, tokens(builder, markers->open), reasoning));
     }
     return rules_join(rules, reasoning, answer);
+}
+
+bool chat_grammar_build(struct chat_format format, const struct tool_use *use, const term *content,
+                        struct rules *rules, const struct tokenizer *tokenizer, term *out,
+                        struct error *error) {
+    bool is_required = use->choice == TOOL_CHOICE_REQUIRED;
+    struct builder builder = {rules, tokenizer, format, use, content == NULL && !is_required};
+    term calls = TERM_NOTHING;
+    if (use->choice != TOOL_CHOICE_NONE && !read_calls(&builder, &calls, error)) {
+        return false;
+    }
+    bool reasons = format.reasoning != REASONING_NONE;
+    const char *header = reasons ? format.markers->before_content : NULL;
+    /* Where content is a message of its own, a call cannot stand inside it. */
+    bool mingles = builder.is_free && header == NULL;
+    if (mingles) {
+        *out = free_text_and_calls(&builder, calls);
+    } else {
+        term text = is_required ? TERM_NOTHING : content != NULL ? *content : free_text(&builder);
+        *out = rules_either(rules, rules_join(rules, tokens(&builder, header), text), calls);
+    }
+    *out = reasons ? after_reasoning(&builder, *out, mingles) : *out;
+    return true;
 }

@@ -15,9 +15,9 @@ enum token_class {
 
 /* What models write inside their own turn. None opens or closes a turn, or a tool's result. */
 static const char *const REPLY_MARKERS[] = {
-    MARKER_THINK, MARKER_THINK_END, MARKER_HERMES, MARKER_HERMES_END, MARKER_LLAMA,
-    /* Mistral */
-    MARKER_MISTRAL, MARKER_MISTRAL_ID, MARKER_MISTRAL_ARGUMENTS, "[THINK]", "[/THINK]",
+    "<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_calls>", "</tool_calls>",
+    /* Llama, Mistral */
+    "<|python_tag|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]",
     /* GLM */
     "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>",
     /* DeepSeek */
@@ -128,6 +128,15 @@ bool chat_prompt_encode(const struct chat_prompt *prompt, const struct tokenizer
     bool ok = tokenizer_encode(tokenizer, text->data, text->length, options, encoding, error);
     free(guard.classes);
     return ok;
+}
+
+bool chat_prompt_begins_with_marker(const char *text) {
+    for (size_t i = 0; (text[0] == '<' || text[0] == '[') && i < COUNT_OF(REPLY_MARKERS); i++) {
+        if (strncmp(text, REPLY_MARKERS[i], strlen(REPLY_MARKERS[i])) == 0) {
+            return true;
+        }
+    }
+    return false;
 }
 
 void chat_prompt_free(struct chat_prompt *prompt) {

@@ -23,6 +23,8 @@ struct chat_prompt {
 bool chat_prompt_encode(const struct chat_prompt *prompt, const struct tokenizer *tokenizer,
                         struct encode_options options, struct encoding *encoding,
                         struct error *error);
+/* Whether the text begins with a marker that an assistant's text may hold. */
+bool chat_prompt_begins_with_marker(const char *text);
 void chat_prompt_free(struct chat_prompt *prompt);
 
 #endif

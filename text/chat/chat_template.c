@@ -7,10 +7,12 @@
 #include "base/folder.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "text/chat/chat_history.h"
+#include "text/chat/tool_prompt.h"
+#include "text/tokenizer/files/tokenizer_config.h"
 
 /* transformers marks the end of a continued message with this and a space. */
 #define END_MARK "CONTINUE_FINAL_MESSAGE_TAG"
-#define END_OF_TEXT "<|endoftext|>"
 
 enum {
     MAX_FILE_MIB = 1
@@ -30,25 +32,6 @@ static const struct {
     {"tool_use", FILE_TOOL_TEMPLATE},
 };
 
-static const char *const SPECIAL_TOKENS[] = {
-    "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token",
-};
-
-/* What transformers' tokenizer classes supply where the files are silent, in the order above. A
- * class's name may go on with "Fast". */
-static const struct {
-    const char *name;
-    const char *tokens[COUNT_OF(SPECIAL_TOKENS)];
-} CLASS_DEFAULTS[] = {
-    {"GPT2Tokenizer", {END_OF_TEXT, END_OF_TEXT, END_OF_TEXT}},
-    {"GPTNeoXTokenizer", {END_OF_TEXT, END_OF_TEXT, END_OF_TEXT, NULL, "<|padding|>"}},
-    {"Qwen2Tokenizer", {NULL, END_OF_TEXT, END_OF_TEXT, NULL, END_OF_TEXT}},
-    {"Qwen3_5Tokenizer", {NULL, END_OF_TEXT, END_OF_TEXT, NULL, END_OF_TEXT}},
-    {"LlamaTokenizer", {"<s>", "</s>", "<unk>"}},
-    {"CodeLlamaTokenizer", {"<s>", "</s>", "<unk>"}},
-    {"GemmaTokenizer", {"<bos>", "<eos>", "<unk>", NULL, "<pad>", NULL, "<mask>"}},
-};
-
 /* What a conversation says by other means than its arguments. */
 static const char *const RESERVED_NAMES[] = {"messages", "tools", "add_generation_prompt",
                                              "continue_final_message"};
@@ -64,6 +47,7 @@ struct template {
     struct buffer source;
     struct jinja *jinja; /* if NULL, `refusal` says why */
     struct error refusal;
+    struct template_traits traits;
 };
 
 struct chat_template {
@@ -122,66 +106,6 @@ static bool load_own(struct template *template, enum use use, const char *folder
            error_prefix(error, FILE_TOKENIZER_CONFIG);
 }
 
-/* Leaves `*out` NULL if there is no such file. Clients see the message, so it names no folder. */
-static bool read_settings(const char *folder, const char *name, cJSON **out, struct error *error) {
-    if (!folder_has(folder, name)) {
-        return true;
-    }
-    char *path = memory_format("%s/%s", folder, name);
-    *out = json_read_unnamed_file(path, error);
-    free(path);
-    return *out != NULL || error_prefix(error, "%s", name);
-}
-
-/* A token that `settings` mentions, even as null, replaces the one before. */
-static bool take_special_tokens(cJSON *tokens, const cJSON *settings, const char *file,
-                                struct error *error) {
-    for (size_t i = 0; i < COUNT_OF(SPECIAL_TOKENS); i++) {
-        const char *name = SPECIAL_TOKENS[i];
-        if (cJSON_GetObjectItemCaseSensitive(settings, name) != NULL) {
-            cJSON_DeleteItemFromObjectCaseSensitive(tokens, name);
-        }
-        const cJSON *token = json_get(settings, name);
-        if (token == NULL) {
-            continue;
-        }
-        const char *text =
-            cJSON_GetStringValue(cJSON_IsObject(token) ? json_get(token, "content") : token);
-        if (text == NULL) {
-            return error_set(error, "%s: %s must be a string, or an object whose content is one",
-                             file, name);
-        }
-        REQUIRE(cJSON_AddStringToObject(tokens, name, text) != NULL);
-    }
-    return true;
-}
-
-static void take_class_defaults(cJSON *tokens, const cJSON *config) {
-    const char *name = cJSON_GetStringValue(json_get(config, "tokenizer_class"));
-    for (size_t i = 0; name != NULL && i < COUNT_OF(CLASS_DEFAULTS); i++) {
-        if (strncmp(name, CLASS_DEFAULTS[i].name, strlen(CLASS_DEFAULTS[i].name)) != 0) {
-            continue;
-        }
-        for (size_t j = 0; j < COUNT_OF(SPECIAL_TOKENS); j++) {
-            const char *text = CLASS_DEFAULTS[i].tokens[j];
-            REQUIRE(text == NULL || cJSON_AddStringToObject(tokens, SPECIAL_TOKENS[j], text));
-        }
-    }
-}
-
-static bool read_special_tokens(cJSON *tokens, const char *folder, const cJSON *config,
-                                struct error *error) {
-    take_class_defaults(tokens, config);
-    /* transformers reads the older file only beside a config from before added_tokens_decoder. */
-    cJSON *map = NULL;
-    bool ok = take_special_tokens(tokens, config, FILE_TOKENIZER_CONFIG, error) &&
-              (json_get(config, "added_tokens_decoder") != NULL ||
-               read_settings(folder, FILE_SPECIAL_TOKENS, &map, error)) &&
-              take_special_tokens(tokens, map, FILE_SPECIAL_TOKENS, error);
-    cJSON_Delete(map);
-    return ok;
-}
-
 static void disable(struct template *template, const struct error *cause) {
     error_set(&template->refusal,
               "the model's chat template cannot be used, so messages are refused unless "
@@ -198,9 +122,8 @@ struct chat_template *chat_template_open(const char *folder, const char *overrid
                                "messages, or start the server with --chat-template FILE");
     chat->special_tokens = cJSON_CreateObject();
     REQUIRE(chat->special_tokens != NULL);
-    cJSON *config = NULL;
-    bool ok = read_settings(folder, FILE_TOKENIZER_CONFIG, &config, error) &&
-              read_special_tokens(chat->special_tokens, folder, config, error);
+    struct tokenizer_config config;
+    bool ok = tokenizer_config_read_named_tokens(folder, &config, chat->special_tokens, error);
     if (override_path != NULL) {
         if (!ok || !load_file(usual, override_path, error)) {
             error_prefix(error, ok ? "chat template %s" : "%s", ok ? override_path : folder);
@@ -211,12 +134,19 @@ struct chat_template *chat_template_open(const char *folder, const char *overrid
         disable(usual, error);
     } else {
         for (enum use use = 0; use < N_USES; use++) {
-            if (!load_own(&chat->templates[use], use, folder, config, error)) {
+            if (!load_own(&chat->templates[use], use, folder, config.settings, error)) {
                 disable(&chat->templates[use], error);
             }
         }
     }
-    cJSON_Delete(config);
+    tokenizer_config_free(&config);
+    for (enum use use = 0; chat != NULL && use < N_USES; use++) {
+        struct template *template = &chat->templates[use];
+        if (template->jinja != NULL) {
+            template->traits =
+                template_traits_probe(template->jinja, template->source.data, chat->special_tokens);
+        }
+    }
     return chat;
 }
 
@@ -241,6 +171,26 @@ const char *chat_template_source(const struct chat_template *chat, bool has_tool
 
 const char *chat_template_token(const struct chat_template *chat, const char *name) {
     return cJSON_GetStringValue(json_get(chat->special_tokens, name));
+}
+
+bool chat_template_fit(const struct chat_template *chat, cJSON *messages, struct tool_use *use,
+                       struct error *error) {
+    const struct template *template = pick(chat, use->tools != NULL);
+    if (template->jinja == NULL) {
+        *error = template->refusal;
+        return false;
+    }
+    if (use->tools != NULL && template->traits.tools == NULL) {
+        if (use->choice != TOOL_CHOICE_NONE) {
+            return error_set_param(error, "tools",
+                                   "the chat template writes tool calls in a format that is not "
+                                   "recognised; send no tools, or start the server with "
+                                   "--chat-template FILE");
+        }
+        use->tools = NULL; /* if they were shown, nothing could keep the model from a call */
+        return chat_template_fit(chat, messages, use, error);
+    }
+    return chat_history_fit(&template->traits, messages, use->tools, error);
 }
 
 static bool check_conversation(const struct conversation *conversation, struct error *error) {
@@ -324,7 +274,7 @@ static bool render(const struct chat_template *chat, const struct template *temp
     REQUIRE(cJSON_AddBoolToObject(variables, "add_generation_prompt",
                                   conversation->add_generation_prompt) != NULL);
     struct authors authors = {chat->special_tokens, conversation->continues_last};
-    struct render_options options = {{find_origin, &authors}, conversation->cancel};
+    struct render_options options = {{find_origin, &authors}, .cancel = conversation->cancel};
     bool ok = jinja_render(template->jinja, variables, options, out, error);
     cJSON_Delete(variables);
     return ok || error_prefix(error, "chat template");
@@ -390,8 +340,21 @@ static bool render_unfinished(const struct chat_template *chat, const struct tem
     return ok;
 }
 
+/* The example of a call went through a message, but its markers are no client's. */
+static void trust_example(const struct tool_format *format, struct rendered *rendered) {
+    struct buffer example = {0};
+    tool_prompt_write_example(format, &example);
+    const char *text = rendered->text.data;
+    const char *found = memmem(text, rendered->text.length, example.data, example.length);
+    if (found != NULL) {
+        origin_clear(&rendered->origins, (size_t)(found - text),
+                     (size_t)(found - text) + example.length);
+    }
+    buffer_free(&example);
+}
+
 /* Only the template and the assistant can open or close reasoning. */
-static void describe_reply(struct chat_prompt *prompt) {
+static void describe_reply(const struct template_traits *traits, struct chat_prompt *prompt) {
     const struct buffer *text = &prompt->rendered.text;
     struct origin_runs runs = prompt->rendered.origins;
     size_t start = text->length;
@@ -402,14 +365,17 @@ static void describe_reply(struct chat_prompt *prompt) {
     }
     size_t stop = start - jinja_trailing_space(text->data, start);
     size_t opening = stop;
-    while (opening > 0 && stop - opening < strlen(MARKER_THINK_END) &&
+    while (opening > 0 && stop - opening < MAX_REASONING_MARKER_BYTES &&
            origin_of_range(runs, opening - 1, opening) != ORIGIN_REQUEST) {
         opening--;
     }
     prompt->continued = (struct text_view){text->data + start, text->length - start};
-    prompt->format =
-        chat_format_find(prompt->source, (struct text_view){text->data + opening, stop - opening},
-                         prompt->continued.length > 0);
+    struct text_view end = {text->data + opening, stop - opening};
+    prompt->format = (struct chat_format){
+        .tools = traits->tools,
+        .markers = traits->markers,
+        .reasoning = chat_format_find_reasoning(traits->markers, end, prompt->continued.length > 0),
+    };
 }
 
 bool chat_template_render(const struct chat_template *chat, const struct conversation *conversation,
@@ -425,8 +391,12 @@ bool chat_template_render(const struct chat_template *chat, const struct convers
         check_conversation(conversation, error) &&
         (conversation->continues_last ? render_unfinished(chat, template, *conversation, out, error)
                                       : render(chat, template, conversation, out, error));
+    const struct template_traits *traits = &template->traits;
+    if (ok && conversation->tools != NULL && traits->tools != NULL && !traits->shows_tools) {
+        trust_example(traits->tools, out);
+    }
     if (ok) {
-        describe_reply(prompt);
+        describe_reply(traits, prompt);
     } else {
         chat_prompt_free(prompt);
     }

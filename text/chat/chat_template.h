@@ -5,6 +5,7 @@
 
 #include "base/json.h"
 #include "text/chat/chat_prompt.h"
+#include "text/chat/tool_use.h"
 
 struct chat_template;
 
@@ -28,6 +29,12 @@ void chat_template_close(struct chat_template *chat);
 const char *chat_template_source(const struct chat_template *chat, bool has_tools);
 /* The text of "eos_token" or the like; NULL if the model states none. */
 const char *chat_template_token(const struct chat_template *chat, const char *name);
+
+/* Rewrites a client's messages and tools, in place, so that the template renders them whole, and
+ * describes the tools in the messages if it would leave them out. Refuses tools that may be called
+ * if the template's tool-call format is not recognised; others it then drops from `use`. */
+bool chat_template_fit(const struct chat_template *chat, cJSON *messages, struct tool_use *use,
+                       struct error *error);
 
 /* On success the caller frees the prompt. Its text spells its own special tokens, so the tokenizer
  * need add none. Every failure is the request's or the template's, and its message suits a client.

@@ -184,7 +184,7 @@ struct output_step output_processor_push(struct output_processor *processor, int
     add_token(processor, token);
 
     if (is_last && processor->parser != NULL) {
-        reply_parser_finish(processor->parser, sink(processor));
+        reply_parser_finish(processor->parser, position != TEXT_EOS && !is_stop, sink(processor));
     }
     processor->has_ended = is_last || processor->hit_stop;
     if (processor->has_ended) {

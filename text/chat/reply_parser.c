@@ -1,138 +1,67 @@
-/* Bytes are taken one at a time, so the cuts between tokens cannot matter. Whatever may still turn
- * out to be a marker, the space before one or the head of a call is held, and becomes text if it
- * does not. */
+/* Runs a tool-call format's state machine, with the reasoning markers added. Bytes are taken one at
+ * a time, so the cuts between tokens cannot matter. White space before a marker and the head of a
+ * call are held, and become text if no call follows.
+ *
+ * A call inside reasoning is a draft: it is read in silence and held whole, and counts only if the
+ * reply ends with it. */
 #include "text/chat/reply_parser.h"
 
 #include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "base/memory.h"
-#include "text/chat/tool_call_parser.h"
+#include "text/chat/calls/call_reader.h"
+#include "text/chat/calls/tool_types.h"
 
-enum marker {
-    THINK = 1 << 0,
-    THINK_END = 1 << 1,
-    HERMES = 1 << 2,
-    HERMES_END = 1 << 3,
-    LLAMA = 1 << 4,
-    MISTRAL = 1 << 5,
-    MISTRAL_ID = 1 << 6,
-    MISTRAL_ARGUMENTS = 1 << 7,
-    OBJECT = 1 << 8,
-    COMMA = 1 << 9,
-    SEMICOLON = 1 << 10,
-    ARRAY_END = 1 << 11,
+enum {
+    N_OWN_BUFFERS = 4,
+    N_BUFFERS = N_OWN_BUFFERS + CALL_READER_N_BUFFERS,
+    MAX_LIVE_EDGES = 2 * MAX_EDGES + 2,
+    CLOSES_REASONING = -1, /* as an edge's `to` */
 };
 
-/* None has its first byte in it again, so a match that fails hides the start of no other. */
-static const struct {
-    enum marker marker;
-    const char *text;
-} SPELLINGS[] = {
-    {THINK, MARKER_THINK},
-    {THINK_END, MARKER_THINK_END},
-    {HERMES, MARKER_HERMES},
-    {HERMES_END, MARKER_HERMES_END},
-    {LLAMA, MARKER_LLAMA},
-    {MISTRAL, MARKER_MISTRAL},
-    {MISTRAL_ID, MARKER_MISTRAL_ID},
-    {MISTRAL_ARGUMENTS, MARKER_MISTRAL_ARGUMENTS},
-    {OBJECT, "{"},
-    {COMMA, ","},
-    {SEMICOLON, ";"},
-    {ARRAY_END, "]"},
-};
-
-/* Sets of markers, by where they count. */
-static const struct tool_markers {
-    unsigned anywhere;
-    unsigned before_content;
-    unsigned after_call;
-    unsigned in_head;
-} TOOL_MARKERS[] = {
-    [TOOL_CALLS_NONE] = {0},
-    [TOOL_CALLS_HERMES] = {.anywhere = HERMES, .after_call = HERMES_END},
-    [TOOL_CALLS_LLAMA] = {.anywhere = LLAMA,
-                          .before_content = OBJECT,
-                          .after_call = OBJECT | COMMA | SEMICOLON},
-    [TOOL_CALLS_MISTRAL] = {.anywhere = MISTRAL,
-                            .after_call = OBJECT | COMMA | ARRAY_END,
-                            .in_head = MISTRAL_ID | MISTRAL_ARGUMENTS},
-};
-
-enum place {
-    IN_TEXT,
-    IN_HEAD, /* between the marker of a call and its brace */
-    IN_CALL,
-};
+static const struct parse_state NO_STATES[FIRST_OWN_STATE];
 
 struct reply_parser {
-    struct chat_format format;
-    const struct tool_markers *markers;
-    enum place place;
-    enum reply_part text_part; /* reasoning or content */
-    unsigned expected;         /* markers that count until some text comes */
-    bool follows_marker;
-    struct buffer held;
-    size_t n_matched;   /* bytes at the end of `held` that begin a marker */
-    struct buffer head; /* without its spaces */
-    struct tool_call_parser call;
+    const struct parse_state *states;
+    int n_states;
+    const struct reasoning_markers *markers;
+    bool reads_calls;
+    bool has_channels;
+
+    int state;
+    bool in_reasoning; /* with another state than STATE_REASONING, in a draft */
+    bool may_open_reasoning;
+    bool is_at_start;    /* no text since the last marker or call */
+    bool follows_marker; /* so white space is markup */
+    bool has_content;
+    bool has_drafted_call;
+    bool keeps_thoughts;
+
+    struct buffer pending;  /* what may begin a marker */
+    struct buffer held;     /* the bytes before that, if they may yet be text */
+    size_t n_prefix_bytes;  /* at the start of those two, which the client has already */
+    struct buffer gap;      /* the white space about calls, for content that goes on after them */
+    struct buffer thoughts; /* the reasoning so far, if the prompt opened it */
+    struct call_reader call;
     bool is_announced;
-    size_t n_prefix_held;   /* bytes at the start of `held` that the client has already */
     struct reply_sink sink; /* during a push; zeroed while the prefix is read */
 };
 
-static void feed(struct reply_parser *parser, struct text_view text);
+/* ---- Output ---- */
 
-struct reply_parser *reply_parser_new(struct chat_format format, struct text_view prefix) {
-    struct reply_parser *parser = memory_new(1, sizeof *parser);
-    parser->format = format;
-    parser->markers = &TOOL_MARKERS[format.tools];
-    parser->text_part = REPLY_CONTENT;
-    /* Some models write <think> though the prompt has it already. */
-    parser->expected = format.reasoning == REASONING_NONE ? 0 : THINK;
-    if (format.reasoning == REASONING_BEGUN) {
-        parser->text_part = REPLY_REASONING;
-        parser->follows_marker = true;
-    } else {
-        parser->expected |= parser->markers->before_content;
-    }
-    feed(parser, prefix);
-    parser->n_prefix_held = parser->held.length;
-    return parser;
+static enum reading reading_of(const struct reply_parser *parser, int state) {
+    return state == STATE_REASONING ? READ_REASONING : parser->states[state].reading;
 }
 
-struct reply_parser *reply_parser_copy(const struct reply_parser *parser) {
-    struct reply_parser *copy = memory_copy(parser, 1, sizeof *parser);
-    struct buffer *buffers[] = {&copy->held, &copy->head, &copy->call.name, &copy->call.arguments,
-                                &copy->call.word};
-    for (size_t i = 0; i < COUNT_OF(buffers); i++) {
-        struct buffer shared = *buffers[i];
-        *buffers[i] = (struct buffer){0};
-        if (shared.length > 0) {
-            buffer_append(buffers[i], shared.data, shared.length);
-        }
-    }
-    return copy;
+static bool is_in_text(const struct reply_parser *parser) {
+    return parser->state < FIRST_OWN_STATE;
 }
 
-size_t reply_parser_count_bytes(const struct reply_parser *parser) {
-    if (parser == NULL) {
-        return 0;
-    }
-    return sizeof *parser + parser->held.length + parser->head.length + parser->call.name.length +
-           parser->call.arguments.length + parser->call.word.length;
-}
-
-void reply_parser_free(struct reply_parser *parser) {
-    if (parser == NULL) {
-        return;
-    }
-    buffer_free(&parser->held);
-    buffer_free(&parser->head);
-    tool_call_free(&parser->call);
-    free(parser);
+static bool is_in_draft(const struct reply_parser *parser) {
+    return parser->in_reasoning && parser->state != STATE_REASONING;
 }
 
 static bool is_in_prefix(const struct reply_parser *parser) {
@@ -141,137 +70,75 @@ static bool is_in_prefix(const struct reply_parser *parser) {
 
 static void emit(struct reply_parser *parser, enum reply_part part, const struct buffer *text,
                  size_t start) {
-    if (text->length > start && !is_in_prefix(parser)) {
-        parser->sink.on_text(parser->sink.context, part,
-                             (struct text_view){text->data + start, text->length - start});
+    if (text->length <= start || is_in_prefix(parser)) {
+        return;
+    }
+    struct text_view view = {text->data + start, text->length - start};
+    parser->sink.on_text(parser->sink.context, part, view);
+    if (part == REPLY_REASONING && parser->keeps_thoughts) {
+        buffer_append(&parser->thoughts, view.data, view.length);
     }
 }
 
-static void drop_held(struct reply_parser *parser) {
+static void forget_held(struct reply_parser *parser) {
+    parser->n_prefix_bytes -= MIN(parser->n_prefix_bytes, parser->held.length);
     buffer_clear(&parser->held);
-    parser->n_prefix_held = 0;
+}
+
+/* What was held is markup. */
+static void drop_held(struct reply_parser *parser) {
+    if (!is_in_draft(parser)) {
+        forget_held(parser);
+    }
+}
+
+static void end_call(struct reply_parser *parser) {
+    buffer_clear(&parser->call.arguments);
+    parser->call.is_open = false;
+    parser->is_announced = false;
 }
 
 /* What was held is only text after all. */
 static void release(struct reply_parser *parser) {
-    emit(parser, parser->text_part, &parser->held, parser->n_prefix_held);
-    drop_held(parser);
-    parser->place = IN_TEXT;
-    parser->n_matched = 0;
-    parser->expected = 0;
+    if (parser->in_reasoning) {
+        emit(parser, REPLY_REASONING, &parser->held, parser->n_prefix_bytes);
+    } else if (parser->held.length > 0) {
+        emit(parser, REPLY_CONTENT, &parser->gap, 0);
+        emit(parser, REPLY_CONTENT, &parser->held, parser->n_prefix_bytes);
+        buffer_clear(&parser->gap);
+        parser->has_content = true;
+    }
+    forget_held(parser);
+    end_call(parser);
+    parser->state = parser->in_reasoning ? STATE_REASONING : STATE_CONTENT;
+    parser->may_open_reasoning = false;
+    parser->is_at_start = false;
     parser->follows_marker = false;
+    parser->has_drafted_call = false;
 }
 
-/* What was held is markup, and so is the space that comes next. */
-static void resume(struct reply_parser *parser, enum reply_part part, unsigned expected) {
-    drop_held(parser);
-    parser->place = IN_TEXT;
-    parser->text_part = part;
-    parser->expected = expected;
-    parser->follows_marker = true;
-}
-
-static void pass_marker(struct reply_parser *parser, enum marker marker) {
-    parser->n_matched = 0;
-    switch (marker) {
-    case THINK:
-        resume(parser, REPLY_REASONING, 0);
-        break;
-    case THINK_END:
-        resume(parser, REPLY_CONTENT, parser->markers->before_content);
-        break;
-    case HERMES_END:
-    case ARRAY_END:
-        resume(parser, REPLY_CONTENT, 0);
-        break;
-    case COMMA:
-    case SEMICOLON:
-        resume(parser, REPLY_CONTENT, parser->markers->after_call);
-        break;
-    case OBJECT:
-        tool_call_begin(&parser->call, parser->format.tools == TOOL_CALLS_LLAMA);
-        parser->place = IN_CALL;
-        break;
-    default:
-        buffer_clear(&parser->head);
-        parser->place = IN_HEAD;
+/* Keeps the white space that `held` begins with, unless some is kept already. */
+static void keep_gap(struct reply_parser *parser) {
+    const struct buffer *held = &parser->held;
+    if (parser->has_content && parser->gap.length == 0 && held->length > 0 &&
+        parser->n_prefix_bytes == 0 && !is_in_prefix(parser) && !parser->in_reasoning) {
+        buffer_append(&parser->gap, held->data, strspn(held->data, " \t\r\n"));
     }
-}
-
-/* The one of `markers` that the text begins, or 0. */
-static unsigned find_marker(unsigned markers, const char *text, size_t length, bool *is_whole) {
-    for (size_t i = 0; i < COUNT_OF(SPELLINGS); i++) {
-        const char *spelling = SPELLINGS[i].text;
-        if ((markers & SPELLINGS[i].marker) != 0 && length <= strlen(spelling) &&
-            memcmp(text, spelling, length) == 0) {
-            *is_whole = length == strlen(spelling);
-            return SPELLINGS[i].marker;
-        }
-    }
-    *is_whole = false;
-    return 0;
-}
-
-static unsigned live_markers(const struct reply_parser *parser) {
-    bool is_reasoning = parser->text_part == REPLY_REASONING;
-    return parser->expected | (is_reasoning ? THINK_END : parser->markers->anywhere);
-}
-
-/* Each step function is false if the byte is left for the place that it has moved to. */
-static bool step_text(struct reply_parser *parser, char byte) {
-    unsigned markers = live_markers(parser);
-    struct buffer *held = &parser->held;
-    bool is_space = parser->n_matched == 0 && isspace((unsigned char)byte);
-    if (is_space && parser->follows_marker) {
-        return true;
-    }
-    buffer_append(held, &byte, 1);
-    if (is_space && markers != 0) {
-        return true;
-    }
-    size_t length = parser->n_matched + 1;
-    bool is_whole;
-    unsigned marker = find_marker(markers, held->data + held->length - length, length, &is_whole);
-    if (is_whole) {
-        if (length > 1 && !is_in_prefix(parser)) {
-            parser->sink.on_marker(parser->sink.context,
-                                   (struct text_view){held->data + held->length - length, length});
-        }
-        pass_marker(parser, marker);
-    } else if (marker != 0) {
-        parser->n_matched = length;
-    } else if (length == 1) {
-        release(parser);
-    } else {
-        held->length--;
-        release(parser);
-        return false;
-    }
-    return true;
-}
-
-/* Mistral's head is [ for an array, or else name, name[ARGS] or name[CALL_ID]id[ARGS]. */
-static bool begin_call(struct reply_parser *parser) {
-    const struct buffer *head = &parser->head;
-    if (head->length == 0 || strcmp(head->data, "[") == 0) {
-        tool_call_begin(&parser->call, false);
-        return true;
-    }
-    size_t name_bytes = strcspn(head->data, "[");
-    bool is_call = name_bytes == head->length || strstr(head->data, MARKER_MISTRAL_ARGUMENTS);
-    if (name_bytes == 0 || !is_call) {
-        return false;
-    }
-    tool_call_begin_named(&parser->call, head->data, name_bytes);
-    return true;
 }
 
 static void emit_call(struct reply_parser *parser) {
-    struct tool_call_parser *call = &parser->call;
-    if (!tool_call_is_certain(call)) {
+    struct call_reader *call = &parser->call;
+    if (!call->is_open) {
         return;
     }
-    drop_held(parser);
+    if (is_in_draft(parser)) {
+        parser->has_drafted_call = true;
+        return;
+    }
+    if (!parser->is_announced) {
+        keep_gap(parser);
+    }
+    forget_held(parser);
     if (is_in_prefix(parser)) {
         return; /* the arguments gather, in case the call is left open */
     }
@@ -283,57 +150,279 @@ static void emit_call(struct reply_parser *parser) {
     buffer_clear(&call->arguments);
 }
 
-static bool step_head(struct reply_parser *parser, char byte) {
-    struct buffer *head = &parser->head;
-    bool is_space = isspace((unsigned char)byte);
-    bool fits;
-    if (byte == '{') {
-        fits = begin_call(parser);
-    } else if (is_space) {
-        fits = head->length == 0 || strchr("[]", head->data[head->length - 1]) != NULL;
-    } else {
-        fits = parser->format.tools == TOOL_CALLS_MISTRAL && byte != '\0';
-    }
-    if (!fits) {
-        release(parser);
-        return false;
-    }
-    buffer_append(&parser->held, &byte, 1);
-    if (byte == '{') {
-        parser->place = IN_CALL;
-        emit_call(parser);
-    } else if (!is_space) {
-        buffer_append(head, &byte, 1);
-    }
-    return true;
+/* ---- Moving between states ---- */
+
+static void settle(struct reply_parser *parser, int state) {
+    end_call(parser);
+    drop_held(parser);
+    parser->state = state;
+    parser->is_at_start = true;
+    parser->follows_marker = true;
 }
 
-static bool step_call(struct reply_parser *parser, char byte) {
-    enum call_step step = tool_call_push(&parser->call, byte);
+static void give_up(struct reply_parser *parser) {
+    if (!parser->call.is_open || is_in_draft(parser)) {
+        release(parser);
+        return;
+    }
+    call_reader_stop(&parser->call, reading_of(parser, parser->state), false);
+    emit_call(parser);
+    int next = parser->states[parser->state].next;
+    settle(parser, next);
+}
+
+static void move(struct reply_parser *parser, int to) {
+    enum reading reading = reading_of(parser, to);
+    if (!call_reader_move(&parser->call, reading_of(parser, parser->state), reading)) {
+        give_up(parser);
+        return;
+    }
+    parser->may_open_reasoning = false;
+    parser->state = to;
+    emit_call(parser);
+    if (reading == READ_NO_ARGUMENTS) {
+        settle(parser, parser->states[to].next);
+    } else if (to < FIRST_OWN_STATE || reading == READ_AFTER_CALL) {
+        parser->in_reasoning |= to == STATE_REASONING;
+        settle(parser, to);
+    }
+}
+
+static void close_reasoning(struct reply_parser *parser, size_t n_marker_bytes) {
+    struct buffer *held = &parser->held;
+    if (is_in_draft(parser)) {
+        struct buffer draft = {held->data, held->length - n_marker_bytes, 0};
+        while (draft.length > 0 && isspace((unsigned char)draft.data[draft.length - 1])) {
+            draft.length--;
+        }
+        emit(parser, REPLY_REASONING, &draft, parser->n_prefix_bytes);
+    }
+    parser->in_reasoning = false;
+    parser->may_open_reasoning = false;
+    parser->has_drafted_call = false;
+    parser->keeps_thoughts = false;
+    buffer_free(&parser->thoughts);
+    settle(parser, STATE_CONTENT);
+}
+
+static void pass_marker(struct reply_parser *parser, struct edge edge) {
+    size_t length = strlen(edge.marker);
+    bool was_outside = !reply_parser_is_in_call(parser);
+    buffer_append(&parser->held, edge.marker, length);
+    buffer_consume(&parser->pending, length);
+    if (edge.to == CLOSES_REASONING) {
+        close_reasoning(parser, length);
+    } else {
+        move(parser, edge.to);
+    }
+    if (length > 1 && strchr("<[", edge.marker[0]) != NULL && !is_in_prefix(parser) &&
+        !is_in_draft(parser) && (was_outside || is_in_text(parser))) {
+        parser->sink.on_marker(parser->sink.context, (struct text_view){edge.marker, length});
+    }
+}
+
+/* ---- Finding markers ---- */
+
+struct edges {
+    struct edge at[MAX_LIVE_EDGES];
+    int count;
+};
+
+static void add_edges(const struct reply_parser *parser, int state, struct edges *edges) {
+    const struct edge *all = parser->states[state].edges;
+    for (int i = 0; i < MAX_EDGES && all[i].marker != NULL; i++) {
+        if (parser->reads_calls || reading_of(parser, all[i].to) != READ_NAME) {
+            edges->at[edges->count++] = all[i];
+        }
+    }
+}
+
+static struct edges live_edges(const struct reply_parser *parser) {
+    struct edges edges = {.count = 0};
+    if (parser->may_open_reasoning) {
+        edges.at[edges.count++] = (struct edge){parser->markers->open, STATE_REASONING};
+    }
+    if (parser->in_reasoning && parser->markers != NULL) {
+        edges.at[edges.count++] = (struct edge){parser->markers->close, CLOSES_REASONING};
+    }
+    if (parser->state == STATE_REASONING) {
+        if (!parser->has_channels) {
+            add_edges(parser, STATE_CONTENT, &edges);
+        }
+    } else if (!call_reader_is_quoted(&parser->call, reading_of(parser, parser->state))) {
+        add_edges(parser, parser->state, &edges);
+    }
+    if (parser->state == STATE_CONTENT && parser->is_at_start) {
+        add_edges(parser, STATE_START, &edges);
+    }
+    return edges;
+}
+
+static bool begins(const char *marker, struct text_view text) {
+    return text.length <= strlen(marker) && memcmp(marker, text.data, text.length) == 0;
+}
+
+/* The longest marker that `pending` begins with, if any. `may_grow` says that a longer may come. */
+static struct edge match(const struct reply_parser *parser, const struct edges *edges,
+                         bool *may_grow) {
+    struct text_view pending = {parser->pending.data, parser->pending.length};
+    struct edge found = {0};
+    for (int i = 0; i < edges->count; i++) {
+        const char *marker = edges->at[i].marker;
+        if (marker[0] != pending.data[0]) {
+            continue;
+        }
+        size_t length = strlen(marker);
+        if (length > pending.length) {
+            *may_grow |= begins(marker, pending);
+        } else if (memcmp(marker, pending.data, length) == 0 &&
+                   (found.marker == NULL || length > strlen(found.marker))) {
+            found = edges->at[i];
+        }
+    }
+    return found;
+}
+
+static void hold_byte(struct reply_parser *parser) {
+    buffer_append(&parser->held, parser->pending.data, 1);
+    buffer_consume(&parser->pending, 1);
+}
+
+/* The first pending byte begins no marker. It stays pending if it only ends the state. */
+static void take_byte(struct reply_parser *parser, bool has_markers) {
+    char byte = parser->pending.data[0];
+    if (is_in_text(parser)) {
+        hold_byte(parser);
+        if (!isspace((unsigned char)byte) || !has_markers) {
+            release(parser);
+        }
+        return;
+    }
+    const struct parse_state *state = &parser->states[parser->state];
+    enum call_step step = call_reader_push(&parser->call, state->reading, byte);
     if (step != CALL_STOPPED) {
-        buffer_append(&parser->held, &byte, 1);
+        hold_byte(parser);
     }
     emit_call(parser);
-    if (step != CALL_MORE && tool_call_is_certain(&parser->call)) {
-        parser->is_announced = false;
-        resume(parser, REPLY_CONTENT, parser->markers->after_call);
-    } else if (step != CALL_MORE) {
-        release(parser);
+    bool hands_on = state->reading == READ_AFTER_CALL ||
+                    (state->reading == READ_SPACE && state->next != STATE_CONTENT);
+    if (step == CALL_CLOSED || (step == CALL_STOPPED && hands_on)) {
+        move(parser, state->next);
+    } else if (step == CALL_STOPPED) {
+        give_up(parser);
     }
-    return step != CALL_STOPPED;
+}
+
+static bool skips_space(const struct reply_parser *parser) {
+    return is_in_text(parser) ? parser->follows_marker
+                              : reading_of(parser, parser->state) == READ_AFTER_CALL;
+}
+
+static void drain(struct reply_parser *parser, bool is_end) {
+    while (parser->pending.length > 0) {
+        if (isspace((unsigned char)parser->pending.data[0]) && skips_space(parser)) {
+            hold_byte(parser);
+            keep_gap(parser);
+            drop_held(parser);
+            continue;
+        }
+        struct edges edges = live_edges(parser);
+        bool may_grow = false;
+        struct edge edge = match(parser, &edges, &may_grow);
+        /* A closing tag that is cut short is not content. */
+        if (may_grow && (!is_end || (reading_of(parser, parser->state) == READ_AFTER_CALL &&
+                                     !parser->in_reasoning))) {
+            return;
+        }
+        if (edge.marker != NULL) {
+            pass_marker(parser, edge);
+        } else {
+            take_byte(parser, edges.count > 0);
+        }
+    }
 }
 
 static void feed(struct reply_parser *parser, struct text_view text) {
-    for (size_t i = 0; i < text.length;) {
-        char byte = text.data[i];
-        if (parser->place == IN_TEXT) {
-            i += step_text(parser, byte);
-        } else if (parser->place == IN_HEAD) {
-            i += step_head(parser, byte);
-        } else {
-            i += step_call(parser, byte);
+    for (size_t i = 0; i < text.length; i++) {
+        buffer_append(&parser->pending, text.data + i, 1);
+        drain(parser, false);
+    }
+}
+
+/* ---- The parser ---- */
+
+struct reply_parser *reply_parser_new(struct chat_format format, const struct tool_use *use,
+                                      struct text_view prefix) {
+    bool reads_calls = format.tools != NULL && use->choice != TOOL_CHOICE_NONE;
+    bool has_channels = format.tools != NULL && format.tools->channels != NULL;
+    bool is_begun = format.reasoning == REASONING_BEGUN;
+    struct reply_parser *parser = memory_new(1, sizeof *parser);
+    *parser = (struct reply_parser){
+        .states = reads_calls || has_channels ? format.tools->states : NO_STATES,
+        .n_states = reads_calls || has_channels ? format.tools->n_states : FIRST_OWN_STATE,
+        .markers = format.markers,
+        .reads_calls = reads_calls,
+        .has_channels = has_channels,
+        .state = is_begun ? STATE_REASONING : STATE_CONTENT,
+        .in_reasoning = is_begun,
+        /* Some models write <think> though the prompt has it already. */
+        .may_open_reasoning = format.reasoning != REASONING_NONE,
+        .is_at_start = true,
+        .follows_marker = is_begun,
+        .keeps_thoughts = is_begun && prefix.length == 0,
+    };
+    tool_types_build(reads_calls ? use->tools : NULL, &parser->call.types);
+    feed(parser, prefix);
+    parser->n_prefix_bytes = parser->held.length + parser->pending.length;
+    return parser;
+}
+
+static void list_buffers(struct reply_parser *parser, struct buffer *buffers[N_BUFFERS]) {
+    buffers[0] = &parser->pending;
+    buffers[1] = &parser->held;
+    buffers[2] = &parser->gap;
+    buffers[3] = &parser->thoughts;
+    call_reader_list_buffers(&parser->call, buffers + N_OWN_BUFFERS);
+}
+
+struct reply_parser *reply_parser_copy(const struct reply_parser *parser) {
+    struct reply_parser *copy = memory_copy(parser, 1, sizeof *parser);
+    struct buffer *buffers[N_BUFFERS];
+    list_buffers(copy, buffers);
+    for (size_t i = 0; i < N_BUFFERS; i++) {
+        struct buffer shared = *buffers[i];
+        *buffers[i] = (struct buffer){0};
+        if (shared.data != NULL) {
+            buffer_append(buffers[i], shared.data, shared.length);
         }
     }
+    return copy;
+}
+
+size_t reply_parser_count_bytes(const struct reply_parser *parser) {
+    if (parser == NULL) {
+        return 0;
+    }
+    struct reply_parser view = *parser;
+    struct buffer *buffers[N_BUFFERS];
+    list_buffers(&view, buffers);
+    size_t n_bytes = sizeof *parser;
+    for (size_t i = 0; i < N_BUFFERS; i++) {
+        n_bytes += buffers[i]->length;
+    }
+    return n_bytes;
+}
+
+void reply_parser_free(struct reply_parser *parser) {
+    if (parser == NULL) {
+        return;
+    }
+    struct buffer *buffers[N_BUFFERS];
+    list_buffers(parser, buffers);
+    for (size_t i = 0; i < N_BUFFERS; i++) {
+        buffer_free(buffers[i]);
+    }
+    free(parser);
 }
 
 void reply_parser_push(struct reply_parser *parser, struct text_view text, struct reply_sink sink) {
@@ -341,41 +430,67 @@ void reply_parser_push(struct reply_parser *parser, struct text_view text, struc
     feed(parser, text);
 }
 
-bool reply_parser_expects(const struct reply_parser *parser, struct text_view special) {
-    unsigned markers = live_markers(parser);
-    if (parser->place == IN_HEAD) {
-        markers |= parser->markers->in_head;
-    } else if (parser->place == IN_CALL) {
-        markers |= parser->markers->after_call;
+static bool begins_any(const struct edges *edges, struct text_view text) {
+    for (int i = 0; i < edges->count; i++) {
+        if (begins(edges->at[i].marker, text)) {
+            return true;
+        }
     }
-    bool is_whole;
-    find_marker(markers, special.data, special.length, &is_whole);
-    return is_whole;
+    return false;
+}
+
+bool reply_parser_expects(const struct reply_parser *parser, struct text_view special) {
+    if (special.length == 0) {
+        return false;
+    }
+    struct edges edges = live_edges(parser);
+    bool is_expected = begins_any(&edges, special);
+    /* In markup, the token may itself be what ends the state. */
+    bool in_markup = !is_in_text(parser) || parser->pending.length > 0;
+    for (int state = 0; in_markup && !is_expected && state < parser->n_states; state++) {
+        edges.count = 0;
+        add_edges(parser, state, &edges);
+        is_expected = begins_any(&edges, special);
+    }
+    return is_expected;
 }
 
 bool reply_parser_is_in_call(const struct reply_parser *parser) {
-    return parser->place != IN_TEXT;
+    return !is_in_text(parser) && reading_of(parser, parser->state) != READ_AFTER_CALL;
 }
 
 enum reasoning reply_parser_reasoning(const struct reply_parser *parser) {
-    if (parser->text_part == REPLY_REASONING) {
+    if (parser->in_reasoning) {
         return REASONING_BEGUN;
     }
-    return parser->expected & THINK ? REASONING_POSSIBLE : REASONING_NONE;
+    return parser->may_open_reasoning ? REASONING_POSSIBLE : REASONING_NONE;
 }
 
-void reply_parser_finish(struct reply_parser *parser, struct reply_sink sink) {
+/* Reads the draft again, as what follows the reasoning. */
+static void accept_draft(struct reply_parser *parser) {
+    struct buffer draft = parser->held;
+    parser->held = (struct buffer){0};
+    parser->in_reasoning = false;
+    settle(parser, STATE_CONTENT);
+    feed(parser, (struct text_view){draft.data, draft.length});
+    drain(parser, true);
+    buffer_free(&draft);
+}
+
+void reply_parser_finish(struct reply_parser *parser, bool is_cut, struct reply_sink sink) {
     parser->sink = sink;
-    if (parser->place == IN_CALL) {
-        tool_call_cut(&parser->call);
+    drain(parser, true);
+    if (parser->has_drafted_call && !is_cut) {
+        accept_draft(parser);
+    }
+    if (parser->call.is_open && !parser->in_reasoning) {
+        call_reader_stop(&parser->call, reading_of(parser, parser->state), is_cut);
         emit_call(parser);
-    } else if (parser->place == IN_TEXT && parser->held.length > 0) {
-        /* The closing tag of a whole call, cut short, is not content. */
-        bool is_whole;
-        struct buffer *held = &parser->held;
-        if (find_marker(parser->expected & HERMES_END, held->data, held->length, &is_whole) != 0) {
-            drop_held(parser);
-        }
+    } else if (parser->has_channels && !is_in_text(parser)) {
+        forget_held(parser); /* a header without its message */
     }
     release(parser);
+    if (parser->in_reasoning && !is_cut) {
+        emit(parser, REPLY_CONTENT, &parser->thoughts, 0);
+    }
 }

@@ -5,6 +5,7 @@
 #define GANNET_TEXT_CHAT_REPLY_PARSER_H
 
 #include "text/chat/chat_format.h"
+#include "text/chat/tool_use.h"
 
 enum reply_part {
     REPLY_REASONING,
@@ -17,7 +18,7 @@ enum reply_part {
 struct reply_sink {
     /* `text` is not empty, and may be a part of a character. */
     void (*on_text)(void *context, enum reply_part part, struct text_view text);
-    /* One of the MARKER_ strings has been taken as markup. */
+    /* A marker such as </think> has been taken as markup, outside any call. */
     void (*on_marker)(void *context, struct text_view marker);
     void *context;
 };
@@ -26,8 +27,9 @@ struct reply_parser;
 
 /* Starts in the state that `prefix` leaves: the text, maybe empty, of a message that the reply
  * continues. None of the prefix reaches a sink, except that a call which it leaves open comes
- * whole. With TOOL_CALLS_NONE and REASONING_NONE, all is content, unchanged. */
-struct reply_parser *reply_parser_new(struct chat_format format, struct text_view prefix);
+ * whole. Calls are read only if `use` allows them; it need not outlive this call. */
+struct reply_parser *reply_parser_new(struct chat_format format, const struct tool_use *use,
+                                      struct text_view prefix);
 struct reply_parser *reply_parser_copy(const struct reply_parser *parser);
 /* Roughly what it takes, and so each copy. 0 for NULL. */
 size_t reply_parser_count_bytes(const struct reply_parser *parser);
@@ -35,8 +37,10 @@ size_t reply_parser_count_bytes(const struct reply_parser *parser);
 void reply_parser_free(struct reply_parser *parser);
 
 void reply_parser_push(struct reply_parser *parser, struct text_view text, struct reply_sink sink);
-/* The reply has ended: gives up what was held back. */
-void reply_parser_finish(struct reply_parser *parser, struct reply_sink sink);
+/* Gives up what was held back. Unless the reply `is_cut`, the model ended it, and may have
+ * forgotten to close its reasoning: calls at the end of that are then calls. Without any, reasoning
+ * that the prompt opened comes again as content. */
+void reply_parser_finish(struct reply_parser *parser, bool is_cut, struct reply_sink sink);
 
 /* Whether a special token with this spelling would be a marker here, and so must be pushed as text
  * though the detokenizer skips it. */

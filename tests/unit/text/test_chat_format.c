@@ -17,29 +17,21 @@ static struct text_view view(const char *text) {
 static const struct {
     const char *source;
     const char *prompt;
-    struct chat_format format;
+    enum reasoning reasoning;
 } TEMPLATES[] = {
-    {"{{ messages }}", "<think>", {.tools = TOOL_CALLS_NONE}},
-    {"<tool_call>{\"arguments\": ", "", {.tools = TOOL_CALLS_HERMES}},
-    {"\"<tool_call>{\\\"arguments\\\": \"", "", {.tools = TOOL_CALLS_HERMES}},
-    {"<tool_call>{{ call[\"arguments\"] }}", "", {.tools = TOOL_CALLS_NONE}},
-    {"<tool_call><function=f> \"arguments\": ", "", {.tools = TOOL_CALLS_NONE}},
-    {"<tool_call>f<arg_key> \"arguments\": ", "", {.tools = TOOL_CALLS_NONE}},
-    {"ipython \"parameters\": ", "", {.tools = TOOL_CALLS_LLAMA}},
-    {"\"parameters\": ", "", {.tools = TOOL_CALLS_NONE}},
-    {"[TOOL_CALLS][", "", {.tools = TOOL_CALLS_MISTRAL}},
-    {"[TOOL_CALLS]f[ARGS]", "", {.tools = TOOL_CALLS_MISTRAL, .marks_arguments = true}},
-    {"</think>", "What is <think>? Assistant:", {.reasoning = REASONING_POSSIBLE}},
-    {"<think>", "Assistant:<think>\n", {.reasoning = REASONING_BEGUN}},
-    {"<think>", "Assistant:<think>\n\n</think>\n\n", {.reasoning = REASONING_NONE}},
+    {"{{ messages }}", "<think>", REASONING_NONE},
+    {"</think>", "What is <think>? Assistant:", REASONING_POSSIBLE},
+    {"<think>", "Assistant:<think>\n", REASONING_BEGUN},
+    {"<think>", "Assistant:<think>\n\n</think>\n\n", REASONING_NONE},
+    {"[THINK]", "[/INST]", REASONING_POSSIBLE},
+    {"<channel|>", "<|channel>thought\n", REASONING_BEGUN},
+    {"<channel|>", "<|channel>thought\n<channel|>", REASONING_NONE},
 };
 
 START_TEST(test_find) {
-    struct chat_format format =
-        chat_format_find(view(TEMPLATES[_i].source), view(TEMPLATES[_i].prompt), false);
-    ck_assert_int_eq(format.tools, TEMPLATES[_i].format.tools);
-    ck_assert_int_eq(format.reasoning, TEMPLATES[_i].format.reasoning);
-    ck_assert_int_eq(format.marks_arguments, TEMPLATES[_i].format.marks_arguments);
+    const struct reasoning_markers *markers = chat_format_find_markers(TEMPLATES[_i].source, NULL);
+    ck_assert_int_eq(chat_format_find_reasoning(markers, view(TEMPLATES[_i].prompt), false),
+                     TEMPLATES[_i].reasoning);
 }
 END_TEST
 
@@ -59,13 +51,14 @@ static cJSON *parse_tools(const char *quoted) {
 static const char TOOLS[] =
     "[{'function':{'name':'bare'}},"
     "{'function':{'name':'é\\'','parameters':{'required':['a'],'additionalProperties':false,"
-    "'properties':{'a':{'enum':['</tool_call>','}]\\\\','</think>']}}}}},"
+    "'properties':{'a':{'enum':['</tool_call>','}]\\\\','007','</think>']}}}}},"
     "{'function':{'name':'bare_ref','parameters':{'$ref':'#/$defs/a','$defs':{'a':{"
     "'type':'object','required':['a'],'additionalProperties':false,"
     "'properties':{'a':{'type':'string','maxLength':4}}}}}}}]";
 
 /* A random text of the grammar, in byte tokens. Reasoning is hurried to its end. */
-static void draw_text(struct grammar *grammar, unsigned *seed, struct buffer *text) {
+static void draw_text(struct grammar *grammar, const char *close, unsigned *seed,
+                      struct buffer *text) {
     struct matcher matcher = matcher_start(grammar);
     while (!matcher_is_complete(matcher) && !(matcher_may_end(matcher) && rand_r(seed) % 2)) {
         char byte = (char)rand_r(seed);
@@ -74,13 +67,13 @@ static void draw_text(struct grammar *grammar, unsigned *seed, struct buffer *te
         }
         buffer_append(text, &byte, 1);
         struct matcher ahead = matcher;
-        const char *end = MARKER_THINK_END;
+        const char *end = close;
         while (*end != '\0' && matcher_advance(&ahead, *end)) {
             end++;
         }
         if (*end == '\0' && rand_r(seed) % 4 == 0) {
             matcher = ahead;
-            buffer_append_text(text, MARKER_THINK_END);
+            buffer_append_text(text, close);
         }
     }
 }
@@ -100,17 +93,17 @@ static void take_marker(void *context, struct text_view marker) {
 }
 
 /* Checks that the text is nothing but reasoning and calls of TOOLS, and counts the calls. */
-static int count_calls(struct chat_format format, const struct buffer *text, const char *name) {
+static int count_calls(struct chat_format format, const struct tool_use *use,
+                       const struct buffer *text) {
     struct buffer calls = {0};
     struct reply_sink sink = {take_text, take_marker, &calls};
-    struct reply_parser *parser = reply_parser_new(format, view(""));
+    struct reply_parser *parser = reply_parser_new(format, use, view(""));
     reply_parser_push(parser, (struct text_view){text->data, text->length}, sink);
-    reply_parser_finish(parser, sink);
+    reply_parser_finish(parser, false, sink);
     int n_calls = 0;
     for (size_t at = 1; at < calls.length; n_calls++) {
         const char *called = calls.data + at;
         const char *json = called + strlen(called) + 1;
-        ck_assert(name == NULL || strcmp(called, name) == 0);
         struct error error;
         cJSON *arguments = json_parse(json, strlen(json), LIMITS, &error);
         ck_assert_msg(cJSON_IsObject(arguments), "%s", text->data);
@@ -123,45 +116,41 @@ static int count_calls(struct chat_format format, const struct buffer *text, con
     return n_calls;
 }
 
-static const struct {
-    struct chat_format format;
-    const char *name;
-    bool allows_many;
-    bool gives_many;
-} CHOICES[] = {
-    {{TOOL_CALLS_HERMES, REASONING_POSSIBLE, false}, NULL, true, true},
-    {{TOOL_CALLS_HERMES, REASONING_NONE, false}, "é\"", false, false},
-    {{TOOL_CALLS_LLAMA, REASONING_BEGUN, false}, NULL, true, false},
-    {{TOOL_CALLS_MISTRAL, REASONING_NONE, false}, NULL, true, true},
-    {{TOOL_CALLS_MISTRAL, REASONING_NONE, false}, "bare", false, false},
-    {{TOOL_CALLS_MISTRAL, REASONING_POSSIBLE, true}, NULL, true, true},
-};
+static int count_formats(void) {
+    int count = 0;
+    while (TOOL_FORMATS[count] != NULL) {
+        count++;
+    }
+    return count;
+}
 
+/* Each format twice: with one call, and with reasoning and several. */
 START_TEST(test_what_the_grammar_allows_is_read_back) {
-    struct chat_format format = CHOICES[_i].format;
+    struct chat_format format = {TOOL_FORMATS[_i / 2],
+                                 .reasoning = _i % 2 ? REASONING_POSSIBLE : REASONING_NONE};
+    format.markers = chat_format_find_markers("<think>", format.tools);
     struct tokenizer *tokenizer = tiny_tokenizer_open();
     struct lexicon *lexicon = lexicon_new(tokenizer, TINY_SIZE);
     struct rules *rules = rules_new();
     cJSON *tools = parse_tools(TOOLS);
+    struct tool_use use = {tools, TOOL_CHOICE_REQUIRED, tools, .allows_many_calls = _i % 2};
     struct error error;
-    term calls;
-    ck_assert_msg(chat_grammar_calls(format, rules, tokenizer, tools, CHOICES[_i].name,
-                                     CHOICES[_i].allows_many, &calls, &error),
-                  "%s", error.message);
-    term start = chat_grammar_after_reasoning(format, rules, tokenizer, calls);
+    term start;
+    ck_assert_msg(chat_grammar_build(format, &use, NULL, rules, tokenizer, &start, &error), "%s",
+                  error.message);
     struct grammar *grammar = grammar_new(rules, start, lexicon, &error);
     ck_assert_msg(grammar != NULL, "%s", error.message);
     unsigned seed = 1;
     bool gave_many = false;
-    for (int round = 0; round < 20; round++) {
+    for (int round = 0; round < 30; round++) {
         struct buffer text = {0};
-        draw_text(grammar, &seed, &text);
-        int n_calls = count_calls(format, &text, CHOICES[_i].name);
-        ck_assert_int_gt(n_calls, 0);
+        draw_text(grammar, format.markers->close, &seed, &text);
+        int n_calls = count_calls(format, &use, &text);
+        ck_assert_msg(n_calls > 0, "%s", text.data);
         gave_many |= n_calls > 1;
         buffer_free(&text);
     }
-    ck_assert_int_eq(gave_many, CHOICES[_i].gives_many);
+    ck_assert_int_eq(gave_many, use.allows_many_calls && format.tools->spelling.separator != NULL);
     grammar_release(grammar);
     cJSON_Delete(tools);
     lexicon_free(lexicon);
@@ -171,26 +160,24 @@ END_TEST
 
 static const struct {
     const char *tools;
-    const char *name;
     const char *message;
 } REFUSALS[] = {
-    {"[]", NULL, "at least one"},
-    {TOOLS, "absent", "names absent"},
-    {"[{'function':{'name':'f'}},{'function':{}}]", NULL, "tools[1].function.name"},
-    {"[{'function':{'name':'a b'}}]", NULL, "a space or a bracket"},
-    {"[{'function':{'name':'f','parameters':{'type':'string'}}}]", NULL, "(f): parameters: must"},
-    {"[{'function':{'name':'f','parameters':{'$ref':'#/absent'}}}]", NULL, "#/absent"},
+    {"[{'function':{'name':'a b'}}]", "a space or a bracket"},
+    {"[{'function':{'name':'f','parameters':{'type':'string'}}}]", "\"f\": parameters: must"},
+    {"[{'function':{'name':'f','parameters':{'$ref':'#/absent'}}}]", "#/absent"},
+    {"[{'function':{'name':'f','parameters':{'minProperties':1}}}]", "\"minProperties\" cannot"},
+    {"[{'function':{'name':'f','parameters':{'required':['a>b']}}}]", "the name \"a>b\""},
 };
 
 START_TEST(test_refusal) {
-    struct chat_format format = {.tools = TOOL_CALLS_MISTRAL, .marks_arguments = true};
+    struct chat_format format = {.tools = &FORMAT_QWEN_XML};
     struct tokenizer *tokenizer = tiny_tokenizer_open();
     struct rules *rules = rules_new();
     cJSON *tools = parse_tools(REFUSALS[_i].tools);
+    struct tool_use use = {tools, TOOL_CHOICE_REQUIRED, .callable = tools};
     struct error error;
     term calls;
-    ck_assert(!chat_grammar_calls(format, rules, tokenizer, tools, REFUSALS[_i].name, true, &calls,
-                                  &error));
+    ck_assert(!chat_grammar_build(format, &use, NULL, rules, tokenizer, &calls, &error));
     ck_assert_msg(strstr(error.message, REFUSALS[_i].message) != NULL, "%s", error.message);
     cJSON_Delete(tools);
     rules_free(rules);
@@ -202,7 +189,7 @@ Suite *test_suite(void) {
     Suite *suite = suite_create("chat_format");
     TCase *cases = tcase_create("all");
     tcase_add_loop_test(cases, test_find, 0, COUNT_OF(TEMPLATES));
-    tcase_add_loop_test(cases, test_what_the_grammar_allows_is_read_back, 0, COUNT_OF(CHOICES));
+    tcase_add_loop_test(cases, test_what_the_grammar_allows_is_read_back, 0, 2 * count_formats());
     tcase_add_loop_test(cases, test_refusal, 0, COUNT_OF(REFUSALS));
     suite_add_tcase(suite, cases);
     return suite;

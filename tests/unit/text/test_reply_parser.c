@@ -5,18 +5,32 @@
 #include "tests/unit/suite.h"
 #include "text/chat/reply_parser.h"
 
-static const struct chat_format HERMES = {TOOL_CALLS_HERMES, REASONING_NONE, false};
-static const struct chat_format LLAMA = {TOOL_CALLS_LLAMA, REASONING_NONE, false};
-static const struct chat_format MISTRAL = {TOOL_CALLS_MISTRAL, REASONING_NONE, false};
-static const struct chat_format PLAIN = {TOOL_CALLS_NONE, REASONING_NONE, false};
-static const struct chat_format MAY_THINK = {TOOL_CALLS_NONE, REASONING_POSSIBLE, false};
-static const struct chat_format THINKING = {TOOL_CALLS_NONE, REASONING_BEGUN, false};
-static const struct chat_format THINKING_LLAMA = {TOOL_CALLS_LLAMA, REASONING_BEGUN, false};
-static const struct chat_format QWEN3 = {TOOL_CALLS_HERMES, REASONING_POSSIBLE, false};
+static const struct chat_format HERMES = {.tools = &FORMAT_HERMES};
+static const struct chat_format LLAMA = {.tools = &FORMAT_LLAMA3};
+static const struct chat_format MISTRAL = {.tools = &FORMAT_MISTRAL_LIST};
+static const struct chat_format XML = {.tools = &FORMAT_QWEN_XML};
+static const struct chat_format GLM = {.tools = &FORMAT_GLM};
+static const struct chat_format DEEPSEEK = {.tools = &FORMAT_DEEPSEEK_V31};
+static const struct chat_format GEMMA = {.tools = &FORMAT_GEMMA4};
+static const struct chat_format PYTHON = {.tools = &FORMAT_PYTHONIC};
+static const struct chat_format LIST = {.tools = &FORMAT_TAGGED_LIST};
+static const struct chat_format HARMONY = {&FORMAT_HARMONY, NULL, REASONING_POSSIBLE};
+static const struct chat_format PLAIN = {0};
+static const struct chat_format MAY_THINK = {NULL, &THINK_TAGS, REASONING_POSSIBLE};
+static const struct chat_format THINKING = {NULL, &THINK_TAGS, REASONING_BEGUN};
+static const struct chat_format THINKING_LLAMA = {&FORMAT_LLAMA3, &THINK_TAGS, REASONING_BEGUN};
+static const struct chat_format QWEN3 = {&FORMAT_HERMES, &THINK_TAGS, REASONING_POSSIBLE};
+static const struct chat_format QWEN35 = {&FORMAT_QWEN_XML, &THINK_TAGS, REASONING_BEGUN};
 
-/* Single quotes stand for double ones, and what is between backticks is tried as a special token
- * and as text. In `parts`, each part begins with |R, |C, |F (a function) or |A; without `parts`,
- * the text is all content. */
+static const char TOOLS[] =
+    "[{'name':'g'},{'name':'f','parameters':{'$defs':{'t':{'enum':['1']}},'properties':{"
+    "'port':{'type':'string'},'days':{'type':'integer'},'neap':{'type':'boolean'},"
+    "'marks':{'type':'array'},'note':{'anyOf':[{'$ref':'#/$defs/t'},{'type':'null'}]}}}}]";
+
+/* Single quotes stand for double ones, ~ for a single one, and what is between backticks is tried
+ * as a special token and as text. The model ends a text that ends in $, and any other is cut. In
+ * `parts`, each part begins with |R, |C, |F (a function) or |A; without `parts`, the text is all
+ * content. */
 static const struct example {
     const struct chat_format *format;
     const char *text;
@@ -27,7 +41,7 @@ static const struct example {
     {&HERMES, "`<tool_call>`\n{'name': 'f', 'arguments': {'a': [1, {}]}}\n`</tool_call>`\n",
      "|Ff|A{'a': [1, {}]}"},
     {&HERMES, " Voilà \n`<tool_call>`{'name':'f'}`</tool_call>`\n`<tool_call>`{'name':'g'} Done. ",
-     "|C Voilà|Ff|A{}|Fg|A{}|CDone. "},
+     "|C Voilà|Ff|A{}|Fg|A{}|C \nDone. "},
     {&HERMES, "`<tool_call>`{'arguments': {'name': 'x'}, 'n': -1e3, 'name': 'f\\u00e9'}",
      "|Ffé|A{'name': 'x'}"},
     {&HERMES, "`<tool_call>`{'name':'f','arguments':{'a':'`</tool_call>`}\\'\\\\'}}`</tool_call>`",
@@ -50,6 +64,77 @@ static const struct example {
     {&HERMES, "`<tool_call>`{'name': 7} `<tool_call>`{'name': ''} `<tool_call>`{'name' 'f'}", NULL},
     {&HERMES, "{'name': 'f', 'arguments': {}}", NULL},
 
+    {&HERMES, "<tool_call>{'name':'f','arguments':{'a':'O\nb\\d'}}", "|Ff|A{'a':'O\\nb\\\\d'}"},
+    {&HERMES, "<tool_call>{'name':'f','arguments':{}}}</tool_call>", "|Ff|A{}"},
+    {&HERMES, "Checking\n<tool_call>{'name':'f'}</tool_call>\nnow.", "|CChecking|Ff|A{}|C\nnow."},
+    {&HERMES, "a<tool_call>{'name':'f'}</tool_call> b", "|Ca|Ff|A{}|C b"},
+
+    {&XML,
+     "`<tool_call>`\n<function=f>\n<parameter=port>\n007\n</parameter>\n<parameter=days>\n3\n"
+     "</parameter>\n<parameter=neap>\nTrue\n</parameter>\n<parameter=marks>\n['a']\n</parameter>\n"
+     "</function>\n`</tool_call>`",
+     "|Ff|A{'port': '007', 'days': 3, 'neap': true, 'marks': ['a']}"},
+    {&XML, "<function=f><parameter=port>\n\n <a>'\n\n</parameter></function>\n</tool_call>",
+     "|Ff|A{'port': '\\n <a>\\'\\n'}"},
+    {&XML,
+     "<function=f><parameter=note>1</parameter><parameter=note>None</parameter>"
+     "<parameter=marks>[~a~, None]</parameter><parameter=days>soon$",
+     "|Ff|A{'note': '1', 'note': null, 'marks': ['a', null], 'days': 'soon'}"},
+    {&XML, "<tool_call><function=g></function></tool_call><function=f><parameter=port>Ob",
+     "|Fg|A{}|Ff|A{'port': 'Ob"},
+    {&XML, "<tool_call>{'name': 'f'} <function=a b>", NULL},
+    {&GLM, "`<tool_call>`f`<arg_key>`port`</arg_key>``<arg_value>`12`</arg_value>``</tool_call>`",
+     "|Ff|A{'port': '12'}"},
+    {&GLM,
+     "<tool_call>g</tool_call><tool_call>f\n<arg_key>x</arg_key>\n<arg_value>12</arg_value>\n</"
+     "tool_call>",
+     "|Fg|A{}|Ff|A{'x': 12}"},
+    {&DEEPSEEK,
+     "So`<｜tool▁calls▁begin｜>``<｜tool▁call▁begin｜>`f`<｜tool▁sep｜>`{'a':1}`<｜tool▁call▁end｜>"
+     "`"
+     "`<｜tool▁call▁begin｜>`g`<｜tool▁sep｜>`{}`<｜tool▁call▁end｜>``<｜tool▁calls▁end｜>`",
+     "|CSo|Ff|A{'a':1}|Fg|A{}"},
+    {&GEMMA,
+     "`<|tool_call>`call:f{a:{b:[1.5,null,`<|'|>``<|'|>`]},port:`<|'|>`a, "
+     "'b'}\\`<|'|>`}`<tool_call|>`",
+     "|Ff|A{'a': {'b': [1.5, null, '']}, 'port': 'a, \\'b\\'}\\\\'}"},
+    {&PYTHON,
+     "`<|tool_call_start|>`[f(port=~Oban~, neap=True), f(port='a), b')]`<|tool_call_end|>`",
+     "|Ff|A{'port': 'Oban', 'neap': true}|Ff|A{'port': 'a), b'}"},
+    {&PYTHON,
+     "<|tool_call_start|>[f(a=~it~s \\x41\\d\\n~, b=(1, -2e3,), c={~k~: None}, d=~~~a~, b~~~, "
+     "e=~~), g(),]",
+     "|Ff|A{'a': 'it~s \\u0041\\\\d\\n', 'b': [1, -2e3], 'c': {'k': null}, 'd': 'a~, b', 'e': "
+     "''}|Fg|A{}"},
+    {&LIST, "`<tool_calls>`[{'name': 'f', 'arguments': {'a': 1}}, {'name': 'g'}]`</tool_calls>`",
+     "|Ff|A{'a': 1}|Fg|A{}"},
+    {&HARMONY,
+     "`<|channel|>`analysis`<|message|>`Hm.`<|end|>``<|start|>`assistant`<|channel|>`final`<|"
+     "message|>`Six.$",
+     "|RHm.|CSix."},
+    {&HARMONY,
+     "`<|channel|>`commentary`<|message|>`Wait.`<|end|>``<|start|>`assistant`<|channel|>`"
+     "commentary "
+     "to=functions.f `<|constrain|>`json`<|message|>`{'a':1}$",
+     "|CWait.|Ff|A{'a':1}"},
+    {&HARMONY, " to=functions.f`<|channel|>`commentary json`<|message|>`{}`<|call|>`", "|Ff|A{}"},
+    {&HARMONY, "`<|channel|>`analysis`<|message|>`a`<|end|>``<|start|>`assistant`<|channel|>`fin",
+     "|Ra"},
+
+    {&QWEN3, "<think>Look it up.`<tool_call>`{'name':'f'}`</tool_call>`$", "|RLook it up.|Ff|A{}"},
+    {&QWEN3, "<think>a <tool_call>{'name':'f'}</tool_call>",
+     "|Ra <tool_call>{'name':'f'}</tool_call>"},
+    {&QWEN3, "<think><tool_call>{'name':'f'}</tool_call> no$",
+     "|R<tool_call>{'name':'f'}</tool_call> no"},
+    {&QWEN3, "<think><tool_call>{'name':'f','arguments':{'a\n</think>b$",
+     "|R<tool_call>{'name':'f','arguments':{'a|Cb"},
+    {&QWEN35, "Hm.\n<tool_call><function=g></function></tool_call>\n$", "|RHm.|Fg|A{}"},
+    {&THINKING, "At six.$", "|RAt six.|CAt six."},
+    {&THINKING, "At six.", "|RAt six."},
+    {&THINKING, "a</think>$", "|Ra"},
+
+    {&LLAMA, "{'name': 'Skua', 'parameters': {'wingspan': 140}}", NULL},
+    {&LLAMA, "I will look.\n\n{'name': 'f', 'parameters': {}}", "|CI will look.|Ff|A{}"},
     {&LLAMA, "\n{'name': 'f', 'parameters': {'a': 1}}", "|Ff|A{'a': 1}"},
     {&LLAMA, "{'type':'function','parameters':{},'name':'f'}; {'name':'g','arguments':{'b':2}}",
      "|Ff|A{}|Fg|A{'b':2}"},
@@ -89,6 +174,7 @@ struct player {
     struct reply_parser *parser;
     struct buffer parts;
     char last_letter;
+    bool is_ended; /* by the model */
 };
 
 static void take_text(void *context, enum reply_part part, struct text_view text) {
@@ -110,12 +196,15 @@ static void take_marker(void *context, struct text_view marker) {
 static void play(struct player *player, struct text_view text, struct text_view special,
                  bool is_last) {
     struct reply_sink sink = {take_text, take_marker, player};
+    bool has_end = text.length > 0 && text.data[text.length - 1] == '$';
+    player->is_ended |= has_end;
+    text.length -= has_end;
     reply_parser_push(player->parser, text, sink);
     if (reply_parser_expects(player->parser, special)) {
         reply_parser_push(player->parser, special, sink);
     }
     if (is_last) {
-        reply_parser_finish(player->parser, sink);
+        reply_parser_finish(player->parser, !player->is_ended, sink);
     }
 }
 
@@ -130,16 +219,27 @@ static char *spell(const char *text, bool keeps_backticks) {
     buffer_append_text(&out, "");
     for (; *text != '\0'; text++) {
         if (*text != '`' || keeps_backticks) {
-            buffer_append(&out, *text == '\'' ? "\"" : text, 1);
+            buffer_append(&out, *text == '\'' ? "\"" : *text == '~' ? "'" : text, 1);
         }
     }
     return out.data;
 }
 
+static struct reply_parser *open_parser(struct chat_format format, struct text_view prefix) {
+    char *text = spell(TOOLS, false);
+    struct tool_use use = {.tools = cJSON_Parse(text), .choice = TOOL_CHOICE_AUTO};
+    REQUIRE(use.tools != NULL);
+    format.markers = &FORMAT_HARMONY == format.tools ? FORMAT_HARMONY.channels : format.markers;
+    struct reply_parser *parser = reply_parser_new(format, &use, prefix);
+    cJSON_Delete(use.tools);
+    free(text);
+    return parser;
+}
+
 /* Cuts after `first_cut` bytes, and then after every 1 to `max_bytes`. */
 static char *split_cut(struct chat_format format, const char *text, size_t first_cut,
                        size_t max_bytes) {
-    struct player player = {.parser = reply_parser_new(format, NO_TEXT)};
+    struct player player = {.parser = open_parser(format, NO_TEXT)};
     unsigned seed = first_cut;
     size_t left = strlen(text);
     for (size_t length = first_cut; left > 0; length = 1 + rand_r(&seed) % max_bytes) {
@@ -152,7 +252,7 @@ static char *split_cut(struct chat_format format, const char *text, size_t first
 }
 
 static char *split_at_special_tokens(struct chat_format format, const char *text) {
-    struct player player = {.parser = reply_parser_new(format, NO_TEXT)};
+    struct player player = {.parser = open_parser(format, NO_TEXT)};
     for (bool is_special = false; *text != '\0'; is_special = !is_special) {
         struct text_view run = {text, strcspn(text, "`")};
         play(&player, is_special ? NO_TEXT : run, is_special ? run : NO_TEXT, false);
@@ -201,6 +301,8 @@ static const struct example CONTINUED[] = {
     {&HERMES, "<tool_call>{'name':'f'}^</tool_call><tool_call>{'name':'g'}", "|Fg|A{}"},
     {&HERMES, "<tool_call>{'name':'f'}</tool_call><tool_call>{'name':'g^h'}", "|Fgh|A{}"},
     {&LLAMA, "{'name': 'Ada', ^'born': 1815}", "|C'born': 1815}"},
+    {&XML, "<function=f><parameter=port>0^7</parameter></function>", "|Ff|A{'port': '07'}"},
+    {&GEMMA, "<|tool_call>call:f{a:<|'^|>b<|'|>}", "|Ff|A{'a': 'b'}"},
     {&MISTRAL, "[TOOL_CALLS]f^[ARGS]{'a':1}", "|Ff|A{'a':1}"},
 };
 
@@ -209,7 +311,7 @@ START_TEST(test_a_prefix_sets_the_state) {
     char *expected = spell(CONTINUED[_i].parts, false);
     struct text_view prefix = {text, strcspn(text, "^")};
     const char *rest = text + prefix.length + 1;
-    struct reply_parser *start = reply_parser_new(*CONTINUED[_i].format, prefix);
+    struct reply_parser *start = open_parser(*CONTINUED[_i].format, prefix);
     for (int choice = 0; choice < 2; choice++) {
         struct player player = {.parser = reply_parser_copy(start)};
         play(&player, (struct text_view){rest, strlen(rest)}, NO_TEXT, true);
@@ -222,7 +324,7 @@ START_TEST(test_a_prefix_sets_the_state) {
 END_TEST
 
 START_TEST(test_arguments_come_as_they_are_written) {
-    struct player player = {.parser = reply_parser_new(HERMES, NO_TEXT)};
+    struct player player = {.parser = open_parser(HERMES, NO_TEXT)};
     const char *steps[][2] = {
         {"Hi <", "|CHi"},
         {"tool_call>{\"name\": \"f", "|CHi"},
@@ -268,7 +370,8 @@ START_TEST(test_jumbles_lose_nothing_unless_they_call) {
     int n_calls = 0;
     const int n_rounds = 6000;
     for (int round = 0; round < n_rounds; round++) {
-        struct chat_format format = {.tools = TOOL_CALLS_HERMES + round % 3};
+        struct chat_format format =
+            *(const struct chat_format *[]){&HERMES, &LLAMA, &MISTRAL}[round % 3];
         struct buffer text = {0};
         buffer_append_text(&text, "|C");
         for (int i = 0; i <= round % 20; i++) {

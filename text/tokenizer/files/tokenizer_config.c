@@ -10,26 +10,54 @@
 #include "text/tokenizer/vocabulary.h"
 
 #define DECODER_KEY "added_tokens_decoder"
+#define END_OF_TEXT "<|endoftext|>"
 
 /* In the order in which transformers adds them. */
 static const char *const ROLES[] = {
     "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token",
 };
 
-static bool read_optional(const char *folder, const char *name, cJSON **out, struct error *error) {
+/* What transformers' tokenizer classes supply where the files are silent, in the order above. A
+ * class's name may go on with "Fast". */
+static const struct {
+    const char *name;
+    const char *tokens[COUNT_OF(ROLES)];
+} CLASS_DEFAULTS[] = {
+    {"GPT2Tokenizer", {END_OF_TEXT, END_OF_TEXT, END_OF_TEXT}},
+    {"GPTNeoXTokenizer", {END_OF_TEXT, END_OF_TEXT, END_OF_TEXT, NULL, "<|padding|>"}},
+    {"Qwen2Tokenizer", {NULL, END_OF_TEXT, END_OF_TEXT, NULL, END_OF_TEXT}},
+    {"Qwen3_5Tokenizer", {NULL, END_OF_TEXT, END_OF_TEXT, NULL, END_OF_TEXT}},
+    {"LlamaTokenizer", {"<s>", "</s>", "<unk>"}},
+    {"CodeLlamaTokenizer", {"<s>", "</s>", "<unk>"}},
+    {"GemmaTokenizer", {"<bos>", "<eos>", "<unk>", NULL, "<pad>", NULL, "<mask>"}},
+};
+
+static bool read_optional(const char *folder, const char *name, bool shows_folder, cJSON **out,
+                          struct error *error) {
     if (!folder_has(folder, name)) {
         return true;
     }
     char *path = memory_format("%s/%s", folder, name);
-    *out = json_read_file(path, error);
+    *out = json_read_unnamed_file(path, error);
+    bool ok = *out != NULL || error_prefix(error, "%s", shows_folder ? path : name);
     free(path);
-    return *out != NULL;
+    return ok;
+}
+
+/* transformers reads the older file only beside a config from before added_tokens_decoder. */
+static bool read_settings(const char *folder, bool shows_folder, struct tokenizer_config *config,
+                          struct error *error) {
+    *config = (struct tokenizer_config){0};
+    return read_optional(folder, FILE_TOKENIZER_CONFIG, shows_folder, &config->settings, error) &&
+           (json_get(config->settings, DECODER_KEY) ||
+            read_optional(folder, FILE_SPECIAL_TOKENS, shows_folder, &config->special_tokens,
+                          error));
 }
 
 bool tokenizer_config_is_legacy(const char *folder) {
     cJSON *settings = NULL;
     struct error ignored; /* opening the tokenizer reports it */
-    read_optional(folder, FILE_TOKENIZER_CONFIG, &settings, &ignored);
+    read_optional(folder, FILE_TOKENIZER_CONFIG, true, &settings, &ignored);
     bool is_legacy = !json_get(settings, DECODER_KEY);
     cJSON_Delete(settings);
     return is_legacy;
@@ -37,12 +65,24 @@ bool tokenizer_config_is_legacy(const char *folder) {
 
 bool tokenizer_config_read(const char *folder, struct tokenizer_config *config,
                            struct error *error) {
-    *config = (struct tokenizer_config){0};
-    return read_optional(folder, FILE_CONFIG, &config->model, error) &&
-           read_optional(folder, FILE_TOKENIZER_CONFIG, &config->settings, error) &&
+    return read_settings(folder, true, config, error) &&
+           read_optional(folder, FILE_CONFIG, true, &config->model, error) &&
            (json_get(config->settings, DECODER_KEY) ||
-            (read_optional(folder, FILE_SPECIAL_TOKENS, &config->special_tokens, error) &&
-             read_optional(folder, FILE_ADDED_TOKENS, &config->added_tokens, error)));
+            read_optional(folder, FILE_ADDED_TOKENS, true, &config->added_tokens, error));
+}
+
+void tokenizer_config_use_class(struct tokenizer_config *config, const char *name) {
+    for (size_t i = 0; name != NULL && i < COUNT_OF(CLASS_DEFAULTS); i++) {
+        if (strncmp(name, CLASS_DEFAULTS[i].name, strlen(CLASS_DEFAULTS[i].name)) != 0) {
+            continue;
+        }
+        config->class_defaults = cJSON_CreateObject();
+        for (size_t j = 0; j < COUNT_OF(ROLES); j++) {
+            const char *text = CLASS_DEFAULTS[i].tokens[j];
+            REQUIRE(text == NULL ||
+                    cJSON_AddStringToObject(config->class_defaults, ROLES[j], text));
+        }
+    }
 }
 
 void tokenizer_config_free(struct tokenizer_config *config) {
@@ -73,6 +113,27 @@ static const cJSON *find_setting(const struct tokenizer_config *config, const ch
 
 const cJSON *tokenizer_config_token(const struct tokenizer_config *config, const char *role) {
     return content_of(find_setting(config, role));
+}
+
+bool tokenizer_config_read_named_tokens(const char *folder, struct tokenizer_config *config,
+                                        cJSON *tokens, struct error *error) {
+    if (!read_settings(folder, false, config, error)) {
+        return false;
+    }
+    tokenizer_config_use_class(config,
+                               cJSON_GetStringValue(json_get(config->settings, "tokenizer_class")));
+    for (size_t i = 0; i < COUNT_OF(ROLES); i++) {
+        const cJSON *token = find_setting(config, ROLES[i]);
+        const char *text =
+            cJSON_GetStringValue(cJSON_IsObject(token) ? json_get(token, "content") : token);
+        if (token != NULL && text == NULL) {
+            bool is_in_map = token == json_get(config->special_tokens, ROLES[i]);
+            return error_set(error, "%s: %s must be a string, or an object whose content is one",
+                             is_in_map ? FILE_SPECIAL_TOKENS : FILE_TOKENIZER_CONFIG, ROLES[i]);
+        }
+        REQUIRE(text == NULL || cJSON_AddStringToObject(tokens, ROLES[i], text) != NULL);
+    }
+    return true;
 }
 
 /* The "added_tokens" array while it is being extended. */

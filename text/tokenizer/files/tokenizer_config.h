@@ -26,6 +26,13 @@ bool tokenizer_config_is_legacy(const char *folder);
 /* The caller frees `config`, after a failure too. Messages start with the file's path. */
 bool tokenizer_config_read(const char *folder, struct tokenizer_config *config,
                            struct error *error);
+/* For chat templates: reads only the files that name special tokens, and adds to the object
+ * `tokens` the text of each that has a role, such as "bos_token". Clients see the messages, so they
+ * name no folder. */
+bool tokenizer_config_read_named_tokens(const char *folder, struct tokenizer_config *config,
+                                        cJSON *tokens, struct error *error);
+/* Sets `class_defaults` to those of the transformers class whose name begins so, if it has any. */
+void tokenizer_config_use_class(struct tokenizer_config *config, const char *name);
 void tokenizer_config_free(struct tokenizer_config *config);
 
 /* The "content" of the token that has a role such as "eos_token"; NULL if none has. */

@@ -12,25 +12,20 @@ enum {
     MAX_MERGES_MIB = 32
 };
 
-#define END_OF_TEXT(role) "\"" role "_token\":\"<|endoftext|>\""
-
 static const struct tokenizer_class {
     const char *stem; /* transformers adds "Tokenizer" or "TokenizerFast" to it */
     bool has_nfc;
     const char *pattern; /* NULL for ByteLevel's own */
-    const char *special_tokens;
     bool resets_special_tokens;
 } CLASSES[] = {
     {
         .stem = "GPT2",
-        .special_tokens = "{" END_OF_TEXT("bos") "," END_OF_TEXT("eos") "," END_OF_TEXT("unk") "}",
     },
     {
         .stem = "Qwen2",
         .has_nfc = true,
         .pattern = "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}|"
                    " ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+",
-        .special_tokens = "{" END_OF_TEXT("eos") "," END_OF_TEXT("unk") "," END_OF_TEXT("pad") "}",
         .resets_special_tokens = true,
     },
 };
@@ -144,7 +139,9 @@ cJSON *vocab_merges_convert(const char *folder, struct tokenizer_config *config,
         error_prefix(error, "%s/" FILE_TOKENIZER_CONFIG, folder);
         return NULL;
     }
-    config->class_defaults = parse_own(class->special_tokens);
+    char *name = memory_format("%sTokenizer", class->stem);
+    tokenizer_config_use_class(config, name);
+    free(name);
     config->resets_special_tokens = class->resets_special_tokens;
     cJSON *root = build_pipeline(class, add_prefix_space);
     cJSON *model = cJSON_AddObjectToObject(root, "model");

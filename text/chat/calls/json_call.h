@@ -1,12 +1,13 @@
 /* Reads the JSON object of one tool call, a byte at a time, for its name and its arguments. It
- * follows strings and nesting, and leaves judging the arguments to the client. One thread at a
+ * follows strings and nesting, escapes what JSON forbids in a string, and leaves judging the
+ * arguments to the client. One thread at a
  * time. */
-#ifndef GANNET_TEXT_CHAT_TOOL_CALL_PARSER_H
-#define GANNET_TEXT_CHAT_TOOL_CALL_PARSER_H
+#ifndef GANNET_TEXT_CHAT_CALLS_JSON_CALL_H
+#define GANNET_TEXT_CHAT_CALLS_JSON_CALL_H
 
 #include <stdbool.h>
 
-#include "base/buffer.h"
+#include "text/chat/calls/literal.h"
 
 enum call_place {
     CALL_BETWEEN_MEMBERS,
@@ -25,7 +26,7 @@ enum call_member {
 };
 
 /* A zeroed one can be begun or freed. */
-struct tool_call_parser {
+struct json_call {
     struct buffer name;
     struct buffer arguments; /* the caller may take from it at any time */
 
@@ -40,24 +41,18 @@ struct tool_call_parser {
     bool has_arguments;
 };
 
-enum call_step {
-    CALL_MORE,
-    CALL_CLOSED,  /* by this byte */
-    CALL_STOPPED, /* before this byte, which is no part of it */
-};
-
 /* Begins after the object's opening brace. One that no marker announced may be an ordinary answer
  * in JSON, so it is a call only with an object of arguments and no strange member before that. */
-void tool_call_begin(struct tool_call_parser *call, bool is_unmarked);
+void json_call_begin(struct json_call *call, bool is_unmarked);
 /* Begins after the opening brace of the arguments, whose end is the call's. */
-void tool_call_begin_named(struct tool_call_parser *call, const char *name, size_t n_bytes);
-void tool_call_free(struct tool_call_parser *call);
+void json_call_begin_named(struct json_call *call, const char *name, size_t n_bytes);
+void json_call_free(struct json_call *call);
 
 /* A call that ends without arguments gets {}. */
-enum call_step tool_call_push(struct tool_call_parser *call, char byte);
+enum call_step json_call_push(struct json_call *call, char byte);
 /* The text ends here: what there is of the arguments is given up as it stands. */
-void tool_call_cut(struct tool_call_parser *call);
+void json_call_cut(struct json_call *call);
 /* Once true, it stays so, and `name` is whole. */
-bool tool_call_is_certain(const struct tool_call_parser *call);
+bool json_call_is_certain(const struct json_call *call);
 
 #endif

@@ -1,24 +1,24 @@
-#include "text/chat/tool_call_parser.h"
+#include "text/chat/calls/json_call.h"
 
 #include <ctype.h>
 #include <string.h>
 
 #include "base/json.h"
 
-void tool_call_free(struct tool_call_parser *call) {
+void json_call_free(struct json_call *call) {
     buffer_free(&call->name);
     buffer_free(&call->arguments);
     buffer_free(&call->word);
 }
 
-void tool_call_begin(struct tool_call_parser *call, bool is_unmarked) {
-    tool_call_free(call);
-    *call = (struct tool_call_parser){.place = CALL_BETWEEN_MEMBERS, .is_unmarked = is_unmarked};
+void json_call_begin(struct json_call *call, bool is_unmarked) {
+    json_call_free(call);
+    *call = (struct json_call){.place = CALL_BETWEEN_MEMBERS, .is_unmarked = is_unmarked};
 }
 
-void tool_call_begin_named(struct tool_call_parser *call, const char *name, size_t n_bytes) {
-    tool_call_free(call);
-    *call = (struct tool_call_parser){
+void json_call_begin_named(struct json_call *call, const char *name, size_t n_bytes) {
+    json_call_free(call);
+    *call = (struct json_call){
         .place = CALL_IN_VALUE,
         .member = CALL_ARGUMENTS,
         .depth = 1,
@@ -29,16 +29,16 @@ void tool_call_begin_named(struct tool_call_parser *call, const char *name, size
     buffer_append_text(&call->arguments, "{");
 }
 
-bool tool_call_is_certain(const struct tool_call_parser *call) {
+bool json_call_is_certain(const struct json_call *call) {
     return call->name.length > 0 && (call->has_arguments || !call->is_unmarked);
 }
 
-static bool word_is(const struct tool_call_parser *call, const char *text) {
+static bool word_is(const struct json_call *call, const char *text) {
     return call->word.length == strlen(text) && strcmp(call->word.data, text) == 0;
 }
 
 /* False unless the word is a JSON string with something in it. */
-static bool decode_word(const struct tool_call_parser *call, struct buffer *out) {
+static bool decode_word(const struct json_call *call, struct buffer *out) {
     struct error unused;
     struct json_limits limits = {.max_depth = 1, .max_values = 1};
     cJSON *value = json_parse(call->word.data, call->word.length, limits, &unused);
@@ -48,9 +48,17 @@ static bool decode_word(const struct tool_call_parser *call, struct buffer *out)
 }
 
 /* Keeps a byte of a key or a value. True if it is the last of a string, object or array. */
-static bool take(struct tool_call_parser *call, char byte) {
+static bool take(struct json_call *call, char byte) {
     bool is_raw = call->place != CALL_IN_KEY && call->member == CALL_ARGUMENTS;
-    buffer_append(is_raw ? &call->arguments : &call->word, &byte, 1);
+    struct buffer *out = is_raw ? &call->arguments : &call->word;
+    if (call->is_escaped && (byte == '\0' || strchr("\"\\/bfnrtu", byte) == NULL)) {
+        buffer_append_text(out, "\\"); /* as in a regular expression's \d: it stands for itself */
+    }
+    if (call->in_string && (unsigned char)byte < ' ') {
+        literal_append_escaped(out, byte);
+    } else {
+        buffer_append(out, &byte, 1);
+    }
     if (call->is_escaped) {
         call->is_escaped = false;
     } else if (call->in_string) {
@@ -66,14 +74,14 @@ static bool take(struct tool_call_parser *call, char byte) {
     return !call->in_string && call->depth == 0;
 }
 
-static enum call_step end_key(struct tool_call_parser *call) {
+static enum call_step end_key(struct json_call *call) {
     call->place = CALL_BEFORE_COLON;
     call->member = CALL_OTHER;
     if (word_is(call, "\"name\"") && call->name.length == 0) {
         call->member = CALL_NAME;
     } else if (word_is(call, "\"arguments\"") || word_is(call, "\"parameters\"")) {
         call->member = call->has_arguments ? CALL_OTHER : CALL_ARGUMENTS;
-    } else if (call->is_unmarked && !tool_call_is_certain(call) && !word_is(call, "\"type\"")) {
+    } else if (call->is_unmarked && !json_call_is_certain(call) && !word_is(call, "\"type\"")) {
         return CALL_STOPPED;
     }
     return CALL_MORE;
@@ -83,7 +91,7 @@ static bool is_in_scalar(char byte) {
     return isalnum((unsigned char)byte) || byte == '-' || byte == '+' || byte == '.';
 }
 
-static enum call_step begin_value(struct tool_call_parser *call, char byte) {
+static enum call_step begin_value(struct json_call *call, char byte) {
     bool is_nested = byte == '{' || byte == '[';
     if (!is_nested && byte != '"' && !is_in_scalar(byte)) {
         return CALL_STOPPED;
@@ -101,7 +109,7 @@ static enum call_step begin_value(struct tool_call_parser *call, char byte) {
     return CALL_MORE;
 }
 
-static void unwrap_arguments(struct tool_call_parser *call) {
+static void unwrap_arguments(struct json_call *call) {
     if (word_is(call, "null") || word_is(call, "\"\"")) {
         buffer_append_text(&call->arguments, "{}");
     } else if (!decode_word(call, &call->arguments)) {
@@ -109,7 +117,7 @@ static void unwrap_arguments(struct tool_call_parser *call) {
     }
 }
 
-static enum call_step end_value(struct tool_call_parser *call) {
+static enum call_step end_value(struct json_call *call) {
     if (call->member == CALL_NAME && !decode_word(call, &call->name)) {
         return CALL_STOPPED;
     }
@@ -121,20 +129,20 @@ static enum call_step end_value(struct tool_call_parser *call) {
     return call->is_only_arguments ? CALL_CLOSED : CALL_MORE;
 }
 
-static enum call_step step_between_members(struct tool_call_parser *call, char byte) {
+static enum call_step step_between_members(struct json_call *call, char byte) {
     if (byte == '"') {
         call->place = CALL_IN_KEY;
         buffer_clear(&call->word);
         take(call, byte);
         return CALL_MORE;
     }
-    if (byte == '}' && tool_call_is_certain(call)) {
+    if (byte == '}' && json_call_is_certain(call)) {
         return CALL_CLOSED;
     }
     return byte == ',' || isspace((unsigned char)byte) ? CALL_MORE : CALL_STOPPED;
 }
 
-static enum call_step step(struct tool_call_parser *call, char byte) {
+static enum call_step step(struct json_call *call, char byte) {
     bool is_space = isspace((unsigned char)byte);
     switch (call->place) {
     case CALL_IN_KEY:
@@ -163,15 +171,15 @@ static enum call_step step(struct tool_call_parser *call, char byte) {
     }
 }
 
-enum call_step tool_call_push(struct tool_call_parser *call, char byte) {
+enum call_step json_call_push(struct json_call *call, char byte) {
     enum call_step result = step(call, byte);
-    if (result != CALL_MORE && tool_call_is_certain(call) && !call->has_arguments) {
+    if (result != CALL_MORE && json_call_is_certain(call) && !call->has_arguments) {
         buffer_append_text(&call->arguments, "{}");
     }
     return result;
 }
 
-void tool_call_cut(struct tool_call_parser *call) {
+void json_call_cut(struct json_call *call) {
     if (call->member == CALL_WRAPPED_ARGUMENTS) {
         unwrap_arguments(call);
     }
