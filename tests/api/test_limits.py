@@ -175,12 +175,24 @@ def test_line_for_the_workers(server):
         assert_overloaded(wait_until(find_refusal, "a full line"), "wait to be read")
 
 
+def post_narrowly(server, path, body):
+    """Linux sizes the sender's buffer by the segment, so with small ones a short reply fills it."""
+    connection = server.connect()
+    connection.sock = socket.socket()
+    connection.sock.settimeout(TIMEOUT_S)
+    connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 536)
+    connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    connection.sock.connect(("127.0.0.1", server.port))
+    connection.request("POST", path, json.dumps(body))
+    return closing(connection)
+
+
 def test_slow_readers(server):
     """Both replies are more than the sockets hold."""
-    body = {"inputs": "L", "max_tokens": 5000, "top_n_tokens": 20, "details": True}
+    body = {"inputs": "L", "max_tokens": 1500, "top_n_tokens": 20, "details": True}
     with (
-        closing(server.send("POST", "/generate_stream", body)) as stream,
-        closing(server.send("POST", "/generate", body)) as whole,
+        post_narrowly(server, "/generate_stream", body) as stream,
+        post_narrowly(server, "/generate", body) as whole,
     ):
         server.wait_for_log(r"route=/generate .*outcome=too_slow")
         *tokens, last = read_events(stream.getresponse())
