@@ -103,7 +103,7 @@ static void join_run(cJSON *messages, cJSON *first, const cJSON *end) {
 static void gather_strays(cJSON *messages, struct strays strays) {
     cJSON *first = messages->child;
     cJSON *end = first;
-    while (is_system(end)) {
+    while (end != NULL && is_system(end)) {
         end = end->next;
     }
     if (strays.later_system && end != first) {
@@ -111,7 +111,8 @@ static void gather_strays(cJSON *messages, struct strays strays) {
     }
     for (first = end; first != NULL; first = end != first ? end : first->next) {
         bool has_stray = false;
-        for (end = first; is_stray(end, strays) || has_role(end, "user"); end = end->next) {
+        for (end = first; end != NULL && (is_stray(end, strays) || has_role(end, "user"));
+             end = end->next) {
             has_stray |= is_stray(end, strays);
         }
         if (has_stray) {
@@ -169,7 +170,7 @@ static bool fit_call(const struct template_traits *traits, cJSON *call, struct e
 /* Among the results that the rest begins with: the one with the call's id, or else the first. */
 static cJSON *find_result(const cJSON *rest, const cJSON *call) {
     cJSON *result = rest->child;
-    for (int i = 0; i < MAX_RESULT_DISTANCE && has_role(result, "tool"); i++) {
+    for (int i = 0; i < MAX_RESULT_DISTANCE && result != NULL && has_role(result, "tool"); i++) {
         if (strcmp(text_of(result, "tool_call_id"), text_of(call, "id")) == 0) {
             return result;
         }

@@ -297,7 +297,8 @@ static struct property *list_properties(struct reader *reader, const cJSON *sche
         find_or_add(properties, count, item->string)->schema = item;
     }
     for (const cJSON *item = cJSON_IsArray(required) ? required->child : NULL;
-         cJSON_IsString(item) && rules_spend(reader->rules, *count); item = item->next) {
+         item != NULL && cJSON_IsString(item) && rules_spend(reader->rules, *count);
+         item = item->next) {
         struct property *property = find_or_add(properties, count, item->valuestring);
         property->is_required = true;
         property->schema =
