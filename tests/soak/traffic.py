@@ -212,7 +212,7 @@ class Catalogue:
         mistakes = [
             json.dumps(body).encode()[:-2],
             body | {"temperature": -1},
-            body | {"max_tokens": CONTEXT},
+            body | {"max_tokens": CONTEXT, "min_tokens": CONTEXT},
             body | {"stop": ["x"] * 65},
             body | {"grammar": {"type": "regex", "value": "(a"}, "guided_regex": "(a"},
         ]

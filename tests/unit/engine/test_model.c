@@ -173,7 +173,11 @@ START_TEST(a_cut_file_or_a_changed_digit_is_refused) {
 END_TEST
 
 static float last_embedding(const struct model *model) {
-    return ((const float *)model->embedding.tokens.parts[0].data)[5 * HIDDEN - 1];
+    float last;
+    memcpy(&last,
+           (const char *)model->embedding.tokens.parts[0].data + sizeof(float[5 * HIDDEN - 1]),
+           sizeof last);
+    return last;
 }
 
 static void cut_file(const char *path) {
