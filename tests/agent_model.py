@@ -25,11 +25,8 @@ TEMPLATE = """
 
 
 def call(name, *arguments):
-    return [
-        f'<tool_call>{{"name":"{name}","arguments":',
-        *arguments[:-1],
-        f"{arguments[-1]}}}</tool_call>",
-    ]
+    opening = f'<tool_call>\n{{"name": "{name}", "arguments": '
+    return [opening, *arguments[:-1], f"{arguments[-1]}}}\n</tool_call>"]
 
 
 REPLIES = {
@@ -46,11 +43,14 @@ MARKERS = ["<think>", "</think>"]
 
 
 def spell(text):
-    return text.replace(" ", "Ġ")
+    return text.replace(" ", "Ġ").replace("\n", "Ċ")
 
 
-def save_agent_model(folder, context=4096):
-    """Beside REPLIES: "L" goes on for ever, and "T" thinks "mmm..." until it is made to say "!"."""
+def save_agent_model(folder, context=4096, has_marker_tokens=True):
+    """Beside REPLIES: "L" goes on for ever, and "T" thinks "mmm..." until it is made to say "!".
+
+    With marker tokens, a grammar refuses the words of REPLIES that spell a marker.
+    """
     replies = {cue: [spell(word) for word in words] for cue, words in REPLIES.items()}
     script = Script(words=[word for words in replies.values() for word in words] + MARKERS)
     for cue, words in replies.items():
@@ -65,7 +65,8 @@ def save_agent_model(folder, context=4096):
 
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     plain = tokenizer["added_tokens"][0] | {"special": False}
-    tokenizer["added_tokens"] += [plain | {"id": script.id(m), "content": m} for m in MARKERS]
+    if has_marker_tokens:
+        tokenizer["added_tokens"] += [plain | {"id": script.id(m), "content": m} for m in MARKERS]
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "</s>"}))
     (folder / "chat_template.jinja").write_text(TEMPLATE)

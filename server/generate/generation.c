@@ -95,8 +95,7 @@ static void take_token(struct generation *generation, int index, const struct ev
                                                     event->result.chosen.token, position);
     if (step.hit_stop) {
         ending = ENDING_STOP;
-        const struct completion *completion = transcript->completion;
-        transcript->choices[index].stop = completion->n_stops == 1 ? completion->stops : NULL;
+        transcript->choices[index].stop = &transcript->completion->stops[step.stop_index];
     }
     if (!transcript->completion->splits_reply) {
         transcript_add_piece(transcript, index, (struct reply_piece){REPLY_CONTENT, step.delta});

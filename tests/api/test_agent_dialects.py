@@ -364,7 +364,7 @@ def test_the_token_limit(server):
 
 
 def test_stop_sequences_and_a_prefill(server):
-    reply = message(server, says(MESSAGES, ".", stop_sequences=["e fo"]))
+    reply = message(server, says(MESSAGES, ".", stop_sequences=["fish", "e fo"]))
     assert reply["content"] == [text("Gannets div")]
     assert (reply["stop_reason"], reply["stop_sequence"]) == ("stop_sequence", "e fo")
     body = says(MESSAGES, "?")

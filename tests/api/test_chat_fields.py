@@ -121,6 +121,13 @@ def test_all_tools_stay_in_the_prompt(server, tool_choice):
     assert '"name": "weather"' in prompt
 
 
+@pytest.mark.parametrize("tool_choice", ["none", allowing("auto", TOOLS[1])])
+def test_a_call_that_is_not_allowed_is_not_written(server, tool_choice):
+    body = says("?", tools=TOOLS, max_tokens=40)
+    assert choice(server, body)["message"]["tool_calls"][0]["function"]["name"] == "weather"
+    assert "weather" not in str(choice(server, body | {"tool_choice": tool_choice})["message"])
+
+
 def test_only_allowed_tools_are_called(server):
     body = says("?", tools=TOOLS, max_tokens=200, tool_choice=allowing("required", TOOLS[1]))
     calls = choice(server, body | {"thinking_token_budget": 0})["message"]["tool_calls"]

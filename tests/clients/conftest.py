@@ -9,15 +9,21 @@ from scripted import Script
 
 # It ends with the last message, whose last character so chooses the reply.
 TEMPLATE = (
-    '{# A reply may hold <think></think> and <tool_call>{"arguments": {}}</tool_call>. #}'
+    "{# A reply may hold <think></think>. #}{{ tools | tojson if tools }}"
     "{% for message in messages %}[{{ message.role }}]{{ message.content or '' }}"
     "{% for call in message.tool_calls or [] %}"
-    "{{ call.function.name }}({{ call.function.arguments.city }})"
+    "<tool_call>{{ call.function | tojson }}</tool_call>"
     "{% endfor %}{% endfor %}"
 )
 REPLIES = {
     "?": ["Gannets", "Ġdive", "Ġfor", "Ġfish"],
-    ":": ["<tool_call>", '{"name":"weather",', '"arguments":{"city":', '"Oslo"}}', "</tool_call>"],
+    ":": [
+        "<tool_call>Ċ",
+        '{"name":Ġ"weather",Ġ',
+        '"arguments":Ġ{"city":',
+        '"Oslo"}}',
+        "Ċ</tool_call>",
+    ],
     "!": ["<think>", "Hmm", "</think>", "Yes"],
     "}": ["Clear", "Ġskies"],
 }

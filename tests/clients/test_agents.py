@@ -1,6 +1,9 @@
 """A two-turn tool loop with reasoning, through each agent package at its default settings."""
 
 import asyncio
+import re
+import subprocess
+import sys
 from contextlib import closing
 
 import agents
@@ -10,7 +13,7 @@ import pydantic_ai
 import pytest
 
 from agent_model import save_agent_model
-from harness import Server
+from harness import ROOT, TIMEOUT_S, Server
 
 QUESTION = "What is the weather?"
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -19,7 +22,7 @@ BOTH_WAYS = pytest.mark.parametrize("streams", [False, True], ids=["whole", "str
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    model = save_agent_model(tmp_path_factory.mktemp("agent"))
+    model = save_agent_model(tmp_path_factory.mktemp("agent"), has_marker_tokens=False)
     with Server(model, "--device", "cpu", "--threads", 1, "--api-key", "secret") as server:
         yield server
 
@@ -52,9 +55,10 @@ def weather():
 
 
 def check_second_prompt(first_tokens, second_tokens, call_id):
-    """The reasoning, the call and its result all came back. A token is a byte, or a marker."""
+    """The reasoning, the call and its result all came back. A token is a byte, or EOS."""
     turn = (
-        '<Look it up.><tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n'
+        "<think>Look it up.</think>"
+        '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n'
         f"</tool_call>$<|tool|>{call_id}:Sunny$<|assistant|>"
     )
     assert second_tokens - first_tokens == len(turn)
@@ -161,3 +165,13 @@ def test_anthropics_errors():
             ask(client, "a" * 5000)
         with pytest.raises(anthropic.APIStatusError, match="not finite"):
             ask(client, "N")
+
+
+def test_the_readmes_agent_runs_on_the_default_model(trained):
+    (example,) = re.findall(
+        r"```python\n(from agents.*?)```", (ROOT / "README.md").read_text(), re.S
+    )
+    program = example.replace("http://127.0.0.1:8080", trained.url)
+    assert program != example
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=TIMEOUT_S)
+    assert printed == "It is sunny in Oslo.\n"

@@ -122,7 +122,9 @@ def test_tool_call_and_its_result(client):
         model="any", messages=[*user("Oslo:"), choice.message, result], tools=[WEATHER_TOOL]
     )
     assert reply.choices[0].message.content == "Clear skies"
-    assert reply.usage.prompt_tokens == len("[user]Oslo:[assistant]weather(Oslo)[tool]{}")
+    written = json.dumps({"name": "weather", "arguments": {"city": "Oslo"}})
+    turns = f"[user]Oslo:[assistant]<tool_call>{written}</tool_call>[tool]{{}}"
+    assert reply.usage.prompt_tokens == len(json.dumps([WEATHER_TOOL]) + turns)
 
 
 def test_stream_helper_parses_a_tool_call(client):

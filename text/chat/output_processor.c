@@ -195,5 +195,6 @@ struct output_step output_processor_push(struct output_processor *processor, int
         .delta = {processor->out.data, processor->splits_reply ? 0 : processor->out.length},
         .pieces = list_pieces(processor),
         .hit_stop = processor->hit_stop || is_stop,
+        .stop_index = stop_strings_last_match(processor->stops),
     };
 }

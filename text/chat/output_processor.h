@@ -44,6 +44,7 @@ struct output_step {
     struct text_view delta;     /* what the text grows by, unless the reply is split */
     struct reply_pieces pieces; /* what the parts grow by, if it is */
     bool hit_stop;              /* the reply is complete */
+    size_t stop_index;          /* if so, by this one of the options' stops */
 };
 
 struct output_processor;

@@ -18,6 +18,7 @@ struct stop_matcher {
 struct stop_strings {
     struct stop_matcher *matchers;
     size_t n_matchers;
+    size_t last_match;
     bool keeps_stop;
 };
 
@@ -59,11 +60,12 @@ void stop_strings_free(struct stop_strings *stops) {
     free(stops);
 }
 
-bool stop_strings_has(const struct stop_strings *stops, struct text_view text) {
+bool stop_strings_has(struct stop_strings *stops, struct text_view text) {
     for (size_t i = 0; i < stops->n_matchers; i++) {
         const struct stop_matcher *matcher = &stops->matchers[i];
         if (matcher->length == text.length &&
             memcmp(matcher->string, text.data, text.length) == 0) {
+            stops->last_match = i;
             return true;
         }
     }
@@ -93,6 +95,7 @@ static size_t advance(struct stop_strings *stops, char byte) {
         struct stop_matcher *matcher = &stops->matchers[i];
         matcher->n_matched = match_byte(matcher, matcher->n_matched, byte);
         if (matcher->n_matched == matcher->length) {
+            stops->last_match = matcher->length > longest ? i : stops->last_match;
             longest = MAX(matcher->length, longest);
             matcher->n_matched = matcher->borders[matcher->length - 1];
         }
@@ -121,6 +124,10 @@ bool stop_strings_push(struct stop_strings *stops, struct text_view text, bool m
     }
     release(held, text, held.length + text.length - find_held(stops).length, out);
     return false;
+}
+
+size_t stop_strings_last_match(const struct stop_strings *stops) {
+    return stops->last_match;
 }
 
 void stop_strings_flush(struct stop_strings *stops, struct buffer *out) {

@@ -15,11 +15,13 @@ struct stop_strings *stop_strings_new(const struct buffer *strings, size_t n_str
 void stop_strings_free(struct stop_strings *stops);
 
 /* Whether `text` is exactly one of the strings. */
-bool stop_strings_has(const struct stop_strings *stops, struct text_view text);
+bool stop_strings_has(struct stop_strings *stops, struct text_view text);
 /* Appends to `out` what can no longer be cut. True if the text has ended, which takes `may_stop`:
  * without it, a stop string is ordinary text. */
 bool stop_strings_push(struct stop_strings *stops, struct text_view text, bool may_stop,
                        struct buffer *out);
+/* The index of the string that either of those two found last. */
+size_t stop_strings_last_match(const struct stop_strings *stops);
 /* Appends what is held back. No stop string matches across this point. */
 void stop_strings_flush(struct stop_strings *stops, struct buffer *out);
 
