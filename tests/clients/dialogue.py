@@ -5,16 +5,20 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 
-class Weather(BaseModel):
+class Closed(BaseModel, extra="forbid"):
+    """Where a schema allows unlisted keys, the default model goes on inventing them."""
+
+
+class Weather(Closed):
     city: Literal["Oslo", "Lima"]
 
 
-class Colony(BaseModel):
+class Colony(Closed):
     country: str = Field(max_length=12)
     pairs: int = Field(ge=1, le=999)
 
 
-class Bird(BaseModel):
+class Bird(Closed):
     habitat: Literal["sea", "forest"]
     colony: Colony
     dives: bool | None
