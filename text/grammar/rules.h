@@ -31,17 +31,6 @@ enum spelling {
     SPELLING_JSON,  /* as inside a JSON string: quotes, backslashes and controls are escaped */
 };
 
-/* A part of a set: a key, and what follows it. */
-struct set_member {
-    term key; /* not empty, and reaches no declared term */
-    term rest;
-    int max_count;    /* INT_MAX for any number */
-    bool is_required; /* it must come, and before any member that is listed after it */
-    /* Its key differs from all earlier keys of such members, so it must have `max_count` texts to
-     * spare. Two such keys never overlap or touch in a text. */
-    bool is_distinct;
-};
-
 struct rules *rules_new(void);
 void rules_free(struct rules *rules);
 /* Once any thread sets the flag, compiling stops as if it had passed its limit. The flag, which may

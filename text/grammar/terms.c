@@ -4,7 +4,6 @@
 #include <string.h>
 
 #include "base/memory.h"
-#include "text/grammar/rules.h"
 
 enum {
     FIRST_SLOTS = 1024,
