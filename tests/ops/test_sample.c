@@ -8,7 +8,7 @@
 
 #include "base/memory.h"
 #include "kernels/random.h"
-#include "tests/support/op_draw.h"
+#include "tests/support/exact_sampler.h"
 #include "tests/support/op_rig.h"
 #include "tests/unit/suite.h"
 

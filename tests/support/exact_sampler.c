@@ -1,4 +1,4 @@
-#include "tests/support/op_draw.h"
+#include "tests/support/exact_sampler.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -1,6 +1,6 @@
 /* The sampler's rules in FP64, by sorting the vocabulary. */
-#ifndef GANNET_TESTS_SUPPORT_OP_DRAW_H
-#define GANNET_TESTS_SUPPORT_OP_DRAW_H
+#ifndef GANNET_TESTS_SUPPORT_EXACT_SAMPLER_H
+#define GANNET_TESTS_SUPPORT_EXACT_SAMPLER_H
 
 #include "kernels/ops.h"
 
