@@ -109,21 +109,21 @@ def draw_charts(report: Result, folder: Path) -> None:
         draw_growth(figures["growth"], report.get("growth", {}))
         for part, figure in figures.items():
             if figure.axes:
-                figure.suptitle(report["card"])
+                figure.suptitle(report["device"])
                 figure.savefig(folder / f"{part}.svg", metadata={"Date": None})
 
 
 def merge(reports: list[Result]) -> list[Result]:
-    """One report for each card. A later run's case replaces an earlier one's whole, so that a ratio
-    never spans two runs."""
-    by_card: dict[str, Result] = {}
+    """One report for each device. A later run's case replaces an earlier one's whole, so that a
+    ratio never spans two runs."""
+    by_device: dict[str, Result] = {}
     for report in reports:
-        merged = by_card.setdefault(report["card"], dict(report))
+        merged = by_device.setdefault(report["device"], dict(report))
         for part in filter(report.get, TABLES):
             merged[part] = merged.get(part, {}) | report[part]
         if report["command"] != merged["command"]:
             merged["command"] += f"; {report['command']}"
-    return list(by_card.values())
+    return list(by_device.values())
 
 
 def main() -> None:

@@ -215,9 +215,9 @@ def main() -> int:
         read_bytes_per_s=measure_bandwidth(),
     )
     torch.cuda.empty_cache()
-    card = torch.cuda.get_device_name() if DEVICE == "cuda" else host.describe_processor()
+    device = torch.cuda.get_device_name() if DEVICE == "cuda" else host.describe_processor()
     report: Result = {
-        "card": card,
+        "device": device,
         "torch": torch.__version__,
         "read_bytes_per_s": settings.read_bytes_per_s,
         "command": shlex.join(sys.argv[1:]),

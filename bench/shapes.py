@@ -57,7 +57,7 @@ class Shape:
             "torch_dtype": "bfloat16",
         }
 
-    def block_tensors(self) -> Tensors:
+    def layer_tensors(self) -> Tensors:
         query, kv = self.heads * self.head_size, self.kv_heads * self.head_size
         tensors: Tensors = {
             "input_layernorm.weight": (self.hidden,),
@@ -76,7 +76,7 @@ class Shape:
     def tensors(self) -> Tensors:
         tensors: Tensors = {"model.embed_tokens.weight": (self.vocabulary, self.hidden)}
         for layer in range(self.layers):
-            for name, size in self.block_tensors().items():
+            for name, size in self.layer_tensors().items():
                 tensors[f"model.layers.{layer}.{name}"] = size
         tensors["model.norm.weight"] = (self.hidden,)
         if not self.tied:
@@ -86,16 +86,16 @@ class Shape:
     def step_bytes(
         self, batch: int, context: int, fp8_weights: bool = False, fp8_cache: bool = False
     ) -> int:
-        """What one decode step must read: block weights, the output head and the cache."""
-        block = sum(
+        """What one decode step must read: layer weights, the output head and the cache."""
+        weights = sum(
             size[0] * (size[1] + ROW_SCALE_BYTES)
             if fp8_weights and len(size) == 2
             else ITEM_BYTES * math.prod(size)
-            for size in self.block_tensors().values()
+            for size in self.layer_tensors().values()
         )
         head = self.head_size + HEAD_SCALE_BYTES if fp8_cache else ITEM_BYTES * self.head_size
         cache = batch * context * 2 * self.kv_heads * head
-        return self.layers * (block + cache) + ITEM_BYTES * self.vocabulary * self.hidden
+        return self.layers * (weights + cache) + ITEM_BYTES * self.vocabulary * self.hidden
 
 
 def qwen2(context: int, eos: int = 151643) -> dict[str, Any]:

@@ -55,7 +55,7 @@ def measure_speculation(settings: Settings) -> Cases:
         settings.serve(*flags) as plain,
         settings.serve(*flags, "--max-guesses", str(DRAFT_TOKENS), speculates=True) as speculating,
     ):
-        yield f"a step with {DRAFT_TOKENS} guesses", compare_steps(plain, speculating)
+        yield f"a step with {DRAFT_TOKENS} draft tokens", compare_steps(plain, speculating)
         for row in rows:
             times = {"without_ms": plain.time_step(row, temperature=TEMPERATURE)}
             with speculating.counting() as counts:

@@ -97,10 +97,10 @@ TABLES = {
     ],
     "speculation": [
         Column("plain ms", "without_ms", ".3f"),
-        Column("guessing ms", "with_ms", ".3f"),
+        Column("speculative ms", "with_ms", ".3f"),
         Column("ratio", ratio("with_ms", "without_ms"), ".3f"),
-        Column("guesses", "guesses", ",d"),
-        Column("kept", "guesses_kept", ",d"),
+        Column("draft tokens", "guesses", ",d"),
+        Column("accepted", "guesses_kept", ",d"),
     ],
     "serving": LOAD,
     "curve": [Column("arrivals a second", "options.rate"), *LOAD],
@@ -181,8 +181,8 @@ TABLES = {
     "acceptance": [
         Column("tokens", "tokens", "d"),
         Column("tokens a step", ratio("tokens", "steps"), ".2f"),
-        Column("guesses", "guesses", "d"),
-        Column("kept", ratio("guesses_kept", "guesses"), ".0%"),
+        Column("draft tokens", "guesses", "d"),
+        Column("accepted", ratio("guesses_kept", "guesses"), ".0%"),
         Column("rows a token", ratio("rows", "tokens"), ".3f"),
         Column("plain tok/s", ratio("tokens", "plain_seconds")),
         Column("speed-up", "speed_up", ".2f"),
@@ -209,7 +209,7 @@ def format_case(part: str, name: str, result: Result) -> str:
 
 def format_machine(report: Result) -> str:
     reading = f"reading {report['read_bytes_per_s'] / 1e9:,.0f} GB/s"
-    return f"{report['card']}, {reading}; torch {report['torch']}; options: {report['command']}"
+    return f"{report['device']}, {reading}; torch {report['torch']}; options: {report['command']}"
 
 
 def list_errors(result: Result, where: str = "") -> list[str]:

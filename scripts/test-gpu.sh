@@ -26,7 +26,7 @@ run_op_suites() {
 
 run_op_suites "$build"
 for tool in memcheck racecheck; do
-    # Not test_draws, which only runs the sampler's kernel again, on many thousands of rows.
+    # Not sample_distribution, which only runs the same kernel again, on thousands of rows.
     for suite in attention cache layers sample; do
         stage env TEST_DEVICE=cuda TEST_QUICK=1 CK_FORK=no \
             compute-sanitizer --tool "$tool" --error-exitcode 1 "$build/tests/ops/test_$suite"

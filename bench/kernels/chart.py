@@ -33,7 +33,7 @@ def rate(row: dict[str, Any], name: str) -> float:
 def draw(report: dict[str, Any], path: Path) -> None:
     rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "gannet", "font.size": 9})
     figure = Figure(figsize=(11, 7.5), layout="constrained")
-    figure.suptitle(f"{report['card']}: higher is better")
+    figure.suptitle(f"{report['device']}: higher is better")
     for index, (prefix, title) in enumerate(PANELS.items()):
         axes = figure.add_subplot(2, 2, index + 1, title=title)
         rows = {

@@ -1,5 +1,5 @@
 """What the fusions give: a whole decode step, beside the same step with the QKV bias, and then the
-sampler's mask and temperature too, as passes of their own. Products and norms are PyTorch's."""
+sampler's mask and temperature too, as passes of their own. GEMMs and norms are PyTorch's."""
 
 from collections.abc import Callable
 from functools import partial
@@ -29,7 +29,7 @@ class Step:
             (shape.heads, shape.kv_heads, shape.head_size), [CONTEXT] * n_rows, 1
         )
         packed = (shape.heads + 2 * shape.kv_heads) * shape.head_size
-        self.blocks = [
+        self.layers = [
             {
                 "qkv": weight(packed, shape.hidden),
                 "bias": weight(packed),
@@ -56,25 +56,25 @@ class Step:
     def logits(self, fuses_bias: bool) -> Tensor:
         x = self.x.clone()
         size = x.shape[1:]
-        for block in self.blocks:
-            packed = linear(rms_norm(x, size), block["qkv"])
+        for layer in self.layers:
+            packed = linear(rms_norm(x, size), layer["qkv"])
             if not fuses_bias:
-                packed += block["bias"]
-            bias = block["bias"] if fuses_bias else None
+                packed += layer["bias"]
+            bias = layer["bias"] if fuses_bias else None
             self.batch.qkv_bias(
-                packed, self.query, block["cache"], bias=bias, rotations=self.rotations
+                packed, self.query, layer["cache"], bias=bias, rotations=self.rotations
             )
-            self.batch.attention(self.query, block["cache"], self.attended)
-            x.addmm_(self.attended, block["out"].T)
-            gate, up = linear(rms_norm(x, size), block["up"]).chunk(2, -1)
-            x.addmm_(silu(gate) * up, block["down"].T)
+            self.batch.attention(self.query, layer["cache"], self.attended)
+            x.addmm_(self.attended, layer["out"].T)
+            gate, up = linear(rms_norm(x, size), layer["up"]).chunk(2, -1)
+            x.addmm_(silu(gate) * up, layer["down"].T)
         return torch.mm(rms_norm(x, size), self.head.T, out_dtype=torch.float32)
 
     def run(self, fuses_bias: bool, fuses_mask: bool) -> Tensor:
         logits = self.logits(fuses_bias)
         if fuses_mask:
-            return self.masking.draw(logits)
-        return self.plain.draw(torch.add(self.mask, logits, alpha=1 / TEMPERATURE, out=logits))
+            return self.masking.sample(logits)
+        return self.plain.sample(torch.add(self.mask, logits, alpha=1 / TEMPERATURE, out=logits))
 
 
 def step_case(name: str, n_rows: int) -> Case:

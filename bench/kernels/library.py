@@ -143,7 +143,7 @@ class PagedBatch:
 
 
 class Sampler:
-    """Draws for `n_rows` rows with the same options and a seed each, banning `banned` tokens."""
+    """Samples `n_rows` rows with the same options and a seed each, banning `banned` tokens."""
 
     def __init__(
         self, n_rows: int, vocabulary: int, banned: Sequence[int] = (), **options: Any
@@ -171,7 +171,7 @@ class Sampler:
         self.workspace = workspace("gannet_sample_workspace", self.struct)
         self.struct.workspace = self.workspace.data_ptr()
 
-    def draw(self, logits: Tensor) -> Tensor:
+    def sample(self, logits: Tensor) -> Tensor:
         self.struct.logits = logits.data_ptr()
         enqueue("gannet_sample", self.struct)
         return self.results[:, 0, 0]

@@ -44,9 +44,9 @@ def main() -> int:
     if not torch.cuda.is_available():
         parser.error("this needs an NVIDIA GPU and a CUDA build of PyTorch")
 
-    card = torch.cuda.get_device_name()
+    device = torch.cuda.get_device_name()
     bandwidth = measure_bandwidth()
-    print(f"{card}, PyTorch {torch.__version__}, reading {bandwidth / 1e9:.0f} GB/s")
+    print(f"{device}, PyTorch {torch.__version__}, reading {bandwidth / 1e9:.0f} GB/s")
     print("In brackets: gannet's speed as a multiple of the peer's.", flush=True)
     rows: dict[str, Any] = {}
     for name in names:
@@ -56,7 +56,7 @@ def main() -> int:
             print(f"{name:46}{describe(rows[name])}", flush=True)
         except Exception:
             print(f"{name} FAILED\n{traceback.format_exc(limit=-3)}", flush=True)
-    report = {"card": card, "read_bandwidth": bandwidth, "cases": rows}
+    report = {"device": device, "read_bandwidth": bandwidth, "cases": rows}
     (options.out / "kernels.json").write_text(json.dumps(report, indent=1))
     chart.draw(report, options.out / "kernels.svg")
     return 0 if len(rows) == len(names) else 1

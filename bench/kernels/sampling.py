@@ -25,21 +25,21 @@ def draw_by_sorting(logits: Tensor, top_p: float) -> Tensor:
 
 
 def check_kept(logits: Tensor, tokens: Tensor, options: dict[str, float]) -> None:
-    """Every drawn token is one that the options keep; the op tests check how often each comes."""
+    """Every sampled token is one that the options keep; the op tests check how often each comes."""
     top_k = 1 if options.get("temperature") == 0 else int(options.get("top_k", VOCABULARY))
     best = logits.topk(top_k).values.double()
-    drawn = logits.gather(1, tokens.long()[:, None])
-    mass_above = (best.softmax(-1) * (best > drawn)).sum(-1)
-    if not bool(((drawn[:, 0] >= best[:, -1]) & (mass_above < options.get("top_p", 1))).all()):
-        raise AssertionError("a token outside the kept set was drawn")
+    sampled = logits.gather(1, tokens.long()[:, None])
+    mass_above = (best.softmax(-1) * (best > sampled)).sum(-1)
+    if not bool(((sampled[:, 0] >= best[:, -1]) & (mass_above < options.get("top_p", 1))).all()):
+        raise AssertionError("a token outside the kept set was sampled")
 
 
 def sampling_case(n_rows: int, spread: float, options: dict[str, float]) -> Case:
     n_sets = sets_for(n_rows * VOCABULARY * 4)
     logits = torch.randn(n_sets, n_rows, VOCABULARY, device="cuda") * spread
     sampler = Sampler(n_rows, VOCABULARY, (), **options)
-    check_kept(logits[0], sampler.draw(logits[0]), options)
-    case = Case(n_sets, lambda i: sampler.draw(logits[i]), {}, logits[0].nbytes)
+    check_kept(logits[0], sampler.sample(logits[0]), options)
+    case = Case(n_sets, lambda i: sampler.sample(logits[i]), {}, logits[0].nbytes)
     if list(options) == ["top_p"]:
         case.peers["sort"] = lambda i: draw_by_sorting(logits[i], options["top_p"])
     return case

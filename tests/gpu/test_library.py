@@ -211,7 +211,7 @@ def test_sample():
     logits[:, 5] = 100
     options = {"top_k": 40, "top_p": 0.5}
     sampler = library.Sampler(64, sampling.VOCABULARY, [5], **options)
-    tokens = sampler.draw(logits)
+    tokens = sampler.sample(logits)
     logits[:, 5] = -torch.inf
     sampling.check_kept(logits, tokens, options)
     assert torch.equal(sampler.history[:, 1], tokens)

@@ -1,4 +1,4 @@
-/* The sampler against FP64. The rows of a case take turns with the recipes. A lucky draw says
+/* The sampler against FP64. The rows of a case take turns with the recipes. A lucky sample says
  * little about where top-k or top-p cut, so seeds are chosen that favour the tokens on either side
  * of the cut. Runs of the rows are then sampled again in smaller batches, and must keep their bits.
  */
@@ -142,7 +142,7 @@ struct world {
     struct sample_filter *filters;
     uint32_t *masks;
     int32_t *history;
-    struct exact_sampler *draws;
+    struct exact_sampler *references;
 };
 
 struct launch {
@@ -178,7 +178,7 @@ static bool world_open(struct world *world, struct rig *rig, int vocabulary, int
         .filters = rig_host(rig, n_rows, sizeof(struct sample_filter)),
         .masks = rig_host(rig, n_rows * mask_words(vocabulary), sizeof(uint32_t)),
         .history = rig_host(rig, n_rows * HISTORY_STRIDE, sizeof(int32_t)),
-        .draws = rig_host(rig, n_rows, sizeof(struct exact_sampler)),
+        .references = rig_host(rig, n_rows, sizeof(struct exact_sampler)),
     };
     memset(world->logits, POISON, n_rows * stride * sizeof(float));
     struct workload workload = {64,     64,     vocabulary, 0, {{0}}, HISTORY_STRIDE,
@@ -408,26 +408,26 @@ static void judge_top(const struct world *world, int index, const struct sample_
     }
 }
 
-static void judge_draw(const struct world *world, int index, int32_t token) {
-    const struct exact_sampler *draw = &world->draws[index];
+static void judge_sample(const struct world *world, int index, int32_t token) {
+    const struct exact_sampler *exact = &world->references[index];
     const struct sample_row *row = &world->rows[index];
     int rank = 0;
-    while (draw->ranked[rank].token != token) {
+    while (exact->ranked[rank].token != token) {
         rank++;
     }
     int winner = 0;
     double best_score = -INFINITY;
-    for (int i = 0; i < draw->n_sure; i++) {
-        double score = exact_score(draw, row, i);
+    for (int i = 0; i < exact->n_sure; i++) {
+        double score = exact_score(exact, row, i);
         winner = score > best_score ? i : winner;
         best_score = fmax(best_score, score);
     }
-    double score = exact_score(draw, row, rank);
-    if (rank >= draw->n_possible || !(score >= best_score - NEAR_TIE)) {
+    double score = exact_score(exact, row, rank);
+    if (rank >= exact->n_possible || !(score >= best_score - NEAR_TIE)) {
         rig_fail(world->rig,
                  "got token %d (rank %d, score %g), wanted %d (rank %d, score %g); %d to %d stay",
-                 token, rank, score, draw->ranked[winner].token, winner, best_score, draw->n_sure,
-                 draw->n_possible);
+                 token, rank, score, exact->ranked[winner].token, winner, best_score, exact->n_sure,
+                 exact->n_possible);
     }
 }
 
@@ -436,7 +436,7 @@ static void judge_row(const struct world *world, int index, const struct sample_
     const float *logits = world->logits + index * world->stride;
     double log_total = exact_log_total(logits, world->vocabulary);
     bool is_sampled = row->scored_token == NO_TOKEN;
-    bool must_fail = isnan(log_total) || (is_sampled && world->draws[index].n_possible == 0);
+    bool must_fail = isnan(log_total) || (is_sampled && world->references[index].n_possible == 0);
     int32_t token = result->chosen.token;
     if (must_fail ? token != NO_TOKEN : token < 0 || token >= world->vocabulary) {
         rig_fail(world->rig, "got token %d, wanted %s", token, must_fail ? "none" : "a real one");
@@ -445,7 +445,7 @@ static void judge_row(const struct world *world, int index, const struct sample_
         judge_logprob(world->rig, "chosen", result->chosen, token, logits[token] - log_total);
         judge_top(world, index, result, log_total);
         if (is_sampled) {
-            judge_draw(world, index, token);
+            judge_sample(world, index, token);
         }
     }
 }
@@ -455,11 +455,11 @@ static void run_rounds(struct world *world, const struct sample_case *test, stru
     static const char *const ROUNDS[] = {"luck inside the cut", "luck outside the cut", "any seed"};
     for (size_t round = 0; round < COUNT_OF(ROUNDS); round++) {
         for (int i = 0; i < test->n_judged; i++) {
-            const struct exact_sampler *draw = &world->draws[i];
-            int rank = round == 0 ? draw->n_sure - 1 : draw->n_possible;
+            const struct exact_sampler *exact = &world->references[i];
+            int rank = round == 0 ? exact->n_sure - 1 : exact->n_possible;
             world->rows[i].sampling.seed = random_mix64(world->rows[i].sampling.seed + 1);
-            if (round < 2 && draw->n_sure > 0 && rank < world->vocabulary) {
-                favour(&world->rows[i], draw->ranked[rank].token);
+            if (round < 2 && exact->n_sure > 0 && rank < world->vocabulary) {
+                favour(&world->rows[i], exact->ranked[rank].token);
             }
         }
         rig_stage(world->rig, "%s", ROUNDS[round]);
@@ -514,18 +514,18 @@ static void run_case(struct rig *rig, const void *test_case) {
         const struct sample_row *row = &world.rows[i];
         const float *logits = world.logits + i * world.stride;
         if (i < test->n_judged && !isnan(exact_log_total(logits, test->vocabulary))) {
-            world.draws[i] =
+            world.references[i] =
                 exact_sampler(row, logits, test->vocabulary, world.biases + row->first_bias,
                               history_of(&world, row), mask_of(&world, i));
             if (world.filters[i].typical_p > 0) {
-                exact_keep_typical(&world.draws[i], &row->sampling, TYPICAL_P);
+                exact_keep_typical(&world.references[i], &row->sampling, TYPICAL_P);
             }
         }
     }
     struct launch whole = launch_open(&world, test->n_rows);
     run_rounds(&world, test, &whole);
     for (int i = 0; i < test->n_rows; i++) {
-        free(world.draws[i].ranked);
+        free(world.references[i].ranked);
     }
     if (test->n_rows == GRAPH_ROWS) {
         return; /* no other batch can be cut from these */

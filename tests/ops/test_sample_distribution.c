@@ -1,4 +1,4 @@
-/* The sampler's draws follow the softmax: a seeded chi-square test, over consecutive seeds and
+/* Sampled tokens follow the softmax: a seeded chi-square test, over consecutive seeds and
  * positions. */
 #include <math.h>
 
@@ -17,8 +17,8 @@ static const double CHI_SQUARE_LIMIT = 45;
 /* Token i has the logit i * LOGIT_STEP. */
 static const float LOGIT_STEP = -0.25F;
 
-/* Each leaves the first N_TOKENS in the draw. */
-struct draws_case {
+/* Each leaves the first N_TOKENS as candidates. */
+struct distribution_case {
     struct op_case base;
     int vocabulary;
     float temperature;
@@ -26,13 +26,13 @@ struct draws_case {
     float min_p;
 };
 
-static const struct draws_case CASES[] = {
+static const struct distribution_case CASES[] = {
     {{"whole vocabulary", CASE_QUICK}, N_TOKENS, 1, 0, 0},
     {{"top-k", 0}, 50, 0.8F, N_TOKENS, 0},
     {{"min-p", 0}, 300, 2, 0, 0.24F},
 };
 
-static void count_draws(struct rig *rig, const struct draws_case *test, int *counts) {
+static void count_samples(struct rig *rig, const struct distribution_case *test, int *counts) {
     size_t stride = logits_stride(test->vocabulary);
     float *logits = rig_host(rig, N_SEEDS * stride, sizeof *logits);
     for (size_t i = 0; i < N_SEEDS * stride; i++) {
@@ -68,15 +68,15 @@ static void count_draws(struct rig *rig, const struct draws_case *test, int *cou
 }
 
 static void run_case(struct rig *rig, const void *test_case) {
-    const struct draws_case *test = test_case;
+    const struct distribution_case *test = test_case;
     struct workload workload = {64,      64,      test->vocabulary, 0, {{0}}, N_POSITIONS + 1,
                                 N_SEEDS, N_SEEDS, N_SEEDS};
     if (!rig_reserve(rig, &workload)) {
         return;
     }
-    rig_stage(rig, "drawing");
+    rig_stage(rig, "sampling");
     int counts[N_TOKENS] = {0};
-    count_draws(rig, test, counts);
+    count_samples(rig, test, counts);
     double ratio = exp((double)LOGIT_STEP / test->temperature);
     double chi_square = 0;
     for (int i = 0; i < N_TOKENS; i++) {
@@ -89,11 +89,11 @@ static void run_case(struct rig *rig, const void *test_case) {
     }
 }
 
-START_TEST(draws_follow_the_softmax) {
+START_TEST(samples_follow_the_softmax) {
     rig_run(CASES, COUNT_OF(CASES), sizeof *CASES, run_case);
 }
 END_TEST
 
 Suite *test_suite(void) {
-    return rig_suite("ops_draws", draws_follow_the_softmax);
+    return rig_suite("ops_sample_distribution", samples_follow_the_softmax);
 }

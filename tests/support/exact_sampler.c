@@ -39,21 +39,21 @@ static void penalize(struct ranked_token *tokens, int vocabulary, const struct s
     free(n_generated);
 }
 
-static double log_weight(const struct exact_sampler *draw, const struct sampling *sampling,
+static double log_weight(const struct exact_sampler *exact, const struct sampling *sampling,
                          int rank) {
-    return (draw->ranked[rank].value - draw->ranked[0].value) / sampling->temperature;
+    return (exact->ranked[rank].value - exact->ranked[0].value) / sampling->temperature;
 }
 
 /* How many of the best `count` top-p and min-p keep, with their limits eased by a factor. */
-static int count_kept(const struct exact_sampler *draw, const struct sampling *sampling, int count,
+static int count_kept(const struct exact_sampler *exact, const struct sampling *sampling, int count,
                       double easing) {
     double total = 0;
     for (int i = 0; i < count; i++) {
-        total += exp(log_weight(draw, sampling, i));
+        total += exp(log_weight(exact, sampling, i));
     }
     double above = 1;
     for (int i = 1; i < count; i++) {
-        double weight = exp(log_weight(draw, sampling, i));
+        double weight = exp(log_weight(exact, sampling, i));
         /* A token that ties with the best has a weight of exactly 1 in any arithmetic. */
         if ((sampling->top_p < 1 && above >= sampling->top_p * total * easing) ||
             (weight < 1 && weight * easing < sampling->min_p)) {
@@ -68,27 +68,27 @@ struct exact_sampler exact_sampler(const struct sample_row *row, const float *lo
                                    int vocabulary, const struct token_bias *biases,
                                    const int32_t *history, const uint32_t *mask) {
     const struct sampling *sampling = &row->sampling;
-    struct exact_sampler draw = {.ranked = memory_new(vocabulary, sizeof *draw.ranked)};
+    struct exact_sampler exact = {.ranked = memory_new(vocabulary, sizeof *exact.ranked)};
     for (int i = 0; i < vocabulary; i++) {
-        draw.ranked[i] = (struct ranked_token){i, logits[i]};
+        exact.ranked[i] = (struct ranked_token){i, logits[i]};
         if (mask != NULL && (mask[i / MASK_WORD_BITS] & 1U << i % MASK_WORD_BITS) == 0) {
-            draw.ranked[i].value = -INFINITY;
+            exact.ranked[i].value = -INFINITY;
         }
     }
-    penalize(draw.ranked, vocabulary, row, history);
+    penalize(exact.ranked, vocabulary, row, history);
     for (int i = 0; i < row->n_biases; i++) {
-        draw.ranked[biases[i].token].value += biases[i].bias;
+        exact.ranked[biases[i].token].value += biases[i].bias;
     }
-    qsort(draw.ranked, vocabulary, sizeof *draw.ranked, compare_ranks);
+    qsort(exact.ranked, vocabulary, sizeof *exact.ranked, compare_ranks);
 
     int limit = sampling->temperature == 0 ? 1 : sampling->top_k;
     int count = limit > 0 && limit < vocabulary ? limit : vocabulary;
-    while (count > 0 && draw.ranked[count - 1].value == -INFINITY) {
+    while (count > 0 && exact.ranked[count - 1].value == -INFINITY) {
         count--;
     }
-    draw.n_sure = count > 1 ? count_kept(&draw, sampling, count, 1 - SLACK) : count;
-    draw.n_possible = count > 1 ? count_kept(&draw, sampling, count, 1 + SLACK) : count;
-    return draw;
+    exact.n_sure = count > 1 ? count_kept(&exact, sampling, count, 1 - SLACK) : count;
+    exact.n_possible = count > 1 ? count_kept(&exact, sampling, count, 1 + SLACK) : count;
+    return exact;
 }
 
 static int compare_distances(const void *left, const void *right, void *mean) {
@@ -98,47 +98,47 @@ static int compare_distances(const void *left, const void *right, void *mean) {
 }
 
 /* How many of the first `count` it takes to hold this mass, with those that tie with the last. */
-static int count_holding(const struct exact_sampler *draw, const struct sampling *sampling,
+static int count_holding(const struct exact_sampler *exact, const struct sampling *sampling,
                          int count, double mass) {
     int n_kept = 0;
     for (; n_kept < count; n_kept++) {
         if (n_kept > 0 && mass <= 0 &&
-            draw->ranked[n_kept].value != draw->ranked[n_kept - 1].value) {
+            exact->ranked[n_kept].value != exact->ranked[n_kept - 1].value) {
             break;
         }
-        mass -= exp(log_weight(draw, sampling, n_kept));
+        mass -= exp(log_weight(exact, sampling, n_kept));
     }
     return n_kept;
 }
 
-void exact_keep_typical(struct exact_sampler *draw, const struct sampling *sampling,
+void exact_keep_typical(struct exact_sampler *exact, const struct sampling *sampling,
                         double typical_p) {
-    int count = draw->n_possible;
+    int count = exact->n_possible;
     if (count < 2) {
         return;
     }
     double total = 0;
     double mean = 0;
     for (int i = 0; i < count; i++) {
-        total += exp(log_weight(draw, sampling, i));
-        mean += exp(log_weight(draw, sampling, i)) * draw->ranked[i].value;
+        total += exp(log_weight(exact, sampling, i));
+        mean += exp(log_weight(exact, sampling, i)) * exact->ranked[i].value;
     }
     mean /= total;
-    double best = draw->ranked[0].value;
-    qsort_r(draw->ranked, count, sizeof *draw->ranked, compare_distances, &mean);
-    total *= exp((best - draw->ranked[0].value) / sampling->temperature);
+    double best = exact->ranked[0].value;
+    qsort_r(exact->ranked, count, sizeof *exact->ranked, compare_distances, &mean);
+    total *= exp((best - exact->ranked[0].value) / sampling->temperature);
     const double slack = 10 * SLACK;
-    draw->n_sure = count_holding(draw, sampling, count, total * typical_p * (1 - slack));
-    draw->n_possible = count_holding(draw, sampling, count, total * typical_p * (1 + slack));
+    exact->n_sure = count_holding(exact, sampling, count, total * typical_p * (1 - slack));
+    exact->n_possible = count_holding(exact, sampling, count, total * typical_p * (1 + slack));
 }
 
-double exact_score(const struct exact_sampler *draw, const struct sample_row *row, int rank) {
+double exact_score(const struct exact_sampler *exact, const struct sample_row *row, int rank) {
     if (row->sampling.temperature == 0) {
         return 0;
     }
     uint64_t key = random_key(row->sampling.seed, row->position);
-    double unit = random_unit(key, draw->ranked[rank].token);
-    return log_weight(draw, &row->sampling, rank) - log(-log1p(-unit));
+    double unit = random_unit(key, exact->ranked[rank].token);
+    return log_weight(exact, &row->sampling, rank) - log(-log1p(-unit));
 }
 
 double exact_log_total(const float *logits, int vocabulary) {

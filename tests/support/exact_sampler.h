@@ -22,10 +22,10 @@ struct exact_sampler exact_sampler(const struct sample_row *row, const float *lo
                                    int vocabulary, const struct token_bias *biases,
                                    const int32_t *history, const uint32_t *mask);
 /* Narrows the candidates by typical-p, and ranks its tokens from the most typical on. */
-void exact_keep_typical(struct exact_sampler *draw, const struct sampling *sampling,
+void exact_keep_typical(struct exact_sampler *exact, const struct sampling *sampling,
                         double typical_p);
 /* The Gumbel score of the token at a rank: the largest wins. */
-double exact_score(const struct exact_sampler *draw, const struct sample_row *row, int rank);
+double exact_score(const struct exact_sampler *exact, const struct sample_row *row, int rank);
 /* NaN for a row that must fail. */
 double exact_log_total(const float *logits, int vocabulary);
 
