@@ -1,4 +1,4 @@
-/* The waiting queue, which is fair between parties rather than between sequences.
+/* The waiting queue. It is fair between parties, a party being the sequences of one request.
  *
  * Slots are dealt a share at a time, a share being an eighth of them. The next sequence to be
  * admitted belongs to the party that holds the fewest whole shares, and among equals to the one
