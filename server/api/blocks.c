@@ -33,7 +33,7 @@ static void write_block(struct json_writer *json, void *state, size_t index) {
         struct delta_piece next = transcript_piece(view->transcript, &delta, index + 1);
         block.text.end = next.part == REPLY_ARGUMENTS ? next.end : piece.end;
     }
-    block.is_cut = delta.ending == ENDING_LENGTH && block.text.end == delta.text_end;
+    block.is_cut = delta.finish_reason == FINISH_REASON_LENGTH && block.text.end == delta.text_end;
     view->write(view->state, &block, json);
 }
 
@@ -60,7 +60,7 @@ static void write_piece(struct json_writer *json, void *state, size_t index) {
     const struct delta_view *view = state;
     struct block_stream *stream = view->stream;
     if (index == view->delta.n_pieces) {
-        stream->open.is_cut = view->delta.ending == ENDING_LENGTH;
+        stream->open.is_cut = view->delta.finish_reason == FINISH_REASON_LENGTH;
         close_block(stream, json);
         stream->events->ended(stream->state, view->transcript, json);
         return;

@@ -52,26 +52,28 @@ static void open_choice(struct generation *generation, int index, int n_cached,
     }
 }
 
-static enum ending find_ending(const struct engine_info *info, const struct event *event) {
+static enum finish_reason find_finish_reason(const struct engine_info *info,
+                                             const struct event *event) {
     if (event->finish == FINISH_GRAMMAR) {
-        return ENDING_EOS;
+        return FINISH_REASON_EOS;
     }
     if (event->finish != FINISH_STOP_TOKEN) {
-        return event->finish == FINISH_LENGTH ? ENDING_LENGTH : ENDING_NONE;
+        return event->finish == FINISH_LENGTH ? FINISH_REASON_LENGTH : FINISH_REASON_NONE;
     }
     for (int i = 0; i < info->n_eos_tokens; i++) {
         if (info->eos_tokens[i] == event->result.chosen.token) {
-            return ENDING_EOS;
+            return FINISH_REASON_EOS;
         }
     }
-    return ENDING_STOP;
+    return FINISH_REASON_STOP;
 }
 
-static enum text_position find_position(enum finish finish, enum ending ending, bool keep_stop) {
-    if (finish == FINISH_STOP_TOKEN && (ending == ENDING_EOS || !keep_stop)) {
+static enum text_position find_position(enum finish finish, enum finish_reason finish_reason,
+                                        bool keep_stop) {
+    if (finish == FINISH_STOP_TOKEN && (finish_reason == FINISH_REASON_EOS || !keep_stop)) {
         return TEXT_EOS;
     }
-    return ending == ENDING_NONE ? TEXT_MORE : TEXT_LAST;
+    return finish_reason == FINISH_REASON_NONE ? TEXT_MORE : TEXT_LAST;
 }
 
 /* Returns false at a call that is one too many. */
@@ -88,21 +90,21 @@ static bool add_pieces(struct transcript *transcript, int index, struct reply_pi
 
 static void take_token(struct generation *generation, int index, const struct event *event) {
     struct transcript *transcript = &generation->transcript;
-    enum ending ending = find_ending(transcript->model->info, event);
+    enum finish_reason finish_reason = find_finish_reason(transcript->model->info, event);
     enum text_position position =
-        find_position(event->finish, ending, transcript->completion->keep_stop);
+        find_position(event->finish, finish_reason, transcript->completion->keep_stop);
     struct output_step step = output_processor_push(generation->choices[index].text,
                                                     event->result.chosen.token, position);
     if (step.hit_stop) {
-        ending = ENDING_STOP;
+        finish_reason = FINISH_REASON_STOP;
         transcript->choices[index].stop = &transcript->completion->stops[step.stop_index];
     }
     if (!transcript->completion->splits_reply) {
         transcript_add_piece(transcript, index, (struct reply_piece){REPLY_CONTENT, step.delta});
     } else if (!add_pieces(transcript, index, step.pieces)) {
-        ending = ENDING_EOS;
+        finish_reason = FINISH_REASON_EOS;
     }
-    transcript_add_token(transcript, index, &event->result, step.token_text, ending);
+    transcript_add_token(transcript, index, &event->result, step.token_text, finish_reason);
 }
 
 static void recount_grammar(struct generation *generation, int index, size_t n_bytes) {
@@ -124,12 +126,12 @@ enum progress generation_take(struct generation *generation, int choice, const s
     if (event->kind == EVENT_PROMPT_TOKEN) {
         take_score(generation, choice, &event->result);
     } else if (transcript->completion->max_tokens == 0) {
-        transcript_add_token(transcript, choice, NULL, NO_TEXT, ENDING_LENGTH);
+        transcript_add_token(transcript, choice, NULL, NO_TEXT, FINISH_REASON_LENGTH);
     } else {
         record_token(record, now_seconds, &generation->choices[choice].last_token_seconds);
         take_token(generation, choice, event);
     }
-    bool is_open = transcript->choices[choice].ending == ENDING_NONE;
+    bool is_open = transcript->choices[choice].finish_reason == FINISH_REASON_NONE;
     recount_grammar(generation, choice, is_open ? event->n_grammar_bytes : 0);
     if (is_open) {
         return PROGRESS_MORE;

@@ -219,7 +219,7 @@ void transcript_add_piece(struct transcript *transcript, int index, struct reply
 
 void transcript_add_token(struct transcript *transcript, int index,
                           const struct sample_result *result, struct text_view text,
-                          enum ending ending) {
+                          enum finish_reason finish_reason) {
     const struct completion *completion = transcript->completion;
     struct transcript_choice *choice = &transcript->choices[index];
     transcript->n_bytes -= count_choice_bytes(choice) + transcript->unsent.capacity;
@@ -234,8 +234,8 @@ void transcript_add_token(struct transcript *transcript, int index,
     if (completion->stream) {
         buffer_append(&transcript->unsent, &index, sizeof(index));
     }
-    choice->ending = ending;
-    transcript->n_open -= ending != ENDING_NONE;
+    choice->finish_reason = finish_reason;
+    transcript->n_open -= finish_reason != FINISH_REASON_NONE;
     transcript->n_bytes += count_choice_bytes(choice) + transcript->unsent.capacity;
 }
 
@@ -249,7 +249,7 @@ struct delta transcript_whole(const struct transcript *transcript, int index) {
     const struct transcript_choice *choice = &transcript->choices[index];
     return (struct delta){.choice = index,
                           .n_tokens = choice->n_tokens,
-                          .ending = choice->ending,
+                          .finish_reason = choice->finish_reason,
                           .text_end = choice->text.length,
                           .n_pieces = choice->n_parts,
                           .usage = transcript->usage};
@@ -284,7 +284,8 @@ static struct delta take_token(struct transcript_choice *choice, int index) {
         delta.first_part = count_parts_before(choice, delta.text_start + 1) - 1;
         delta.n_pieces = count_parts_before(choice, delta.text_end) - delta.first_part;
     }
-    delta.ending = choice->n_streamed_tokens == choice->n_tokens ? choice->ending : ENDING_NONE;
+    delta.finish_reason =
+        choice->n_streamed_tokens == choice->n_tokens ? choice->finish_reason : FINISH_REASON_NONE;
     return delta;
 }
 

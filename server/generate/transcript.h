@@ -11,11 +11,11 @@
 #include "server/generate/completion.h"
 #include "text/chat/output_processor.h"
 
-enum ending {
-    ENDING_NONE,
-    ENDING_LENGTH,
-    ENDING_EOS,  /* or the grammar's text is complete, or the one call that was allowed */
-    ENDING_STOP, /* a stop string or stop token of the request's own */
+enum finish_reason {
+    FINISH_REASON_NONE,
+    FINISH_REASON_LENGTH,
+    FINISH_REASON_EOS,  /* or the grammar's text is complete, or the one call that was allowed */
+    FINISH_REASON_STOP, /* a stop string or stop token of the request's own */
 };
 
 /* Of a whole request. A prompt counts once, however many choices continue it. */
@@ -70,7 +70,7 @@ struct transcript_choice {
     int n_reasoning_tokens; /* up to the last that added reasoning */
     int n_calls;
     double logprob_sum;
-    enum ending ending;
+    enum finish_reason finish_reason;
     const struct buffer *stop; /* the stop string that ended it, if one did */
     int n_streamed_tokens;
     size_t n_streamed_bytes;
@@ -107,7 +107,7 @@ void transcript_add_piece(struct transcript *transcript, int index, struct reply
 /* `result` is NULL to end a choice for which no token was asked. */
 void transcript_add_token(struct transcript *transcript, int index,
                           const struct sample_result *result, struct text_view text,
-                          enum ending ending);
+                          enum finish_reason finish_reason);
 
 /* ---- Reading ---- */
 
@@ -116,7 +116,7 @@ struct delta {
     int choice;
     int first_token;
     int n_tokens;
-    enum ending ending; /* ENDING_NONE for all but its choice's last */
+    enum finish_reason finish_reason; /* FINISH_REASON_NONE for all but its choice's last */
     size_t text_start;
     size_t text_end;
     size_t first_part;

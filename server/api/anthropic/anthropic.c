@@ -90,7 +90,8 @@ static void put_stop(struct json_writer *json, const struct transcript *transcri
     const struct buffer *stop = choice->n_calls == 0 ? choice->stop : NULL;
     const char *reason = stop != NULL ? "stop_sequence" : "end_turn";
     reason = choice->n_calls > 0 ? "tool_use" : reason;
-    json_put_string(json, "stop_reason", choice->ending == ENDING_LENGTH ? "max_tokens" : reason);
+    json_put_string(json, "stop_reason",
+                    choice->finish_reason == FINISH_REASON_LENGTH ? "max_tokens" : reason);
     if (stop != NULL) {
         json_put_text(json, "stop_sequence", stop->data, stop->length);
     } else {

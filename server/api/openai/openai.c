@@ -166,11 +166,11 @@ static void put_text(struct json_writer *json, const struct view *view) {
     json_close_string(json);
 }
 
-static const char *name_ending(const struct view *view) {
-    if (view->delta.ending == ENDING_NONE) {
+static const char *name_finish_reason(const struct view *view) {
+    if (view->delta.finish_reason == FINISH_REASON_NONE) {
         return NULL;
     }
-    if (view->delta.ending == ENDING_LENGTH) {
+    if (view->delta.finish_reason == FINISH_REASON_LENGTH) {
         return "length";
     }
     return view->transcript->choices[view->delta.choice].n_calls > 0 ? "tool_calls" : "stop";
@@ -221,7 +221,7 @@ static void put_choice(struct json_writer *json, const struct view *view) {
     if (options->lists_token_ids) {
         put_token_ids(json, view);
     }
-    json_put_string(json, "finish_reason", name_ending(view));
+    json_put_string(json, "finish_reason", name_finish_reason(view));
     json_close_object(json);
 }
 

@@ -196,7 +196,7 @@ static void put_usage(struct json_writer *json, const struct transcript *transcr
 }
 
 static bool is_cut(const struct transcript *transcript) {
-    return transcript->choices[0].ending == ENDING_LENGTH;
+    return transcript->choices[0].finish_reason == FINISH_REASON_LENGTH;
 }
 
 static void put_ended_response(struct json_writer *json, const char *key, struct state *state,

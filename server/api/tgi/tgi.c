@@ -19,9 +19,9 @@ struct view {
 };
 
 static const char *const FINISH_REASONS[] = {
-    [ENDING_LENGTH] = "length",
-    [ENDING_EOS] = "eos_token",
-    [ENDING_STOP] = "stop_sequence",
+    [FINISH_REASON_LENGTH] = "length",
+    [FINISH_REASON_EOS] = "eos_token",
+    [FINISH_REASON_STOP] = "stop_sequence",
 };
 
 static const struct {
@@ -142,7 +142,7 @@ static void put_sequence(struct json_writer *json, struct view view) {
     const struct completion *completion = view.transcript->completion;
     const struct transcript_choice *choice = &view.transcript->choices[view.choice];
     struct request request = completion_request(completion, view.choice, 0);
-    json_put_string(json, "finish_reason", FINISH_REASONS[choice->ending]);
+    json_put_string(json, "finish_reason", FINISH_REASONS[choice->finish_reason]);
     json_put_count(json, "generated_tokens", (uint64_t)choice->n_tokens);
     if (request.sampling.temperature > 0) {
         json_put_count(json, "seed", request.sampling.seed);
@@ -198,7 +198,8 @@ static void put_outcome(struct json_writer *json, const struct state *state,
                         const struct transcript *transcript) {
     struct view best = {transcript, find_best(transcript)};
     put_text(json, best);
-    json_put_string(json, "finish_reason", FINISH_REASONS[transcript->choices[best.choice].ending]);
+    json_put_string(json, "finish_reason",
+                    FINISH_REASONS[transcript->choices[best.choice].finish_reason]);
     put_usage(json, transcript->usage);
     if (state->options.details) {
         json_open_object(json, "details");
@@ -237,7 +238,7 @@ static void write_events(void *state, const struct transcript *transcript,
     if (log->n_top > 0) {
         put_top(json, "top_tokens", log, delta->first_token);
     }
-    if (delta->ending == ENDING_NONE) {
+    if (delta->finish_reason == FINISH_REASON_NONE) {
         json_put_null(json, "generated_text");
         json_put_null(json, "details");
     } else {

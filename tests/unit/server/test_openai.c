@@ -48,7 +48,7 @@ static void add_x(struct rig *rig, int choice) {
     struct text_view text = {"x", 1};
     transcript_add_piece(&rig->transcript, choice, (struct reply_piece){REPLY_CONTENT, text});
     transcript_add_token(&rig->transcript, choice, &(struct sample_result){.chosen.token = 'x'},
-                         text, ENDING_NONE);
+                         text, FINISH_REASON_NONE);
 }
 
 static void write_ready(struct rig *rig) {

@@ -192,9 +192,9 @@ static struct buffer spell_two_tokens(const struct dialect *dialect, const char 
     transcript.usage.cached_tokens = 1;
     transcript_add_piece(&transcript, 0, (struct reply_piece){REPLY_CONTENT, text});
     transcript_add_token(&transcript, 0, &(struct sample_result){.chosen = {7, -0.5F}}, text,
-                         ENDING_NONE);
+                         FINISH_REASON_NONE);
     transcript_add_token(&transcript, 0, &(struct sample_result){.chosen = {TINY_EOS, -0.25F}},
-                         (struct text_view){"</s>", 4}, ENDING_EOS);
+                         (struct text_view){"</s>", 4}, FINISH_REASON_EOS);
     struct json_writer json = {0};
     struct buffer out = {0};
     for (struct delta delta; transcript_next(&transcript, &delta);) {
