@@ -14,7 +14,12 @@ PAGE_TOKENS = 64
 MOST_CHOICES = 3
 LETTERS = "abcdefgh"
 NEW_SALT = b"?" * 12  # the client puts a salt in its place that it has never sent
-TEMPLATE = "{% for m in messages %}{{ m.content }}<{{ m.role }}>{% endfor %}a"
+# It names the tools and writes calls itself: the generic description would fill the context.
+TEMPLATE = (
+    "{% for m in messages %}{{ m.content }}{% for call in m.tool_calls %}"
+    "<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}<{{ m.role }}>{% endfor %}"
+    "{% for tool in tools or [] %}<{{ tool.function.name }}>{% endfor %}a"
+)
 # What the promise of equal answers leaves out. A token's id is a number, and so stays.
 SERVING = re.compile(rb'"(?:id":"[^"]*"|created":\d+|cached_tokens":\d+)|(?m:^): keep-alive\n\n')
 
@@ -198,7 +203,9 @@ class Catalogue:
         tool = {"type": "function", "function": {"name": "note", "parameters": self.schema()}}
         path, body = self.chat()
         forced = {"tools": [tool], "tool_choice": "required", "ignore_eos": False}
-        return path, body | forced | {"max_tokens": 70, "stop_token_ids": None}
+        # Most calls are cut short in their indentation, unless line feeds are discouraged.
+        forced |= self.maybe(0.6, logit_bias={ord("\n"): -50})
+        return path, body | forced | {"max_tokens": 120, "stop_token_ids": None}
 
     def beams(self):
         search = {
