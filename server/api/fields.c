@@ -44,6 +44,7 @@ static const char *const SHARED_NAMES[N_SHARED_FIELDS] = {
     [FIELD_ALLOWED_TOKEN_IDS] = "allowed_token_ids",
     [FIELD_BAD_WORDS] = "bad_words",
     [FIELD_THINKING_TOKEN_BUDGET] = "thinking_token_budget",
+    [FIELD_UNLISTED_PROPERTIES] = "unlisted_properties",
     [FIELD_MESSAGES] = "messages",
     [FIELD_TOOLS] = "tools",
     [FIELD_TOOL_CHOICE] = "tool_choice",
@@ -474,6 +475,8 @@ bool fields_read_options(const cJSON *const *values, struct completion *completi
               read_stopping(values, completion, error) &&
               read_token_rules(values, &completion->token_rules, error) &&
               json_int(values[FIELD_PRIORITY], INT_MIN, INT_MAX, &completion->priority, error) &&
+              json_bool(values[FIELD_UNLISTED_PROPERTIES],
+                        &completion->constraint.allows_unlisted_properties, error) &&
               read_salt(values[FIELD_CACHE_SALT], completion, error);
     completion->stream |= stream;
     completion->keeps_special_tokens = !skips_special_tokens;

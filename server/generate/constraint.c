@@ -18,8 +18,10 @@ static bool read_content(const struct constraint *constraint, struct rules *rule
         return true;
     }
     if (constraint->kind == CONSTRAINT_SCHEMA) {
-        return schema_read(rules, constraint->value, out, error) ||
-               error_prefix(error, "JSON schema");
+        bool is_read = constraint->allows_unlisted_properties
+                           ? schema_read_open(rules, constraint->value, out, error)
+                           : schema_read(rules, constraint->value, out, error);
+        return is_read || error_prefix(error, "JSON schema");
     }
     struct regex_options options = {.spelling = SPELLING_PLAIN};
     struct buffer pattern = {0};

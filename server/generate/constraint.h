@@ -19,6 +19,7 @@ struct constraint {
     enum constraint_kind kind;
     char *option; /* the one in the body that asked for it, for errors */
     cJSON *value; /* the schema, or the pattern as a string */
+    bool allows_unlisted_properties;
 };
 
 void constraint_free(struct constraint *constraint);

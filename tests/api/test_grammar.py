@@ -114,7 +114,22 @@ def test_a_schema_may_come_as_hugging_faces_client_sends_it(server):
 def test_properties_come_in_the_schemas_order(server):
     schema = record(z={"type": "boolean"}, a={"type": "null"}, m={"type": "integer"})
     for text in finished_texts(server, "json", schema | {"required": ["a", "m", "z"]}):
-        assert list(strict_json(text))[:3] == ["z", "a", "m"]
+        assert list(strict_json(text)) == ["z", "a", "m"]
+
+
+@pytest.mark.parametrize(
+    ("keywords", "option", "is_open"),
+    [
+        ({}, None, False),
+        ({}, True, True),
+        ({"additionalProperties": True}, None, True),
+        ({"additionalProperties": False}, True, False),
+    ],
+)
+def test_unlisted_properties_come_only_where_asked_for(server, keywords, option, is_open):
+    schema = record(a={"type": "null"}) | keywords
+    options = {"unlisted_properties": option, "logit_bias": {ord(","): 100}, "max_new_tokens": 90}
+    assert ("," in generate(server, "json", schema, 0, **options)["generated_text"]) == is_open
 
 
 def test_a_keyword_that_cannot_be_enforced_is_named(server):

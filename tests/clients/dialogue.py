@@ -5,20 +5,16 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 
-class Closed(BaseModel, extra="forbid"):
-    """Where a schema allows unlisted keys, the default model goes on inventing them."""
-
-
-class Weather(Closed):
+class Weather(BaseModel):
     city: Literal["Oslo", "Lima"]
 
 
-class Colony(Closed):
+class Colony(BaseModel):
     country: str = Field(max_length=12)
     pairs: int = Field(ge=1, le=999)
 
 
-class Bird(Closed):
+class Bird(BaseModel):
     habitat: Literal["sea", "forest"]
     colony: Colony
     dives: bool | None

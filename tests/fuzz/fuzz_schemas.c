@@ -9,7 +9,8 @@ void fuzz_input(struct text_view input) {
         struct rules *rules = rules_new();
         struct error error = {0};
         term start;
-        if (schema_read(rules, schema, &start, &error)) {
+        if (fuzz_seed(input) % 2 ? schema_read_open(rules, schema, &start, &error)
+                                 : schema_read(rules, schema, &start, &error)) {
             walk_rules(rules, start, fuzz_seed(input), fuzz_check_json);
         } else {
             fuzz_check_error(&error);

@@ -32,7 +32,8 @@ def ask(tmp_path_factory):
     with subprocess.Popen([BUILD / "tests/tools/walk", folder], **pipes) as tool:
 
         def ask(schema, walks=0, texts=(), **options):
-            request = {"schema": schema, "walks": walks, "texts": list(texts)} | options
+            request = {"schema": schema, "walks": walks, "texts": list(texts), "open": True}
+            request |= options
             print(json.dumps(request), file=tool.stdin, flush=True)
             return json.loads(tool.stdout.readline())
 
@@ -434,6 +435,9 @@ def compare_with_validator(ask, seed):
     passed = set() if "error" in reply else set(compress(texts, reply["accepted"]))
     if "error" not in reply:
         assert_valid(schema, finished(reply))
+    closed = ask(schema, walks=3, texts=texts, open=False)
+    if "error" not in closed:
+        assert_valid(schema, [*finished(closed), *compress(texts, closed["accepted"])])
     is_valid = validator(schema).is_valid
     passing = [value for value in values if not passed.isdisjoint(spellings(value))]
     wanted = filter(is_valid, values if is_typed else passing)
@@ -502,13 +506,13 @@ def test_no_other_key_replaces_a_named_one(ask):
     assert accepted(ask, schema, texts) == texts[-1:]
 
 
-def test_only_a_tools_arguments_leave_out_unlisted_properties(ask):
+def test_unlisted_properties_need_the_option_or_the_keyword(ask):
     texts = ['{"a":null,"b":1}']
     assert accepted(ask, record(a=NULL), texts) == texts
-    assert accepted(ask, record(a=NULL), texts, arguments=True) == []
-    assert accepted(ask, record(), texts, arguments=True) == []
+    assert accepted(ask, record(a=NULL), texts, open=False) == []
+    assert accepted(ask, record(), texts, open=False) == []
     stated = record(a=NULL) | {"additionalProperties": True}
-    assert accepted(ask, stated, texts, arguments=True) == texts
+    assert accepted(ask, stated, texts, open=False) == texts
 
 
 def test_required_properties_keep_their_order_and_come_before_unlisted_ones(ask):

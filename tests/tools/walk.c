@@ -2,7 +2,7 @@
  * folder's tokenizer must give each byte its own value as an id.
  *   {"schema": S, "walks": N, "texts": [...]}  ->  {"error": message}, or
  *   {"walks": [N random texts, null if too long], "accepted": [...], "compile_us": CPU time}
- * With "arguments" S is read as a tool's. With "form", a schema_form, only its `items` is read. */
+ * "open": true allows unlisted properties. With "form", a schema_form, only S's `items` is read. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -70,8 +70,8 @@ static bool read_schema(struct rules *rules, const cJSON *request, term *out, st
         return schema_read_part(rules, schema, json_get(schema, "items"), form->valueint, out,
                                 error);
     }
-    return json_get(request, "arguments") ? schema_read_arguments(rules, schema, out, error)
-                                          : schema_read(rules, schema, out, error);
+    return cJSON_IsTrue(json_get(request, "open")) ? schema_read_open(rules, schema, out, error)
+                                                   : schema_read(rules, schema, out, error);
 }
 
 static struct grammar *compile(const cJSON *request, const struct lexicon *lexicon,

@@ -382,7 +382,7 @@ bool argument_grammar_read(const struct argument_grammar *grammar, const cJSON *
      * JSON only checks the schema. */
     cJSON *typed = says_object ? NULL : cJSON_Duplicate(parameters, true);
     REQUIRE(says_object || cJSON_AddStringToObject(typed, "type", "object") != NULL);
-    bool ok = schema_read_arguments(rules, says_object ? parameters : typed, out, error) &&
+    bool ok = schema_read(rules, says_object ? parameters : typed, out, error) &&
               (grammar->syntax == NULL || read_in_syntax(grammar, parameters, out, error));
     cJSON_Delete(typed);
     return ok;

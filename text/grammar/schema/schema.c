@@ -288,10 +288,9 @@ bool schema_read(struct rules *rules, const cJSON *schema, term *out, struct err
     return read_whole((struct compiler){.rules = rules, .root = schema, .error = error}, out);
 }
 
-bool schema_read_arguments(struct rules *rules, const cJSON *schema, term *out,
-                           struct error *error) {
+bool schema_read_open(struct rules *rules, const cJSON *schema, term *out, struct error *error) {
     struct compiler compiler = {.rules = rules, .root = schema, .error = error};
-    compiler.omits_unlisted = true;
+    compiler.allows_unlisted = true;
     return read_whole(compiler, out);
 }
 
@@ -303,7 +302,6 @@ bool schema_read_part(struct rules *rules, const cJSON *root, const cJSON *part,
         [SCHEMA_RAW_STRING] = TYPE_STRING,
     };
     struct compiler compiler = {.rules = rules, .root = root, .error = error};
-    compiler.omits_unlisted = true;
     compiler.spelling = form == SCHEMA_RAW_STRING ? SPELLING_PLAIN : SPELLING_JSON;
     return compile(compiler, part, TYPES[form], out);
 }

@@ -6,12 +6,12 @@
 #include "base/json.h"
 #include "text/grammar/rules.h"
 
-/* `schema` is an object or a boolean, and the root that its `$ref`s start from. */
+/* `schema` is an object or a boolean, and the root that its `$ref`s start from. An object that
+ * lists properties and is silent on others gets none. They would be valid, but callers seldom read
+ * them, and a small model invents them until its token limit. */
 bool schema_read(struct rules *rules, const cJSON *schema, term *out, struct error *error);
-/* The same for a function's arguments, where an object that lists properties and is silent on
- * others gets none: they would be valid, but the function has no use for them. */
-bool schema_read_arguments(struct rules *rules, const cJSON *schema, term *out,
-                           struct error *error);
+/* The same, with unlisted properties wherever the standard allows them. */
+bool schema_read_open(struct rules *rules, const cJSON *schema, term *out, struct error *error);
 
 enum schema_form {
     SCHEMA_JSON,

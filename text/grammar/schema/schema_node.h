@@ -159,7 +159,7 @@ struct compiler {
     struct node *any_string;
     struct node *any_scalar;
     enum spelling spelling; /* plain only if the whole value is a string */
-    bool omits_unlisted;
+    bool allows_unlisted;
     term gap;
     term any_character; /* TERM_NOTHING until first needed */
     int depth;

@@ -93,7 +93,7 @@ static bool takes_unmatched(const struct compiler *compiler, const struct object
         }
         lists_properties |= object->conjunction->nodes[i]->lists_properties;
     }
-    return !compiler->omits_unlisted || !lists_properties || object->witnessed != 0 ||
+    return compiler->allows_unlisted || !lists_properties || object->witnessed != 0 ||
            (size_t)object->count.min > object->n_members;
 }
 
