@@ -328,7 +328,12 @@ struct ops {
     void (*mlp_up)(struct device *device, int n_rows, const struct mlp_up_weights *weights,
                    const void *x, void *out);
 
-    /* logits[i, :vocabulary] are those of x[rows[i]], in FP32, rows logits_stride() apart. */
+    /* out[i] = in[rows[i]], for activations `width` wide. */
+    void (*gather)(struct device *device, int n_rows, const int32_t *rows, int width,
+                   const void *in, void *out);
+
+    /* logits[i, :vocabulary] are those of x[rows[i]], or of x[i] if `rows` is NULL. They are FP32,
+     * and logits_stride() apart. */
     void (*logits)(struct device *device, int n_rows, const int32_t *rows,
                    const struct head_weights *weights, const void *x, float *logits);
 

@@ -12,13 +12,37 @@ static void run_attention(const struct forward *forward, const struct batch *bat
     ops->qkv(device, batch, &attention->qkv, rope, forward->x, kv, forward->query);
     ops->attention(device, batch, forward->query, kv, attention->score_scale, &mask,
                    forward->attended);
-    ops->project_add(device, batch->n_rows, &attention->out, forward->attended, forward->x);
 }
 
-static void run_mlp(const struct forward *forward, int n_rows, const struct mlp_layer *mlp) {
+/* All that follows attention in a layer, which treats each row on its own. */
+static void finish_layer(const struct forward *forward, const struct layer *layer, int n_rows,
+                         const void *attended, void *x) {
     struct device *device = forward->device;
-    device->ops->mlp_up(device, n_rows, &mlp->up, forward->x, forward->activated);
-    device->ops->project_add(device, n_rows, &mlp->down, forward->activated, forward->x);
+    const struct ops *ops = device->ops;
+    ops->project_add(device, n_rows, &layer->attention.out, attended, x);
+    ops->mlp_up(device, n_rows, &layer->mlp.up, x, forward->activated);
+    ops->project_add(device, n_rows, &layer->mlp.down, forward->activated, x);
+}
+
+/* Once the last layer has its keys and values, only the rows that want logits matter, and in
+ * prefill those are few. */
+static void finish_pass(const struct forward *forward, const struct batch *batch, int n_wanted,
+                        const int32_t *wanted) {
+    struct device *device = forward->device;
+    const struct ops *ops = device->ops;
+    const struct model *model = forward->model;
+    const struct layer *layer = &model->layers[model->n_layers - 1];
+    if (!batch->has_long_spans) {
+        finish_layer(forward, layer, batch->n_rows, forward->attended, forward->x);
+        ops->logits(device, n_wanted, wanted, &model->head, forward->x, forward->logits);
+        return;
+    }
+    struct heads heads = layer->attention.heads;
+    ops->gather(device, n_wanted, wanted, heads.n_query * heads.size, forward->attended,
+                forward->query);
+    ops->gather(device, n_wanted, wanted, model->hidden, forward->x, forward->wanted_x);
+    finish_layer(forward, layer, n_wanted, forward->query, forward->wanted_x);
+    ops->logits(device, n_wanted, NULL, &model->head, forward->wanted_x, forward->logits);
 }
 
 void forward_run(const struct forward *forward, const struct batch *batches, int n_logit_rows,
@@ -40,10 +64,12 @@ void forward_run(const struct forward *forward, const struct batch *batches, int
         struct kv_layer kv = kv_cache_layer(&forward->cache, i);
         run_attention(forward, &batches[forward->cache.layout.places[i].group], &layer->attention,
                       &kv);
-        run_mlp(forward, batch->n_rows, &layer->mlp);
+        if (i + 1 < model->n_layers) {
+            finish_layer(forward, layer, batch->n_rows, forward->attended, forward->x);
+        }
     }
     if (n_logit_rows > 0) {
-        ops->logits(device, n_logit_rows, logit_rows, &model->head, forward->x, forward->logits);
+        finish_pass(forward, batch, n_logit_rows, logit_rows);
     }
 }
 
@@ -98,6 +124,8 @@ bool forward_init(struct forward *forward, struct device *device, const struct m
                                         limits->max_context};
     bool ok = forward->logits != NULL && forward->history.tokens != NULL &&
               allocate_rows(device, n_rows, item_bytes * model->hidden, &forward->x, error) &&
+              allocate_rows(device, limits->max_logit_rows, item_bytes * model->hidden,
+                            &forward->wanted_x, error) &&
               allocate_rows(device, n_rows, query_bytes, &forward->query, error) &&
               allocate_rows(device, n_rows, query_bytes, &forward->attended, error) &&
               allocate_rows(device, n_rows, item_bytes * model_widest_mlp(model),

@@ -16,6 +16,7 @@ struct forward {
     void *query;     /* [max_rows, n_query * size] */
     void *attended;  /* [max_rows, n_query * size] */
     void *activated; /* [max_rows, intermediate] */
+    void *wanted_x;  /* [max_logit_rows, hidden] */
     float *logits;   /* [max_logit_rows, logits_stride] */
     struct kv_cache cache;
 };

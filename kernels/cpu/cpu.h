@@ -70,6 +70,8 @@ void cpu_project_add(struct device *device, int n_rows, const struct projection_
                      const void *in, void *x);
 void cpu_mlp_up(struct device *device, int n_rows, const struct mlp_up_weights *weights,
                 const void *x, void *out);
+void cpu_gather(struct device *device, int n_rows, const int32_t *rows, int width, const void *in,
+                void *out);
 void cpu_logits(struct device *device, int n_rows, const int32_t *rows,
                 const struct head_weights *weights, const void *x, float *logits);
 

@@ -173,6 +173,7 @@ static const struct ops OPS = {
     .attention = cpu_attention,
     .project_add = cpu_project_add,
     .mlp_up = cpu_mlp_up,
+    .gather = cpu_gather,
     .logits = cpu_logits,
     .copy_page = copy_page,
     .sample = cpu_sample,

@@ -1,4 +1,4 @@
-/* The embedding, and the ops that are one GEMM each. */
+/* The embedding, the gather, and the ops that are one GEMM each. */
 #include <string.h>
 
 #include "kernels/cpu/gemm.h"
@@ -113,6 +113,15 @@ void cpu_mlp_up(struct device *device, int n_rows, const struct mlp_up_weights *
         .out = {out, matrix->n_rows - matrix->pair_distance},
     };
     gemm_run(cpu_of(device), &gemm);
+}
+
+void cpu_gather(struct device *device, int n_rows, const int32_t *rows, int width, const void *in,
+                void *out) {
+    (void)device;
+    size_t row_bytes = width * sizeof(float);
+    for (int i = 0; i < n_rows; i++) {
+        memcpy((char *)out + i * row_bytes, (const char *)in + rows[i] * row_bytes, row_bytes);
+    }
 }
 
 void cpu_logits(struct device *device, int n_rows, const int32_t *rows,

@@ -152,7 +152,8 @@ static void map_ahead([[maybe_unused]] const piece &p) {
     std::map<std::pair<int, int>, std::pair<int, int>> ranges;
     for (int row = 0; row < p.staged.n_rows; row += RUN_ROWS) {
         const part_row at = source_of(p.source, p.first_row + row);
-        auto &range = ranges.try_emplace({at.part, row % UNIT_ROWS}, at.row, 0).first->second;
+        const int side = interleaves(p.source.pair_distance) ? row % UNIT_ROWS : 0;
+        auto &range = ranges.try_emplace({at.part, side}, at.row, 0).first->second;
         range.second = std::min(at.row + RUN_ROWS, p.source.parts[at.part].n_rows);
     }
     for (const auto &[key, range] : ranges) {

@@ -107,6 +107,12 @@ static void op_mlp_up(device *base, int n_rows, const mlp_up_weights *weights, c
               matrix.n_rows - matrix.pair_distance, data_of(weights->linear.bias)});
 }
 
+static void op_gather(device *base, int n_rows, const int32_t *rows, int width, const void *in,
+                      void *out) {
+    cuda_device &d = cuda_of(base);
+    rows_gather(d.q, {d.activation_type, n_rows, width}, rows, in, out);
+}
+
 static void op_logits(device *base, int n_rows, const int32_t *rows, const head_weights *weights,
                       const void *x, float *logits) {
     cuda_device &d = cuda_of(base);
@@ -136,7 +142,7 @@ static void op_sample(device *base, const sample_batch *batch, const float *logi
 
 const struct ops *cuda_ops() {
     static const struct ops table = {op_plan_attention, op_plan_rope,   op_embed,  op_qkv,
-                                     op_attention,      op_project_add, op_mlp_up, op_logits,
-                                     op_copy_page,      op_sample};
+                                     op_attention,      op_project_add, op_mlp_up, op_gather,
+                                     op_logits,         op_copy_page,   op_sample};
     return &table;
 }

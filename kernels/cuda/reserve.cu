@@ -70,7 +70,7 @@ bool cuda_reserve(device *base, const workload *workload, struct error *error) {
     return is_reserved;
 }
 
-/* Any matrix as wide as the hidden state may follow a norm. */
+/* Any matrix as wide as the hidden state may follow a norm, for which any pointer stands here. */
 bool cuda_reserve_gemms(cuda_device &d, weight *const *weights, int n_weights,
                         struct error *error) {
     size_t n_bytes = 0;

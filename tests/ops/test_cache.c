@@ -286,6 +286,34 @@ START_TEST(a_page_is_copied_in_every_layer) {
 }
 END_TEST
 
+static void run_gather(struct rig *rig, const void *test_case) {
+    enum {
+        N_ROWS = 5,
+        WIDTH = 2056
+    };
+    static const int32_t PICKS[] = {4, 0, 4};
+    (void)test_case;
+    enum dtype type = rig->device->activation_type;
+    const float *values = rig_values(rig, (size_t)N_ROWS * WIDTH, 0, 1, type);
+    void *in = rig_rows(rig, N_ROWS, WIDTH, type);
+    void *out = rig_rows(rig, COUNT_OF(PICKS), WIDTH, type);
+    rig_write(rig, in, type, values, (size_t)N_ROWS * WIDTH);
+    rig->device->ops->gather(rig->device, COUNT_OF(PICKS), rig_upload(rig, PICKS, sizeof PICKS),
+                             WIDTH, in, out);
+    const float *got = rig_read(rig, out, type, COUNT_OF(PICKS) * WIDTH);
+    struct verdict verdict = {.rig = rig, .tensor = "rows"};
+    for (size_t i = 0; i < COUNT_OF(PICKS); i++) {
+        verdict_same(&verdict, (int)i, got + i * WIDTH, values + (size_t)PICKS[i] * WIDTH, WIDTH);
+    }
+    verdict_report(&verdict);
+}
+
+START_TEST(rows_are_gathered) {
+    const struct op_case only = {"gather", CASE_QUICK};
+    rig_run(&only, 1, sizeof only, run_gather);
+}
+END_TEST
+
 START_TEST(the_cpu_refuses_a_head_size_that_the_layout_cannot_hold) {
     struct error error;
     struct device *device = cpu_open(1, DTYPE_F8, &error);
@@ -301,6 +329,7 @@ Suite *test_suite(void) {
     Suite *suite = rig_suite("ops_cache", heads_get_their_exact_elements_and_scales);
     rig_add_test(suite, large_key_biases_cost_no_digits);
     rig_add_test(suite, a_page_is_copied_in_every_layer);
+    rig_add_test(suite, rows_are_gathered);
     rig_add_test(suite, the_cpu_refuses_a_head_size_that_the_layout_cannot_hold);
     return suite;
 }

@@ -166,10 +166,17 @@ static void run_mix(const struct task *task) {
     }
 }
 
+static void run_gather(const struct task *task) {
+    for (size_t i = 0; i < task->count; i++) {
+        ((uint32_t *)task->out)[i] = ((const uint32_t *)task->in)[task->logit_rows[i]];
+    }
+}
+
 static void run_logits(const struct task *task) {
     for (size_t i = 0; i < task->count; i++) {
         ((uint32_t *)task->out)[i * logits_stride(FAKE_VOCABULARY)] =
-            ((const uint32_t *)task->in)[task->logit_rows[i]];
+            ((const uint32_t *)
+                 task->in)[task->logit_rows != NULL ? (size_t)task->logit_rows[i] : i];
     }
 }
 
@@ -266,6 +273,13 @@ static void mlp_up(struct device *device, int n_rows, const struct mlp_up_weight
                    const void *x, void *out) {
     (void)weights;
     enqueue(device, (struct task){run_mix, .count = n_rows, .in = x, .out = out});
+}
+
+static void gather(struct device *device, int n_rows, const int32_t *rows, int width,
+                   const void *in, void *out) {
+    (void)width;
+    enqueue(device,
+            (struct task){run_gather, .count = n_rows, .logit_rows = rows, .in = in, .out = out});
 }
 
 static void logits(struct device *device, int n_rows, const int32_t *rows,
@@ -388,6 +402,7 @@ struct device *fake_device_open(enum fake_timing timing) {
         .attention = attention,
         .project_add = project_add,
         .mlp_up = mlp_up,
+        .gather = gather,
         .logits = logits,
         .copy_page = copy_page,
         .sample = sample,

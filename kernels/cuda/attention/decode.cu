@@ -379,6 +379,7 @@ static __global__ void __launch_bounds__(N_THREADS, HALVES == 1 ? decode_blocks_
     decode_kernel(const __grid_constant__ attention_problem p, int n_head_blocks) {
     extern __shared__ __align__(128) char shared[];
     let_next_kernel_start();
+    warm_parameter(p);
     if (runs_beside_prefill(p)) {
         __threadfence(); /* in place of the wait, so that no stale line of L1 is read */
     }

@@ -1,9 +1,10 @@
 /* Times our GEMM beside cuBLASLt on the layer GEMMs and output heads of three models, in BF16.
  *
- * Both sides do the same work: a plain store, in FP32 for a head. cuBLASLt has a workspace and its
- * first choice of algorithm. A time is the median over replays of a CUDA graph whose calls go round
- * 3 GiB of weights, so that L2 is cold, and the two sides take turns, so that they share the GPU's
- * temperature and clock.
+ * Both sides do the same work: a plain store, in FP32 for a head. cuBLASLt has a workspace, and
+ * is timed with its first choice of algorithm and with the best of its first four. Our calls
+ * overlap through programmatic dependent launch, as in the server. A time is the median over
+ * replays of a CUDA graph whose calls go round 3 GiB of weights, so that L2 is cold, and the two
+ * sides take turns, so that they share the GPU's temperature and clock.
  *
  * Usage: gemm [--tiles] [ROWS...]   With --tiles it times every likely tile of the Hopper kernel.
  */
@@ -24,6 +25,7 @@ constexpr int MAX_ROWS = 4096;
 constexpr int MAX_INPUTS = 18944;
 constexpr int MAX_OUTPUTS = 152064;
 constexpr int N_REPLAYS = 5;
+constexpr int N_ALGORITHMS = 4;
 
 struct shape {
     const char *model;
@@ -93,11 +95,11 @@ struct bench {
 /* Enqueues one GEMM with these weights. */
 using contender = std::function<void(const char *weights)>;
 
-static contender with_cublas(bench &b, const shape &s, int n_rows) {
+static std::vector<contender> with_cublas(bench &b, const shape &s, int n_rows) {
     cublasLtMatmulDesc_t operation;
     cublasLtMatrixLayout_t matrix, in, out;
     cublasLtMatmulPreference_t preference;
-    cublasLtMatmulHeuristicResult_t best;
+    cublasLtMatmulHeuristicResult_t found[N_ALGORITHMS];
     const cublasOperation_t transposed = CUBLAS_OP_T;
     int n_found = 0;
     check(cublasLtMatmulDescCreate(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F));
@@ -110,16 +112,20 @@ static contender with_cublas(bench &b, const shape &s, int n_rows) {
     check(cublasLtMatmulPreferenceCreate(&preference));
     check(cublasLtMatmulPreferenceSetAttribute(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
                                                &WORKSPACE_BYTES, sizeof WORKSPACE_BYTES));
-    check(cublasLtMatmulAlgoGetHeuristic(b.cublas, operation, matrix, in, out, out, preference, 1,
-                                         &best, &n_found));
-    require(n_found == 1, "cuBLASLt has no algorithm");
-    return [=, &b](const char *weights) {
-        const float one = 1;
-        const float zero = 0;
-        check(cublasLtMatmul(b.cublas, operation, &one, weights, matrix, b.in, in, &zero, b.out,
-                             out, b.out, out, &best.algo, b.workspace, WORKSPACE_BYTES,
-                             b.q.stream));
-    };
+    check(cublasLtMatmulAlgoGetHeuristic(b.cublas, operation, matrix, in, out, out, preference,
+                                         N_ALGORITHMS, found, &n_found));
+    require(n_found > 0, "cuBLASLt has no algorithm");
+    std::vector<contender> all;
+    for (int i = 0; i < n_found; i++) {
+        all.push_back([=, &b, best = found[i]](const char *weights) {
+            const float one = 1;
+            const float zero = 0;
+            check(cublasLtMatmul(b.cublas, operation, &one, weights, matrix, b.in, in, &zero, b.out,
+                                 out, b.out, out, &best.algo, b.workspace, WORKSPACE_BYTES,
+                                 b.q.stream));
+        });
+    }
+    return all;
 }
 
 static gemm_epilogue epilogue_of(const bench &b, const shape &s) {
@@ -212,7 +218,7 @@ static void race_tiles(bench &b, const shape &s, int n_rows) {
     std::stable_sort(tiles.begin(), tiles.end(),
                      [](auto &one, auto &other) { return one.microseconds < other.microseconds; });
     tiles.resize(std::min(tiles.size(), tiles[0].microseconds > 300 ? MOST_TILES / 6 : MOST_TILES));
-    std::vector<contender> all = {with_cublas(b, s, n_rows)};
+    std::vector<contender> all = {with_cublas(b, s, n_rows)[0]};
     for (const costed_tile &listed : tiles) {
         all.push_back([=, &b](const char *weights) mutable {
             input.matrix = weights;
@@ -228,26 +234,43 @@ static void race_tiles(bench &b, const shape &s, int n_rows) {
     }
 }
 
+struct ratios {
+    std::vector<float> all;
+
+    void print(const char *name) const {
+        double log_sum = 0;
+        for (float ratio : all) {
+            log_sum += log(ratio);
+        }
+        printf("Times the speed of cuBLASLt's %s: geometric mean %.3f, least %.3f, %td of %zu "
+               "under 0.9\n",
+               name, exp(log_sum / all.size()), *std::min_element(all.begin(), all.end()),
+               std::count_if(all.begin(), all.end(), [](float ratio) { return ratio < 0.9F; }),
+               all.size());
+    }
+};
+
 static void compare(bench &b, const std::vector<int> &row_counts) {
-    double log_sum = 0;
-    float least = INFINITY;
-    printf("%-13s %-8s %5s %9s %9s %6s %6s %8s\n", "model", "GEMM", "rows", "us", "cuBLASLt",
-           "ratio", "GB/s", "TFLOP/s");
+    ratios to_first;
+    ratios to_best;
+    printf("%-13s %-8s %5s %9s %9s %9s %6s %8s\n", "model", "GEMM", "rows", "us", "first", "best",
+           "GB/s", "TFLOP/s");
     for (const shape &s : SHAPES) {
         for (int n_rows : row_counts) {
-            const std::vector<float> times =
-                race(b, s, n_rows, {with_cublas(b, s, n_rows), with_gannet(b, s, n_rows)});
+            std::vector<contender> all = with_cublas(b, s, n_rows);
+            all.push_back(with_gannet(b, s, n_rows));
+            const std::vector<float> times = race(b, s, n_rows, all);
+            const float ours = times.back();
+            const float best = *std::min_element(times.begin(), times.end() - 1);
             const double n_bytes = 2.0 * s.n_outputs * s.n_inputs;
-            const float ratio = times[0] / times[1];
-            printf("%-13s %-8s %5d %9.1f %9.1f %6.2f %6.0f %8.0f\n", s.model, s.name, n_rows,
-                   times[1], times[0], ratio, n_bytes / times[1] / 1e3,
-                   n_bytes * n_rows / times[1] / 1e6);
-            log_sum += log(ratio);
-            least = std::min(least, ratio);
+            printf("%-13s %-8s %5d %9.1f %9.1f %9.1f %6.0f %8.0f\n", s.model, s.name, n_rows, ours,
+                   times[0], best, n_bytes / ours / 1e3, n_bytes * n_rows / ours / 1e6);
+            to_first.all.push_back(times[0] / ours);
+            to_best.all.push_back(best / ours);
         }
     }
-    printf("Times cuBLASLt's speed: geometric mean %.3f, least %.3f\n",
-           exp(log_sum / (std::size(SHAPES) * row_counts.size())), least);
+    to_first.print("first choice");
+    to_best.print("best");
 }
 
 int main(int n_arguments, char **arguments) {

@@ -146,7 +146,7 @@ template <class T> struct qkv_epilogue {
     const gemm_epilogue &e;
     int n_outputs;
 
-    template <int V> struct alignas(V == 1 ? 8 : 16) rotations { float2 at[V]; };
+    template <int V> struct rotations { float2 at[V]; };
 
     template <int V> struct operands {
         rotations<V> turns;

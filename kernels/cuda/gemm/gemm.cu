@@ -88,6 +88,7 @@ static gemm_operands run_prologue(queue &q, const gemm_problem &problem, const g
     const rows_shape shape = {problem.type, problem.n_rows, matrix.n_columns};
     gemm_operands input = {};
     input.type = problem.type;
+    input.format = matrix.format;
     input.n_rows = problem.n_rows;
     input.n_outputs = matrix.n_rows;
     input.n_inputs = matrix.n_columns;
@@ -113,7 +114,7 @@ static gemm_operands run_prologue(queue &q, const gemm_problem &problem, const g
 static const large_m_tile &tile_for(const gpu_info &gpu, const gemm_operands &input,
                                     gemm_context &context) {
     const auto [place, is_new] = context.chosen_tiles.try_emplace(
-        {input.n_rows, input.n_outputs, input.n_inputs, input.matrix_scales.data != nullptr});
+        {input.n_rows, input.n_outputs, input.n_inputs, input.format});
     if (is_new) {
         place->second = choose_large_m_tile(gpu, input);
     }

@@ -6,6 +6,7 @@
 
 struct gemm_operands {
     enum dtype type;
+    enum weight_format format;
     int n_rows;
     int n_outputs;
     int n_inputs;
@@ -17,6 +18,10 @@ struct gemm_operands {
      * rounds it too. */
     bool is_fused;
     norm_weights norm; /* optional for an FP8 matrix */
+
+    bool is_fp8() const {
+        return format == WEIGHT_FP8_ROWS || format == WEIGHT_FP8_BLOCKS;
+    }
 };
 
 /* ---- Hopper. In 16 bits n_inputs is a multiple of 64. ---- */
@@ -57,7 +62,7 @@ void gemm_large_m_fp8(queue &q, const gemm_operands &input, const gemm_epilogue 
 
 /* Outputs by rows. */
 enum portable_tile {
-    PORTABLE_32_BY_8,
+    PORTABLE_32_BY_8, /* the only one with the QKV epilogue */
     PORTABLE_32_BY_32,
     PORTABLE_64_BY_64,
     PORTABLE_128_BY_128,

@@ -271,6 +271,8 @@ static DEVICE void consume(const large_m_plan &p, const gemm_epilogue &e, stage_
     constexpr int W = Mainloop::WIDTH;
     const uint32_t memory =
         at.stages + p.n_stages * p.stage_bytes + warp * staging<SLICE_WIDTH<W>>::BYTES;
+    warm_parameter(p.input);
+    warm_parameter(e.kind);
     await_previous_kernel();
     each_tile(p, [&](int first_row, int first_output) {
         warp_tile own = {warp / WARPGROUP_WARPS, first_row + warp * WARP_ROWS, first_output,
@@ -365,8 +367,12 @@ static void launch_large_m(queue &q, const gemm_operands &input, const gemm_epil
     const int least_stages = std::max({3, tile.down, tile.across});
     /* A small matrix leaves the next kernel room to start beside it. */
     const int n_loads = std::max(n_rounds * divide_up(p.n_panels, tile.stage_panels), least_stages);
-    p.n_stages = std::min({(q.gpu.max_shared_bytes - BARRIER_BYTES - other_bytes) / p.stage_bytes,
-                           n_loads, MAX_STAGES});
+    /* A narrow tile leaves a little, so that a row-wise kernel after it can be launched and
+     * waiting. */
+    constexpr int SPARE_BYTES = Mainloop::IS_WIDE ? 0 : 8 * 1024;
+    p.n_stages = std::min(
+        {(q.gpu.max_shared_bytes - SPARE_BYTES - BARRIER_BYTES - other_bytes) / p.stage_bytes,
+         n_loads, MAX_STAGES});
     if (p.n_stages < least_stages) {
         q.fail("a GEMM's tile leaves room for too few stages");
         return;

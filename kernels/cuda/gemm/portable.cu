@@ -317,7 +317,7 @@ template <class T, class Shape, bool IS_FP8> struct portable_block {
         });
         __syncthreads();
         const int n_items = min(Shape::TOKENS, p.n_rows - first_token) * ROW_UNITS;
-        with_epilogue<T>(e, p.n_outputs, [&](auto epilogue) {
+        auto finish_items = [&](auto epilogue) {
 #pragma unroll 1
             for (int item = threadIdx.x; item < n_items; item += Shape::N_THREADS) {
                 const int output = item % ROW_UNITS * UNIT_ROWS;
@@ -325,7 +325,12 @@ template <class T, class Shape, bool IS_FP8> struct portable_block {
                 finish_pair(epilogue, item / ROW_UNITS, output, load_floats<RUN_ROWS>(unit),
                             load_floats<RUN_ROWS>(unit + RUN_ROWS));
             }
-        });
+        };
+        if (e.kind == EPILOGUE_SILU_GATE) {
+            finish_items(gate_epilogue<T>{e, p.n_outputs});
+        } else {
+            finish_items(elementwise_epilogue<T>{e, p.n_outputs});
+        }
     }
 
     DEVICE void finish(const gemm_epilogue &e) const {
@@ -384,6 +389,5 @@ static void launch_tile(queue &q, const gemm_operands &input, const gemm_epilogu
 
 void gemm_portable(queue &q, const gemm_operands &input, const gemm_epilogue &epilogue,
                    portable_tile tile) {
-    (input.matrix_scales.data != nullptr ? launch_tile<true> : launch_tile<false>)(q, input,
-                                                                                   epilogue, tile);
+    (input.is_fp8() ? launch_tile<true> : launch_tile<false>)(q, input, epilogue, tile);
 }

@@ -159,10 +159,11 @@ static DEVICE void consume(const small_m_plan &p, const small_m_memory &memory,
 
 #endif
 
-/* The commonest elementwise epilogue has a kernel of its own, in which the branches fold away. */
-template <class T> struct plain_residual : elementwise_epilogue<T> {};
-template <class Epilogue> constexpr bool is_plain_residual = false;
-template <class T> constexpr bool is_plain_residual<plain_residual<T>> = true;
+/* A plain store and a plain add share a kernel, in which the other kinds' branches fold away. Most
+ * of a layer's GEMMs then find their instructions in the cache. */
+template <class T> struct plain_epilogue : elementwise_epilogue<T> {};
+template <class Epilogue> constexpr bool is_plain_epilogue = false;
+template <class T> constexpr bool is_plain_epilogue<plain_epilogue<T>> = true;
 
 template <class Mainloop, class Epilogue>
 static __global__ void __launch_bounds__(N_THREADS, 2)
@@ -186,6 +187,7 @@ static __global__ void __launch_bounds__(N_THREADS, 2)
         produce(p, memory);
         return;
     }
+    warm_parameter(epilogue);
     if (p.input_bytes == 0) {
         Mainloop::prepare_inputs(p.input, shared + (memory.inputs - shared_address(shared)));
     } else {
@@ -194,8 +196,9 @@ static __global__ void __launch_bounds__(N_THREADS, 2)
     if (warp >= n_warps) {
         return;
     }
-    if constexpr (is_plain_residual<Epilogue>) {
-        const gemm_epilogue plain = {EPILOGUE_ADD, epilogue.out, epilogue.stride};
+    if constexpr (is_plain_epilogue<Epilogue>) {
+        const gemm_epilogue plain = {epilogue.kind == EPILOGUE_ADD ? EPILOGUE_ADD : EPILOGUE_STORE,
+                                     epilogue.out, epilogue.stride};
         consume<Mainloop>(p, memory, Epilogue{{plain, p.input.n_outputs}});
     } else {
         consume<Mainloop>(p, memory, Epilogue{epilogue, p.input.n_outputs});
@@ -252,8 +255,9 @@ static void launch_small_m(queue &q, const gemm_operands &input, small_m_operand
                            const gemm_epilogue &epilogue) {
     with_16_bit_type(input.type, [&](auto element) {
         using T = decltype(element);
-        if (epilogue.kind == EPILOGUE_ADD && is_plain(epilogue)) {
-            launch_with_epilogue<Mainloop, T, plain_residual<T>>(q, input, operands, epilogue);
+        if ((epilogue.kind == EPILOGUE_STORE || epilogue.kind == EPILOGUE_ADD) &&
+            is_plain(epilogue)) {
+            launch_with_epilogue<Mainloop, T, plain_epilogue<T>>(q, input, operands, epilogue);
             return;
         }
         with_epilogue<T>(epilogue, input.n_outputs, [&](auto chosen) {

@@ -7,8 +7,8 @@
 #include "kernels/cuda/ptx/barriers.cuh"
 
 static int count_panels(const gemm_operands &input) {
-    return input.matrix_scales.data != nullptr ? divide_up<int>(input.n_inputs, FP8_BLOCK)
-                                               : input.n_inputs / PANEL_COLUMNS;
+    return input.is_fp8() ? divide_up<int>(input.n_inputs, FP8_BLOCK)
+                          : input.n_inputs / PANEL_COLUMNS;
 }
 
 /* Of the input, in a stage. */
@@ -40,8 +40,12 @@ static float estimate_microseconds(const gpu_info &gpu, const gemm_operands &inp
                         divide_up(input.n_outputs, tile.width * tile.across);
     const float n_rounds = divide_up(n_tiles, gpu.n_clusters[cluster_blocks]);
     const float rows = count_staged_rows(input, tile.n_warpgroups);
+    /* In FP8 a lone warpgroup that takes a panel at a time hides none of its additions. */
+    const bool adds_in_turn =
+        input.is_fp8() && tile.n_warpgroups == 1 && tile.width > LARGE_M_PAIRED_WIDTH_FP8;
     const float outputs = tile.n_warpgroups * (tile.width + MMA_OVERHEAD_OUTPUTS) +
-                          (input.matrix_scales.data != nullptr ? FP8_OVERHEAD_OUTPUTS : 0);
+                          (input.is_fp8() ? FP8_OVERHEAD_OUTPUTS : 0) +
+                          (adds_in_turn ? tile.width / 2 : 0);
     const float shared_us = (rows + tile.width) * SHARED_WRITE_US +
                             tile.n_warpgroups * (WARPGROUP_ROWS + tile.width) * SHARED_READ_US;
     float sum = 0;
@@ -58,15 +62,13 @@ static float estimate_microseconds(const gpu_info &gpu, const gemm_operands &inp
 }
 
 static bool is_wide(const gemm_operands &input, int width) {
-    return width >
-           (input.matrix_scales.data != nullptr ? LARGE_M_NARROW_WIDTH_FP8 : LARGE_M_NARROW_WIDTH);
+    return width > (input.is_fp8() ? LARGE_M_NARROW_WIDTH_FP8 : LARGE_M_NARROW_WIDTH);
 }
 
 /* A stage of a small tile holds several panels, so that its barriers cost less for each byte. */
 static int choose_stage_panels(const gemm_operands &input, int n_warpgroups, int width) {
     constexpr int MOST_STAGE_ROWS = 384;
-    const int least =
-        input.matrix_scales.data != nullptr && width <= LARGE_M_PAIRED_WIDTH_FP8 ? 2 : 1;
+    const int least = input.is_fp8() && width <= LARGE_M_PAIRED_WIDTH_FP8 ? 2 : 1;
     int n_panels = is_wide(input, width) ? 1 : 4;
     while (n_panels > least &&
            (count_panels(input) % n_panels != 0 ||
@@ -105,7 +107,7 @@ static void each_tile(const gpu_info &gpu, const gemm_operands &input, width_lis
 std::vector<costed_tile> list_large_m_tiles(const gpu_info &gpu, const gemm_operands &input) {
     std::vector<costed_tile> tiles;
     auto add = [&](const costed_tile &tile) { tiles.push_back(tile); };
-    if (input.matrix_scales.data != nullptr) {
+    if (input.is_fp8()) {
         each_tile(gpu, input, large_m_widths_fp8{}, add);
     } else {
         each_tile(gpu, input, large_m_widths{}, add);
@@ -127,7 +129,7 @@ portable_tile choose_portable_tile(const gpu_info &gpu, const gemm_operands &inp
         const int n_tiles = divide_up(input.n_rows, rows) * divide_up(input.n_outputs, outputs);
         return input.n_rows > rows / 2 && 4 * n_tiles >= 3 * gpu.n_sms;
     };
-    if (input.matrix_scales.data == nullptr && gpu.max_shared_bytes >= PORTABLE_LARGEST_BYTES &&
+    if (input.format == WEIGHT_PLAIN && gpu.max_shared_bytes >= PORTABLE_LARGEST_BYTES &&
         suits(256, 128)) {
         return PORTABLE_256_BY_128;
     }

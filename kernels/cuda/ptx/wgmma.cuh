@@ -97,7 +97,6 @@ DEVICE uint64_t wgmma_plain_tile(uint32_t tile, uint64_t stride) {
 /* clang-format off */
 #define AT_ANY_WIDTH(...) \
     AT_WIDTH(8, 4, 5, 6, __VA_ARGS__) \
-    AT_WIDTH(16, 8, 9, 10, __VA_ARGS__) \
     AT_WIDTH(32, 16, 17, 18, __VA_ARGS__) \
     AT_WIDTH(48, 24, 25, 26, __VA_ARGS__) \
     AT_WIDTH(64, 32, 33, 34, __VA_ARGS__) \
@@ -106,7 +105,6 @@ DEVICE uint64_t wgmma_plain_tile(uint32_t tile, uint64_t stride) {
     AT_WIDTH(112, 56, 57, 58, __VA_ARGS__) \
     AT_WIDTH(128, 64, 65, 66, __VA_ARGS__) \
     AT_WIDTH(144, 72, 73, 74, __VA_ARGS__) \
-    AT_WIDTH(160, 80, 81, 82, __VA_ARGS__) \
     AT_WIDTH(192, 96, 97, 98, __VA_ARGS__) \
     AT_WIDTH(224, 112, 113, 114, __VA_ARGS__) \
     AT_WIDTH(256, 128, 129, 130, __VA_ARGS__) \

@@ -7,6 +7,7 @@
 
 #include <cuda_fp8.h>
 
+#include "kernels/cuda/ptx/barriers.cuh"
 #include "kernels/cuda/rowwise/fp8.cuh"
 #include "kernels/cuda/rowwise/row_math.cuh"
 
@@ -19,11 +20,11 @@ DEVICE float scale_sum(float sum, float matrix_scale, float input_scale) {
     return __fmul_rn(sum, __fmul_rn(matrix_scale, input_scale));
 }
 
-/* Rounds a row of inputs to FP8, by the first NORM_THREADS threads of a block. Each reads the same
- * vectors as in row_norm, so it may follow that with no barrier. */
-template <class T> struct row_quantizer {
-    static constexpr int IN_FLIGHT = 8;
-    static constexpr int STRIDE = NORM_THREADS * ROW_VECTOR;
+/* Rounds a row of inputs to FP8, by the first N_THREADS threads of a block. With NORM_THREADS each
+ * reads the same vectors as in row_norm, so it may follow that with no barrier. */
+template <class T, int N_THREADS = NORM_THREADS> struct row_quantizer {
+    static constexpr int IN_FLIGHT = N_THREADS == NORM_THREADS ? 8 : 4;
+    static constexpr int STRIDE = N_THREADS * ROW_VECTOR;
     using bits = packed<T, ROW_VECTOR>;
 
     const T *x;
@@ -77,14 +78,14 @@ template <class T> struct row_quantizer {
     /* Writes the vector that starts at each column to place(column), and returns the row's scale.
      * Two rows need row_norm's barrier between them. */
     template <class Place> DEVICE float by_row(Place place) const {
-        __shared__ uint32_t warp_largest[NORM_THREADS / WARP_LANES];
+        __shared__ uint32_t warp_largest[N_THREADS / WARP_LANES];
         uint32_t own = 0;
         each([&](const bits &vector, int) { own = max(own, largest_in(vector)); });
         own = __reduce_max_sync(ALL_LANES, own);
         if (threadIdx.x % WARP_LANES == 0) {
             warp_largest[threadIdx.x / WARP_LANES] = own;
         }
-        row_norm<T>::sync();
+        named_barrier_sync(1, N_THREADS);
 #pragma unroll
         for (uint32_t other : warp_largest) {
             own = max(own, other);

@@ -116,10 +116,10 @@ template <class T> struct head_share {
         }
     }
 
-    DEVICE void rotate() {
+    DEVICE void rotate(const float2 (&by)[GROUP]) {
 #pragma unroll
         for (int i = 0; i < GROUP; i++) {
-            rope_turn(values[0].at[i], values[1].at[i], rotations()[i]);
+            rope_turn(values[0].at[i], values[1].at[i], by[i]);
         }
     }
 
@@ -180,16 +180,26 @@ template <class T> struct head_share {
 
 template <class T, bool IS_FP8, class Row>
 static __global__ void qkv_kernel(const __grid_constant__ qkv_problem p, const Row *rows,
-                                  int head_lanes) {
-    take_turn();
-    const int head = (blockIdx.y * QKV_THREADS + threadIdx.x) / head_lanes;
-    head_share<T> share(p, head, threadIdx.x % head_lanes * GROUP);
+                                  int lane_bits) {
+    let_next_kernel_start();
+    warm_parameter(p);
+    const int head_lanes = 1 << lane_bits;
+    const int head = (blockIdx.y * QKV_THREADS + threadIdx.x) >> lane_bits;
+    head_share<T> share(p, head, (threadIdx.x & (head_lanes - 1)) * GROUP);
     const bool is_active =
         head < p.heads.n_query + 2 * p.heads.n_kv && share.pair < p.heads.size / 2;
     const bool is_query = head < p.heads.n_query;
     const bool is_query_or_key = is_active && head < p.heads.n_query + p.heads.n_kv;
-    const row own = translate(rows[blockIdx.x]);
+    const bool turns = is_query_or_key && share.turns();
+    await_previous_kernel();
 
+    /* All of the loads are on their way together. */
+    const row own = translate(rows[blockIdx.x]);
+    float2 rotations[GROUP] = {};
+#pragma unroll
+    for (int i = 0; i < GROUP && turns; i++) {
+        rotations[i] = share.rotations()[i];
+    }
     if (is_active) {
         share.values[0] = load_group<T>(p, head, share.columns[0]);
         share.values[1] = load_group<T>(p, head, share.columns[1]);
@@ -204,8 +214,8 @@ static __global__ void qkv_kernel(const __grid_constant__ qkv_problem p, const R
     if (own.slot == NO_SLOT) {
         return;
     }
-    if (is_query_or_key && share.turns()) {
-        share.rotate();
+    if (turns) {
+        share.rotate(rotations);
     }
     if constexpr (IS_FP8) {
         if (is_query_or_key && !is_query && p.bias != nullptr && p.key_scale == nullptr) {
@@ -223,8 +233,8 @@ static __global__ void qkv_kernel(const __grid_constant__ qkv_problem p, const R
 }
 
 template <class Row> void qkv_launch(queue &q, const qkv_problem &problem, const Row *rows) {
-    int head_lanes = problem.heads.size <= 8 * 2 * GROUP ? 8 : 16;
-    int n_lanes = (problem.heads.n_query + 2 * problem.heads.n_kv) * head_lanes;
+    int lane_bits = problem.heads.size <= 8 * 2 * GROUP ? 3 : 4;
+    int n_lanes = (problem.heads.n_query + 2 * problem.heads.n_kv) << lane_bits;
     launch_shape shape = {dim3(problem.n_rows, divide_up(n_lanes, QKV_THREADS)), QKV_THREADS};
     with_16_bit_type(problem.type, [&](auto element) {
         using T = decltype(element);
@@ -232,7 +242,7 @@ template <class Row> void qkv_launch(queue &q, const qkv_problem &problem, const
             launch(q, row_norms_kernel<T>, {dim3(problem.n_rows), QKV_THREADS}, problem);
         }
         launch(q, problem.cache.is_fp8 ? qkv_kernel<T, true, Row> : qkv_kernel<T, false, Row>,
-               shape, problem, rows, head_lanes);
+               shape, problem, rows, lane_bits);
     });
 }
 

@@ -4,20 +4,20 @@
 
 #include "kernels/cuda/rowwise/fp8_math.cuh"
 
-template <class T>
+template <class T, int N_THREADS>
 static __global__ void inputs_kernel(int width, const __grid_constant__ norm_weights weights,
                                      const T *x, uint8_t *out, float *scales, int stride) {
     extern __shared__ __align__(16) char normed[];
     let_next_kernel_start();
     const T *own = x + (size_t)blockIdx.x * width;
-    if (weights.scale != nullptr) {
+    if (N_THREADS == NORM_THREADS && weights.scale != nullptr) {
         const row_norm<T> norm(weights, width);
         await_previous_kernel();
         norm.run(own, [&](int column) { return (T *)normed + column; });
         own = (const T *)normed;
     }
     await_previous_kernel();
-    const row_quantizer<T> quantizer = {own, width, fp8_row_bytes(width)};
+    const row_quantizer<T, N_THREADS> quantizer = {own, width, fp8_row_bytes(width)};
     auto place = [&](int column) {
         return (uint2 *)(out + (size_t)blockIdx.x * quantizer.padded_width + column);
     };
@@ -30,11 +30,16 @@ static __global__ void inputs_kernel(int width, const __grid_constant__ norm_wei
 
 void quantize_inputs(queue &q, rows_shape shape, norm_weights norm, const void *x, void *out,
                      float *scales, int stride) {
+    /* A maximum has no order, so without a norm more threads can cut the wait for a wide row. */
+    constexpr int WIDE_THREADS = 512;
+    const bool is_wide = norm.scale == nullptr && shape.width >= WIDE_THREADS * ROW_VECTOR &&
+                         shape.n_rows <= 4 * q.gpu.n_sms;
     int shared_bytes = norm.scale != nullptr ? shape.width * (int)dtype_bytes(shape.type) : 0;
     with_16_bit_type(shape.type, [&](auto element) {
-        launch(q, inputs_kernel<decltype(element)>,
-               {dim3(shape.n_rows), NORM_THREADS, shared_bytes}, shape.width, norm, x, out, scales,
-               stride);
+        using T = decltype(element);
+        launch(q, is_wide ? inputs_kernel<T, WIDE_THREADS> : inputs_kernel<T, NORM_THREADS>,
+               {dim3(shape.n_rows), is_wide ? WIDE_THREADS : NORM_THREADS, shared_bytes},
+               shape.width, norm, x, out, scales, stride);
     });
 }
 

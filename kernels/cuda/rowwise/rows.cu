@@ -1,4 +1,4 @@
-/* The embedding and the norms. Each thread moves 16 bytes at a time. With few rows these
+/* The embedding, norms and copies. Each thread moves 16 bytes at a time. With few rows these
  * are bound by launch latency, and with many by memory. */
 #include "kernels/cuda/rowwise/rows.cuh"
 
@@ -88,6 +88,19 @@ void rows_norm_add(queue &q, rows_shape shape, norm_weights weights, float scale
         launch(q, norm_add_kernel<decltype(element)>, {dim3(shape.n_rows), NORM_THREADS},
                shape.width, weights, scale, in, x);
     });
+}
+
+static __global__ void gather_kernel(int width, const int32_t *picks, const uint16_t *in,
+                                     uint16_t *out) {
+    take_turn();
+    if (const int column = own_column(); column < width) {
+        *(uint4 *)(out + (size_t)blockIdx.x * width + column) =
+            *(const uint4 *)(in + (size_t)picks[blockIdx.x] * width + column);
+    }
+}
+
+void rows_gather(queue &q, rows_shape shape, const int32_t *picks, const void *in, void *out) {
+    launch(q, gather_kernel, per_vector(shape), shape.width, picks, in, out);
 }
 
 static __global__ void copy_kernel(size_t row_bytes, size_t pitch, const char *from, char *to) {

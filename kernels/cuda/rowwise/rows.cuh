@@ -26,6 +26,8 @@ void rows_embed(queue &q, rows_shape shape, const row *rows, const void *tokens,
 /* out[i] = norm(x[picks[i]]), or of x[i] without picks. */
 void rows_norm(queue &q, rows_shape shape, norm_weights weights, const int32_t *picks,
                const void *x, void *out);
+/* out[i] = in[picks[i]] */
+void rows_gather(queue &q, rows_shape shape, const int32_t *picks, const void *in, void *out);
 /* x += scale * norm(in) */
 void rows_norm_add(queue &q, rows_shape shape, norm_weights weights, float scale, const void *in,
                    void *x);

@@ -6,15 +6,18 @@ static __device__ int image_is_hopper = HOPPER_CODE;
 static __global__ void empty_kernel() {
 }
 
-static cudaError_t count_clusters(gpu_info &gpu) {
+/* A size that this GPU, or this slice of one, cannot run has none. */
+static void count_clusters(gpu_info &gpu) {
     queue q = {nullptr, gpu, nullptr};
-    cudaError_t status = cudaSuccess;
     gpu.n_clusters[1] = gpu.n_sms;
-    for (int size = 2; size <= MAX_PORTABLE_CLUSTER_BLOCKS && status == cudaSuccess; size *= 2) {
+    for (int size = 2; size <= MAX_PORTABLE_CLUSTER_BLOCKS; size *= 2) {
         const launch_config config(q, empty_kernel, {dim3(size), 1, gpu.max_shared_bytes, size});
-        status = cudaOccupancyMaxActiveClusters(&gpu.n_clusters[size], empty_kernel, &config);
+        if (cudaOccupancyMaxActiveClusters(&gpu.n_clusters[size], empty_kernel, &config) !=
+            cudaSuccess) {
+            gpu.n_clusters[size] = 0;
+            cudaGetLastError();
+        }
     }
-    return status;
 }
 
 cudaError_t gpu_probe(gpu_info *out) {
@@ -32,5 +35,8 @@ cudaError_t gpu_probe(gpu_info *out) {
         status = cudaDeviceGetAttribute(&out->max_shared_bytes,
                                         cudaDevAttrMaxSharedMemoryPerBlockOptin, ordinal);
     }
-    return status == cudaSuccess && out->runs_hopper_code ? count_clusters(*out) : status;
+    if (status == cudaSuccess && out->runs_hopper_code) {
+        count_clusters(*out);
+    }
+    return status;
 }

@@ -112,6 +112,24 @@ __device__ __forceinline__ void await_previous_kernel() {
 #endif
 }
 
+/* Brings a kernel's parameter into the constant cache, so that its misses come before the wait for
+ * the previous kernel and not after it. */
+template <class Parameter>
+__device__ __forceinline__ void warm_parameter(const Parameter &parameter) {
+    constexpr int LINE_WORDS = 16;
+    constexpr int N_WORDS = sizeof parameter / sizeof(int);
+    const int *words = reinterpret_cast<const int *>(&parameter);
+    int mixed = words[N_WORDS - 1];
+#pragma unroll
+    for (int i = 0; i < N_WORDS; i += LINE_WORDS) {
+        mixed ^= words[i];
+    }
+    /* An empty statement would not keep ptxas from dropping the loads. */
+    if (mixed == 0x5eed5eed) {
+        __nanosleep(0);
+    }
+}
+
 /* How a kernel that reads nothing ahead begins. */
 __device__ __forceinline__ void take_turn() {
     let_next_kernel_start();

@@ -5,10 +5,13 @@
 
 #include "kernels/cuda/gemm/tiles.cuh"
 
-constexpr int N_INPUTS = 896;
-constexpr int MAX_ROWS = 1100;
-constexpr int MAX_OUTPUTS = 4112;
-constexpr size_t OUT_BYTES = sizeof(float) * (MAX_ROWS + 1) * (MAX_OUTPUTS + LOGITS_ALIGNMENT);
+constexpr int MAX_INPUTS = 2048;
+constexpr int MAX_ROWS = 2200;
+constexpr int MAX_OUTPUTS = 3600;
+constexpr int TALL_OUTPUTS = 2064;
+/* As 16-bit values, this also holds the largest matrix with its slack. */
+constexpr size_t OUT_BYTES = sizeof(float) * (MAX_ROWS + 1) * (TALL_OUTPUTS + LOGITS_ALIGNMENT);
+static_assert(OUT_BYTES >= 2 * (MAX_OUTPUTS + SLACK_ROWS) * MAX_INPUTS);
 constexpr int PADDED_ROWS = round_up<int>(MAX_ROWS, ROW_ALIGNMENT);
 
 struct operands {
@@ -75,7 +78,7 @@ struct trial {
     }
 
     void run_hopper_tiles() {
-        const bool is_fp8 = input.matrix_scales.data != nullptr;
+        const bool is_fp8 = input.is_fp8();
         for (const costed_tile &listed : list_large_m_tiles(o.q.gpu, input)) {
             const large_m_tile &tile = listed.tile;
             char name[64];
@@ -95,8 +98,8 @@ struct trial {
     }
 
     void run_portable_tiles() {
-        const bool takes_largest = input.matrix_scales.data == nullptr &&
-                                   o.q.gpu.max_shared_bytes >= PORTABLE_LARGEST_BYTES;
+        const bool takes_largest =
+            input.format == WEIGHT_PLAIN && o.q.gpu.max_shared_bytes >= PORTABLE_LARGEST_BYTES;
         for (int tile = 0; tile < PORTABLE_256_BY_128 + takes_largest; tile++) {
             judge("portable", [&] { gemm_portable(o.q, input, epilogue, (portable_tile)tile); });
         }
@@ -104,20 +107,21 @@ struct trial {
 };
 
 static gemm_operands describe(const operands &o, enum dtype type, enum weight_format format,
-                              int n_rows, int n_outputs) {
+                              int3 size) {
     constexpr int INPUT_OFFSET = 1 << 20; /* so that the inputs are not the first weights */
     const bool has_blocks = format == WEIGHT_FP8_BLOCKS;
     gemm_operands input = {};
     input.type = type;
-    input.n_rows = n_rows;
-    input.n_outputs = n_outputs;
-    input.n_inputs = N_INPUTS;
+    input.format = format;
+    input.n_rows = size.x;
+    input.n_outputs = size.y;
+    input.n_inputs = size.z;
     input.matrix = format == WEIGHT_PLAIN ? o.plain[type == DTYPE_F16] : o.bytes;
     input.in =
         (const char *)(o.q.gpu.runs_hopper_code ? input.matrix : o.plain[type == DTYPE_F16]) +
         INPUT_OFFSET;
     if (format != WEIGHT_PLAIN) {
-        input.matrix_scales = {o.scales, has_blocks ? n_outputs / RUN_ROWS : 0};
+        input.matrix_scales = {o.scales, has_blocks ? size.y / RUN_ROWS : 0};
         input.input_scales = {o.scales, has_blocks ? PADDED_ROWS : 0};
     }
     return input;
@@ -140,22 +144,27 @@ int main() {
     o.q.check(gpu_probe(&o.q.gpu));
     o.plain[0] = o.upload(DTYPE_BF16, OUT_BYTES / 2, 0, 0.2F);
     o.plain[1] = o.upload(DTYPE_F16, OUT_BYTES / 2, 0, 0.2F);
-    o.bytes = o.upload(DTYPE_F8, (MAX_OUTPUTS + SLACK_ROWS) * N_INPUTS, 0, 2);
-    o.scales = (float *)o.upload(DTYPE_F32, 4 * MAX_OUTPUTS, 0.1F, 0.02F);
+    o.bytes = o.upload(DTYPE_F8, (MAX_OUTPUTS + SLACK_ROWS) * MAX_INPUTS, 0, 2);
+    o.scales = (float *)o.upload(DTYPE_F32, MAX_INPUTS / FP8_BLOCK * PADDED_ROWS, 0.1F, 0.02F);
     o.q.check(cudaMalloc(&o.outputs[0], OUT_BYTES));
     o.q.check(cudaMalloc(&o.outputs[1], OUT_BYTES));
     o.q.check(cudaMalloc(&o.n_differing, sizeof(unsigned)));
     int n_run = 0;
     int n_failed = 0;
-    for (int2 size : {int2{5, MAX_OUTPUTS}, {47, 1040}, {300, 1040}, {MAX_ROWS, MAX_OUTPUTS}}) {
+    /* Rows, outputs and inputs: every count of panels in a stage, several rounds, and two bands. */
+    for (int3 size : {int3{5, MAX_OUTPUTS, MAX_INPUTS},
+                      {47, 1040, MAX_INPUTS},
+                      {47, 1040, 896},
+                      {300, 1040, 896},
+                      {MAX_ROWS, TALL_OUTPUTS, 384}}) {
         for (int kind = 0; kind < 6 && o.q.failure == nullptr; kind++) {
             const enum weight_format formats[] = {WEIGHT_PLAIN, WEIGHT_FP8_ROWS, WEIGHT_FP8_BLOCKS};
             const gemm_operands input =
-                describe(o, kind < 3 ? DTYPE_BF16 : DTYPE_F16, formats[kind % 3], size.x, size.y);
+                describe(o, kind < 3 ? DTYPE_BF16 : DTYPE_F16, formats[kind % 3], size);
             for (const gemm_epilogue &epilogue : list_epilogues(o, input)) {
                 trial t = {o, input, epilogue};
                 /* Hopper rounds the inputs to FP8 too, which the portable kernel does not. */
-                if (!o.q.gpu.runs_hopper_code || input.matrix_scales.data == nullptr) {
+                if (!o.q.gpu.runs_hopper_code || input.format == WEIGHT_PLAIN) {
                     t.run_portable_tiles();
                 }
                 if (o.q.gpu.runs_hopper_code) {
