@@ -152,11 +152,12 @@ int main() {
     int n_run = 0;
     int n_failed = 0;
     /* Rows, outputs and inputs: every count of panels in a stage, several rounds, and two bands. */
-    for (int3 size : {int3{5, MAX_OUTPUTS, MAX_INPUTS},
-                      {47, 1040, MAX_INPUTS},
-                      {47, 1040, 896},
-                      {300, 1040, 896},
-                      {MAX_ROWS, TALL_OUTPUTS, 384}}) {
+    const int3 sizes[] = {{5, MAX_OUTPUTS, MAX_INPUTS},
+                          {47, 1040, MAX_INPUTS},
+                          {47, 1040, 896},
+                          {300, 1040, 896},
+                          {MAX_ROWS, TALL_OUTPUTS, 384}};
+    for (int3 size : sizes) {
         for (int kind = 0; kind < 6 && o.q.failure == nullptr; kind++) {
             const enum weight_format formats[] = {WEIGHT_PLAIN, WEIGHT_FP8_ROWS, WEIGHT_FP8_BLOCKS};
             const gemm_operands input =
