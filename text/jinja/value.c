@@ -150,12 +150,19 @@ void jinja_push(struct task *task, struct items *items, struct value value) {
 }
 
 static struct value *find_slot(struct task *task, const struct items *pairs, struct value key) {
-    for (size_t i = 0; i < pairs->count; i += 2) {
-        if (jinja_equal(task, pairs->at[i], key)) {
-            return &pairs->at[i + 1];
+    size_t n_skipped = 0;
+    size_t i = 0;
+    for (; i < pairs->count; i += 2) {
+        /* Every variable is looked up here, and most names differ in length. */
+        if (key.kind == VALUE_STRING && pairs->at[i].kind == VALUE_STRING &&
+            pairs->at[i].text.length != key.text.length) {
+            n_skipped++;
+        } else if (jinja_equal(task, pairs->at[i], key)) {
+            break;
         }
     }
-    return NULL;
+    jinja_spend(task, n_skipped);
+    return i < pairs->count ? &pairs->at[i + 1] : NULL;
 }
 
 struct value jinja_lookup(struct task *task, const struct items *pairs, struct value key) {
