@@ -182,8 +182,8 @@ def test_trained_required_tool_call(trained_client):
         messages=user("How is the weather in Lima?"),
         tools=[openai.pydantic_function_tool(Weather)],
         tool_choice="required",
-        parallel_tool_calls=False,
         temperature=0,
+        max_tokens=200,
     )
     [call] = reply.choices[0].message.tool_calls
     assert isinstance(call.function.parsed_arguments, Weather)

@@ -122,6 +122,25 @@ static void gather_strays(cJSON *messages, struct strays strays) {
     }
 }
 
+/* Agents send several user's messages in a row, and reminders right after a result. Where the
+ * template refuses that, their text joins the message before them. */
+static void join_users(const struct template_traits *traits, cJSON *messages) {
+    for (cJSON *first = messages->child; first != NULL; first = first->next) {
+        bool takes_users = (traits->refuses_two_users && has_role(first, "user")) ||
+                           (traits->refuses_user_after_result && has_role(first, "tool"));
+        if (!takes_users || !has_role(first->next, "user")) {
+            continue;
+        }
+        struct buffer text = {0};
+        append_paragraph(&text, text_of(first, "content"));
+        while (has_role(first->next, "user")) {
+            append_paragraph(&text, text_of(first->next, "content"));
+            cJSON_Delete(cJSON_DetachItemViaPointer(messages, first->next));
+        }
+        move_text(first, "content", &text);
+    }
+}
+
 /* ---- Calls ---- */
 
 /* A hash (FNV-1a) of the id, so that a call and its result stay paired, and the prompt of a later
@@ -327,6 +346,7 @@ bool chat_history_fit(const struct template_traits *traits, cJSON *messages, cJS
     bool knows_results = traits->shows_results && traits->shows_tools;
     gather_strays(messages,
                   (struct strays){traits->drops_later_system, writes_calls && !knows_results});
+    join_users(traits, messages);
     cJSON_ArrayForEach(item, tools) {
         if (traits->needs_whole_tools) {
             complete_tool(tool_function(item));

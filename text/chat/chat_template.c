@@ -269,6 +269,10 @@ static bool render(const struct chat_template *chat, const struct template *temp
     add_variable(variables, "documents", NULL);
     add_members(variables, chat->special_tokens);
     add_members(variables, conversation->arguments);
+    const char *effort =
+        cJSON_GetStringValue(json_get(conversation->arguments, "reasoning_effort"));
+    effort = effort != NULL ? template_traits_replace_effort(&template->traits, effort) : NULL;
+    REQUIRE(effort == NULL || cJSON_AddStringToObject(variables, "reasoning_effort", effort));
     add_variable(variables, "messages", conversation->messages);
     add_variable(variables, "tools", conversation->tools);
     REQUIRE(cJSON_AddBoolToObject(variables, "add_generation_prompt",

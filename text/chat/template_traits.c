@@ -16,6 +16,9 @@
 #define TOOLS FUNCTION("'name':'probe_listed'," PARAMETERS)
 #define CALL(name)                                                                                 \
     "{'id':'a1b2c3d4e','type':'function','function':{'name':'" name "','arguments':%s}}"
+#define ANSWERED                                                                                   \
+    "[" QUESTION ",{'role':'assistant','content':'','tool_calls':[" CALL(                          \
+        "probe_called") "]},{'role':'tool','tool_call_id':'a1b2c3d4e','content':'a'}%s]"
 #define OBJECT "{'probe_key':'probe_value'}"
 #define STRING "'{\\'probe_key\\': \\'probe_value\\'}'"
 
@@ -26,6 +29,7 @@ enum {
 struct probe {
     const struct jinja *jinja;
     const cJSON *special_tokens;
+    const char *effort;  /* optional */
     struct rendered out; /* of the latest rendering; empty if it failed */
 };
 
@@ -46,6 +50,8 @@ static bool render(struct probe *probe, const char *messages, const char *tools)
             cJSON_AddItemToObject(variables, "tools", parse_quoted(tools)) &&
             cJSON_AddFalseToObject(variables, "add_generation_prompt") &&
             cJSON_AddNullToObject(variables, "documents"));
+    REQUIRE(probe->effort == NULL ||
+            cJSON_AddStringToObject(variables, "reasoning_effort", probe->effort));
     struct error unused;
     rendered_free(&probe->out);
     bool ok = jinja_render(probe->jinja, variables, (struct render_options){.max_steps = MAX_STEPS},
@@ -159,7 +165,7 @@ static void probe_calls(struct probe *probe, const char *source, struct template
                           (!renders && strstr(source, "tool_calls") != NULL);
     traits->tools = find_format(probe, source, traits->shows_calls);
     if (traits->tools == NULL && !traits->shows_tools && !traits->shows_calls) {
-        traits->tools = &FORMAT_HERMES;
+        traits->tools = has_signs(&FORMAT_HERMES, source) ? &FORMAT_HERMES : &FORMAT_GENERIC;
     }
 }
 
@@ -200,6 +206,54 @@ static void probe_system(struct probe *probe, struct template_traits *traits) {
         traits->shows_system && !(shows(probe, "probe_first") && shows(probe, "probe_later"));
 }
 
+static void probe_alternation(struct probe *probe, struct template_traits *traits) {
+    const char *arguments = traits->wants_string_arguments ? STRING : OBJECT;
+    char *answered = memory_format(ANSWERED, arguments, "");
+    char *followed = memory_format(ANSWERED, arguments, "," QUESTION);
+    traits->refuses_user_after_result =
+        render(probe, answered, TOOLS) && !render(probe, followed, TOOLS);
+    traits->refuses_two_users = render(probe, "[" QUESTION "]", TOOLS) &&
+                                !render(probe, "[" QUESTION "," QUESTION "]", TOOLS);
+    free(answered);
+    free(followed);
+}
+
+/* ---- Effort ---- */
+
+static const char *const EFFORTS[] = {"minimal", "low", "medium", "high", "xhigh", "max"};
+
+static void probe_efforts(struct probe *probe, struct template_traits *traits) {
+    for (size_t i = 0; i < COUNT_OF(EFFORTS); i++) {
+        probe->effort = EFFORTS[i];
+        traits->refused_efforts |= render(probe, "[" QUESTION "]", TOOLS) ? 0 : 1U << i;
+    }
+    probe->effort = NULL;
+}
+
+static bool takes_effort(const struct template_traits *traits, int level) {
+    return level >= 0 && level < (int)COUNT_OF(EFFORTS) &&
+           (traits->refused_efforts >> level & 1) == 0;
+}
+
+const char *template_traits_replace_effort(const struct template_traits *traits,
+                                           const char *effort) {
+    const int n_levels = COUNT_OF(EFFORTS);
+    int level = 0;
+    while (level < n_levels && strcmp(EFFORTS[level], effort) != 0) {
+        level++;
+    }
+    if (level == n_levels || takes_effort(traits, level)) {
+        return NULL;
+    }
+    for (int distance = 1; distance < n_levels; distance++) {
+        int near = takes_effort(traits, level + distance) ? level + distance : level - distance;
+        if (takes_effort(traits, near)) {
+            return EFFORTS[near];
+        }
+    }
+    return NULL;
+}
+
 struct template_traits template_traits_probe(const struct jinja *jinja, const char *source,
                                              const cJSON *special_tokens) {
     struct probe probe = {.jinja = jinja, .special_tokens = special_tokens};
@@ -216,6 +270,10 @@ struct template_traits template_traits_probe(const struct jinja *jinja, const ch
     traits.markers = chat_format_find_markers(source, traits.tools);
     probe_reasoning(&probe, &traits);
     probe_system(&probe, &traits);
+    probe_alternation(&probe, &traits);
+    if (strstr(source, "reasoning_effort") != NULL) {
+        probe_efforts(&probe, &traits);
+    }
     rendered_free(&probe.out);
     return traits;
 }

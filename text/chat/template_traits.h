@@ -8,7 +8,7 @@
 #include "text/jinja/jinja.h"
 
 struct template_traits {
-    /* NULL if the template has a format that is not recognised. Hermes' if it has none at all. */
+    /* NULL if the template has a format that is not recognised. Generic if it has none at all. */
     const struct tool_format *tools;
     const struct reasoning_markers *markers;
     bool shows_tools;
@@ -16,6 +16,9 @@ struct template_traits {
     bool shows_results;
     bool shows_system;
     bool drops_later_system; /* or refuses it */
+    bool refuses_two_users;  /* in a row */
+    bool refuses_user_after_result;
+    unsigned refused_efforts; /* a bit for each level, from the least */
     bool knows_developer;
     bool needs_whole_tools; /* with a description and parameters */
     bool takes_one_call;    /* in a turn */
@@ -28,5 +31,10 @@ struct template_traits {
 /* `special_tokens` is an object of the template's variables. */
 struct template_traits template_traits_probe(const struct jinja *jinja, const char *source,
                                              const cJSON *special_tokens);
+
+/* The nearest level of `reasoning_effort` that the template takes, the higher of two, if it refuses
+ * this one. Otherwise NULL. */
+const char *template_traits_replace_effort(const struct template_traits *traits,
+                                           const char *effort);
 
 #endif

@@ -6,6 +6,7 @@
 #define OPEN "<tool_call>"
 #define CLOSE "</tool_call>"
 #define FUNCTION "<function="
+#define FUNCTION_END "</function>"
 #define PARAMETER "<parameter="
 #define PARAMETER_END "</parameter>"
 
@@ -15,6 +16,7 @@ enum {
     TAGS,
     KEY,
     VALUE,
+    LINES,
     AFTER
 };
 
@@ -24,9 +26,16 @@ static const struct parse_state STATES[] = {
     [OPENED] = {READ_SPACE, .edges = {{FUNCTION, NAME}}},
     [NAME] = {READ_NAME, .edges = {{">", TAGS}}},
     [TAGS] = {READ_TAGS,
-              .edges = {{PARAMETER, KEY}, {"</function>", AFTER}, {CLOSE, STATE_CONTENT}}},
-    [KEY] = {READ_KEY, .edges = {{">\n", VALUE}, {">", VALUE}}},
+              .edges = {{PARAMETER, KEY}, {FUNCTION_END, AFTER}, {CLOSE, STATE_CONTENT}}},
+    [KEY] = {READ_KEY, .edges = {{">\n", LINES}, {">", VALUE}}},
     [VALUE] = {READ_VALUE, .edges = {{"\n" PARAMETER_END, TAGS}, {PARAMETER_END, TAGS}}},
+    /* A value on lines of its own may hold the closing tag, as XML files do. */
+    [LINES] = {READ_VALUE, .edges = {{"\n" PARAMETER_END, TAGS},
+                                     {PARAMETER_END PARAMETER, KEY},
+                                     {PARAMETER_END "\n" PARAMETER, KEY},
+                                     {PARAMETER_END FUNCTION_END, AFTER},
+                                     {PARAMETER_END "\n" FUNCTION_END, AFTER},
+                                     {PARAMETER_END "\n" CLOSE, STATE_CONTENT}}},
     [AFTER] = {READ_AFTER_CALL, .edges = {{CLOSE, STATE_CONTENT}}},
 };
 

@@ -111,6 +111,7 @@ struct tool_format {
 extern const struct tool_format FORMAT_DEEPSEEK_R1;
 extern const struct tool_format FORMAT_DEEPSEEK_V31;
 extern const struct tool_format FORMAT_GEMMA4;
+extern const struct tool_format FORMAT_GENERIC;
 extern const struct tool_format FORMAT_GLM;
 extern const struct tool_format FORMAT_GRANITE;
 extern const struct tool_format FORMAT_HARMONY;
