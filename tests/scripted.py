@@ -79,7 +79,7 @@ class Script:
         row = self.logits[self.id(token)].astype(np.float64)
         return row[self.id(successor)] - np.logaddexp.reduce(row)
 
-    def save(self, folder, context=512, attends=False):
+    def save(self, folder, context=512, attends=False, n_layers=1):
         """If it `attends`, all earlier tokens move the logits a little, so a wrong page shows."""
         folder.mkdir(parents=True, exist_ok=True)
         config = {
@@ -87,7 +87,7 @@ class Script:
             "model_type": "llama",
             "hidden_size": HIDDEN,
             "intermediate_size": HEAD_SIZE,
-            "num_hidden_layers": 1,
+            "num_hidden_layers": n_layers,
             "num_attention_heads": 1,
             "num_key_value_heads": 1,
             "head_dim": HEAD_SIZE,
@@ -102,12 +102,11 @@ class Script:
         }
         (folder / "config.json").write_text(json.dumps(config))
         (folder / "tokenizer.json").write_text(json.dumps(self._tokenizer()))
-        save_file(
-            self._tensors() | (attention_tensors() if attends else {}), folder / "model.safetensors"
-        )
+        tensors = self._tensors(n_layers) | (attention_tensors() if attends else {})
+        save_file(tensors, folder / "model.safetensors")
         return folder
 
-    def _tensors(self):
+    def _tensors(self, n_layers):
         embedding = np.eye(HIDDEN, dtype=np.float32)
         embedding[self.poisoned] = np.nan
         inward, outward = (HEAD_SIZE, HIDDEN), (HIDDEN, HEAD_SIZE)
@@ -128,7 +127,8 @@ class Script:
             "model.norm.weight": np.full(HIDDEN, HIDDEN**-0.5, np.float32),
             "lm_head.weight": np.ascontiguousarray(self.logits.T),
         } | {
-            f"model.layers.0.{name}.weight": np.zeros(shape, np.float32)
+            f"model.layers.{layer}.{name}.weight": np.zeros(shape, np.float32)
+            for layer in range(n_layers)
             for name, shape in block.items()
         }
 

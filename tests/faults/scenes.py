@@ -28,7 +28,8 @@ LONG_PROMPT = ("/generate", {"inputs": "k" * 600 + "L"})
 
 
 def save_endless_model(folder):
-    return api_script().save(folder, context=CONTEXT)
+    """The last layer's MLP skips most of a prompt, so a fault in its GEMM needs a layer before."""
+    return api_script().save(folder, context=CONTEXT, n_layers=2)
 
 
 def errors_in(log):
