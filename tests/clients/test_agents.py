@@ -169,7 +169,7 @@ def test_anthropics_errors():
 
 def test_the_readmes_agent_runs_on_the_default_model(trained):
     (example,) = re.findall(
-        r"```python\n(from agents.*?)```", (ROOT / "README.md").read_text(), re.S
+        r"```python\n(import agents.*?)```", (ROOT / "README.md").read_text(), re.S
     )
     program = example.replace("http://127.0.0.1:8080", trained.url)
     assert program != example
