@@ -106,6 +106,8 @@ static const struct example {
      "e=~~), g(),]",
      "|Ff|A{'a': 'it~s \\u0041\\\\d\\n', 'b': [1, -2e3], 'c': {'k': null}, 'd': 'a~, b', 'e': "
      "''}|Fg|A{}"},
+    {&PYTHON, "<|tool_call_start|>[f(a=[.5, -.5e1, 5., +1_000], b=[1_, ., 1.2.3, 007, true])]",
+     "|Ff|A{'a': [0.5, -0.5e1, 5.0, 1000], 'b': ['1_', '.', '1.2.3', '007', true]}"},
     {&LIST, "`<tool_calls>`[{'name': 'f', 'arguments': {'a': 1}}, {'name': 'g'}]`</tool_calls>`",
      "|Ff|A{'a': 1}|Fg|A{}"},
     {&HARMONY,

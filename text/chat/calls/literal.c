@@ -31,8 +31,10 @@ void literal_append_escaped(struct buffer *out, char byte) {
 const char *literal_translate_word(const char *word, size_t n_bytes) {
     static const char *const WORDS[][2] = {{"True", "true"}, {"False", "false"}, {"None", "null"}};
     for (size_t i = 0; i < COUNT_OF(WORDS); i++) {
-        if (n_bytes == strlen(WORDS[i][0]) && memcmp(word, WORDS[i][0], n_bytes) == 0) {
-            return WORDS[i][1];
+        for (size_t j = 0; j < COUNT_OF(WORDS[i]); j++) {
+            if (n_bytes == strlen(WORDS[i][j]) && memcmp(word, WORDS[i][j], n_bytes) == 0) {
+                return WORDS[i][1];
+            }
         }
     }
     return NULL;
@@ -87,6 +89,35 @@ void literal_close_string(struct literal *literal, struct buffer *out) {
     end_item(literal);
 }
 
+/* Appends the word in JSON's spelling if it is a decimal number, which Python may write as +1_000,
+ * .5 or 5. */
+static bool append_number(struct buffer *out, const struct buffer *word) {
+    struct buffer number = {0};
+    bool has_digit = false;
+    for (size_t i = 0; i < word->length; i++) {
+        char byte = word->data[i];
+        bool follows_digit = i > 0 && isdigit((unsigned char)word->data[i - 1]);
+        bool precedes_digit = i + 1 < word->length && isdigit((unsigned char)word->data[i + 1]);
+        has_digit |= isdigit((unsigned char)byte) != 0;
+        if (byte == '.') {
+            buffer_format(&number, "%s.%s", follows_digit ? "" : "0", precedes_digit ? "" : "0");
+        } else if (!(byte == '_' && follows_digit && precedes_digit) && !(byte == '+' && i == 0)) {
+            buffer_append(&number, &byte, 1);
+        }
+    }
+    struct error unused;
+    cJSON *json = has_digit && isascii(number.data[0])
+                      ? json_parse(number.data, number.length, (struct json_limits){1, 1}, &unused)
+                      : NULL;
+    bool is_number = json != NULL;
+    if (is_number) {
+        buffer_append(out, number.data, number.length);
+    }
+    cJSON_Delete(json);
+    buffer_free(&number);
+    return is_number;
+}
+
 /* A word that is no number or constant is a string whose quotes the model forgot. */
 static void end_word(struct literal *literal, struct buffer *out) {
     struct buffer *word = &literal->word;
@@ -94,17 +125,12 @@ static void end_word(struct literal *literal, struct buffer *out) {
         word->length--;
     }
     const char *constant = literal_translate_word(word->data, word->length);
-    struct error unused;
-    cJSON *json = json_parse(word->data, word->length, (struct json_limits){1, 1}, &unused);
     begin_item(literal, out);
     if (literal->expects == LITERAL_VALUE && constant != NULL) {
         buffer_append_text(out, constant);
-    } else if (literal->expects == LITERAL_VALUE && json != NULL && isascii(word->data[0])) {
-        buffer_append(out, word->data, word->length);
-    } else {
+    } else if (literal->expects != LITERAL_VALUE || !append_number(out, word)) {
         json_write_string(out, word->data, word->length);
     }
-    cJSON_Delete(json);
     buffer_clear(word);
     end_item(literal);
 }

@@ -41,7 +41,7 @@ void literal_close_string(struct literal *literal, struct buffer *out);
 
 /* Appends a byte as a JSON string holds it. */
 void literal_append_escaped(struct buffer *out, char byte);
-/* JSON's spelling of Python's True, False or None; NULL for any other word. */
+/* JSON's spelling of True, False or None, in Python's or its own; NULL for any other word. */
 const char *literal_translate_word(const char *word, size_t n_bytes);
 
 #endif
