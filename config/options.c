@@ -1,116 +1,16 @@
 #include "config/options.h"
 
 #include <ctype.h>
-#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 
 #include "base/json.h"
 #include "base/log.h"
 #include "base/memory.h"
-#include "kernels/ops.h"
+#include "config/option_table.h"
 
 #define VARIABLE_PREFIX "GANNET_"
-
-enum {
-    DAY_SECONDS = 86400
-};
-
-enum option_type {
-    OPTION_TEXT,
-    OPTION_CHOICE, /* text that is one of the words of `placeholder` */
-    OPTION_INTEGER,
-    OPTION_NUMBER,
-    OPTION_SWITCH, /* its bare flag sets it, and it has no placeholder */
-};
-
-struct option {
-    const char *name;
-    const char *placeholder;
-    const char *initial; /* as it would be typed */
-    enum option_type type;
-    size_t offset;
-    double min;
-    double max;
-    const char *help;
-};
-
-static const struct option OPTIONS[] = {
-    {"model", "FOLDER|ID", "HuggingFaceTB/SmolLM2-135M-Instruct", OPTION_TEXT,
-     offsetof(struct options, model), 0, 0, "A checkpoint's folder, or its Hugging Face Hub id."},
-    {"chat-template", "FILE", NULL, OPTION_TEXT, offsetof(struct options, chat_template), 0, 0,
-     "A Jinja template that turns messages into a prompt, in place of the model's own."},
-    {"host", "ADDRESS", "127.0.0.1", OPTION_TEXT, offsetof(struct options, host), 0, 0,
-     "Where to listen; 0.0.0.0 or :: opens the server to other machines."},
-    {"port", "N", "8080", OPTION_INTEGER, offsetof(struct options, port), 0, 65535,
-     "The TCP port; 0 picks a free one, which the log names."},
-    {"device", "auto|cuda|cpu", "auto", OPTION_CHOICE, offsetof(struct options, device), 0, 0,
-     "Where the model runs; auto takes a GPU if one can be used."},
-    {"dtype", "auto|bfloat16|float16|float32", "auto", OPTION_CHOICE,
-     offsetof(struct options, dtype), 0, 0,
-     "The type of weights and KV cache on a GPU, and of the KV cache on the CPU."},
-    {"quantize", "none|fp8", "none", OPTION_CHOICE, offsetof(struct options, quantize), 0, 0,
-     "fp8 converts the layers' matrices while loading; an FP8 checkpoint needs no flag."},
-    {"kv-dtype", "auto|fp8", "auto", OPTION_CHOICE, offsetof(struct options, kv_dtype), 0, 0,
-     "fp8 keeps the KV cache in one byte a value; auto follows --dtype."},
-    {"threads", "N", "0", OPTION_INTEGER, offsetof(struct options, threads), 0, 1024,
-     "CPU compute threads; 0 takes every core that the process may use."},
-    {"max-context", "N", "0", OPTION_INTEGER, offsetof(struct options, max_context), 0, 1 << 24,
-     "Most tokens in a request, prompt and output; 0 takes what model and pool allow."},
-    {"max-batch", "N", "0", OPTION_INTEGER, offsetof(struct options, max_batch), 0, 1 << 12,
-     "Most requests running at once; 0 suits the device."},
-    {"max-step-tokens", "N", "0", OPTION_INTEGER, offsetof(struct options, max_step_tokens), 0,
-     1 << 16, "Most tokens in one step, which bounds a prompt's chunks; 0 suits the device."},
-    {"max-queue", "N", "4096", OPTION_INTEGER, offsetof(struct options, max_queue), 0, 1 << 20,
-     "Most requests waiting beyond the batch; one more gets status 429."},
-    {"kv-tokens", "N", "0", OPTION_INTEGER, offsetof(struct options, kv_tokens), 0, INT_MAX,
-     "Tokens in the KV cache's pool; 0 sizes it from the memory at hand."},
-    {"gpu-memory-fraction", "X", "0.9", OPTION_NUMBER,
-     offsetof(struct options, gpu_memory_fraction), 0.01, 1,
-     "The share of the GPU's memory for the weights and the pool."},
-    {"no-prefix-cache", NULL, NULL, OPTION_SWITCH, offsetof(struct options, no_prefix_cache), 0, 0,
-     "Compute every prompt in full, sharing no pages between requests."},
-    {"no-speculation", NULL, NULL, OPTION_SWITCH, offsetof(struct options, no_speculation), 0, 0,
-     "Turn speculative decoding off."},
-    {"max-guesses", "N", "7", OPTION_INTEGER, offsetof(struct options, max_guesses), 1,
-     MAX_DRAFT_TOKENS, "Most draft tokens for a request in one step."},
-    {"draft-model", "FOLDER|ID", NULL, OPTION_TEXT, offsetof(struct options, draft_model), 0, 0,
-     "A small model with the same tokenizer, which drafts in place of prompt lookup."},
-    {"max-new-tokens", "N", "0", OPTION_INTEGER, offsetof(struct options, max_new_tokens), 0,
-     1 << 24, "Most tokens for a request that states no number; 0 leaves each route its default."},
-    {"max-body-bytes", "N", "4194304", OPTION_INTEGER, offsetof(struct options, max_body_bytes), 1,
-     1 << 30, "The largest request body; a larger one gets status 413."},
-    {"max-held-bytes", "N", "1073741824", OPTION_INTEGER, offsetof(struct options, max_held_bytes),
-     1, INT_MAX, "Most bytes of all bodies, prompts and unsent replies; past it, status 429."},
-    {"max-backlog-bytes", "N", "16777216", OPTION_INTEGER,
-     offsetof(struct options, max_backlog_bytes), 1, INT_MAX,
-     "A request that holds more is cut if its client stops reading."},
-    {"max-connections", "N", "16384", OPTION_INTEGER, offsetof(struct options, max_connections), 1,
-     1 << 20, "Most open connections; a request on one more gets status 429."},
-    {"max-upload-seconds", "X", "60", OPTION_NUMBER, offsetof(struct options, max_upload_seconds),
-     0.1, DAY_SECONDS, "The time for a body to arrive; a slower one gets status 408."},
-    {"max-queue-seconds", "X", "600", OPTION_NUMBER, offsetof(struct options, max_queue_seconds), 0,
-     DAY_SECONDS, "How long a request may wait to begin before it gets status 429; 0 is no limit."},
-    {"stall-seconds", "X", "0", OPTION_NUMBER, offsetof(struct options, stall_seconds), 0,
-     DAY_SECONDS, "How long one step may take before /health fails; 0 suits the device."},
-    {"drain-seconds", "X", "120", OPTION_NUMBER, offsetof(struct options, drain_seconds), 0,
-     DAY_SECONDS, "How long open requests get to finish once new ones are refused."},
-    {"drain-delay-seconds", "X", "0", OPTION_NUMBER, offsetof(struct options, drain_delay_seconds),
-     0, DAY_SECONDS, "How long new requests are still served after SIGTERM, while /ready fails."},
-    {"api-key", "KEY", NULL, OPTION_TEXT, offsetof(struct options, api_key), 0, 0,
-     "The key that requests must send as \"Authorization: Bearer KEY\"."},
-    {"api-key-file", "FILE", NULL, OPTION_TEXT, offsetof(struct options, api_key_file), 0, 0,
-     "A file of such keys, one a line."},
-    {"cors-origins", "LIST", NULL, OPTION_TEXT, offsetof(struct options, cors_origins), 0, 0,
-     "Origins whose pages may call the server, with commas between them, or *."},
-    {"log-format", "text|json", "text", OPTION_CHOICE, offsetof(struct options, log_format), 0, 0,
-     "The form of the log's lines."},
-    {"config", "FILE", NULL, OPTION_TEXT, offsetof(struct options, config), 0, 0,
-     "A JSON object of options, with keys such as \"max_batch\"."},
-};
-
-_Static_assert(COUNT_OF(OPTIONS) <= 64, "options.stated has a bit for each");
+#define VLLM_PORT "8000"
 
 /* Variables of TGI and vLLM which, if passed over, would leave a moved server open, sharing its
  * cache or serving another model. Each counts only if nothing above it has stated its option. */
@@ -125,93 +25,73 @@ static const struct foreign_variable {
     {"PREFIX_CACHING", "no-prefix-cache", true},
 };
 
-static uint64_t bit_of(const struct option *option) {
-    return (uint64_t)1 << (option - OPTIONS);
+static const struct option *find_own(const char *name, size_t length) {
+    const struct option *option = option_find(name, length);
+    return option != NULL && option_is_own(option) ? option : NULL;
 }
 
-static void *field_of(struct options *options, const struct option *option) {
-    return (char *)options + option->offset;
-}
+/* ---- Flags ---- */
 
-static bool holds_text(const struct option *option) {
-    return option->type == OPTION_TEXT || option->type == OPTION_CHOICE;
-}
-
-/* Takes every source's spelling: max-batch, max_batch and MAX_BATCH. */
-static const struct option *find_option(const char *name, size_t length) {
-    for (size_t i = 0; i < COUNT_OF(OPTIONS); i++) {
-        const char *known = OPTIONS[i].name;
-        size_t n_same = 0;
-        while (n_same < length &&
-               known[n_same] ==
-                   (name[n_same] == '_' ? '-' : tolower((unsigned char)name[n_same]))) {
-            n_same++;
-        }
-        if (n_same == length && known[length] == '\0') {
+/* `word` may go on with "=value". */
+static const struct option *find_flag(const char *word) {
+    size_t length = strcspn(word, "=");
+    if (strncmp(word, "--", 2) == 0) {
+        return option_find(word + 2, length - 2);
+    }
+    for (size_t i = 0; i < N_OPTIONS; i++) {
+        const char *flag = OPTIONS[i].short_flag;
+        if (flag != NULL && strlen(flag) == length && memcmp(flag, word, length) == 0) {
             return &OPTIONS[i];
         }
     }
     return NULL;
 }
 
-static bool is_choice(const char *choices, const char *text) {
-    for (const char *word = choices; *word != '\0'; word += strspn(word, "|")) {
-        size_t length = strcspn(word, "|");
-        if (length == strlen(text) && memcmp(word, text, length) == 0) {
-            return true;
-        }
-        word += length;
-    }
-    return false;
+static bool is_plain_word(const char *word) {
+    return word != NULL && word[0] != '-';
 }
 
-static bool set_text(char **field, const struct option *option, const char *text,
-                     struct error *error) {
-    if (text[0] == '\0') {
-        return error_set(error, "must not be empty");
+/* Leaves `*cursor` at the flag's last word. */
+static bool read_flag(struct options *options, char *const **cursor, struct error *error) {
+    char *const *next = *cursor;
+    const char *word = *next;
+    int length = (int)strcspn(word, "=");
+    const struct option *option = find_flag(word);
+    if (option == NULL) {
+        return error_set(error, "unknown flag %.*s; --help lists them", length, word);
     }
-    if (option->type == OPTION_CHOICE && !is_choice(option->placeholder, text)) {
-        return error_set(error, "must be one of %s, not \"%s\"", option->placeholder, text);
+    bool is_joined = word[length] == '=';
+    const char *text = is_joined ? word + length + 1 : "true";
+    if (!is_joined && option->placeholder != NULL) {
+        text = *++next;
     }
-    free(*field);
-    *field = memory_format("%s", text);
+    if (!is_joined && (text == NULL || strncmp(text, "--", 2) == 0)) {
+        return error_set(error, "flag --%s needs a value", option->name);
+    }
+    if (!option_set(options, option, text, SOURCE_FLAG, error)) {
+        return error_prefix(error, "flag --%s", option->name);
+    }
+    while (option->more_offset != 0 && !is_joined && is_plain_word(next[1])) {
+        struct word_list *more = option_more(options, option);
+        more->words = (char **)memory_resize((void *)more->words, more->count + 1, sizeof(char *));
+        more->words[more->count++] = memory_format("%s", *++next);
+    }
+    options->is_vllm_line |= option->origin == FROM_VLLM;
+    *cursor = next;
     return true;
 }
 
-static bool set_switch(bool *field, const char *text, struct error *error) {
-    *field = strcmp(text, "1") == 0 || strcasecmp(text, "true") == 0;
-    return *field || strcmp(text, "0") == 0 || strcasecmp(text, "false") == 0 ||
-           error_set(error, "must be true, false, 1 or 0, not \"%s\"", text);
+static bool refuse_second_key(struct error *error) {
+    return error_set(error, "unexpected argument after --api-key, which takes one key; "
+                            "list several in an --api-key-file");
 }
 
-static bool set_option(struct options *options, const struct option *option, const char *text,
-                       struct error *error) {
-    void *field = field_of(options, option);
-    options->stated |= bit_of(option);
-    if (holds_text(option)) {
-        return set_text(field, option, text, error);
-    }
-    if (option->type == OPTION_SWITCH) {
-        return set_switch(field, text, error);
-    }
-    bool is_integer = option->type == OPTION_INTEGER;
-    char *end = NULL;
-    double value = is_integer ? (double)strtoll(text, &end, 10) : strtod(text, &end);
-    bool in_range = value >= option->min && value <= option->max;
-    if (end == text || *end != '\0' || !in_range) {
-        return error_set(error, "must be %s from %.10g to %.10g, not \"%s\"",
-                         is_integer ? "an integer" : "a number", option->min, option->max, text);
-    }
-    if (is_integer) {
-        *(int *)field = (int)value;
-    } else {
-        *(double *)field = value;
-    }
-    return true;
-}
-
+/* vLLM takes the model as an argument: after `serve`, or first among those of its image. */
 static bool read_flags(struct options *options, char *const *arguments, struct error *error) {
-    for (char *const *next = arguments; *next != NULL; next++) {
+    bool has_verb = arguments[0] != NULL && strcmp(arguments[0], "serve") == 0;
+    const char *model = NULL;
+    options->is_vllm_line = is_plain_word(arguments[0]);
+    for (char *const *next = arguments + has_verb; *next != NULL; next++) {
         const char *word = *next;
         if (strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0) {
             options->command = COMMAND_HELP;
@@ -223,34 +103,28 @@ static bool read_flags(struct options *options, char *const *arguments, struct e
         }
         if (strcmp(word, "--probe") == 0) {
             options->command = COMMAND_PROBE;
-            continue;
-        }
-        if (word[0] != '-' && options->api_key != NULL) {
-            return error_set(error, "unexpected argument after --api-key, which takes one key; "
-                                    "list several in an --api-key-file");
-        }
-        if (word[0] != '-') {
-            return error_set(error, "unexpected argument \"%s\"; name a model with --model", word);
-        }
-        size_t length = strcspn(word, "=");
-        const struct option *option = word[1] == '-' ? find_option(word + 2, length - 2) : NULL;
-        if (option == NULL) {
-            return error_set(error, "unknown flag %.*s; --help lists them", (int)length, word);
-        }
-        bool is_joined = word[length] == '=';
-        if (!is_joined && option->type == OPTION_SWITCH) {
-            REQUIRE(set_option(options, option, "true", error));
-            continue;
-        }
-        if (!is_joined && (next[1] == NULL || strncmp(next[1], "--", 2) == 0)) {
-            return error_set(error, "flag --%s needs a value", option->name);
-        }
-        if (!set_option(options, option, is_joined ? word + length + 1 : *++next, error)) {
-            return error_prefix(error, "flag --%s", option->name);
+        } else if (!is_plain_word(word)) {
+            if (!read_flag(options, &next, error)) {
+                return false;
+            }
+        } else if (model == NULL && (has_verb || next == arguments)) {
+            model = word;
+        } else if (options->api_key != NULL) {
+            return refuse_second_key(error); /* and does not repeat it */
+        } else {
+            return error_set(
+                error, "unexpected argument \"%s\"; name one model, first or with --model", word);
         }
     }
-    return true;
+    const struct option *option = option_named("model");
+    if (model != NULL && option_source(options, option) == SOURCE_FLAG) {
+        return error_set(error, "the model is named twice, as an argument and by a flag");
+    }
+    return model == NULL || option_set(options, option, model, SOURCE_FLAG, error) ||
+           error_prefix(error, "the model");
 }
+
+/* ---- Variables and the file ---- */
 
 /* For a Service named gannet, or gannet-anything, Kubernetes sets GANNET_PORT=tcp://10.0.0.1:80,
  * GANNET_PORT_80_TCP_ADDR, GANNET_SERVICE_HOST and more in every pod of the namespace. */
@@ -274,9 +148,9 @@ static bool read_variables(struct options *options, char *const *environment, st
             continue;
         }
         int length = (int)(equals - pair);
-        const struct option *option = find_option(pair + n_prefix, (size_t)length - n_prefix);
+        const struct option *option = find_own(pair + n_prefix, (size_t)length - n_prefix);
         if ((equals[1] == '\0' && !is_key(option)) ||
-            (is_service_link(pair) && (option == NULL || !holds_text(option)))) {
+            (is_service_link(pair) && (option == NULL || !option_holds_text(option)))) {
             continue;
         }
         if (option == NULL && memmem(pair, (size_t)length, "KEY", strlen("KEY")) != NULL) {
@@ -287,7 +161,7 @@ static bool read_variables(struct options *options, char *const *environment, st
         }
         if (option == NULL) {
             log_warning("variable %.*s names no option, and is ignored", length, pair);
-        } else if (!set_option(options, option, equals + 1, error)) {
+        } else if (!option_set(options, option, equals + 1, SOURCE_VARIABLE, error)) {
             return error_prefix(error, "variable %.*s", length, pair);
         }
     }
@@ -296,8 +170,8 @@ static bool read_variables(struct options *options, char *const *environment, st
 
 static bool read_member(struct options *options, const struct option *option, const cJSON *member,
                         struct error *error) {
-    void *field = field_of(options, option);
-    options->stated |= bit_of(option);
+    void *field = option_field(options, option);
+    options->sources[option - OPTIONS] = SOURCE_FILE;
     if (option->type == OPTION_INTEGER) {
         return json_int(member, (int)option->min, (int)option->max, field, error);
     }
@@ -314,14 +188,15 @@ static bool read_member(struct options *options, const struct option *option, co
     if (!json_string(member, &text, error)) {
         return false;
     }
-    return set_text(field, option, text, error) || error_prefix(error, "%s", member->string);
+    return option_set(options, option, text, SOURCE_FILE, error) ||
+           error_prefix(error, "%s", member->string);
 }
 
 static bool read_members(struct options *options, const cJSON *object, struct error *error) {
-    const cJSON *seen[COUNT_OF(OPTIONS)] = {0};
+    const cJSON *seen[OPTIONS_MAX_ROWS] = {0};
     for (const cJSON *member = object->child; member != NULL; member = member->next) {
-        const struct option *option = find_option(member->string, strlen(member->string));
-        if (option == NULL || field_of(options, option) == &options->config) {
+        const struct option *option = find_own(member->string, strlen(member->string));
+        if (option == NULL || option_field(options, option) == &options->config) {
             return error_set(error, "unknown key \"%s\"", member->string);
         }
         if (cJSON_IsNull(member)) {
@@ -359,30 +234,80 @@ static const char *find_variable(char *const *environment, const char *name) {
     return NULL;
 }
 
+/* ---- Other servers' variables ---- */
+
 static bool read_foreign_variables(struct options *options, char *const *environment,
                                    struct error *error) {
     for (size_t i = 0; i < COUNT_OF(FOREIGN_VARIABLES); i++) {
         const struct foreign_variable *variable = &FOREIGN_VARIABLES[i];
-        const struct option *option = find_option(variable->option, strlen(variable->option));
+        const struct option *option = option_named(variable->option);
         const char *value = find_variable(environment, variable->name);
-        bool is_stated = (options->stated & bit_of(option)) != 0 ||
+        bool is_stated = option_source(options, option) != SOURCE_DEFAULT ||
                          (is_key(option) && options->api_key_file != NULL);
         if (is_stated || value == NULL || (value[0] == '\0' && !is_key(option))) {
             continue;
         }
-        if (!set_option(options, option, value, error)) {
+        if (!option_set(options, option, value, SOURCE_FOREIGN_VARIABLE, error)) {
             return error_prefix(error, "variable %s", variable->name);
         }
         if (variable->is_opposite) {
-            bool *field = field_of(options, option);
+            bool *field = option_field(options, option);
             *field = !*field;
         }
-        options->foreign |= 1U << i;
+        buffer_format(&options->notes, "taking --%s from the variable %s\n", option->name,
+                      variable->name);
     }
     return true;
 }
 
+static bool read_tgi_variable(struct options *options, const struct option *option,
+                              char *const *environment, struct error *error) {
+    char *name = memory_format("%s", option->name);
+    for (char *next = name; *next != '\0'; next++) {
+        *next = (char)(*next == '-' ? '_' : toupper((unsigned char)*next));
+    }
+    const struct option *target = option->target != NULL ? option_named(option->target) : option;
+    const char *value = find_variable(environment, name);
+    bool ok = true;
+    if (value != NULL && value[0] != '\0' && option_source(options, option) == SOURCE_DEFAULT &&
+        option_source(options, target) == SOURCE_DEFAULT) {
+        ok = option_set(options, option, value, SOURCE_FOREIGN_VARIABLE, error) ||
+             error_prefix(error, "variable %s", name);
+        buffer_format(&options->notes, "taking --%s from the variable %s\n", target->name, name);
+    }
+    free(name);
+    return ok;
+}
+
+/* Names such as PORT are too common to read unless the model too was named in TGI's way. Two are
+ * left out: a container's HOSTNAME is no address, and downloads rank the cache's variables. */
+static bool read_tgi_variables(struct options *options, char *const *environment,
+                               struct error *error) {
+    bool is_tgi = option_source(options, option_named("model")) == SOURCE_FOREIGN_VARIABLE ||
+                  option_source(options, option_named("model-id")) == SOURCE_FLAG;
+    for (size_t i = 0; is_tgi && i < N_OPTIONS; i++) {
+        const struct option *option = &OPTIONS[i];
+        bool is_read = (option->origin & FROM_TGI) != 0 && option != option_named("hostname") &&
+                       option != option_named("huggingface-hub-cache");
+        if (is_read && !read_tgi_variable(options, option, environment, error)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* ---- All sources together ---- */
+
 static bool check_together(const struct options *options, struct error *error) {
+    if (options->more_api_keys.count > 0 && !options->is_vllm_line) {
+        return refuse_second_key(error);
+    }
+    /* Or a model that follows one of these would become a key or a name, and another be served. */
+    if (options->more_api_keys.count + options->more_model_names.count > 0 &&
+        option_source(options, option_named("model")) == SOURCE_DEFAULT) {
+        return error_set(error, "--api-key and --served-model-name take all the words that follow "
+                                "them, so name the model first");
+    }
     if (options->max_body_bytes > options->max_held_bytes) {
         return error_set(error, "--max-held-bytes must be at least --max-body-bytes, which is %d",
                          options->max_body_bytes);
@@ -391,51 +316,69 @@ static bool check_together(const struct options *options, struct error *error) {
            error_set(error, "--draft-model has no use with --no-speculation; drop one of them");
 }
 
+static void set_defaults(struct options *options, bool is_vllm_line) {
+    struct error error;
+    *options = (struct options){0};
+    for (size_t i = 0; i < N_OPTIONS; i++) {
+        const char *initial = OPTIONS[i].initial;
+        REQUIRE(initial == NULL ||
+                option_set(options, &OPTIONS[i], initial, SOURCE_DEFAULT, &error));
+    }
+    REQUIRE(!is_vllm_line ||
+            option_set(options, option_named("port"), VLLM_PORT, SOURCE_DEFAULT, &error));
+}
+
 bool options_read(struct options *options, char *const *arguments, char *const *environment,
                   struct error *error) {
-    *options = (struct options){0};
-    for (size_t i = 0; i < COUNT_OF(OPTIONS); i++) {
-        if (OPTIONS[i].initial != NULL) {
-            REQUIRE(set_option(options, &OPTIONS[i], OPTIONS[i].initial, error));
-        }
-    }
-    options->stated = 0;
+    set_defaults(options, false);
     if (!read_flags(options, arguments, error)) {
         return false;
     }
     if (options->command == COMMAND_HELP || options->command == COMMAND_VERSION) {
         return true;
     }
-    /* The file ranks lowest, yet the others name it. So the flags were read once to find it, and
-     * are read again on top of the rest. */
-    const char *path = options->config != NULL
-                           ? options->config
-                           : find_variable(environment, VARIABLE_PREFIX "CONFIG");
-    return (path == NULL || path[0] == '\0' || read_file(options, path, error)) &&
-           read_variables(options, environment, error) && read_flags(options, arguments, error) &&
-           read_foreign_variables(options, environment, error) && check_together(options, error);
+    /* The file ranks low, yet the others name it. So the flags were read once to find it, and are
+     * read again on top of the rest. */
+    struct options first = *options;
+    const char *path =
+        first.config != NULL ? first.config : find_variable(environment, VARIABLE_PREFIX "CONFIG");
+    set_defaults(options, first.is_vllm_line);
+    bool ok = (path == NULL || path[0] == '\0' || read_file(options, path, error)) &&
+              read_variables(options, environment, error) &&
+              read_flags(options, arguments, error) &&
+              read_foreign_variables(options, environment, error) &&
+              read_tgi_variables(options, environment, error) && check_together(options, error);
+    options_free(&first);
+    return ok;
 }
 
 void options_log_foreign(const struct options *options) {
-    for (size_t i = 0; i < COUNT_OF(FOREIGN_VARIABLES); i++) {
-        if (options->foreign & (1U << i)) {
-            log_info("taking --%s from the variable %s", FOREIGN_VARIABLES[i].option,
-                     FOREIGN_VARIABLES[i].name);
+    for (size_t start = 0; start < options->notes.length;) {
+        size_t length = strcspn(options->notes.data + start, "\n");
+        log_info("%.*s", (int)length, options->notes.data + start);
+        start += length + 1;
+    }
+    for (size_t i = 0; i < N_OPTIONS; i++) {
+        const struct option *option = &OPTIONS[i];
+        bool is_idle = option->type == OPTION_IGNORED || option->type == OPTION_REFUSED;
+        if (is_idle && option_source(options, option) != SOURCE_DEFAULT) {
+            log_info("--%s changes nothing here: %s", option->name, option->help);
         }
     }
 }
 
 void options_hide_key(char *const *arguments) {
     for (char *const *next = arguments; *next != NULL; next++) {
-        char *word = *next;
-        size_t length = strcspn(word, "=");
-        const struct option *option =
-            strncmp(word, "--", 2) == 0 ? find_option(word + 2, length - 2) : NULL;
-        if (option != NULL && option->offset == offsetof(struct options, api_key)) {
-            char *key = word[length] == '=' ? word + length + 1 : next[1];
-            if (key != NULL) {
-                memset(key, '*', strlen(key));
-            }
+        if (find_flag(*next) != option_named("api-key")) {
+            continue;
+        }
+        char *equals = strchr(*next, '=');
+        if (equals != NULL) {
+            memset(equals + 1, '*', strlen(equals + 1));
+        }
+        for (int i = 1; equals == NULL && next[i] != NULL && (i == 1 || is_plain_word(next[i]));
+             i++) {
+            memset(next[i], '*', strlen(next[i]));
         }
     }
 }
@@ -445,6 +388,8 @@ bool options_ask_for_json(char *const *arguments, char *const *environment) {
     for (char *const *next = arguments; *next != NULL; next++) {
         if (strcmp(*next, "--log-format") == 0) {
             format = next[1];
+        } else if (strcmp(*next, "--json-output") == 0) {
+            format = "json";
         } else if (strncmp(*next, "--log-format=", strlen("--log-format=")) == 0) {
             format = strchr(*next, '=') + 1;
         }
@@ -453,18 +398,20 @@ bool options_ask_for_json(char *const *arguments, char *const *environment) {
 }
 
 void options_free(struct options *options) {
-    for (size_t i = 0; i < COUNT_OF(OPTIONS); i++) {
-        if (holds_text(&OPTIONS[i])) {
-            free(*(char **)field_of(options, &OPTIONS[i]));
-        }
+    for (size_t i = 0; i < N_OPTIONS; i++) {
+        option_clear(options, &OPTIONS[i]);
     }
+    buffer_free(&options->notes);
     *options = (struct options){0};
 }
 
 void options_write_help(struct buffer *out) {
-    buffer_append_text(out, "Usage: gannet [options]\n\n"
-                            "Serves a Hugging Face language model over HTTP.\n\n");
-    for (size_t i = 0; i < COUNT_OF(OPTIONS); i++) {
+    buffer_append_text(
+        out,
+        "Usage: gannet [options]\n"
+        "       gannet serve MODEL [options]    (as vLLM; the port defaults to " VLLM_PORT ")\n\n"
+        "Serves a Hugging Face language model over HTTP.\n\n");
+    for (size_t i = 0; i < N_OPTIONS && option_is_own(&OPTIONS[i]); i++) {
         const struct option *option = &OPTIONS[i];
         buffer_format(out, "  --%s", option->name);
         if (option->placeholder != NULL) {
@@ -483,6 +430,7 @@ void options_write_help(struct buffer *out) {
         "Each option is also a variable and a key of the --config file: --max-batch 8,\n"
         "GANNET_MAX_BATCH=8 or {\"max_batch\": 8}. Flags outrank variables, which outrank\n"
         "the file. A switch is true or false there: GANNET_NO_SPECULATION=true.\n"
-        "Below all three rank vLLM's VLLM_API_KEY and TGI's API_KEY, MODEL_ID and PREFIX_CACHING.\n"
+        "The common flags of vLLM and TGI work too, and their variables rank below all three;\n"
+        "docs/migrating.md lists them.\n"
         "Downloads honour HF_TOKEN, HF_HOME, HF_ENDPOINT and HF_HUB_OFFLINE.\n");
 }

@@ -17,11 +17,33 @@ enum command {
     COMMAND_VERSION,
 };
 
-/* Owns its strings. The table in options.c says what each field means. */
+/* From the lowest rank to the highest. */
+enum option_source {
+    SOURCE_DEFAULT,
+    SOURCE_FOREIGN_VARIABLE, /* of TGI or vLLM */
+    SOURCE_FILE,
+    SOURCE_VARIABLE,
+    SOURCE_FLAG,
+};
+
+enum {
+    OPTIONS_MAX_ROWS = 192
+};
+
+struct word_list {
+    char **words;
+    size_t count;
+};
+
+/* Owns its strings. The table in option_table.c says what each field means. */
 struct options {
     enum command command;
     char *config; /* NULL without a file */
     char *model;
+    char *revision;          /* NULL for main */
+    char *download_dir;      /* NULL leaves it to the Hub's variables */
+    char *served_model_name; /* NULL lets any name reach the model */
+    struct word_list more_model_names;
     char *chat_template; /* NULL for the model's own */
     char *host;
     int port;
@@ -53,17 +75,19 @@ struct options {
     char *api_key;      /* NULL without one */
     char *api_key_file; /* likewise */
     char *cors_origins; /* likewise */
+    struct word_list more_api_keys;
     char *log_format;
 
-    uint64_t stated;  /* a bit for each row of that table which some source has set */
-    unsigned foreign; /* a bit for each variable of TGI or vLLM that was taken */
+    enum option_source sources[OPTIONS_MAX_ROWS]; /* of each row of that table */
+    bool is_vllm_line;   /* it has `serve`, the model as an argument, or a flag of vLLM's alone */
+    struct buffer notes; /* a line for each variable of TGI or vLLM that was taken */
 };
 
 /* Both lists end in NULL: the words after the program's name, and NAME=value pairs. A message names
  * the option and its source. The caller frees the options even after a failure. */
 bool options_read(struct options *options, char *const *arguments, char *const *environment,
                   struct error *error);
-/* Names in the log each variable of TGI or vLLM that was taken. */
+/* Names in the log each variable of TGI or vLLM that was taken, and each flag that is ignored. */
 void options_log_foreign(const struct options *options);
 /* Overwrites the value of --api-key, which `ps` would show to every user of the machine. */
 void options_hide_key(char *const *arguments);

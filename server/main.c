@@ -26,6 +26,10 @@ static int start_server(const struct options *options) {
     struct error error;
     bool ok = keys_read(&keys, options->api_key, options->api_key_file, &error) &&
               cors_read(&cors, options->cors_origins, &error);
+    for (size_t i = 0; ok && i < options->more_api_keys.count; i++) {
+        ok = keys_add(&keys, options->more_api_keys.words[i], &error);
+    }
+    ok = ok && (options->revision == NULL || error_set(&error, "--revision is not supported"));
     int status = ok ? serve(options, &keys, &cors) : report(&error, EXIT_USAGE);
     keys_free(&keys);
     cors_free(&cors);
@@ -59,6 +63,9 @@ int main(int n_words, char **words) {
     log_start();
     bool ok = options_read(&options, arguments, environ, &error);
     options_hide_key(arguments);
+    if (ok && options.download_dir != NULL) { /* before any thread that reads variables */
+        REQUIRE(setenv("HF_HUB_CACHE", options.download_dir, 1) == 0);
+    }
     if (!ok) {
         status = report(&error, EXIT_USAGE);
     } else if (options.command == COMMAND_HELP) {

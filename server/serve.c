@@ -171,8 +171,13 @@ static void on_loaded(void *context) {
         return;
     }
     program->service.engine = loader->engine;
+    const char *name = program->options->served_model_name;
     program->service.model = (struct served_model){
-        .name = program->options->model,
+        .name = name != NULL ? name : program->options->model,
+        .root = program->options->model,
+        .more_names = program->options->more_model_names.words,
+        .n_more_names = program->options->more_model_names.count,
+        .refuses_other_names = name != NULL,
         .created = time(NULL),
         .tokenizer = loader->tokenizer,
         .lexicon = loader->lexicon,

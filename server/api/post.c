@@ -7,6 +7,7 @@
 #include "base/memory.h"
 #include "base/system.h"
 #include "server/api/fields.h"
+#include "server/api/model_names.h"
 #include "server/api/reply.h"
 
 enum {
@@ -41,6 +42,11 @@ static bool read_object(struct post *post, const cJSON *body) {
     const struct served_model *model = &post->service->model;
     if (!cJSON_IsObject(body)) {
         return error_set(&post->error, "the body must be a JSON object");
+    }
+    const char *name = cJSON_GetStringValue(json_get(body, "model"));
+    if (model_names_find(model, name, &post->error) == NULL) {
+        post->failure = FAILURE_NOT_FOUND;
+        return false;
     }
     if (post->action.answer != NULL) {
         return post->action.answer(body, model, &post->is_abandoned, &post->answer, &post->failure,

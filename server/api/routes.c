@@ -5,6 +5,7 @@
 
 #include "base/memory.h"
 #include "server/api/anthropic/anthropic.h"
+#include "server/api/model_names.h"
 #include "server/api/openai/openai.h"
 #include "server/api/openai/responses.h"
 #include "server/api/post.h"
@@ -31,7 +32,8 @@ static const struct asset PAGE = {
 };
 static const struct asset OPENAPI = {.text = ASSET_OPENAPI, .type = "application/json"};
 
-/* A GET route has `probe`, `get` or, if it needs no model, `asset`. The others are POST routes. */
+/* A GET route has `probe`, `get`, `get_item` or, if it needs no model, `asset`. The others are POST
+ * routes. */
 struct route {
     const char *path;
     bool is_prefix;
@@ -42,6 +44,7 @@ struct route {
     /* Answers in every state of the server. */
     void (*probe)(const struct service *service, struct exchange *exchange);
     void (*get)(const struct service *service, struct json_writer *json);
+    void (*get_item)(const struct service *service, struct exchange *exchange, const char *path);
     /* These two are those of post_action. */
     answerer *post;
     bool (*is_slow)(const cJSON *body);
@@ -116,9 +119,18 @@ static void get_models(const struct service *service, struct json_writer *json) 
     openai_write_models(&service->model, json);
 }
 
-/* As in a body, any name reaches the one model. */
-static void get_model(const struct service *service, struct json_writer *json) {
-    openai_write_model(&service->model, json);
+static void get_model(const struct service *service, struct exchange *exchange, const char *path) {
+    static const char PARENT[] = "models/";
+    const char *parent = strstr(path, PARENT); /* after any base that guess_route forgives */
+    struct error error;
+    const char *name =
+        model_names_find(&service->model, parent != NULL ? parent + strlen(PARENT) : NULL, &error);
+    if (name == NULL) {
+        http_refuse_error(exchange, FAILURE_NOT_FOUND, &error);
+        return;
+    }
+    openai_write_model(&service->model, name, http_json(exchange));
+    http_reply_json(exchange);
 }
 
 static bool is_always_slow(const cJSON *body) {
@@ -155,7 +167,7 @@ static const struct route ROUTES[] = {
      .is_unknown = true,
      .dialect = &ANTHROPIC_MESSAGES},
     {.path = "/v1/models", .dialect = &OPENAI_CHAT, .get = get_models},
-    {.path = "/v1/models/", .is_prefix = true, .dialect = &OPENAI_CHAT, .get = get_model},
+    {.path = "/v1/models/", .is_prefix = true, .dialect = &OPENAI_CHAT, .get_item = get_model},
 };
 static const struct route UNKNOWN_OPENAI = {.is_unknown = true, .dialect = &OPENAI_CHAT};
 static const struct route UNKNOWN = {.is_unknown = true, .dialect = &TGI_GENERATE};
@@ -163,7 +175,8 @@ static const struct route UNKNOWN = {.is_unknown = true, .dialect = &TGI_GENERAT
 /* ---- Dispatch ---- */
 
 static bool is_get(const struct route *route) {
-    return route->probe != NULL || route->get != NULL || route->asset != NULL;
+    return route->probe != NULL || route->get != NULL || route->get_item != NULL ||
+           route->asset != NULL;
 }
 
 static const char *allowed_methods(const struct route *route) {
@@ -304,6 +317,8 @@ void routes_screen(void *context, struct exchange *exchange, const struct http_r
         route->probe(service, exchange);
     } else if (route->asset != NULL) {
         http_reply_asset(exchange, route->asset->type, route->asset->header, route->asset->text);
+    } else if (route->get_item != NULL) {
+        route->get_item(service, exchange, request->path);
     } else if (route->get != NULL) {
         route->get(service, http_json(exchange));
         http_reply_json(exchange);

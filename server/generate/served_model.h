@@ -9,7 +9,11 @@
 #include "text/tokenizer/tokenizer.h"
 
 struct served_model {
-    const char *name;
+    const char *name; /* in replies and metrics */
+    const char *root; /* its folder or Hub id */
+    char *const *more_names;
+    size_t n_more_names;
+    bool refuses_other_names;
     int64_t created; /* when it became ready, in seconds since 1970 */
     const struct tokenizer *tokenizer;
     const struct lexicon *lexicon;

@@ -88,13 +88,15 @@ static bool add_file(struct keys *keys, const char *path, struct error *error) {
     return ok;
 }
 
+bool keys_add(struct keys *keys, const char *key, struct error *error) {
+    size_t length = trim(&key, strlen(key));
+    return add_key(keys, key, length, error) || error_prefix(error, "--api-key");
+}
+
 bool keys_read(struct keys *keys, const char *key, const char *path, struct error *error) {
     *keys = (struct keys){0};
-    if (key != NULL) {
-        size_t length = trim(&key, strlen(key));
-        if (!add_key(keys, key, length, error)) {
-            return error_prefix(error, "--api-key");
-        }
+    if (key != NULL && !keys_add(keys, key, error)) {
+        return false;
     }
     /* The path is left out, as it may be a key given to the wrong option. */
     return path == NULL || add_file(keys, path, error) || error_prefix(error, "--api-key-file");

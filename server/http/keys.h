@@ -19,6 +19,8 @@ struct keys {
 /* Takes `key` and those in the file at `path`; either may be NULL. The caller frees the keys even
  * after a failure. */
 bool keys_read(struct keys *keys, const char *key, const char *path, struct error *error);
+/* One more value of --api-key. */
+bool keys_add(struct keys *keys, const char *key, struct error *error);
 void keys_free(struct keys *keys);
 
 /* `authorization` is the header's value, or NULL. Sets `number` to which key it is, from 1, or to 0

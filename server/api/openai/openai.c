@@ -390,14 +390,15 @@ const struct dialect OPENAI_CHAT = {
 
 /* ---- Models ---- */
 
-void openai_write_model(const struct served_model *model, struct json_writer *json) {
+void openai_write_model(const struct served_model *model, const char *name,
+                        struct json_writer *json) {
     json_open_object(json, NULL);
-    json_put_string(json, "id", model->name);
+    json_put_string(json, "id", name);
     json_put_string(json, "object", "model");
     json_put_count(json, "created", (uint64_t)model->created);
     json_put_string(json, "owned_by", "gannet");
     json_put_count(json, "max_model_len", (uint64_t)model->info->max_context);
-    json_put_string(json, "root", model->name);
+    json_put_string(json, "root", model->root);
     json_close_object(json);
 }
 
@@ -405,7 +406,10 @@ void openai_write_models(const struct served_model *model, struct json_writer *j
     json_open_object(json, NULL);
     json_put_string(json, "object", "list");
     json_open_array(json, "data");
-    openai_write_model(model, json);
+    openai_write_model(model, model->name, json);
+    for (size_t i = 0; i < model->n_more_names; i++) {
+        openai_write_model(model, model->more_names[i], json);
+    }
     json_close_array(json);
     json_close_object(json);
 }

@@ -7,7 +7,7 @@
 #include "tests/unit/suite.h"
 
 enum {
-    MAX_WORDS = 6
+    MAX_WORDS = 16
 };
 
 struct sources {
@@ -60,6 +60,42 @@ START_TEST(other_servers_variables_rank_last) {
 }
 END_TEST
 
+START_TEST(vllms_flags) {
+    struct options options = read_valid((struct sources){
+        .flags = {"serve", "--dtype=half", "m", "--max_model_len", "8K",
+                  "--max-num-batched-tokens=1m", "--max-num-seqs=1.5k", "--kv-cache-dtype=fp8_e4m3",
+                  "--no-enable-prefix-caching", "--allowed-origins=[\"a\", \"b\"]",
+                  "--speculative-config={\"model\": \"d\", \"num_speculative_tokens\": 3}"}});
+    ck_assert_str_eq(options.model, "m");
+    ck_assert_str_eq(options.dtype, "float16");
+    ck_assert_int_eq(options.max_context, 8192);
+    ck_assert_int_eq(options.max_step_tokens, 65536);
+    ck_assert_int_eq(options.max_batch, 1500);
+    ck_assert_str_eq(options.kv_dtype, "fp8");
+    ck_assert(options.no_prefix_cache);
+    ck_assert_str_eq(options.cors_origins, "a,b");
+    ck_assert_str_eq(options.draft_model, "d");
+    ck_assert_int_eq(options.max_guesses, 3);
+    options_free(&options);
+}
+END_TEST
+
+START_TEST(tgis_flags_and_variables) {
+    struct options options = read_valid((struct sources){
+        .flags = {"--cors-allow-origin=a", "--cors-allow-origin=b", "--max-batch=2"},
+        .variables = {"MODEL_ID=m", "HOSTNAME=pod", "MAX_TOTAL_TOKENS=99", "MAX_BATCH_SIZE=9",
+                      "SPECULATE=0", "JSON_OUTPUT=true", "SHARDED=false", "REVISION=v1"}});
+    ck_assert_str_eq(options.host, "127.0.0.1");
+    ck_assert_str_eq(options.cors_origins, "a,b");
+    ck_assert_int_eq(options.max_context, 99);
+    ck_assert_int_eq(options.max_batch, 2);
+    ck_assert(options.no_speculation);
+    ck_assert_str_eq(options.log_format, "json");
+    ck_assert_str_eq(options.revision, "v1");
+    options_free(&options);
+}
+END_TEST
+
 START_TEST(defaults) {
     struct options options = read_valid((struct sources){0});
     ck_assert_int_eq(options.command, COMMAND_SERVE);
@@ -77,6 +113,16 @@ static const struct {
     int port;
 } PORTS[] = {
     {{.flags = {"--port", "1"}}, 1},
+    {{.flags = {"serve", "m"}}, 8000},
+    {{.flags = {"m"}}, 8000},
+    {{.flags = {"--model", "m"}}, 8080},
+    {{.flags = {"--model", "m", "--enforce-eager"}}, 8000},
+    {{.flags = {"serve", "m"}, .file = "{\"port\": 3}"}, 3},
+    {{.variables = {"PORT=4"}}, 8080},
+    {{.variables = {"PORT=4", "MODEL_ID=m"}}, 4},
+    {{.flags = {"--model-id", "m"}, .variables = {"PORT=4"}}, 4},
+    {{.flags = {"--model", "m"}, .variables = {"PORT=4", "MODEL_ID=m"}}, 8080},
+    {{.variables = {"PORT=4", "MODEL_ID=m", "GANNET_PORT=2"}}, 2},
     {{.flags = {"--port=1", "--port=0"}}, 0},
     {{.variables = {"GANNET_PORT=2"}}, 2},
     {{.file = "\xEF\xBB\xBF{\r\n\"port\": 3, \"host\": null, \"port\": 3.0}\r\n"}, 3},
@@ -137,7 +183,22 @@ static const struct {
     {{.flags = {"--ports=1"}}, "unknown flag --ports;"},
     {{.flags = {"-"}}, "unknown flag -;"},
     {{.flags = {"--=1"}}, "unknown flag --;"},
-    {{.flags = {"gpt2"}}, "unexpected argument \"gpt2\""},
+    {{.flags = {"--port=1", "gpt2"}}, "unexpected argument \"gpt2\""},
+    {{.flags = {"serve", "a", "b"}}, "unexpected argument \"b\""},
+    {{.flags = {"serve", "a", "--model", "b"}}, "named twice"},
+    {{.flags = {"serve", "--api-key", "k", "model"}}, "name the model first"},
+    {{.flags = {"--model=m", "--api-key", "two", "words"}}, "takes one key"},
+    {{.flags = {"-tp", "2"}}, "flag --tensor-parallel-size: is supported only as 1"},
+    {{.flags = {"--enable-lora"}}, "flag --enable-lora: is not supported"},
+    {{.flags = {"-q", "bitsandbytes"}}, "flag --quantization: must be one of"},
+    {{.flags = {"--kv-cache-dtype", "fp8_e5m2"}}, "not \"fp8_e5m2\""},
+    {{.flags = {"--max-model-len", "8Q"}}, "flag --max-model-len: must be a count"},
+    {{.flags = {"--max-model-len", "nan"}}, "must be a count"},
+    {{.flags = {"--max-model-len", "99M"}}, "must be an integer from 0"},
+    {{.flags = {"--allowed-origins", "[1]"}}, "must be a JSON array"},
+    {{.flags = {"--speculative-config", "{\"method\": \"eagle\"}"}}, "\"eagle\" is not supported"},
+    {{.variables = {"MODEL_ID=m", "NUM_SHARD=2"}}, "variable NUM_SHARD: is supported only as 1"},
+    {{.file = "{\"enforce_eager\": true}"}, "unknown key"},
     {{.flags = {"--port"}}, "flag --port needs a value"},
     {{.flags = {"--model", "--port", "1"}}, "flag --model needs a value"},
     {{.flags = {"--model="}}, "flag --model: must not be empty"},
@@ -173,6 +234,8 @@ START_TEST(mistakes_are_named) {
 Suite *test_suite(void) {
     TCase *cases = tcase_create("options");
     tcase_add_test(cases, defaults);
+    tcase_add_test(cases, vllms_flags);
+    tcase_add_test(cases, tgis_flags_and_variables);
     tcase_add_test(cases, other_servers_variables_rank_last);
     tcase_add_loop_test(cases, sources_rank, 0, COUNT_OF(PORTS));
     tcase_add_test(cases, every_type);

@@ -1,0 +1,97 @@
+"""Command lines, model names and routes that deployments of vLLM and TGI rely on."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from harness import ROOT, Server, run_gannet, strict_json
+from scripted import api_script
+
+CHAT = {"messages": [{"role": "user", "content": "éA"}]}
+VLLM_FLAGS = """--max-model-len 1K -tp 1 --trust-remote-code --trust_remote_code --max-num-seqs 4
+    --enable-auto-tool-choice --tool-call-parser hermes --gpu-memory-utilization 0.8"""
+ON_CPU = {"GANNET_DEVICE": "cpu", "GANNET_THREADS": 1, "GANNET_KV_TOKENS": 4096}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = api_script().save(tmp_path_factory.mktemp("scripted"), context=8192)
+    (folder / "chat_template.jinja").write_text("[{{ messages[-1].content }}")
+    return folder
+
+
+def serve(model, *flags):
+    server = Server(None, *flags, env=ON_CPU)
+    server.command[1:1] = ["serve", str(model)]
+    return server
+
+
+@pytest.fixture(scope="module")
+def server(model):
+    with serve(model, *VLLM_FLAGS.split(), "--served-model-name", "first", "org/second") as server:
+        yield server
+
+
+def test_vllms_flags_take_effect_or_are_logged_once(server):
+    assert server.get("/info")[1]["max_total_tokens"] == 1024
+    assert re.findall(r"--(\S+) changes nothing", server.log()) == [
+        "trust-remote-code",
+        "enable-auto-tool-choice",
+        "tool-call-parser",
+        "tensor-parallel-size",
+    ]
+
+
+def test_what_is_not_built_is_refused_by_name(model):
+    result = run_gannet("serve", model, "--hf-overrides", '{"rope_theta": 1}')
+    assert result.returncode == 2
+    assert "--hf-overrides" in result.stderr
+
+
+def test_tgis_variables(model):
+    env = {"MODEL_ID": model, "MAX_TOTAL_TOKENS": 300, "HOSTNAME": "a pod", "NUM_SHARD": 1}
+    with Server(None, env=ON_CPU | env) as server:
+        assert server.get("/info")[1]["max_total_tokens"] == 300
+        assert "--max-context from the variable MAX_TOTAL_TOKENS" in server.log()
+
+
+def test_download_dir_is_where_a_model_is_looked_for(model, tmp_path):
+    repository = tmp_path / "models--org--name"
+    (repository / "snapshots").mkdir(parents=True)
+    (repository / "snapshots" / ("a" * 40)).symlink_to(model)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("a" * 40)
+    env = ON_CPU | {"HF_HUB_OFFLINE": 1}
+    with Server("org/name", "--download-dir", tmp_path, env=env) as server:
+        assert server.generate("A")["generated_text"] == "abcdef"
+
+
+def test_foreign_flags_are_in_the_guide_and_not_in_the_help():
+    table = (ROOT / "config/option_table.c").read_text()
+    flags = set(re.findall(r'\{"([\w-]+)",[^{}]*?OPTION_(?:ALIAS|IGNORED|REFUSED)', table))
+    assert {"model-id", "enforce-eager", "ssl-keyfile"} <= flags
+    assert flags <= set(re.findall(r"`--([\w-]+)`", (ROOT / "docs/migrating.md").read_text()))
+    assert not flags & set(re.findall(r"--([\w-]+)", run_gannet("--help").stdout))
+
+
+def test_several_keys_all_work_and_leave_the_process_list(model):
+    with serve(model, "--api-key", "SECRET-1", "SECRET-2") as server:
+        for key, status in [("SECRET-1", 200), ("SECRET-2", 200), ("SECRET-3", 401)]:
+            headers = {"Authorization": f"Bearer {key}"}
+            assert server.request("GET", "/info", None, headers)[0] == status
+        assert "SECRET" not in Path(f"/proc/{server.process.pid}/cmdline").read_text()
+
+
+def test_served_names(server, model):
+    cards = server.get("/v1/models")[1]["data"]
+    assert [card["id"] for card in cards] == ["first", "org/second"]
+    assert {card["root"] for card in cards} == {str(model)}
+    assert server.get("/v1/models/org/second") == (200, cards[1])
+    assert server.get("/v1/models/third")[0] == 404
+    for name in ("first", "org/second", None):
+        assert server.post("/v1/chat/completions", CHAT | {"model": name})[1]["model"] == "first"
+    for path in ("/v1/chat/completions", "/v1/messages", "/v1/responses", "/tokenize"):
+        status, _, reply = server.request("POST", path, CHAT | {"model": str(model)})
+        assert status == 404
+        assert "does not exist" in str(strict_json(reply)["error"])
