@@ -205,6 +205,6 @@ struct device *cpu_open_with(const struct routines *routines, int n_threads, enu
 }
 
 struct device *cpu_open(int n_threads, enum dtype kv_type, struct error *error) {
-    const struct routines *avx2 = routines_avx2();
-    return cpu_open_with(avx2 ? avx2 : routines_portable(), n_threads, kv_type, error);
+    const struct routines *best = routines_avx512() ? routines_avx512() : routines_avx2();
+    return cpu_open_with(best ? best : routines_portable(), n_threads, kv_type, error);
 }

@@ -1,5 +1,5 @@
 /* The CPU's GEMM. A task owns a panel, up to PANEL_OUTPUTS rows of the weight, for all M rows: it
- * reads those weights from memory once, and from the L2 cache for every further tile of rows.
+ * reads those weights from memory once, and from a cache for every further tile of rows.
  * Memory limits it up to about four rows, and the FMA units beyond. */
 #include "kernels/cpu/gemm.h"
 
@@ -184,9 +184,9 @@ static void run_panel(const void *context, int task, int thread) {
     }
 }
 
-/* Streamed panels are as large as still gives every thread the same number of them. */
+/* Streamed and packed panels are as large as still gives every thread the same number of them. */
 static int choose_panel_outputs(const struct pass *pass) {
-    if (pass->n_rows > STREAMED_ROWS) {
+    if (pass->n_rows > STREAMED_ROWS && pass->n_rows < pass->cpu->routines->packed_from_rows) {
         return CACHED_PANEL_OUTPUTS;
     }
     int n_panels = round_up(divide_up(pass->n_outputs, PANEL_OUTPUTS), pass->cpu->n_threads);

@@ -1,5 +1,5 @@
 /* The inner loops of the CPU's ops, as one table for each instruction set. They are written once,
- * over eight SIMD lanes, in the .inc files. Any thread. */
+ * over eight SIMD lanes, in the .inc files; AVX-512 has its own GEMM microkernels. Any thread. */
 #ifndef GANNET_KERNELS_CPU_ROUTINES_H
 #define GANNET_KERNELS_CPU_ROUTINES_H
 
@@ -45,6 +45,9 @@ struct extent {
 
 struct routines {
     const char *name;
+    /* From this many rows on, `multiply` packs the weights and is the faster the larger its panel.
+     */
+    int packed_from_rows;
 
     /* Neither this nor `widen_transposed` takes FP8. */
     void (*widen)(float *to, const void *from, enum dtype type, int count);
@@ -80,6 +83,8 @@ struct routines {
 const struct routines *routines_portable(void);
 /* NULL on a processor without AVX2, FMA and F16C. */
 const struct routines *routines_avx2(void);
+/* Gives the same bits as AVX2. NULL on a processor without that, or without AVX-512 F and DQ. */
+const struct routines *routines_avx512(void);
 
 static inline int min_int(int a, int b) {
     return a < b ? a : b;

@@ -226,12 +226,16 @@ INLINE void multiply_typed(float *sums, struct matrix in, int n_rows, const stru
     }
 }
 
-ROUTINE void multiply(float *sums, struct matrix in, int n_rows, const struct panel *panel) {
+INLINE void clear_outputs(float *sums, int n_rows, int n_outputs) {
     for (int row = 0; row < n_rows; row++) {
-        for (int i = 0; i < panel->n_outputs; i += LANES) {
+        for (int i = 0; i < n_outputs; i += LANES) {
             lanes_store(sums + (size_t)row * SUMS_STRIDE + i, lanes_all(0));
         }
     }
+}
+
+ROUTINE void multiply(float *sums, struct matrix in, int n_rows, const struct panel *panel) {
+    clear_outputs(sums, n_rows, panel->n_outputs);
     if (panel->type == DTYPE_BF16) {
         multiply_typed(sums, in, n_rows, panel, DTYPE_BF16);
     } else if (panel->type == DTYPE_F16) {

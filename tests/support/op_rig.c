@@ -258,7 +258,7 @@ static uint64_t run_on(struct session *session, const struct op_case *test_case,
     }
     if (wanted_digest != 0 && rig.digest != wanted_digest) {
         rig_stage(&rig, "%d threads", target.n_threads);
-        rig_fail(&rig, "the results differ from those of one thread");
+        rig_fail(&rig, "the results differ from those of one thread, or of AVX2");
     }
     session->n_run++;
     if (rig.n_failures > 0 && session->n_failed++ == 0) {
@@ -267,26 +267,26 @@ static uint64_t run_on(struct session *session, const struct op_case *test_case,
     return rig.digest;
 }
 
-/* The cases take turns with the KV types, except that a quick one has them all. */
-static void run_on_cpu(struct session *session, const struct op_case *test_case,
-                       const struct routines *routines, size_t turn) {
+/* The cases take turns with the KV types, except that a quick one has them all.
+ * The digest, wanted and returned, is that of the last type. */
+static uint64_t run_on_cpu(struct session *session, const struct op_case *test_case,
+                           const struct routines *routines, size_t turn, uint64_t wanted_digest) {
     static const enum dtype PLAIN_TYPES[] = {DTYPE_F32, DTYPE_F16, DTYPE_BF16};
     static const enum dtype FP8_TYPE = DTYPE_F8;
     const enum dtype *types = test_case->flags & CASE_FP8_CACHE ? &FP8_TYPE : PLAIN_TYPES;
     size_t n_types = types == PLAIN_TYPES ? COUNT_OF(PLAIN_TYPES) : 1;
     struct target target = {routines, types[turn % n_types], 2};
     if (!(test_case->flags & CASE_QUICK)) {
-        run_on(session, test_case, target, 0);
-        return;
+        return run_on(session, test_case, target, wanted_digest);
     }
     uint64_t digest = 0;
     target.n_threads = 1;
     for (size_t i = 0; i < n_types; i++) {
         target.type = types[i];
-        digest = run_on(session, test_case, target, 0);
+        digest = run_on(session, test_case, target, i + 1 == n_types ? wanted_digest : 0);
     }
     target.n_threads = 3;
-    run_on(session, test_case, target, digest);
+    return run_on(session, test_case, target, digest);
 }
 
 static void run_on_gpu(struct session *session, const struct op_case *test_case, size_t turn) {
@@ -306,6 +306,9 @@ void rig_run(const void *cases, size_t n_cases, size_t case_bytes,
     if (!on_gpu && !routines_avx2()) {
         fputs("skipping the AVX2 path, which this processor cannot run\n", stderr);
     }
+    if (!on_gpu && !routines_avx512()) {
+        fputs("skipping the AVX-512 path, which this processor cannot run\n", stderr);
+    }
     struct session session = {.run = run};
     for (size_t i = 0; i < n_cases; i++) {
         const struct op_case *test_case = (const void *)((const char *)cases + i * case_bytes);
@@ -317,9 +320,11 @@ void rig_run(const void *cases, size_t n_cases, size_t case_bytes,
             run_on_gpu(&session, test_case, i);
             continue;
         }
-        run_on_cpu(&session, test_case, routines_portable(), i);
-        if (routines_avx2()) {
-            run_on_cpu(&session, test_case, routines_avx2(), i + 1);
+        run_on_cpu(&session, test_case, routines_portable(), i, 0);
+        uint64_t digest =
+            routines_avx2() ? run_on_cpu(&session, test_case, routines_avx2(), i + 1, 0) : 0;
+        if (routines_avx512()) {
+            run_on_cpu(&session, test_case, routines_avx512(), i + 1, digest);
         }
     }
     ck_assert_msg(session.n_run > 0, "no case was chosen");

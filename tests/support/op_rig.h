@@ -1,6 +1,7 @@
 /* Runs cases of the op tests on every target, through device.h and ops.h alone.
  *
- * The targets are the CPU's two paths, or with TEST_DEVICE=cuda the GPU in both of its types.
+ * The targets are the CPU's paths, of which AVX-512 must give the bits of AVX2, or with
+ * TEST_DEVICE=cuda the GPU in both of its types.
  * TEST_QUICK=1 runs only the quick cases, and TEST_CASE=<text> only those whose label holds the
  * text. TEST_VERBOSE=1 prints each stage as it begins. A failure is printed and counted, and the
  * run goes on. All memory that these functions return lives until the case ends. */

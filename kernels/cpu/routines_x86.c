@@ -1,4 +1,4 @@
-/* Eight lanes as one AVX register. */
+/* The AVX2 table, with eight lanes as one AVX register, and the AVX-512 table that builds on it. */
 #include "kernels/cpu/routines.h"
 
 #ifdef __x86_64__
@@ -117,6 +117,8 @@ INLINE void lanes_transpose(lanes rows[LANES]) {
 
 #include "kernels/cpu/routines.inc"
 
+#include "kernels/cpu/routines_avx512.inc"
+
 const struct routines *routines_avx2(void) {
     unsigned eax = 0;
     unsigned ebx = 0;
@@ -127,9 +129,18 @@ const struct routines *routines_avx2(void) {
                                                                                        : NULL;
 }
 
+const struct routines *routines_avx512(void) {
+    bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq");
+    return has_avx512 && routines_avx2() ? &WIDE_ROUTINES : NULL;
+}
+
 #else
 
 const struct routines *routines_avx2(void) {
+    return NULL;
+}
+
+const struct routines *routines_avx512(void) {
     return NULL;
 }
 
