@@ -90,6 +90,12 @@ static bool open_runner(struct core *core, struct model *model, struct device *d
                         const struct engine_options *options, struct error *error) {
     struct step_limits *limits = &core->limits;
     struct cache_layout layout;
+    if (model_has_experts(model) && device->expert_ops == NULL) {
+        return error_set(error,
+                         "%s is a mixture-of-experts model, and gannet has no GPU kernels for "
+                         "experts; run it with --device cpu",
+                         model->architecture);
+    }
     if (!sizing_choose_limits(model, options, device->is_host, limits, error) ||
         !cache_layout_choose(&layout, model, device->kv_type, limits, error)) {
         return false;

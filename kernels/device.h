@@ -5,6 +5,7 @@
 #define GANNET_KERNELS_DEVICE_H
 
 #include "base/error.h"
+#include "kernels/experts.h"
 #include "kernels/ops.h"
 
 /* The model's sizes and the largest step. */
@@ -65,7 +66,8 @@ struct device_calls {
 struct device {
     const struct device_calls *calls;
     const struct ops *ops;
-    const char *kind; /* "cpu" or "cuda" */
+    const struct expert_ops *expert_ops; /* NULL if the back end cannot run experts */
+    const char *kind;                    /* "cpu" or "cuda" */
     char description[160];
     enum dtype activation_type;
     enum dtype kv_type;

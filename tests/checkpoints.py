@@ -149,6 +149,36 @@ def spell_as_in_memory(tensors):
             tensors[f"model.{name}"] = tensors.pop(name)
 
 
+def qwen3_moe(**settings):
+    experts = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+    return decoder("qwen3_moe", **experts | settings)
+
+
+def mixtral(**settings):
+    return decoder("mixtral", num_local_experts=4, **settings)
+
+
+# An expert's gate, up and down, under the module that holds the router.
+EXPERT_NAMES = {
+    "mlp": ("gate_proj", "up_proj", "down_proj"),
+    "block_sparse_moe": ("w1", "w3", "w2"),
+}
+
+
+def stack_experts(tensors):
+    """As transformers 5 holds them in memory."""
+    for router in [name for name in tensors if name.endswith(".gate.weight")]:
+        layer, module = router.removesuffix(".gate.weight").rsplit(".", 1)
+        experts = [f"{layer}.{module}.experts.{i}" for i in range(len(tensors[router]))]
+        gate, up, down = (
+            np.stack([tensors.pop(f"{expert}.{name}.weight") for expert in experts])
+            for name in EXPERT_NAMES[module]
+        )
+        tensors[f"{layer}.mlp.gate.weight"] = tensors.pop(router)
+        tensors[f"{layer}.mlp.experts.gate_up_proj"] = np.concatenate([gate, up], 1)
+        tensors[f"{layer}.mlp.experts.down_proj"] = down
+
+
 MINISTRAL3 = decoder("ministral3", 4, 2, 32, head_dim=128, rope_parameters=MINISTRAL_ROPE)
 
 CASES = {
@@ -299,7 +329,32 @@ CASES = {
         mistral3(decoder("mistral", head_dim=64, sliding_window=None)),
         edit_tensors=spell_as_in_memory,
     ),
+    "qwen3-moe-dense-layers": Case(
+        qwen3_moe(num_hidden_layers=6, decoder_sparse_step=2, mlp_only_layers=[3], head_dim=32),
+        sharded=True,
+    ),
+    "qwen3-moe-v5-stacked-renormalised-window": Case(
+        qwen3_moe(
+            norm_topk_prob=True,
+            moe_intermediate_size=152,
+            attention_bias=True,
+            use_sliding_window=True,
+            **QWEN_WINDOW,
+        ),
+        "float16",
+        verbatim=False,
+        edit_tensors=stack_experts,
+    ),
+    "mixtral": Case(mixtral()),
+    "mixtral-stacked-window": Case(
+        mixtral(sliding_window=70, num_experts_per_tok=1), "float32", edit_tensors=stack_experts
+    ),
 }
+
+
+def has_experts(config):
+    return "num_experts" in config or "num_local_experts" in config
+
 
 # One case for each way in which a layer's arithmetic can differ from Llama's.
 SAME_BITS_CASES = [
@@ -309,6 +364,8 @@ SAME_BITS_CASES = [
     "olmo3-windows-and-yarn",
     "smollm3-listed-window",
     "ministral3",
+    "qwen3-moe-dense-layers",
+    "mixtral",
 ]
 
 
@@ -332,6 +389,24 @@ def fuse(layer, module, whole, parts):
     layer[f"{module}.{whole}_proj.weight"] = (sum(rows for rows, _ in shapes), shapes[0][1])
 
 
+def with_experts(layer, index, config):
+    """Replaces the MLP of a layer that has experts."""
+    is_dense = index in config.get("mlp_only_layers", ())
+    if not has_experts(config) or is_dense or (index + 1) % config.get("decoder_sparse_step", 1):
+        return layer
+    module = "block_sparse_moe" if config["model_type"] == "mixtral" else "mlp"
+    n_experts = config.get("num_experts") or config["num_local_experts"]
+    hidden = config["hidden_size"]
+    inner = config.get("moe_intermediate_size", config["intermediate_size"])
+    layer = {name: shape for name, shape in layer.items() if not name.startswith("mlp.")}
+    layer[f"{module}.gate.weight"] = (n_experts, hidden)
+    shapes = (inner, hidden), (inner, hidden), (hidden, inner)
+    for expert in range(n_experts):
+        for name, shape in zip(EXPERT_NAMES[module], shapes, strict=True):
+            layer[f"{module}.experts.{expert}.{name}.weight"] = shape
+    return layer
+
+
 def llama_layout(config):
     family, hidden, inner = (config[k] for k in ("model_type", "hidden_size", "intermediate_size"))
     heads = config["num_attention_heads"]
@@ -350,7 +425,7 @@ def llama_layout(config):
         **linear("mlp.up_proj", inner, hidden, mlp_bias),
         **linear("mlp.down_proj", hidden, inner, mlp_bias),
     }
-    if family == "qwen3":
+    if family.startswith("qwen3"):
         layer |= {f"self_attn.{x}_norm.weight": (size,) for x in "qk"}
     if family.startswith("olmo"):
         layer["post_feedforward_layernorm.weight"] = layer.pop("input_layernorm.weight")
@@ -362,7 +437,8 @@ def llama_layout(config):
     embedding = (config["vocab_size"], hidden)
     shapes = {"model.embed_tokens.weight": embedding, "model.norm.weight": (hidden,)}
     for i in range(config["num_hidden_layers"]):
-        shapes |= {f"model.layers.{i}.{name}": shape for name, shape in layer.items()}
+        own = with_experts(layer, i, config)
+        shapes |= {f"model.layers.{i}.{name}": shape for name, shape in own.items()}
     is_tied = config.get("tie_word_embeddings", family == "smollm3")
     return shapes | ({} if is_tied else {"lm_head.weight": embedding})
 
@@ -395,11 +471,13 @@ LAYOUTS = dict.fromkeys(
         "llama",
         "ministral3",
         "mistral",
+        "mixtral",
         "olmo2",
         "olmo3",
         "phi3",
         "qwen2",
         "qwen3",
+        "qwen3_moe",
         "smollm3",
     ],
     llama_layout,
@@ -560,6 +638,9 @@ FP8_CASE = Case(
 
 def quantize(matrix, strategy, scale_type):
     """Returns the FP8 elements, their grid of scales, and what the two stand for."""
+    if matrix.ndim == 3:
+        slices = [quantize(expert, strategy, scale_type) for expert in matrix]
+        return tuple(np.stack(each) for each in zip(*slices, strict=True))
     n_rows, n_columns = matrix.shape
     tile = {"tensor": matrix.shape, "channel": (1, n_columns), "block": (FP8_BLOCK,) * 2}[strategy]
     peaks = np.abs(matrix)
@@ -581,12 +662,14 @@ def write_fp8(source, folder, name):
     widened = dict(stored)
     for key in widened:
         module = key.removesuffix(".weight")
-        if not module.endswith("_proj") or module in form.spared or "vision_tower" in module:
+        is_matrix = module.endswith(("_proj", *EXPERT_NAMES["block_sparse_moe"]))
+        if not is_matrix or module in form.spared or "vision_tower" in module:
             continue
         stored[key], scales, widened[key] = quantize(stored[key], form.strategy, form.scale_type)
-        shape = scales.shape if form.scale_shape is None else form.scale_shape
-        stored[f"{module}.{form.scale_name}"] = scales.reshape(shape)
-        types |= {key: FP8, f"{module}.{form.scale_name}": form.scale_type}
+        shape = scales.shape[-2:] if form.scale_shape is None else form.scale_shape
+        scale_key = key + form.scale_name.removeprefix("weight")
+        stored[scale_key] = scales.reshape(scales.shape[:-2] + shape)
+        types |= {key: FP8, scale_key: form.scale_type}
         if form.has_static_scales:
             stored[f"{module}.{form.input_scale_name}"] = np.array(0.37, np.float32)
             if module.endswith(("k_proj", "v_proj")):

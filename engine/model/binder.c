@@ -39,6 +39,13 @@ static const struct tensor *require_plain(const struct binder *binder, const cha
     return tensor && safetensors_check_plain(tensor, binder->error) ? tensor : NULL;
 }
 
+static bool has_weight(const struct binder *binder, const char *prefix, const char *name) {
+    char *module = memory_format("%s%s", prefix, name);
+    bool is_there = shards_find(binder->shards, module, "weight") != NULL;
+    free(module);
+    return is_there;
+}
+
 /* A vector or a table, which no format quantises. */
 static bool bind_plain(struct binder *binder, const char *name, const char *field, int n_rows,
                        int n_columns, struct weight *weight) {
@@ -68,7 +75,8 @@ static bool bind_matrix(struct binder *binder, const char *name, int n_outputs, 
     }
     const struct quantization *quantization = &binder->config->quantization;
     char *module = memory_format("%s%s", binder->scope, name);
-    struct stored_matrix matrix = {.module = module, .n_rows = n_outputs, .n_columns = n_inputs};
+    struct stored_matrix matrix = {
+        .module = module, .field = "weight", .n_rows = n_outputs, .n_columns = n_inputs};
     bool is_found =
         quantization->format->find(quantization, binder->shards, &matrix, binder->error);
     free(module);
@@ -163,6 +171,103 @@ static bool bind_mlp(struct binder *binder, const struct branch_spec *branch,
            bind_projection(binder, branch, &spec->down, spec->intermediate, &mlp->down);
 }
 
+/* Points every expert's `up`, or `down`, at its slice of one tensor. */
+static bool bind_stack(struct binder *binder, const char *list, const struct experts_spec *spec,
+                       bool is_up, struct expert *experts) {
+    const struct quantization *quantization = &binder->config->quantization;
+    int hidden = binder->config->spec.hidden;
+    struct stored_matrix stack = {
+        .module = list,
+        .field = is_up ? spec->stacked_up : spec->stacked_down,
+        .n_stacked = spec->n_experts,
+        .n_rows = is_up ? 2 * spec->intermediate : hidden,
+        .n_columns = is_up ? hidden : spec->intermediate,
+    };
+    if (!quantization->format->find(quantization, binder->shards, &stack, binder->error)) {
+        return false;
+    }
+    const struct tensor *tensor = stack.tensor;
+    for (int i = 0; i < spec->n_experts; i++) {
+        struct weight_part part = {tensor->data + i * (tensor->n_bytes / spec->n_experts),
+                                   tensor->type, stack.n_rows, stack.scales};
+        if (stack.scales.data) {
+            part.scales.data = (const char *)stack.scales.data + i * stack.scales_stride;
+        }
+        struct weight *weight = is_up ? &experts[i].up : &experts[i].down;
+        weight->format = stack.format;
+        add_part(binder, part, stack.n_columns, true, weight);
+    }
+    return true;
+}
+
+static bool bind_expert_list(struct binder *binder, const char *list,
+                             const struct experts_spec *spec, struct expert *experts) {
+    for (int i = 0; i < spec->n_experts; i++) {
+        experts[i].up.pair_distance = spec->intermediate;
+    }
+    if (shards_find(binder->shards, list, spec->stacked_up) ||
+        shards_find(binder->shards, list, spec->stacked_down)) {
+        return bind_stack(binder, list, spec, true, experts) &&
+               bind_stack(binder, list, spec, false, experts);
+    }
+    int hidden = binder->config->spec.hidden;
+    for (int i = 0; i < spec->n_experts; i++) {
+        enter_scope(binder, memory_format("%s.%d.", list, i));
+        if (!bind_matrix(binder, spec->gate, spec->intermediate, hidden, &experts[i].up) ||
+            !bind_matrix(binder, spec->up, spec->intermediate, hidden, &experts[i].up) ||
+            !bind_matrix(binder, spec->down, hidden, spec->intermediate, &experts[i].down)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static const char *find_experts_module(const struct binder *binder,
+                                       const struct experts_spec *spec) {
+    for (int i = 0; i < SPEC_MAX_EXPERT_MODULES && spec->modules[i]; i++) {
+        char *router = memory_format("%s.%s", spec->modules[i], spec->router);
+        bool is_there = has_weight(binder, binder->scope, router);
+        free(router);
+        if (is_there) {
+            return spec->modules[i];
+        }
+    }
+    return spec->modules[0];
+}
+
+/* Leaves the layer's scope. */
+static bool bind_experts(struct binder *binder, const struct branch_spec *branch,
+                         const struct experts_spec *spec, struct experts_layer *moe) {
+    REQUIRE(!branch->norm_after);
+    moe->weights = (struct experts_weights){
+        .n_experts = spec->n_experts,
+        .n_chosen = spec->n_chosen,
+        .intermediate = spec->intermediate,
+        .renormalizes = spec->renormalizes,
+        .scale = branch->multiplier,
+    };
+    moe->experts = memory_new((size_t)spec->n_experts, sizeof(*moe->experts));
+    int hidden = binder->config->spec.hidden;
+    if (!bind_norm(binder, branch->norm_before, hidden, &moe->weights.norm)) {
+        return false;
+    }
+    enter_scope(binder, memory_format("%s%s.", binder->scope, find_experts_module(binder, spec)));
+    char *list = memory_format("%s%s", binder->scope, spec->list);
+    bool ok =
+        bind_plain(binder, spec->router, "weight", spec->n_experts, hidden, &moe->weights.router) &&
+        bind_expert_list(binder, list, spec, moe->experts);
+    free(list);
+    return ok;
+}
+
+static bool bind_feed_forward(struct binder *binder, const struct layer_spec *spec,
+                              struct layer *layer) {
+    const struct branch_spec *branch = &spec->feed_forward_branch;
+    return spec->feed_forward == FEED_FORWARD_EXPERTS
+               ? bind_experts(binder, branch, &spec->experts, &layer->moe)
+               : bind_mlp(binder, branch, &spec->mlp, &layer->mlp);
+}
+
 static bool bind_layers(struct binder *binder, const char *prefix, struct layer *layers) {
     const struct model_spec *model = &binder->config->spec;
     for (int i = 0; i < model->n_layers; i++) {
@@ -172,18 +277,11 @@ static bool bind_layers(struct binder *binder, const char *prefix, struct layer 
         layer->mixer = spec->mixer;
         layer->feed_forward = spec->feed_forward;
         if (!bind_attention(binder, &spec->mixer_branch, &spec->attention, &layer->attention) ||
-            !bind_mlp(binder, &spec->feed_forward_branch, &spec->mlp, &layer->mlp)) {
+            !bind_feed_forward(binder, spec, layer)) {
             return false;
         }
     }
     return true;
-}
-
-static bool has_weight(const struct binder *binder, const char *prefix, const char *name) {
-    char *module = memory_format("%s%s", prefix, name);
-    bool is_there = shards_find(binder->shards, module, "weight") != NULL;
-    free(module);
-    return is_there;
 }
 
 static const struct tensor_root *find_root(const struct binder *binder) {

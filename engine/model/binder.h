@@ -10,7 +10,7 @@
 
 struct bound_weight {
     struct weight *weight;
-    bool is_layer_matrix; /* as opposed to a norm, a bias, the embedding or the head */
+    bool is_layer_matrix; /* as opposed to a norm, a bias, a router, the embedding or the head */
 };
 
 /* The caller gives the first three fields, and frees `weights`, after a failure too. */

@@ -125,8 +125,18 @@ int model_widest_mlp(const struct model *model) {
     int widest = 0;
     for (int i = 0; i < model->n_layers; i++) {
         widest = MAX(widest, model->layers[i].mlp.intermediate);
+        widest = MAX(widest, model->layers[i].moe.weights.intermediate);
     }
     return widest;
+}
+
+bool model_has_experts(const struct model *model) {
+    for (int i = 0; i < model->n_layers; i++) {
+        if (model->layers[i].feed_forward == FEED_FORWARD_EXPERTS) {
+            return true;
+        }
+    }
+    return false;
 }
 
 struct weight **model_list_weights(struct model *model, int *n_weights) {
@@ -138,10 +148,22 @@ struct weight **model_list_weights(struct model *model, int *n_weights) {
     return weights;
 }
 
-static void copy_out(struct model_files *files, const void **data) {
-    const struct tensor *tensor = *data ? shards_tensor_at(files->shards, *data) : NULL;
-    if (tensor) {
-        *data = copies_add(&files->copies, tensor);
+/* Copies only `n_bytes`, since an expert may be a slice of its tensor. */
+static void copy_out(struct model_files *files, const void **data, size_t n_bytes) {
+    if (shards_tensor_at(files->shards, *data)) {
+        *data = copies_add(&files->copies, &(struct tensor){.data = *data, .n_bytes = n_bytes});
+    }
+}
+
+static void copy_part(struct model_files *files, const struct weight *weight,
+                      struct weight_part *part) {
+    copy_out(files, &part->data, dtype_bytes(part->type) * part->n_rows * weight->n_columns);
+    struct weight_scales *scales = &part->scales;
+    if (scales->data) {
+        size_t n_across =
+            weight->format == WEIGHT_FP8_BLOCKS ? howmany(weight->n_columns, FP8_BLOCK) : 1;
+        size_t n_down = howmany(part->n_rows, scales->rows_each);
+        copy_out(files, &scales->data, n_down * n_across * dtype_bytes(scales->type));
     }
 }
 
@@ -159,8 +181,7 @@ static bool copy_weights(struct model *model, struct error *error) {
             *weight = model->embedding.tokens;
         }
         for (int part = 0; part < weight->n_parts; part++) {
-            copy_out(model->files, &weight->parts[part].data);
-            copy_out(model->files, &weight->parts[part].scales.data);
+            copy_part(model->files, weight, &weight->parts[part]);
         }
     }
     return true;
@@ -189,6 +210,9 @@ void model_close(struct model *model) {
     shards_close(model->files->shards);
     free(model->files->weights);
     free(model->files);
+    for (int i = 0; i < model->n_layers; i++) {
+        free(model->layers[i].moe.experts);
+    }
     free(model->layers);
     free(model);
 }

@@ -43,6 +43,7 @@ void model_quantize(struct model *model);
 void model_choose_rope(struct model *model, int max_context);
 /* The most values that a row has between the two GEMMs of any feed-forward. */
 int model_widest_mlp(const struct model *model);
+bool model_has_experts(const struct model *model);
 /* Every weight that is present, for a device's `load`. The caller frees the array. */
 struct weight **model_list_weights(struct model *model, int *n_weights);
 /* Closes the checkpoint's files, after a device's `load`; fails if one changed while it was open.

@@ -15,11 +15,17 @@ static void run_attention(const struct forward *forward, const struct batch *bat
 }
 
 /* All that follows attention in a layer, which treats each row on its own. */
-static void finish_layer(const struct forward *forward, const struct layer *layer, int n_rows,
-                         const void *attended, void *x) {
+static void finish_layer(const struct forward *forward, int index, int n_rows, const void *attended,
+                         void *x) {
     struct device *device = forward->device;
     const struct ops *ops = device->ops;
+    const struct layer *layer = &forward->model->layers[index];
     ops->project_add(device, n_rows, &layer->attention.out, attended, x);
+    if (layer->feed_forward == FEED_FORWARD_EXPERTS) {
+        device->expert_ops->experts_add(device, n_rows, &layer->moe.weights,
+                                        forward->experts[index], forward->experts_scratch, x);
+        return;
+    }
     ops->mlp_up(device, n_rows, &layer->mlp.up, x, forward->activated);
     ops->project_add(device, n_rows, &layer->mlp.down, forward->activated, x);
 }
@@ -31,17 +37,17 @@ static void finish_pass(const struct forward *forward, const struct batch *batch
     struct device *device = forward->device;
     const struct ops *ops = device->ops;
     const struct model *model = forward->model;
-    const struct layer *layer = &model->layers[model->n_layers - 1];
+    int last = model->n_layers - 1;
     if (!batch->has_long_spans) {
-        finish_layer(forward, layer, batch->n_rows, forward->attended, forward->x);
+        finish_layer(forward, last, batch->n_rows, forward->attended, forward->x);
         ops->logits(device, n_wanted, wanted, &model->head, forward->x, forward->logits);
         return;
     }
-    struct heads heads = layer->attention.heads;
+    struct heads heads = model->layers[last].attention.heads;
     ops->gather(device, n_wanted, wanted, heads.n_query * heads.size, forward->attended,
                 forward->query);
     ops->gather(device, n_wanted, wanted, model->hidden, forward->x, forward->wanted_x);
-    finish_layer(forward, layer, n_wanted, forward->query, forward->wanted_x);
+    finish_layer(forward, last, n_wanted, forward->query, forward->wanted_x);
     ops->logits(device, n_wanted, NULL, &model->head, forward->wanted_x, forward->logits);
 }
 
@@ -65,12 +71,44 @@ void forward_run(const struct forward *forward, const struct batch *batches, int
         run_attention(forward, &batches[forward->cache.layout.places[i].group], &layer->attention,
                       &kv);
         if (i + 1 < model->n_layers) {
-            finish_layer(forward, layer, batch->n_rows, forward->attended, forward->x);
+            finish_layer(forward, i, batch->n_rows, forward->attended, forward->x);
         }
     }
     if (n_logit_rows > 0) {
         finish_pass(forward, batch, n_logit_rows, logit_rows);
     }
+}
+
+static const void *upload(struct device *device, const void *data, size_t n_bytes,
+                          struct error *error) {
+    void *staged = device->calls->allocate_pinned(device, n_bytes, error);
+    void *uploaded = staged != NULL ? device->calls->allocate(device, n_bytes, error) : NULL;
+    if (uploaded != NULL) {
+        memcpy(staged, data, n_bytes);
+        device->calls->copy(device, uploaded, staged, n_bytes);
+    }
+    return uploaded;
+}
+
+static bool prepare_experts(struct forward *forward, struct error *error) {
+    struct device *device = forward->device;
+    size_t scratch_bytes = 0;
+    for (int i = 0; i < forward->model->n_layers; i++) {
+        const struct layer *layer = &forward->model->layers[i];
+        if (layer->feed_forward != FEED_FORWARD_EXPERTS) {
+            continue;
+        }
+        const struct experts_weights *weights = &layer->moe.weights;
+        size_t n_bytes = device->expert_ops->scratch_bytes(device, weights);
+        scratch_bytes = MAX(scratch_bytes, n_bytes);
+        forward->experts[i] =
+            upload(device, layer->moe.experts, weights->n_experts * sizeof(struct expert), error);
+        if (forward->experts[i] == NULL) {
+            return false;
+        }
+    }
+    forward->experts_scratch = device->calls->allocate(device, scratch_bytes, error);
+    return forward->experts_scratch != NULL;
 }
 
 static bool upload_rope(struct device *device, const struct rope_table *table, int max_rows,
@@ -83,13 +121,10 @@ static bool upload_rope(struct device *device, const struct rope_table *table, i
                          table->n_rotated, 2 * device->rope_pair_unit);
     }
     size_t n_bytes = n_pairs * sizeof(float);
-    float *staged = device->calls->allocate_pinned(device, n_bytes, error);
-    float *frequencies = staged != NULL ? device->calls->allocate(device, n_bytes, error) : NULL;
+    const float *frequencies = upload(device, table->frequencies, n_bytes, error);
     if (frequencies == NULL) {
         return false;
     }
-    memcpy(staged, table->frequencies, n_bytes);
-    device->calls->copy(device, frequencies, staged, n_bytes);
     *rope = (struct rope){n_pairs, frequencies, table->gain,
                           device->calls->allocate(device, 2 * n_bytes * max_rows, error)};
     return rope->table != NULL;
@@ -133,5 +168,5 @@ bool forward_init(struct forward *forward, struct device *device, const struct m
     for (int i = 0; ok && i < model->n_ropes; i++) {
         ok = upload_rope(device, &model->ropes[i], n_rows, &forward->ropes[i], error);
     }
-    return ok;
+    return ok && (!model_has_experts(model) || prepare_experts(forward, error));
 }

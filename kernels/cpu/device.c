@@ -9,6 +9,7 @@
 #include "base/memory.h"
 #include "base/system.h"
 #include "kernels/cpu/cpu.h"
+#include "kernels/cpu/experts.h"
 
 enum {
     SCRATCH_ALIGNMENT = 4096
@@ -190,6 +191,7 @@ struct device *cpu_open_with(const struct routines *routines, int n_threads, enu
     cpu->device = (struct device){
         .calls = &CALLS,
         .ops = &OPS,
+        .expert_ops = &CPU_EXPERT_OPS,
         .kind = "cpu",
         .activation_type = DTYPE_F32,
         .kv_type = kv_type,

@@ -72,7 +72,7 @@ def answer(folder):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "qwen3_moe"}, "qwen3_moe"),
+        ({"model_type": "qwen2_moe"}, "qwen2_moe"),
         ({"model_type": None}, "model_type is missing"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "ForSequenceClassification"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config (awq)"),

@@ -59,10 +59,14 @@ def test_a_short_context_takes_the_short_factors_of_longrope(rope_type, tmp_path
         ("phi3-window", "fp8-block"),
         ("olmo3-windows-and-yarn", "as-quantize"),
         ("granite-biases", "compressed-tensor"),
+        ("qwen3-moe-dense-layers", "fp8-block"),
+        ("qwen3-moe-v5-stacked-renormalised-window", "fp8-block"),
+        ("mixtral", "fp8-tensor"),
+        ("mixtral-stacked-window", "as-quantize"),
     ],
 )
 def test_families_in_fp8(name, form, tmp_path):
-    case = replace(checkpoints.CASES[name], prompt_lengths=(1, 130))
+    case = replace(checkpoints.CASES[name], prompt_lengths=(1, 130), sharded=False)
     source = checkpoints.build(case, tmp_path / "source")
     folder, twin = checkpoints.write_fp8(source, tmp_path, form)
     answers, info = ask(case, folder)
@@ -86,6 +90,13 @@ def test_fp8_checkpoints_match_transformers_on_their_widened_weights(name, sourc
 def test_quantizing_gives_the_bits_of_a_checkpoint_with_scales_by_channel(source, tmp_path):
     folder, _ = checkpoints.write_fp8(source, tmp_path, "as-quantize")
     case = checkpoints.FP8_CASE
+    assert ask(case, source, "--quantize", "fp8")[0] == ask(case, folder)[0]
+
+
+def test_quantizing_converts_experts_and_spares_the_router(tmp_path):
+    case = checkpoints.CASES["mixtral"]
+    source = checkpoints.build(case, tmp_path / "source")
+    folder, _ = checkpoints.write_fp8(source, tmp_path, "as-quantize")
     assert ask(case, source, "--quantize", "fp8")[0] == ask(case, folder)[0]
 
 

@@ -17,11 +17,13 @@ extern const struct family LLAMA_FAMILY;
 extern const struct family MINISTRAL3_FAMILY;
 extern const struct family MISTRAL_FAMILY;
 extern const struct family MISTRAL3_FAMILY;
+extern const struct family MIXTRAL_FAMILY;
 extern const struct family OLMO2_FAMILY;
 extern const struct family OLMO3_FAMILY;
 extern const struct family PHI3_FAMILY;
 extern const struct family QWEN2_FAMILY;
 extern const struct family QWEN3_FAMILY;
+extern const struct family QWEN3_MOE_FAMILY;
 extern const struct family SMOLLM3_FAMILY;
 
 /* By config.json's model_type. */

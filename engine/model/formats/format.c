@@ -40,3 +40,25 @@ bool format_read(const cJSON *json, struct quantization *quantization, struct er
     buffer_free(&known);
     return false;
 }
+
+const struct tensor *format_require(struct shards *shards, const struct stored_matrix *matrix,
+                                    struct error *error) {
+    const struct tensor *stack =
+        matrix->n_stacked > 0 ? shards_claim(shards, matrix->module, matrix->field) : NULL;
+    if (!stack) {
+        return shards_require(shards, matrix->module, matrix->field, matrix->n_rows,
+                              matrix->n_columns, error);
+    }
+    const uint64_t expected[] = {matrix->n_stacked, matrix->n_rows, matrix->n_columns};
+    if (stack->n_axes == COUNT_OF(expected) &&
+        memcmp(stack->shape, expected, sizeof(expected)) == 0) {
+        return stack;
+    }
+    struct buffer shape = {0};
+    safetensors_write_shape(stack, &shape);
+    error_set(error, "%s: tensor %s has the shape %s, but config.json implies [%d, %d, %d]",
+              stack->path, stack->name, shape.data, matrix->n_stacked, matrix->n_rows,
+              matrix->n_columns);
+    buffer_free(&shape);
+    return NULL;
+}

@@ -22,14 +22,17 @@ struct quantization {
     bool allows[N_STRATEGIES];
 };
 
-/* One of a layer's matrices. The caller gives the first three fields. */
+/* One of a layer's matrices, or a stack of them. The caller gives the first five fields. */
 struct stored_matrix {
     const char *module; /* its tensors' names, up to the last dot */
+    const char *field;  /* the rest of its elements' name */
+    int n_stacked;      /* the length of a leading axis, or 0 if there is none */
     int n_rows;
     int n_columns;
     const struct tensor *tensor; /* of its elements */
     enum weight_format format;
-    struct weight_scales scales;
+    struct weight_scales scales; /* of a stack's first matrix */
+    size_t scales_stride;        /* in bytes, to the next one's */
 };
 
 struct format {
@@ -48,5 +51,8 @@ extern const struct format COMPRESSED_TENSORS_FORMAT;
 
 /* Takes the whole of config.json. */
 bool format_read(const cJSON *json, struct quantization *quantization, struct error *error);
+/* Claims the tensor of the matrix's elements. A missing one or another shape is an error. */
+const struct tensor *format_require(struct shards *shards, const struct stored_matrix *matrix,
+                                    struct error *error);
 
 #endif

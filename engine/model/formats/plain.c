@@ -4,8 +4,7 @@
 static bool find(const struct quantization *quantization, struct shards *shards,
                  struct stored_matrix *matrix, struct error *error) {
     (void)quantization;
-    const struct tensor *tensor =
-        shards_require(shards, matrix->module, "weight", matrix->n_rows, matrix->n_columns, error);
+    const struct tensor *tensor = format_require(shards, matrix, error);
     if (tensor && tensor->has_supported_type && tensor->type == DTYPE_F8) {
         return error_set(error,
                          "%s: tensor %s is F8_E4M3, but config.json has no quantization_config",

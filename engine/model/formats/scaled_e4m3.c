@@ -1,13 +1,16 @@
 #include "engine/model/formats/scaled_e4m3.h"
 
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
 
+#include "base/memory.h"
+
 /* Zero points are zeros, since only symmetric weights are accepted. */
 const char *const SCALED_E4M3_SKIPPED[] = {
-    "*.input_scale", "*.activation_scale", "*.output_scale", "*.[qkv]_scale",
-    "*.kv_scale",    "*.prob_scale",       "*_zero_point",   NULL};
+    "*.input_scale", "*[._]activation_scale", "*.output_scale", "*.[qkv]_scale",
+    "*.kv_scale",    "*.prob_scale",          "*_zero_point",   NULL};
 
 bool scaled_e4m3_check_block(const cJSON *json, const char *key, struct error *error) {
     const cJSON *sizes = json_get(json, key);
@@ -20,32 +23,39 @@ bool scaled_e4m3_check_block(const cJSON *json, const char *key, struct error *e
            error_set(error, "a %s other than [%d, %d] is not supported", key, FP8_BLOCK, FP8_BLOCK);
 }
 
-/* Trailing axes of one may be left out. */
-static bool has_grid(const struct tensor *tensor, uint64_t n_rows, uint64_t n_columns) {
-    return tensor->n_axes <= 2 && (tensor->n_axes > 0 ? tensor->shape[0] : 1) == n_rows &&
-           (tensor->n_axes > 1 ? tensor->shape[1] : 1) == n_columns;
+/* A stack's axis comes first. Trailing axes of one may be left out. */
+static bool has_grid(const struct tensor *tensor, int n_stacked, uint64_t n_rows,
+                     uint64_t n_columns) {
+    const uint64_t stacked[] = {n_stacked, n_rows, n_columns};
+    const uint64_t *expected = n_stacked > 0 ? stacked : stacked + 1;
+    int n_axes = n_stacked > 0 ? 3 : 2;
+    bool matches = tensor->n_axes <= n_axes;
+    for (int axis = 0; matches && axis < n_axes; axis++) {
+        matches = (axis < tensor->n_axes ? tensor->shape[axis] : 1) == expected[axis];
+    }
+    return matches;
 }
 
-static bool match_strategy(const struct quantization *quantization, const struct tensor *matrix,
-                           const struct tensor *tensor, enum weight_format *format,
-                           struct weight_scales *scales, struct error *error) {
-    const int rows_each[N_STRATEGIES] = {[STRATEGY_BLOCK] = FP8_BLOCK,
-                                         [STRATEGY_CHANNEL] = 1,
-                                         [STRATEGY_TENSOR] = (int)matrix->shape[0]};
+static bool match_strategy(const struct quantization *quantization, const struct tensor *tensor,
+                           struct stored_matrix *matrix, struct error *error) {
+    const int rows_each[N_STRATEGIES] = {
+        [STRATEGY_BLOCK] = FP8_BLOCK, [STRATEGY_CHANNEL] = 1, [STRATEGY_TENSOR] = matrix->n_rows};
     for (int strategy = 0; strategy < N_STRATEGIES; strategy++) {
         bool has_blocks = strategy == STRATEGY_BLOCK;
         if (quantization->allows[strategy] &&
-            has_grid(tensor, howmany(matrix->shape[0], rows_each[strategy]),
-                     has_blocks ? howmany(matrix->shape[1], FP8_BLOCK) : 1)) {
-            *format = has_blocks ? WEIGHT_FP8_BLOCKS : WEIGHT_FP8_ROWS;
-            *scales = (struct weight_scales){tensor->data, tensor->type, rows_each[strategy]};
+            has_grid(tensor, matrix->n_stacked, howmany(matrix->n_rows, rows_each[strategy]),
+                     has_blocks ? howmany(matrix->n_columns, FP8_BLOCK) : 1)) {
+            matrix->format = has_blocks ? WEIGHT_FP8_BLOCKS : WEIGHT_FP8_ROWS;
+            matrix->scales =
+                (struct weight_scales){tensor->data, tensor->type, rows_each[strategy]};
+            matrix->scales_stride = tensor->n_bytes / MAX(matrix->n_stacked, 1);
             return true;
         }
     }
     struct buffer shapes = {0};
     safetensors_write_shape(tensor, &shapes);
     buffer_append_text(&shapes, ", which fits no strategy in config.json for a matrix of ");
-    safetensors_write_shape(matrix, &shapes);
+    safetensors_write_shape(matrix->tensor, &shapes);
     error_set(error, "%s: tensor %s has the shape %s", tensor->path, tensor->name, shapes.data);
     buffer_free(&shapes);
     return false;
@@ -64,17 +74,24 @@ static bool check_values(const struct tensor *tensor, struct error *error) {
     return true;
 }
 
+static const struct tensor *claim_beside(struct shards *shards, const struct stored_matrix *matrix,
+                                         const char *suffix) {
+    char *field = memory_format("%s%s", matrix->field, suffix);
+    const struct tensor *tensor = shards_claim(shards, matrix->module, field);
+    free(field);
+    return tensor;
+}
+
 bool scaled_e4m3_find(const struct quantization *quantization, struct shards *shards,
                       struct stored_matrix *matrix, struct error *error) {
-    const struct tensor *elements =
-        shards_require(shards, matrix->module, "weight", matrix->n_rows, matrix->n_columns, error);
+    const struct tensor *elements = format_require(shards, matrix, error);
     if (!elements) {
         return false;
     }
     matrix->tensor = elements;
     /* Both multiply the stored elements, whatever the second's name suggests. */
-    const struct tensor *direct = shards_claim(shards, matrix->module, "weight_scale");
-    const struct tensor *inverse = shards_claim(shards, matrix->module, "weight_scale_inv");
+    const struct tensor *direct = claim_beside(shards, matrix, "_scale");
+    const struct tensor *inverse = claim_beside(shards, matrix, "_scale_inv");
     const struct tensor *scales = direct ? direct : inverse;
     if (!elements->has_supported_type || elements->type != DTYPE_F8) {
         matrix->format = WEIGHT_PLAIN;
@@ -84,12 +101,10 @@ bool scaled_e4m3_find(const struct quantization *quantization, struct shards *sh
                           elements->path, elements->name, elements->type_name, scales->name));
     }
     if (!scales || (direct && inverse)) {
-        return error_set(error,
-                         "%s: tensor %s needs one of weight_scale and weight_scale_inv, and has %s",
-                         elements->path, elements->name, scales ? "both" : "neither");
+        return error_set(error, "%s: tensor %s needs one of %s_scale and %s_scale_inv, and has %s",
+                         elements->path, elements->name, matrix->field, matrix->field,
+                         scales ? "both" : "neither");
     }
     return safetensors_check_plain(scales, error) &&
-           match_strategy(quantization, elements, scales, &matrix->format, &matrix->scales,
-                          error) &&
-           check_values(scales, error);
+           match_strategy(quantization, scales, matrix, error) && check_values(scales, error);
 }

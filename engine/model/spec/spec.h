@@ -11,6 +11,7 @@ enum {
     SPEC_MAX_LAYERS = 512,
     SPEC_MAX_ROPES = 2,
     SPEC_MAX_ROOTS = 2,
+    SPEC_MAX_EXPERT_MODULES = 2,
     NO_ROPE = -1,
 };
 
@@ -47,6 +48,7 @@ struct attention_spec {
 
 enum feed_forward_kind {
     FEED_FORWARD_DENSE,
+    FEED_FORWARD_EXPERTS,
 };
 
 struct mlp_spec {
@@ -56,6 +58,25 @@ struct mlp_spec {
     struct linear_spec down;
 };
 
+/* A mixture of SwiGLU experts; kernels/experts.h has the arithmetic. Its branch has no norm after.
+ */
+struct experts_spec {
+    int n_experts;
+    int n_chosen; /* for each token */
+    int intermediate;
+    bool renormalizes;
+    const char *modules[SPEC_MAX_EXPERT_MODULES]; /* what may hold the rest; the usual one first */
+    const char *router;
+    const char *list;
+    /* Experts stored singly: these follow the list's name and an expert's index. */
+    const char *gate;
+    const char *up;
+    const char *down;
+    /* Or stacked: whole names, after the list's, of [n_experts, outputs, inputs] tensors. */
+    const char *stacked_up;
+    const char *stacked_down;
+};
+
 struct layer_spec {
     enum mixer_kind mixer;
     struct branch_spec mixer_branch;
@@ -63,6 +84,7 @@ struct layer_spec {
     enum feed_forward_kind feed_forward;
     struct branch_spec feed_forward_branch;
     struct mlp_spec mlp;
+    struct experts_spec experts;
 };
 
 /* One of the places where a checkpoint may keep the model. */

@@ -9,6 +9,7 @@ enum {
     MAX_WIDTH = 1 << 20,
     MAX_VOCABULARY = 1 << 22,
     MAX_HEADS = 1024,
+    MAX_EXPERTS = 4096,
     MAX_HEAD_SIZE = ROPE_MAX_HEAD_SIZE,
 
     DEFAULT_MLP_RATIO = 4,
@@ -142,4 +143,24 @@ bool transformer_read_mlp_bias(const cJSON *json, struct model_spec *spec, struc
         spec->layers[i].mlp.down.has_bias = has_bias;
     }
     return ok;
+}
+
+bool transformer_read_experts(const cJSON *json, const char *width_key,
+                              struct experts_spec *experts, struct error *error) {
+    int n_experts;
+    if (!read_size(json, "num_experts", experts->n_experts, MAX_EXPERTS, &n_experts, error) ||
+        !read_size(json, "num_local_experts", n_experts, MAX_EXPERTS, &experts->n_experts, error) ||
+        !json_int(json_get(json, "num_experts_per_tok"), 1, MAX_EXPERTS, &experts->n_chosen,
+                  error) ||
+        (width_key &&
+         !json_int(json_get(json, width_key), 1, MAX_WIDTH, &experts->intermediate, error))) {
+        return false;
+    }
+    if (json_get(json, "num_experts") && n_experts != experts->n_experts) {
+        return error_set(error, "num_experts (%d) and num_local_experts (%d) differ", n_experts,
+                         experts->n_experts);
+    }
+    return experts->n_chosen <= experts->n_experts ||
+           error_set(error, "num_experts_per_tok (%d) is more than the %d experts",
+                     experts->n_chosen, experts->n_experts);
 }

@@ -49,5 +49,9 @@ bool transformer_read(const cJSON *json, const struct transformer_defaults *defa
 bool transformer_read_attention_bias(const cJSON *json, struct model_spec *spec,
                                      struct error *error);
 bool transformer_read_mlp_bias(const cJSON *json, struct model_spec *spec, struct error *error);
+/* Overrides the defaults in `experts`: their number, how many a token takes and, unless `width_key`
+ * is NULL, their width. */
+bool transformer_read_experts(const cJSON *json, const char *width_key,
+                              struct experts_spec *experts, struct error *error);
 
 #endif
