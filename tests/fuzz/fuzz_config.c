@@ -18,6 +18,10 @@ static void check_layer(const struct model_spec *spec, const struct layer_spec *
     REQUIRE(heads.n_kv >= 1 && heads.n_query % heads.n_kv == 0);
     REQUIRE(heads.size >= 1 && heads.size <= ROPE_MAX_HEAD_SIZE);
     REQUIRE(attention->window >= 0 && attention->score_scale > 0 && layer->mlp.intermediate >= 1);
+    const struct experts_spec *experts = &layer->experts;
+    REQUIRE(layer->feed_forward != FEED_FORWARD_EXPERTS ||
+            (experts->n_chosen >= 1 && experts->n_chosen <= experts->n_experts &&
+             experts->intermediate >= 1));
     REQUIRE(attention->query_scaling.beta == 0 || attention->query_scaling.period >= 1);
     REQUIRE(attention->rope >= NO_ROPE && attention->rope < spec->n_ropes);
     REQUIRE(attention->rope == NO_ROPE || spec->ropes[attention->rope].n_rotated <= heads.size);
