@@ -89,6 +89,7 @@ static bool refuse_second_key(struct error *error) {
 /* vLLM takes the model as an argument: after `serve`, or first among those of its image. */
 static bool read_flags(struct options *options, char *const *arguments, struct error *error) {
     bool has_verb = arguments[0] != NULL && strcmp(arguments[0], "serve") == 0;
+    bool takes_model = has_verb;
     const char *model = NULL;
     options->is_vllm_line = is_plain_word(arguments[0]);
     for (char *const *next = arguments + has_verb; *next != NULL; next++) {
@@ -103,11 +104,14 @@ static bool read_flags(struct options *options, char *const *arguments, struct e
         }
         if (strcmp(word, "--probe") == 0) {
             options->command = COMMAND_PROBE;
+        } else if (strcmp(word, "--check") == 0) {
+            options->command = COMMAND_CHECK;
+            takes_model = true;
         } else if (!is_plain_word(word)) {
             if (!read_flag(options, &next, error)) {
                 return false;
             }
-        } else if (model == NULL && (has_verb || next == arguments)) {
+        } else if (model == NULL && (takes_model || next == arguments)) {
             model = word;
         } else if (options->api_key != NULL) {
             return refuse_second_key(error); /* and does not repeat it */
@@ -424,6 +428,8 @@ void options_write_help(struct buffer *out) {
     }
     buffer_append_text(
         out,
+        "  --check [FOLDER|ID]\n"
+        "      Say if the model runs and what it needs, fetching no weights; exit with 0 or 1.\n"
         "  --probe\n"
         "      Ask the server that these options describe for /ready, and exit with 0 or 1.\n"
         "  --help, --version\n\n"

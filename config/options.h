@@ -12,6 +12,7 @@
 
 enum command {
     COMMAND_SERVE,
+    COMMAND_CHECK,
     COMMAND_PROBE,
     COMMAND_HELP,
     COMMAND_VERSION,

@@ -10,9 +10,9 @@
 #include "engine/schedule/sequence.h"
 #include "engine/schedule/sizing.h"
 
-static bool load_weights(struct model *model, struct device *device,
-                         const struct cache_layout *layout, const struct step_limits *limits,
-                         struct error *error) {
+static bool reserve_device(const struct model *model, struct device *device,
+                           const struct cache_layout *layout, const struct step_limits *limits,
+                           struct error *error) {
     struct workload workload = {
         .hidden = model->hidden,
         .intermediate = model_widest_mlp(model),
@@ -24,10 +24,11 @@ static bool load_weights(struct model *model, struct device *device,
         .max_logit_rows = limits->max_logit_rows,
     };
     memcpy(workload.heads, layout->heads, sizeof(layout->heads));
-    if (!device->calls->reserve(device, &workload, error) ||
-        !sizing_check_weights(model, device, error)) {
-        return false;
-    }
+    return device->calls->reserve(device, &workload, error) &&
+           sizing_check_weights(model, device, error);
+}
+
+static bool load_weights(struct model *model, struct device *device, struct error *error) {
     int n_weights;
     struct weight **weights = model_list_weights(model, &n_weights);
     bool ok = device->calls->load(device, weights, n_weights, error);
@@ -43,18 +44,24 @@ static size_t count_free_bytes(struct device *device) {
 }
 
 /* `first_free_bytes` were free before this core or its proposer took any. */
-static bool allocate_pool(struct core *core, size_t first_free_bytes,
-                          const struct engine_options *options, struct error *error) {
-    struct device *device = core->forward.device;
-    struct kv_cache *cache = &core->forward.cache;
-    const struct cache_groups *groups = &cache->layout.groups;
+static struct memory_account count_memory(const struct model *model, struct device *device,
+                                          size_t first_free_bytes) {
     struct memory_account memory;
     device->calls->memory(device, &memory.free, &memory.total);
     memory.used = first_free_bytes - MIN(memory.free, first_free_bytes);
     if (device->is_host) {
         memory.total = system_memory_bytes();
-        memory.used = core->forward.model->weight_bytes;
+        memory.used = model->weight_bytes;
     }
+    return memory;
+}
+
+static bool allocate_pool(struct core *core, size_t first_free_bytes,
+                          const struct engine_options *options, struct error *error) {
+    struct device *device = core->forward.device;
+    struct kv_cache *cache = &core->forward.cache;
+    const struct cache_groups *groups = &cache->layout.groups;
+    struct memory_account memory = count_memory(core->forward.model, device, first_free_bytes);
     int n_pages = groups->count * sizing_choose_pool(options, device->is_host, memory,
                                                      &cache->layout, &core->limits, error);
     if (n_pages == 0 || !kv_cache_allocate(cache, device, n_pages, error)) {
@@ -86,10 +93,10 @@ static bool warm_up(struct core *core, struct error *error) {
     return true;
 }
 
-static bool open_runner(struct core *core, struct model *model, struct device *device,
-                        const struct engine_options *options, struct error *error) {
-    struct step_limits *limits = &core->limits;
-    struct cache_layout layout;
+/* All that comes before the weights. */
+static bool prepare_device(const struct model *model, struct device *device,
+                           const struct engine_options *options, struct step_limits *limits,
+                           struct cache_layout *layout, struct error *error) {
     if (model_has_experts(model) && device->expert_ops == NULL) {
         return error_set(error,
                          "%s is a mixture-of-experts model, and gannet has no GPU kernels for "
@@ -97,13 +104,43 @@ static bool open_runner(struct core *core, struct model *model, struct device *d
                          model->architecture);
     }
     if (!sizing_choose_limits(model, options, device->is_host, limits, error) ||
-        !cache_layout_choose(&layout, model, device->kv_type, limits, error)) {
+        !cache_layout_choose(layout, model, device->kv_type, limits, error)) {
         return false;
     }
     if (!device->is_host) {
-        sizing_bound_context(model, options, &layout, count_free_bytes(device), limits);
+        sizing_bound_context(model, options, layout, count_free_bytes(device), limits);
     }
-    if (load_weights(model, device, &layout, limits, error) &&
+    return reserve_device(model, device, layout, limits, error);
+}
+
+bool core_dry_run(const struct model *model, struct device *device,
+                  const struct engine_options *options, int *max_context, struct error *error) {
+    size_t free_bytes = count_free_bytes(device);
+    struct step_limits limits;
+    struct cache_layout layout;
+    struct forward forward;
+    if (!prepare_device(model, device, options, &limits, &layout, error) ||
+        (device->is_host && !model_check_host_memory(model, error)) ||
+        !forward_init(&forward, device, model, &layout, &limits, error)) {
+        return false;
+    }
+    struct memory_account memory = count_memory(model, device, free_bytes);
+    if (!device->is_host) {
+        size_t weight_bytes = sizing_weight_bytes(model, false);
+        memory.used += weight_bytes;
+        memory.free -= MIN(weight_bytes, memory.free);
+    }
+    int n_pages = sizing_choose_pool(options, device->is_host, memory, &layout, &limits, error);
+    *max_context = limits.max_context;
+    return n_pages > 0;
+}
+
+static bool open_runner(struct core *core, struct model *model, struct device *device,
+                        const struct engine_options *options, struct error *error) {
+    struct step_limits *limits = &core->limits;
+    struct cache_layout layout;
+    if (prepare_device(model, device, options, limits, &layout, error) &&
+        load_weights(model, device, error) &&
         forward_init(&core->forward, device, model, &layout, limits, error)) {
         core->runner = runner_new(&core->forward, limits, error);
     }

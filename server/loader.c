@@ -32,12 +32,22 @@ static bool add_tokenizer_eos(struct model_config *config, int32_t id, struct er
     return true;
 }
 
+struct tokenizer *loader_open_tokenizer(const char *folder, struct model_config *config,
+                                        struct error *error) {
+    struct tokenizer *tokenizer = tokenizer_open(folder, error);
+    if (tokenizer != NULL && !(model_config_read(folder, config, error) &&
+                               add_tokenizer_eos(config, tokenizer_eos(tokenizer), error))) {
+        tokenizer_close(tokenizer);
+        return NULL;
+    }
+    return tokenizer;
+}
+
 static void *open_tokenizer(void *context) {
     struct tokenizer_opening *opening = context;
     struct model_config *config = &opening->config;
-    opening->tokenizer = tokenizer_open(opening->folder, &opening->error);
-    if (opening->tokenizer != NULL && model_config_read(opening->folder, config, &opening->error) &&
-        add_tokenizer_eos(config, tokenizer_eos(opening->tokenizer), &opening->error)) {
+    opening->tokenizer = loader_open_tokenizer(opening->folder, config, &opening->error);
+    if (opening->tokenizer != NULL) {
         opening->lexicon = lexicon_new(opening->tokenizer, config->spec.vocabulary);
     }
     return NULL;
@@ -50,7 +60,8 @@ static char *find_draft(struct loader *loader, const char *folder) {
     if (own == NULL) {
         return NULL;
     }
-    char *draft_folder = hub_resolve(loader->draft_model, &loader->stop, error);
+    struct hub_query query = {.model = loader->draft_model, .cache_root = loader->cache_root};
+    char *draft_folder = hub_resolve(query, &loader->stop, error);
     if (draft_folder == NULL || !draft_tokenizer_check(own, draft_folder, error)) {
         error_prefix(error, "--draft-model %s", loader->draft_model);
         free(draft_folder);
@@ -86,7 +97,9 @@ static void open_folder(struct loader *loader, const char *folder, const char *d
 
 static void *load(void *context) {
     struct loader *loader = context;
-    char *folder = hub_resolve(loader->model, &loader->stop, &loader->error);
+    struct hub_query query = {
+        .model = loader->model, .revision = loader->revision, .cache_root = loader->cache_root};
+    char *folder = hub_resolve(query, &loader->stop, &loader->error);
     if (folder != NULL && loader->draft_model == NULL) {
         open_folder(loader, folder, NULL);
     } else if (folder != NULL) {

@@ -17,6 +17,8 @@
 struct loader {
     /* Set by the caller. */
     const char *model;
+    const char *revision;           /* optional */
+    const char *cache_root;         /* optional */
     const char *draft_model;        /* optional */
     const char *chat_template_path; /* NULL for the model's own */
     struct engine_options options;
@@ -36,6 +38,10 @@ struct loader {
     pthread_t thread;
     atomic_bool stop;
 };
+
+/* Also reads the config, and adds the tokenizer's EOS id to it. Any thread. */
+struct tokenizer *loader_open_tokenizer(const char *folder, struct model_config *config,
+                                        struct error *error);
 
 void loader_start(struct loader *loader);
 /* Ends a download, and waits for the thread. The opening of a model cannot be interrupted. */

@@ -1,4 +1,4 @@
-/* The entry point: reads the options, then serves, probes or prints the help. */
+/* The entry point: reads the options, then serves, checks a model, probes or prints the help. */
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/log.h"
+#include "server/check.h"
 #include "server/observe/probe.h"
 #include "server/serve.h"
 
@@ -18,9 +19,19 @@ static int report(const struct error *error, int status) {
     return status;
 }
 
-static int start_server(const struct options *options) {
+static void begin_log(const struct options *options) {
     log_set_format(strcmp(options->log_format, "json") == 0 ? LOG_JSON : LOG_TEXT);
     options_log_foreign(options);
+}
+
+static int run_check(const struct options *options) {
+    begin_log(options);
+    struct error error;
+    return check_model(options, &error) ? EXIT_SUCCESS : report(&error, EXIT_FAILURE);
+}
+
+static int start_server(const struct options *options) {
+    begin_log(options);
     struct keys keys = {0};
     struct cors cors = {0};
     struct error error;
@@ -29,7 +40,6 @@ static int start_server(const struct options *options) {
     for (size_t i = 0; ok && i < options->more_api_keys.count; i++) {
         ok = keys_add(&keys, options->more_api_keys.words[i], &error);
     }
-    ok = ok && (options->revision == NULL || error_set(&error, "--revision is not supported"));
     int status = ok ? serve(options, &keys, &cors) : report(&error, EXIT_USAGE);
     keys_free(&keys);
     cors_free(&cors);
@@ -63,15 +73,14 @@ int main(int n_words, char **words) {
     log_start();
     bool ok = options_read(&options, arguments, environ, &error);
     options_hide_key(arguments);
-    if (ok && options.download_dir != NULL) { /* before any thread that reads variables */
-        REQUIRE(setenv("HF_HUB_CACHE", options.download_dir, 1) == 0);
-    }
     if (!ok) {
         status = report(&error, EXIT_USAGE);
     } else if (options.command == COMMAND_HELP) {
         status = print_help();
     } else if (options.command == COMMAND_VERSION) {
         printf("gannet %s\n", GANNET_VERSION);
+    } else if (options.command == COMMAND_CHECK) {
+        status = run_check(&options);
     } else if (options.command == COMMAND_PROBE) {
         if (!probe_is_ready(options.host, options.port, &error)) {
             status = report(&error, EXIT_FAILURE);

@@ -46,7 +46,7 @@ struct program {
     int exit_status;
 };
 
-static struct engine_options engine_options_from(const struct options *options) {
+struct engine_options serve_engine_options(const struct options *options) {
     struct engine_options engine = {
         .quantizes = strcmp(options->quantize, "fp8") == 0,
         .has_fp8_cache = strcmp(options->kv_dtype, "fp8") == 0,
@@ -241,9 +241,11 @@ static void start_service(struct program *program) {
     program->on_events = (struct task){.run = relay_hand_out, .context = program->service.relay};
     struct loader *loader = &program->loader;
     loader->model = program->options->model;
+    loader->revision = program->options->revision;
+    loader->cache_root = program->options->download_dir;
     loader->draft_model = program->options->draft_model;
     loader->chat_template_path = program->options->chat_template;
-    loader->options = engine_options_from(program->options);
+    loader->options = serve_engine_options(program->options);
     loader->options.on_events = relay_on_events;
     loader->options.context = program->service.relay;
     loader->loop = program->loop;

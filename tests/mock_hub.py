@@ -10,6 +10,7 @@ import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
+from urllib.parse import unquote
 
 REPOSITORY = "owner/tiny"
 COMMIT = "1234567890" * 4
@@ -58,6 +59,8 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(401, {"X-Error-Code": "RepoNotFound"})
         elif hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             self.reply(401, {"X-Error-Code": "GatedRepo"})
+        elif unquote(self.path.split("/")[4]) not in {*hub.revisions, hub.commit}:
+            self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         elif name not in hub.files:
             self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": hub.commit})
         else:
@@ -78,10 +81,13 @@ class Handler(BaseHTTPRequestHandler):
         headers = {"X-Repo-Commit": hub.commit, "ETag": f'W/"{hub.etag(name)}"'}
         if is_storage:
             headers = {"ETag": '"storage-own"'}
-        start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if hub.honours_ranges else 0
-        if start:
-            headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
-        self.reply(206 if start else 200, headers | {"Content-Length": len(data) - start})
+        bounds = self.headers["Range"] if hub.honours_ranges else None
+        start, size = 0, len(data)
+        if bounds:
+            first, last = bounds.removeprefix("bytes=").split("-")
+            start, data = int(first), data[: int(last) + 1 if last else size]
+            headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{size}"
+        self.reply(206 if bounds else 200, headers | {"Content-Length": len(data) - start})
         if self.command == "HEAD":
             return
         with suppress(ConnectionError):
@@ -99,6 +105,7 @@ class MockHub:
         self.tls = tls  # an ssl.SSLContext, for the Hub itself
         self.files = files
         self.commit = COMMIT
+        self.revisions = {"main"}  # the branches and tags, which all point at it
         self.token = None  # makes the repository gated
         self.cut_at = None  # where the storage's replies break off
         self.holds = False  # they go on from there once `release` is set

@@ -79,13 +79,14 @@ static bool bind_weights(struct model *model, const struct model_config *config,
     return shards_check_unchanged(files->shards, error) && is_bound;
 }
 
-struct model *model_open(const char *folder, struct error *error) {
+static struct model *open_model(const char *folder, const struct remote_shards *remote,
+                                struct error *error) {
     struct model_config config;
     if (!model_config_read(folder, &config, error)) {
         return NULL;
     }
     struct model *model = new_model(&config);
-    model->files->shards = shards_open(folder, error);
+    model->files->shards = shards_open(folder, remote, error);
     if (!model->files->shards || !bind_weights(model, &config, error)) {
         model_close(model);
         return NULL;
@@ -93,6 +94,16 @@ struct model *model_open(const char *folder, struct error *error) {
     count_parameters(model);
     model->stored_type = find_stored_type(model);
     return model;
+}
+
+struct model *model_open(const char *folder, struct error *error) {
+    return open_model(folder, NULL, error);
+}
+
+struct model *model_open_headers(const char *folder, const struct remote_shards *remote,
+                                 struct error *error) {
+    REQUIRE(remote);
+    return open_model(folder, remote, error);
 }
 
 void model_quantize(struct model *model) {
@@ -167,12 +178,19 @@ static void copy_part(struct model_files *files, const struct weight *weight,
     }
 }
 
-static bool copy_weights(struct model *model, struct error *error) {
+bool model_check_host_memory(const struct model *model, struct error *error) {
     if (model->weight_bytes > system_memory_bytes()) {
         return error_set(error,
                          "the model is too large for the CPU: its weights take %.2f GiB, and there "
                          "are %.2f GiB of memory",
                          model->weight_bytes / GIB, system_memory_bytes() / GIB);
+    }
+    return true;
+}
+
+static bool copy_weights(struct model *model, struct error *error) {
+    if (!model_check_host_memory(model, error)) {
+        return false;
     }
     bool is_tied = is_tied_head(model, &model->head.matrix);
     for (size_t i = 0; i < model->files->n_weights; i++) {

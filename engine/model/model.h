@@ -35,6 +35,9 @@ struct model {
 /* Every tensor is used, skipped as harmless or refused, and its shape, type and extent are checked.
  * A message names the file and the cause. */
 struct model *model_open(const char *folder, struct error *error);
+/* The same checks on the shards' headers alone. Its weights are zeros, and must not be loaded. */
+struct model *model_open_headers(const char *folder, const struct remote_shards *remote,
+                                 struct error *error);
 /* Marks the layers' matrices for a device's `load` to convert to FP8. A checkpoint that has FP8
  * matrices stays as it is, since its authors chose which to spare. */
 void model_quantize(struct model *model);
@@ -46,6 +49,8 @@ int model_widest_mlp(const struct model *model);
 bool model_has_experts(const struct model *model);
 /* Every weight that is present, for a device's `load`. The caller frees the array. */
 struct weight **model_list_weights(struct model *model, int *n_weights);
+/* Fails if the host's memory could not hold the weights. */
+bool model_check_host_memory(const struct model *model, struct error *error);
 /* Closes the checkpoint's files, after a device's `load`; fails if one changed while it was open.
  * With `keeps_weights`, for a device that reads host memory, what still lies in a file is first
  * copied out of it. */

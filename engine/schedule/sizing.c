@@ -37,11 +37,26 @@ static const struct speculation_costs HOST_COSTS = {.row = 0.25F};
 /* A draft model that was asked for is used, however large it is. */
 static const double MOST_DRAFT_COST = 0.3;
 
+static enum dtype gpu_type(const struct model *model, const struct engine_options *options) {
+    enum dtype type = options->has_dtype ? options->dtype : model->stored_type;
+    return type == DTYPE_F32 ? DTYPE_BF16 : type;
+}
+
+enum dtype sizing_kv_type(const struct model *model, const struct engine_options *options,
+                          bool is_host) {
+    if (options->has_fp8_cache) {
+        return DTYPE_F8;
+    }
+    if (!is_host) {
+        return gpu_type(model, options);
+    }
+    return options->has_dtype ? options->dtype : DTYPE_F32;
+}
+
 static struct device *open_gpu(const struct model *model, const struct engine_options *options,
                                int n_threads, bool *gpu_present, struct error *error) {
-    enum dtype type = options->has_dtype ? options->dtype : model->stored_type;
-    return cuda_open(n_threads, type == DTYPE_F32 ? DTYPE_BF16 : type, options->has_fp8_cache,
-                     gpu_present, error);
+    return cuda_open(n_threads, gpu_type(model, options), options->has_fp8_cache, gpu_present,
+                     error);
 }
 
 struct device *sizing_open_device(const struct model *model, const struct engine_options *options,
@@ -73,8 +88,7 @@ struct device *sizing_open_device(const struct model *model, const struct engine
         }
         reason = gpu_present ? "the GPU cannot be used" : "no NVIDIA GPU was found";
     }
-    enum dtype kv_type = options->has_dtype ? options->dtype : DTYPE_F32;
-    struct device *cpu = cpu_open(n_threads, options->has_fp8_cache ? DTYPE_F8 : kv_type, error);
+    struct device *cpu = cpu_open(n_threads, sizing_kv_type(model, options, true), error);
     if (cpu != NULL) {
         log_info("device cpu: %s, because %s", cpu->description, reason);
     }
@@ -122,7 +136,11 @@ static size_t gpu_weight_bytes(const struct model *model) {
            (model->n_parameters - model->n_fp8_parameters) * GPU_ITEM_BYTES;
 }
 
-static size_t kv_token_bytes(const struct model *model, enum dtype type) {
+size_t sizing_weight_bytes(const struct model *model, bool is_host) {
+    return is_host ? model->weight_bytes : gpu_weight_bytes(model);
+}
+
+size_t sizing_kv_token_bytes(const struct model *model, enum dtype type) {
     size_t page_bytes = 0;
     for (int i = 0; i < model->n_layers; i++) {
         page_bytes += kv_page_bytes(type, model->layers[i].attention.heads);
@@ -240,7 +258,7 @@ struct engine_options sizing_draft_options(const struct model *draft, struct dev
     device->calls->memory(device, &free_bytes, &total_bytes);
     double n_bytes =
         DRAFT_POOL_SHARE * (double)(device->is_host ? system_memory_bytes() : total_bytes);
-    double n_fitting = n_bytes / (double)kv_token_bytes(draft, device->kv_type);
+    double n_fitting = n_bytes / (double)sizing_kv_token_bytes(draft, device->kv_type);
     double n_usable = (double)SPECULATION_MAX_RUNNING * draft->max_context;
     return (struct engine_options){
         .max_batch = SPECULATION_MAX_RUNNING,
@@ -251,7 +269,7 @@ struct engine_options sizing_draft_options(const struct model *draft, struct dev
 }
 
 size_t sizing_step_bytes(const struct model *model, bool is_host) {
-    return is_host ? model->weight_bytes : gpu_weight_bytes(model);
+    return sizing_weight_bytes(model, is_host);
 }
 
 struct speculation_costs sizing_price_speculation(const struct model *model,

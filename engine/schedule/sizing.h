@@ -16,6 +16,12 @@ struct memory_account {
     size_t used; /* by the weights and buffers */
 };
 
+/* These hold for any GPU, or for the CPU, and need no device. */
+enum dtype sizing_kv_type(const struct model *model, const struct engine_options *options,
+                          bool is_host);
+size_t sizing_kv_token_bytes(const struct model *model, enum dtype type);
+size_t sizing_weight_bytes(const struct model *model, bool is_host);
+
 /* Logs the choice and its reason. */
 struct device *sizing_open_device(const struct model *model, const struct engine_options *options,
                                   struct error *error);

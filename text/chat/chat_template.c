@@ -169,6 +169,10 @@ const char *chat_template_source(const struct chat_template *chat, bool has_tool
     return template->jinja != NULL ? template->source.data : NULL;
 }
 
+const struct tool_format *chat_template_tool_format(const struct chat_template *chat) {
+    return pick(chat, true)->traits.tools;
+}
+
 const char *chat_template_token(const struct chat_template *chat, const char *name) {
     return cJSON_GetStringValue(json_get(chat->special_tokens, name));
 }

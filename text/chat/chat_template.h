@@ -27,6 +27,8 @@ void chat_template_close(struct chat_template *chat);
 
 /* The text of the template that would render; NULL if there is none that can. */
 const char *chat_template_source(const struct chat_template *chat, bool has_tools);
+/* NULL if requests with tools are refused. */
+const struct tool_format *chat_template_tool_format(const struct chat_template *chat);
 /* The text of "eos_token" or the like; NULL if the model states none. */
 const char *chat_template_token(const struct chat_template *chat, const char *name);
 

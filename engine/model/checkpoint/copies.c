@@ -51,6 +51,9 @@ static inline void transpose(char *to, const char *from, size_t n_rows, size_t n
 }
 
 const void *copies_add_transposed(struct tensor_copies *copies, const struct tensor *tensor) {
+    if (tensor->is_blank) {
+        return tensor->data; /* zeros in any order */
+    }
     char *copy = add_copy(copies, tensor->n_bytes);
     /* A constant size turns each memcpy into one move. */
     if (tensor->type == DTYPE_F32) {

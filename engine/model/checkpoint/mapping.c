@@ -67,15 +67,12 @@ static struct mapping_guard *take_guard(void) {
     return guard;
 }
 
-static bool map_descriptor(struct file_mapping *mapping, int descriptor, struct error *error) {
-    if (fstat(descriptor, &mapping->status) != 0 || !S_ISREG(mapping->status.st_mode)) {
-        return error_set(error, "not a regular file");
-    }
-    size_t n_bytes = (size_t)mapping->status.st_size;
+static bool map(struct file_mapping *mapping, size_t n_bytes, int flags, int descriptor,
+                struct error *error) {
     if (n_bytes == 0) {
         return true;
     }
-    char *data = mmap(NULL, n_bytes, PROT_READ, MAP_PRIVATE, descriptor, 0);
+    char *data = mmap(NULL, n_bytes, PROT_READ, MAP_PRIVATE | flags, descriptor, 0);
     if (data == MAP_FAILED) {
         return error_set(error, "cannot map it: %s", strerror(errno));
     }
@@ -94,9 +91,16 @@ bool mapping_open(struct file_mapping *mapping, const char *path, struct error *
     if (descriptor < 0) {
         return error_set(error, "%s", strerror(errno));
     }
-    bool ok = map_descriptor(mapping, descriptor, error);
+    bool is_regular = fstat(descriptor, &mapping->status) == 0 && S_ISREG(mapping->status.st_mode);
+    bool ok = is_regular ? map(mapping, (size_t)mapping->status.st_size, 0, descriptor, error)
+                         : error_set(error, "not a regular file");
     close(descriptor);
     return ok;
+}
+
+bool mapping_open_blank(struct file_mapping *mapping, size_t n_bytes, struct error *error) {
+    *mapping = (struct file_mapping){0};
+    return map(mapping, n_bytes, MAP_ANONYMOUS | MAP_NORESERVE, -1, error);
 }
 
 static bool is_same_time(struct timespec a, struct timespec b) {
@@ -105,6 +109,9 @@ static bool is_same_time(struct timespec a, struct timespec b) {
 
 /* A writer can put the modification time back, as `cp -p` does, but not the change time. */
 bool mapping_check(const struct file_mapping *mapping, struct error *error) {
+    if (!mapping->path) {
+        return true;
+    }
     const struct stat *then = &mapping->status;
     struct stat now;
     if (stat(mapping->path, &now) != 0 || now.st_ino != then->st_ino ||

@@ -15,13 +15,15 @@ struct mapping_guard;
 struct file_mapping {
     const char *data; /* NULL for an empty file */
     size_t n_bytes;
-    const char *path;
+    const char *path;   /* NULL for a blank one */
     struct stat status; /* when it was opened */
     struct mapping_guard *guard;
 };
 
 /* `path` must outlive the mapping. Messages leave it out. */
 bool mapping_open(struct file_mapping *mapping, const char *path, struct error *error);
+/* Zeros that take no memory, in place of a file whose bytes are not wanted. */
+bool mapping_open_blank(struct file_mapping *mapping, size_t n_bytes, struct error *error);
 /* Fails if the file has been written to, replaced or removed since it was opened, or if a read has
  * failed. */
 bool mapping_check(const struct file_mapping *mapping, struct error *error);

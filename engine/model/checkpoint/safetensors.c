@@ -11,7 +11,7 @@
 #include "base/memory.h"
 
 enum {
-    LENGTH_BYTES = 8,
+    LENGTH_BYTES = SAFETENSORS_LENGTH_BYTES,
     MAX_HEADER_BYTES = 100 * 1000 * 1000, /* the format's own limit */
 };
 
@@ -29,25 +29,40 @@ static bool report_cut(const struct safetensors *file, uint64_t n_needed, struct
         file->mapping.n_bytes, n_needed);
 }
 
-static bool parse_header(struct safetensors *file, size_t *data_start, struct error *error) {
-    if (file->mapping.n_bytes >= strlen(LFS_POINTER) &&
-        memcmp(file->mapping.data, LFS_POINTER, strlen(LFS_POINTER)) == 0) {
+/* 0 if no header could have it. */
+static size_t read_length(const char *bytes) {
+    uint64_t length = 0;
+    memcpy(&length, bytes, LENGTH_BYTES);
+    length = le64toh(length);
+    return length <= MAX_HEADER_BYTES ? length : 0;
+}
+
+size_t safetensors_header_end(const struct remote_header *header) {
+    if (header->bytes.length < LENGTH_BYTES) {
+        return header->bytes.length;
+    }
+    size_t end = LENGTH_BYTES + read_length(header->bytes.data);
+    return end <= header->n_file_bytes ? end : LENGTH_BYTES;
+}
+
+/* `bytes` are the file's first, or all of them. */
+static bool parse_header(struct safetensors *file, const char *bytes, size_t n_bytes,
+                         size_t *data_start, struct error *error) {
+    if (n_bytes >= strlen(LFS_POINTER) && memcmp(bytes, LFS_POINTER, strlen(LFS_POINTER)) == 0) {
         return error_set(error, "this is a git-lfs pointer, not the weights; run `git lfs pull`");
     }
-    if (file->mapping.n_bytes < LENGTH_BYTES) {
+    if (n_bytes < LENGTH_BYTES) {
         return report_cut(file, LENGTH_BYTES, error);
     }
-    uint64_t length = 0;
-    memcpy(&length, file->mapping.data, LENGTH_BYTES);
-    length = le64toh(length);
-    if (length == 0 || length > MAX_HEADER_BYTES) {
+    size_t length = read_length(bytes);
+    if (length == 0) {
         return error_set(error, "not a safetensors file");
     }
     *data_start = LENGTH_BYTES + length;
-    if (*data_start > file->mapping.n_bytes) {
+    if (*data_start > n_bytes) {
         return report_cut(file, *data_start, error);
     }
-    file->header = json_parse(file->mapping.data + LENGTH_BYTES, length, HEADER_LIMITS, error);
+    file->header = json_parse(bytes + LENGTH_BYTES, length, HEADER_LIMITS, error);
     if (!file->header) {
         return error_prefix(error, "the header is broken");
     }
@@ -154,24 +169,53 @@ static bool place_tensors(struct safetensors *file, size_t data_start, struct er
     }
     for (size_t i = 0; i < file->n_tensors; i++) {
         file->tensors[i].data = file->mapping.data + data_start + file->tensors[i].offset;
+        file->tensors[i].is_blank = !file->mapping.path;
     }
     return true;
 }
 
-struct safetensors *safetensors_open(const char *path, struct error *error) {
+/* `source` has the header, and the file's own mapping has the data. */
+static bool read_file(struct safetensors *file, const struct file_mapping *source,
+                      struct error *error) {
+    size_t data_start = 0;
+    bool ok = parse_header(file, source->data, source->n_bytes, &data_start, error) &&
+              read_tensors(file, error) && place_tensors(file, data_start, error);
+    return mapping_check(source, error) && ok;
+}
+
+static struct safetensors *new_file(const char *path) {
     struct safetensors *file = memory_new(1, sizeof(*file));
     file->path = memory_format("%s", path);
-    size_t data_start = 0;
-    if (mapping_open(&file->mapping, file->path, error)) {
-        bool ok = parse_header(file, &data_start, error) && read_tensors(file, error) &&
-                  place_tensors(file, data_start, error);
-        if (mapping_check(&file->mapping, error) && ok) {
-            return file;
-        }
-    }
-    error_prefix(error, "%s", path);
+    return file;
+}
+
+static struct safetensors *refuse_file(struct safetensors *file, struct error *error) {
+    error_prefix(error, "%s", file->path);
     safetensors_close(file);
     return NULL;
+}
+
+struct safetensors *safetensors_open(const char *path, struct error *error) {
+    struct safetensors *file = new_file(path);
+    bool ok =
+        mapping_open(&file->mapping, file->path, error) && read_file(file, &file->mapping, error);
+    return ok ? file : refuse_file(file, error);
+}
+
+struct safetensors *safetensors_open_header(const char *path, const struct remote_header *remote,
+                                            struct error *error) {
+    struct safetensors *file = new_file(path);
+    struct file_mapping source = {0};
+    if (remote) {
+        source.data = remote->bytes.data;
+        source.n_bytes = remote->bytes.length;
+    }
+    bool ok =
+        (remote || mapping_open(&source, path, error)) &&
+        mapping_open_blank(&file->mapping, remote ? remote->n_file_bytes : source.n_bytes, error) &&
+        read_file(file, &source, error);
+    mapping_close(&source);
+    return ok ? file : refuse_file(file, error);
 }
 
 void safetensors_close(struct safetensors *file) {

@@ -8,7 +8,8 @@
 #include "kernels/dtype.h"
 
 enum {
-    TENSOR_MAX_AXES = 8
+    TENSOR_MAX_AXES = 8,
+    SAFETENSORS_LENGTH_BYTES = 8, /* a file starts with its header's length */
 };
 
 /* Its strings and data belong to the file. */
@@ -23,6 +24,7 @@ struct tensor {
     uint64_t offset; /* from the end of the header */
     uint64_t n_bytes;
     const char *data;
+    bool is_blank; /* only the header was read, and `data` is zeros */
 };
 
 struct safetensors {
@@ -33,8 +35,22 @@ struct safetensors {
     size_t n_tensors;
 };
 
+/* The start of a file that is stored elsewhere. */
+struct remote_header {
+    struct buffer bytes; /* as many as safetensors_header_end asks for */
+    size_t n_file_bytes;
+};
+
+/* How many bytes of a file its header needs, going by the first SAFETENSORS_LENGTH_BYTES of them.
+ * If those are enough to refuse the file, it asks for no more. */
+size_t safetensors_header_end(const struct remote_header *header);
+
 /* Messages start with the path. */
 struct safetensors *safetensors_open(const char *path, struct error *error);
+/* The same checks on the header alone, which is `remote` or, if that is NULL, the file's own. The
+ * tensors are blank. */
+struct safetensors *safetensors_open_header(const char *path, const struct remote_header *remote,
+                                            struct error *error);
 void safetensors_close(struct safetensors *file);
 /* NULL if the address is not within the file's data. */
 const struct tensor *safetensors_tensor_at(const struct safetensors *file, const void *address);

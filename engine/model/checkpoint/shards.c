@@ -70,10 +70,37 @@ void shard_names_free(struct shard_names *list) {
     *list = (struct shard_names){0};
 }
 
+void remote_shards_add(struct remote_shards *remote, const char *name,
+                       struct remote_header header) {
+    remote->items = memory_resize(remote->items, remote->count + 1, sizeof(*remote->items));
+    remote->items[remote->count++] = (struct remote_shard){memory_format("%s", name), header};
+}
+
+void remote_shards_free(struct remote_shards *remote) {
+    for (size_t i = 0; i < remote->count; i++) {
+        free(remote->items[i].name);
+        buffer_free(&remote->items[i].header.bytes);
+    }
+    free(remote->items);
+    *remote = (struct remote_shards){0};
+}
+
+static const struct remote_header *find_remote(const struct remote_shards *remote,
+                                               const char *name) {
+    for (size_t i = 0; remote && i < remote->count; i++) {
+        if (strcmp(remote->items[i].name, name) == 0) {
+            return &remote->items[i].header;
+        }
+    }
+    return NULL;
+}
+
 static bool add_file(struct shards *shards, const char *folder, const char *name,
-                     struct error *error) {
+                     const struct remote_shards *remote, struct error *error) {
     char *path = memory_format("%s/%s", folder, name);
-    struct safetensors *file = safetensors_open(path, error);
+    struct safetensors *file = remote
+                                   ? safetensors_open_header(path, find_remote(remote, name), error)
+                                   : safetensors_open(path, error);
     free(path);
     if (!file) {
         return false;
@@ -87,11 +114,12 @@ static bool add_file(struct shards *shards, const char *folder, const char *name
     return true;
 }
 
-static bool add_files(struct shards *shards, const char *folder, struct error *error) {
-    bool is_whole = folder_has(folder, FILE_WEIGHTS);
+static bool add_files(struct shards *shards, const char *folder, const struct remote_shards *remote,
+                      struct error *error) {
+    bool is_whole = folder_has(folder, FILE_WEIGHTS) || find_remote(remote, FILE_WEIGHTS);
     shards->path = memory_format("%s/%s", folder, is_whole ? FILE_WEIGHTS : FILE_WEIGHTS_INDEX);
     if (is_whole) {
-        return add_file(shards, folder, FILE_WEIGHTS, error);
+        return add_file(shards, folder, FILE_WEIGHTS, remote, error);
     }
     if (!folder_has(folder, FILE_WEIGHTS_INDEX)) {
         error_set(error, "%s has neither %s nor %s; %s", folder, FILE_WEIGHTS, FILE_WEIGHTS_INDEX,
@@ -101,7 +129,7 @@ static bool add_files(struct shards *shards, const char *folder, struct error *e
     struct shard_names list;
     bool ok = shard_names_read(folder, &list, error);
     for (size_t i = 0; ok && i < list.count; i++) {
-        ok = add_file(shards, folder, list.names[i], error);
+        ok = add_file(shards, folder, list.names[i], remote, error);
     }
     shard_names_free(&list);
     return ok;
@@ -126,9 +154,10 @@ static bool sort_tensors(struct shards *shards, struct error *error) {
     return true;
 }
 
-struct shards *shards_open(const char *folder, struct error *error) {
+struct shards *shards_open(const char *folder, const struct remote_shards *remote,
+                           struct error *error) {
     struct shards *shards = memory_new(1, sizeof(*shards));
-    if (add_files(shards, folder, error) && sort_tensors(shards, error)) {
+    if (add_files(shards, folder, remote, error) && sort_tensors(shards, error)) {
         shards->is_claimed = memory_new(shards->n_tensors, sizeof(bool));
         return shards;
     }

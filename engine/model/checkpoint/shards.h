@@ -15,9 +15,26 @@ struct shard_names {
 bool shard_names_read(const char *folder, struct shard_names *list, struct error *error);
 void shard_names_free(struct shard_names *list);
 
+struct remote_shard {
+    char *name;
+    struct remote_header header;
+};
+
+/* The shards that a folder lacks because they were not downloaded. A zeroed one is empty. */
+struct remote_shards {
+    struct remote_shard *items;
+    size_t count;
+};
+
+/* Takes the header's bytes. */
+void remote_shards_add(struct remote_shards *remote, const char *name, struct remote_header header);
+void remote_shards_free(struct remote_shards *remote);
+
 struct shards;
 
-struct shards *shards_open(const char *folder, struct error *error);
+/* With `remote`, even an empty one, only headers are read, and every tensor is blank. */
+struct shards *shards_open(const char *folder, const struct remote_shards *remote,
+                           struct error *error);
 void shards_close(struct shards *shards);
 /* The tensor "<module>.<field>", or NULL if there is none. */
 const struct tensor *shards_find(const struct shards *shards, const char *module,

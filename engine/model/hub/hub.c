@@ -6,20 +6,21 @@
 #include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <sys/stat.h>
 
 #include "base/folder.h"
 #include "base/log.h"
 #include "base/memory.h"
 #include "engine/model/checkpoint/foreign.h"
-#include "engine/model/checkpoint/shards.h"
 #include "engine/model/config.h"
 #include "engine/model/hub/hub_cache.h"
 #include "text/tokenizer/files/tokenizer_config.h"
 #include "text/tokenizer/tokenizer.h"
 
 enum {
-    MAX_REPOSITORY_BYTES = 200
+    MAX_REPOSITORY_BYTES = 200,
+    MAX_REVISION_BYTES = 200,
 };
 
 /* The Hub's rate limits are counted over five minutes. */
@@ -37,6 +38,8 @@ static const char *const OPTIONAL_FILES[] = {
 struct walk {
     const struct hub_settings *settings;
     const char *repository;
+    const char *revision;
+    struct remote_shards *remote; /* set if only the shards' headers are wanted */
     struct hub_cache cache;
     struct hub_client *client; /* NULL while only the cache is searched */
     bool has_doubts;           /* the cache lacks an optional file that the Hub may have */
@@ -58,7 +61,41 @@ static bool is_repository(const char *text) {
            strchr(text, '/') == strrchr(text, '/') && !strstr(text, "..") && !strstr(text, "--");
 }
 
-static enum hub_answer obtain(struct walk *walk, const char *name) {
+/* As Git has it, no part of a name starts with a dot, so a ref stays within the cache. */
+static bool is_revision(const char *text) {
+    size_t length = strlen(text);
+    for (size_t i = 0; i < length; i++) {
+        bool starts_part = i == 0 || text[i - 1] == '/';
+        if ((unsigned char)text[i] <= ' ' || (starts_part && strchr("./", text[i]))) {
+            return false;
+        }
+    }
+    return length > 0 && length <= MAX_REVISION_BYTES && text[length - 1] != '/';
+}
+
+/* Keeps what the Hub has described. */
+typedef bool fetch_function(struct walk *walk, const struct hub_file *file);
+
+static bool fetch_whole(struct walk *walk, const struct hub_file *file) {
+    return hub_cache_add(&walk->cache, walk->client, file, walk->stop, walk->error);
+}
+
+/* A header stays in memory, since the cache holds only whole files. */
+static bool fetch_header(struct walk *walk, const struct hub_file *file) {
+    struct remote_header header = {.n_file_bytes = (size_t)file->n_bytes};
+    size_t n_first = MIN(header.n_file_bytes, SAFETENSORS_LENGTH_BYTES);
+    bool ok = hub_client_read_start(walk->client, file, n_first, &header.bytes, walk->error);
+    size_t end = safetensors_header_end(&header);
+    if (ok && (end == n_first ||
+               hub_client_read_start(walk->client, file, end, &header.bytes, walk->error))) {
+        remote_shards_add(walk->remote, file->name, header);
+        return true;
+    }
+    buffer_free(&header.bytes);
+    return false;
+}
+
+static enum hub_answer obtain(struct walk *walk, const char *name, fetch_function *fetch) {
     const struct hub_cache *cache = &walk->cache;
     if (folder_has(cache->snapshot, name)) {
         return HUB_FOUND;
@@ -70,8 +107,7 @@ static enum hub_answer obtain(struct walk *walk, const char *name) {
     struct hub_file file;
     enum hub_answer answer =
         hub_client_describe(walk->client, cache->commit, name, &file, walk->error);
-    if (answer == HUB_FOUND &&
-        !hub_cache_add(cache, walk->client, &file, walk->stop, walk->error)) {
+    if (answer == HUB_FOUND && !fetch(walk, &file)) {
         answer = HUB_FAILED;
     }
     walk->has_failed_transfer = answer == HUB_FAILED;
@@ -82,7 +118,7 @@ static bool obtain_optional(struct walk *walk, const char *name) {
     if (hub_cache_knows_absent(&walk->cache, name)) {
         return true;
     }
-    enum hub_answer answer = obtain(walk, name);
+    enum hub_answer answer = obtain(walk, name, fetch_whole);
     if (answer == HUB_ABSENT) {
         return hub_cache_mark_absent(&walk->cache, name, walk->error);
     }
@@ -95,8 +131,9 @@ static bool obtain_optional(struct walk *walk, const char *name) {
 }
 
 /* `remark` ends the message for a repository that lacks the file. */
-static bool obtain_required(struct walk *walk, const char *name, const char *remark) {
-    enum hub_answer answer = obtain(walk, name);
+static bool obtain_required(struct walk *walk, const char *name, fetch_function *fetch,
+                            const char *remark) {
+    enum hub_answer answer = obtain(walk, name, fetch);
     if (answer != HUB_FOUND && answer != HUB_FAILED && walk->client) {
         return error_set(walk->error, "the repository has no %s; %s", name, remark);
     }
@@ -104,20 +141,21 @@ static bool obtain_required(struct walk *walk, const char *name, const char *rem
 }
 
 static bool obtain_weights(struct walk *walk) {
-    enum hub_answer answer = obtain(walk, FILE_WEIGHTS);
+    fetch_function *fetch = walk->remote ? fetch_header : fetch_whole;
+    enum hub_answer answer = obtain(walk, FILE_WEIGHTS, fetch);
     if (answer == HUB_FOUND || answer == HUB_FAILED) {
         return answer == HUB_FOUND;
     }
     if (!walk->client && !folder_has(walk->cache.snapshot, FILE_WEIGHTS_INDEX)) {
         return false;
     }
-    if (!obtain_required(walk, FILE_WEIGHTS_INDEX, FOREIGN_ADVICE)) {
+    if (!obtain_required(walk, FILE_WEIGHTS_INDEX, fetch_whole, FOREIGN_ADVICE)) {
         return false;
     }
     struct shard_names shards;
     bool ok = shard_names_read(walk->cache.snapshot, &shards, walk->error);
     for (size_t i = 0; ok && i < shards.count; i++) {
-        ok = obtain_required(walk, shards.names[i], "its index is wrong");
+        ok = obtain_required(walk, shards.names[i], fetch, "its index is wrong");
     }
     shard_names_free(&shards);
     return ok;
@@ -130,8 +168,9 @@ static bool obtain_tokenizer(struct walk *walk) {
         return false;
     }
     const char *remark = "tokenizers in other formats are not supported";
-    if (!folder_has(snapshot, FILE_TOKENIZER) && !(obtain_required(walk, FILE_VOCABULARY, remark) &&
-                                                   obtain_required(walk, FILE_MERGES, remark))) {
+    if (!folder_has(snapshot, FILE_TOKENIZER) &&
+        !(obtain_required(walk, FILE_VOCABULARY, fetch_whole, remark) &&
+          obtain_required(walk, FILE_MERGES, fetch_whole, remark))) {
         return error_prefix(walk->error, walk->client ? "no %s" : "%s is not in the cache",
                             FILE_TOKENIZER);
     }
@@ -148,7 +187,7 @@ static bool obtain_tokenizer(struct walk *walk) {
  */
 static bool obtain_all(struct walk *walk) {
     struct model_config config;
-    if (obtain(walk, FILE_CONFIG) != HUB_FOUND ||
+    if (obtain(walk, FILE_CONFIG, fetch_whole) != HUB_FOUND ||
         !model_config_read(walk->cache.snapshot, &config, walk->error)) {
         return false;
     }
@@ -161,12 +200,16 @@ static bool obtain_all(struct walk *walk) {
         !obtain_optional(walk, FILE_TOOL_TEMPLATE)) {
         return false;
     }
+    /* Read again, now that generation_config.json has come. */
+    if (walk->client && !model_config_read(walk->cache.snapshot, &config, walk->error)) {
+        return false;
+    }
     return obtain_tokenizer(walk) && obtain_weights(walk);
 }
 
 /* If the repository is of a kind that we do not read, that replaces the message. */
 static void explain_repository(struct walk *walk) {
-    struct file_names files = hub_client_list(walk->client);
+    struct file_names files = hub_client_list(walk->client, walk->revision);
     foreign_check(&files, walk->error);
     file_names_free(&files);
 }
@@ -175,7 +218,7 @@ static void explain_repository(struct walk *walk) {
 static bool download(struct walk *walk, bool is_usable) {
     walk->client = hub_client_open(walk->settings, walk->repository,
                                    is_usable ? BRIEF_TIMEOUTS : TIMEOUTS, walk->stop);
-    const char *revision = is_usable ? walk->cache.commit : "main";
+    const char *revision = is_usable ? walk->cache.commit : walk->revision;
     struct hub_file first;
     enum hub_answer answer =
         hub_client_describe(walk->client, revision, FILE_CONFIG, &first, walk->error);
@@ -191,7 +234,8 @@ static bool download(struct walk *walk, bool is_usable) {
     }
     hub_client_close(walk->client);
     walk->client = NULL;
-    return ok && (is_usable || hub_cache_publish(&walk->cache, walk->error));
+    /* A ref to a snapshot without weights would pass for a finished download. */
+    return ok && (is_usable || walk->remote || hub_cache_publish(&walk->cache, walk->error));
 }
 
 /* A download by commit leaves a snapshot and no refs/main. */
@@ -213,8 +257,10 @@ static void select_only_snapshot(struct walk *walk) {
 }
 
 static bool resolve_offline(struct walk *walk) {
-    if (!walk->cache.snapshot) {
+    if (!walk->cache.snapshot && strcmp(walk->revision, HUB_DEFAULT_REVISION) == 0) {
         select_only_snapshot(walk);
+    } else if (!walk->cache.snapshot) {
+        error_set(walk->error, "the revision %s is not in %s", walk->revision, walk->cache.folder);
     }
     const char *snapshot = walk->cache.snapshot;
     return (snapshot && foreign_check_folder(snapshot, walk->error) && obtain_all(walk)) ||
@@ -252,13 +298,21 @@ static bool resolve_online(struct walk *walk) {
     return is_usable;
 }
 
-static char *resolve_repository(const char *repository, const atomic_bool *stop,
+static char *resolve_repository(struct hub_query query, const atomic_bool *stop,
                                 struct error *error) {
+    const char *revision = query.revision ? query.revision : HUB_DEFAULT_REVISION;
+    if (!is_revision(revision)) {
+        error_set(error, "--revision \"%s\" is not the name of a branch, tag or commit", revision);
+        return NULL;
+    }
     struct hub_settings settings = hub_settings_read();
     struct walk walk = {
         .settings = &settings,
-        .repository = repository,
-        .cache = hub_cache_open(settings.cache_root, repository),
+        .repository = query.model,
+        .revision = revision,
+        .remote = query.remote,
+        .cache = hub_cache_open(query.cache_root ? query.cache_root : settings.cache_root,
+                                query.model, revision),
         .stop = stop,
         .error = error,
     };
@@ -269,15 +323,19 @@ static char *resolve_repository(const char *repository, const atomic_bool *stop,
     return folder;
 }
 
-char *hub_resolve(const char *model, const atomic_bool *stop, struct error *error) {
+char *hub_resolve(struct hub_query query, const atomic_bool *stop, struct error *error) {
+    const char *model = query.model;
     struct stat status;
     char *folder = NULL;
     if (stat(model, &status) == 0) {
         bool ok = S_ISDIR(status.st_mode) ? foreign_check_folder(model, error)
                                           : foreign_refuse_file(model, error);
         folder = ok ? memory_format("%s", model) : NULL;
+        if (ok && query.revision) {
+            log_warning("%s is a folder, so --revision has no effect", model);
+        }
     } else if (is_repository(model)) {
-        folder = resolve_repository(model, stop, error);
+        folder = resolve_repository(query, stop, error);
     } else {
         error_set(error, "no such folder, and not a Hub id such as owner/name");
     }

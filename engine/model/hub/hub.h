@@ -7,9 +7,19 @@
 #include <stdatomic.h>
 
 #include "base/error.h"
+#include "engine/model/checkpoint/shards.h"
 
-/* `model` is a folder or a Hub id. Reads the HF_* variables, shows progress on standard error, and
- * gives up soon after `*stop` becomes true. The caller frees the path. */
-char *hub_resolve(const char *model, const atomic_bool *stop, struct error *error);
+struct hub_query {
+    const char *model;      /* a folder or a Hub id */
+    const char *revision;   /* a branch, tag or commit; NULL for main */
+    const char *cache_root; /* NULL leaves it to the variables */
+    /* If set, no weights are downloaded: this gains the headers of the shards that the cache lacks,
+     * and the caller frees it after a failure too. */
+    struct remote_shards *remote;
+};
+
+/* Reads the HF_* variables, shows progress on standard error, and gives up soon after `*stop`
+ * becomes true. The caller frees the path. */
+char *hub_resolve(struct hub_query query, const atomic_bool *stop, struct error *error);
 
 #endif

@@ -15,6 +15,7 @@
 
 enum {
     LOCK_POLL_US = 50 * 1000,
+    COMMIT_HEX_DIGITS = 40,
     FILE_MODE = 0666,
     REF_MODE = 0644,
     FOLDER_MODE = 0777,
@@ -72,7 +73,7 @@ static int lock(const struct hub_cache *cache, const struct hub_file *file, cons
     return descriptor;
 }
 
-struct hub_cache hub_cache_open(const char *root, const char *repository) {
+struct hub_cache hub_cache_open(const char *root, const char *repository, const char *revision) {
     const char *slash = strchr(repository, '/');
     char *name =
         slash ? memory_format("models--%.*s--%s", (int)(slash - repository), repository, slash + 1)
@@ -81,13 +82,14 @@ struct hub_cache hub_cache_open(const char *root, const char *repository) {
         .folder = memory_format("%s/%s", root, name),
         .locks = memory_format("%s/.locks/%s", root, name),
     };
-    char *path = memory_format("%s/refs/main", cache.folder);
-    char *commit = file_read_word(path);
+    bool is_commit = strlen(revision) == COMMIT_HEX_DIGITS &&
+                     strspn(revision, "0123456789abcdef") == COMMIT_HEX_DIGITS;
+    cache.ref = is_commit ? NULL : memory_format("%s/refs/%s", cache.folder, revision);
+    char *commit = is_commit ? memory_format("%s", revision) : file_read_word(cache.ref);
     if (commit && hub_is_id(commit)) {
         hub_cache_select(&cache, commit);
     }
     free(commit);
-    free(path);
     free(name);
     return cache;
 }
@@ -95,6 +97,7 @@ struct hub_cache hub_cache_open(const char *root, const char *repository) {
 void hub_cache_close(struct hub_cache *cache) {
     free(cache->folder);
     free(cache->locks);
+    free(cache->ref);
     free(cache->snapshot);
 }
 
@@ -135,13 +138,15 @@ static bool write_ref(const char *path, char *temporary, const char *commit, str
 }
 
 bool hub_cache_publish(const struct hub_cache *cache, struct error *error) {
-    char *path = memory_format("%s/refs/main", cache->folder);
+    const char *path = cache->ref;
+    if (!path) {
+        return true;
+    }
     /* Not in refs/, where every file counts as a branch. */
     char *temporary = memory_format("%s/blobs/main.XXXXXX", cache->folder);
     bool ok = make_parents(path, error) && make_parents(temporary, error) &&
               write_ref(path, temporary, cache->commit, error);
     free(temporary);
-    free(path);
     return ok;
 }
 

@@ -3,7 +3,7 @@
  *   models--OWNER--NAME/blobs/ETAG               a file's bytes
  *                      /snapshots/COMMIT/FILE    a link to its blob
  *                      /.no_exist/COMMIT/FILE    marks a file that the commit lacks
- *                      /refs/main                the commit last downloaded
+ *                      /refs/REVISION            the commit last downloaded for a branch or tag
  *   .locks/models--OWNER--NAME/ETAG.lock         held while that blob is written
  *
  * Processes may share it, huggingface_hub's too. One thread uses each struct. */
@@ -15,18 +15,19 @@
 struct hub_cache {
     char *folder;
     char *locks;
+    char *ref; /* the revision's file; NULL if the revision is a commit */
     /* The commit that the calls below act on; `snapshot` is NULL until there is one. */
     char commit[HUB_ID_BYTES];
     char *snapshot;
 };
 
-/* Selects the commit in refs/main, if there is one. Creates nothing. */
-struct hub_cache hub_cache_open(const char *root, const char *repository);
+/* Selects the revision's commit, if that is known. Creates nothing. */
+struct hub_cache hub_cache_open(const char *root, const char *repository, const char *revision);
 void hub_cache_close(struct hub_cache *cache);
 void hub_cache_select(struct hub_cache *cache, const char *commit);
 /* The commits that have a snapshot, whole or not. */
 struct file_names hub_cache_list_commits(const struct hub_cache *cache);
-/* Writes refs/main. */
+/* Points the revision's ref at the commit. */
 bool hub_cache_publish(const struct hub_cache *cache, struct error *error);
 
 /* Our markers hold a line of text, and only those count. An empty one may be huggingface_hub's, or

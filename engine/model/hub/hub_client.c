@@ -105,16 +105,21 @@ static void prepare(struct hub_client *client, const char *url) {
     curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
 }
 
+static void append_segment(struct hub_client *client, struct buffer *url, const char *text,
+                           size_t length) {
+    char *escaped = curl_easy_escape(client->curl, text, (int)length);
+    REQUIRE(escaped);
+    buffer_format(url, "/%s", escaped);
+    curl_free(escaped);
+}
+
 void hub_request_prepare(struct hub_client *client, const char *revision, const char *name) {
     struct buffer url = {0};
-    buffer_format(&url, "%s/%s/resolve/%s", client->settings->endpoint, client->repository,
-                  revision);
+    buffer_format(&url, "%s/%s/resolve", client->settings->endpoint, client->repository);
+    append_segment(client, &url, revision, strlen(revision));
     for (const char *part = name; *part; part += strspn(part, "/")) {
         size_t length = strcspn(part, "/");
-        char *escaped = curl_easy_escape(client->curl, part, (int)length);
-        REQUIRE(escaped);
-        buffer_format(&url, "/%s", escaped);
-        curl_free(escaped);
+        append_segment(client, &url, part, length);
         part += length;
     }
     prepare(client, url.data);
@@ -177,6 +182,9 @@ static enum hub_answer explain_refusal(const struct hub_client *client, const ch
     if (strcmp(code, "GatedRepo") == 0) {
         error_set(error, "the model is gated: accept its terms at %s/%s and %s",
                   client->settings->endpoint, client->repository, remedy);
+    } else if (strcmp(code, "RevisionNotFound") == 0) {
+        error_set(error, "%s has no such branch, tag or commit of this model; check --revision",
+                  client->settings->endpoint);
     } else if (status == HTTP_NOT_FOUND && (!code[0] || strcmp(code, "EntryNotFound") == 0)) {
         error_set(error, "%s has no %s for this model; check the model's name",
                   client->settings->endpoint, name);
@@ -209,6 +217,19 @@ enum hub_answer hub_request_explain(const struct hub_client *client, const char 
                   is_about_trust ? "; SSL_CERT_FILE names the certificates to trust" : "");
     }
     return HUB_FAILED;
+}
+
+bool hub_request_explain_transfer(const struct hub_client *client, const char *name,
+                                  struct error *error) {
+    if (client->code == CURLE_HTTP_RETURNED_ERROR) {
+        /* Neither the file's name nor the token is at fault. */
+        return error_set(error,
+                         "the download of %s was refused with HTTP %ld; check any proxy or "
+                         "firewall",
+                         name, hub_request_status(client));
+    }
+    hub_request_explain(client, name, error);
+    return false;
 }
 
 struct hub_client *hub_client_open(const struct hub_settings *settings, const char *repository,
@@ -281,11 +302,16 @@ static size_t on_listing(char *bytes, size_t size, size_t count, void *context) 
     return body->length <= MAX_LISTING_BYTES ? size * count : 0;
 }
 
-struct file_names hub_client_list(struct hub_client *client) {
+struct file_names hub_client_list(struct hub_client *client, const char *revision) {
     static const struct json_limits limits = {.max_depth = 32, .max_values = 1 << 18};
-    char *url = memory_format("%s/api/models/%s", client->settings->endpoint, client->repository);
+    struct buffer url = {0};
+    buffer_format(&url, "%s/api/models/%s", client->settings->endpoint, client->repository);
+    if (strcmp(revision, HUB_DEFAULT_REVISION) != 0) {
+        buffer_append_text(&url, "/revision");
+        append_segment(client, &url, revision, strlen(revision));
+    }
     struct buffer body = {0};
-    prepare(client, url);
+    prepare(client, url.data);
     curl_easy_setopt(client->curl, CURLOPT_TIMEOUT, client->timeouts.silence_seconds);
     curl_easy_setopt(client->curl, CURLOPT_WRITEFUNCTION, on_listing);
     curl_easy_setopt(client->curl, CURLOPT_WRITEDATA, &body);
@@ -303,6 +329,6 @@ struct file_names hub_client_list(struct hub_client *client) {
     }
     cJSON_Delete(model);
     buffer_free(&body);
-    free(url);
+    buffer_free(&url);
     return list;
 }

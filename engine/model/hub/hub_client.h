@@ -11,6 +11,8 @@
 #include "base/folder.h"
 #include "engine/model/hub/hub_settings.h"
 
+#define HUB_DEFAULT_REVISION "main"
+
 enum {
     HUB_ID_BYTES = 128
 };
@@ -53,8 +55,11 @@ enum hub_answer hub_client_describe(struct hub_client *client, const char *revis
  * that it has. Checks its size and, if there is one, its SHA-256. */
 bool hub_client_download(struct hub_client *client, const struct hub_file *file, int descriptor,
                          struct error *error);
-/* The files of the main branch, asked for once. Empty on any failure: not every mirror has the
+/* Replaces the contents of `out` with the file's first `n_bytes`, which it must have. */
+bool hub_client_read_start(struct hub_client *client, const struct hub_file *file, size_t n_bytes,
+                           struct buffer *out, struct error *error);
+/* The files of a revision, asked for once. Empty on any failure: not every mirror has the
  * route. */
-struct file_names hub_client_list(struct hub_client *client);
+struct file_names hub_client_list(struct hub_client *client, const char *revision);
 
 #endif

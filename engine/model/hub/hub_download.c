@@ -12,10 +12,6 @@
 #include "engine/model/hub/hub_request.h"
 #include "engine/model/hub/progress.h"
 
-enum {
-    HTTP_PARTIAL = 206
-};
-
 struct download {
     struct hub_client *client;
     const struct hub_file *file;
@@ -104,16 +100,8 @@ static bool attempt(struct download *download) {
     if (download->is_hopeless) {
         return false;
     }
-    if (client->code == CURLE_HTTP_RETURNED_ERROR) {
-        /* The Hub has just described the file, so neither its name nor the token is at fault. */
-        return error_set(download->error,
-                         "the download of %s was refused with HTTP %ld; check any proxy or "
-                         "firewall",
-                         file->name, hub_request_status(client));
-    }
     if (client->code != CURLE_OK) {
-        hub_request_explain(client, file->name, download->error);
-        return false;
+        return hub_request_explain_transfer(client, file->name, download->error);
     }
     if (download->n_bytes < file->n_bytes) {
         error_set(download->error,

@@ -1,5 +1,5 @@
-/* The client's state and the steps of one libcurl request, private to hub_client.c and
- * hub_download.c. One thread. */
+/* The client's state and the steps of one libcurl request, private to hub_client.c,
+ * hub_download.c and hub_range.c. One thread. */
 #ifndef GANNET_ENGINE_MODEL_HUB_HUB_REQUEST_H
 #define GANNET_ENGINE_MODEL_HUB_HUB_REQUEST_H
 
@@ -11,6 +11,7 @@ enum {
     HUB_MAX_ATTEMPTS = 5,
     HUB_RECEIVE_BYTES = 512 * 1024,
     SHA256_HEX_DIGITS = 64,
+    HTTP_PARTIAL = 206,
 };
 
 /* The last value of each along a chain of redirects. The Hub describes a large file in the X-Linked
@@ -43,6 +44,9 @@ void hub_request_prepare(struct hub_client *client, const char *revision, const 
 long hub_request_status(const struct hub_client *client);
 enum hub_answer hub_request_explain(const struct hub_client *client, const char *name,
                                     struct error *error);
+/* The same for a GET of a file that the Hub has just described. Returns false. */
+bool hub_request_explain_transfer(const struct hub_client *client, const char *name,
+                                  struct error *error);
 /* Whether to repeat a request that failed with `error`. Sleeps until that is due. */
 bool hub_request_wait_to_retry(const struct hub_client *client, int n_attempts,
                                struct error *error);

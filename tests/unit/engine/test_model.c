@@ -239,7 +239,7 @@ static bool resolves(const char *model, const char *expected) {
     setenv("HF_HUB_OFFLINE", "1", 1);
     atomic_bool stop = false;
     struct error error = {0};
-    char *folder = hub_resolve(model, &stop, &error);
+    char *folder = hub_resolve((struct hub_query){.model = model}, &stop, &error);
     const char *outcome = folder ? folder : error.message;
     ck_assert_msg(strstr(outcome, expected), "%s gave %s", model, outcome);
     bool found = folder != NULL;
