@@ -15,15 +15,18 @@ RUN apt-get update \
     && apt-get install -y --no-install-recommends ca-certificates libcjson1 libcurl4 libjemalloc2 \
         libmicrohttpd12 libnettle8 libpcre2-8-0 libstdc++6 libutf8proc2 \
     && rm -rf /var/lib/apt/lists/* \
-    && useradd --uid 1000 --user-group --home-dir /data --create-home gannet
+    && useradd --uid 1000 --user-group --home-dir /data --create-home gannet \
+    && ln -s gannet /usr/local/bin/vllm
 ENV GANNET_HOST=0.0.0.0 HF_HOME=/data
 # Kubernetes can check runAsNonRoot only against a number.
 USER 1000:1000
 VOLUME /data
-EXPOSE 8080
+# The second port is the default for the arguments of vLLM's image.
+EXPOSE 8080 8000
 # The probe sees the container's variables but not its flags, so move the port with GANNET_PORT.
 # The start period leaves time for a download.
-HEALTHCHECK --interval=10s --timeout=10s --start-period=30m CMD ["gannet", "--probe"]
+HEALTHCHECK --interval=10s --timeout=10s --start-period=30m \
+    CMD ["sh", "-c", "gannet --probe || gannet serve --probe"]
 ENTRYPOINT ["gannet"]
 
 FROM tools AS build-cpu
