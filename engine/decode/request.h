@@ -94,8 +94,9 @@ struct event {
     enum event_kind kind;
     enum finish finish;
     struct sample_result result;
-    int n_cached;           /* of the prompt's tokens, those that the prefix cache spared */
-    size_t n_grammar_bytes; /* what the sequence's own grammar caches take by now */
+    int n_cached;            /* of the prompt's tokens, those that the prefix cache spared */
+    double admitted_seconds; /* when it first left the queue, by system_seconds */
+    size_t n_grammar_bytes;  /* what the sequence's own grammar caches take by now */
 };
 
 #endif

@@ -17,6 +17,7 @@ struct search {
     struct sequence *sequence; /* the client's; each round writes its beams after the prompt */
     struct beam_search ranking;
     int n_cached;
+    double admitted_seconds;
     int n_answered; /* of the round's beams */
     enum finish failure;
     struct search *next_due;
@@ -139,6 +140,7 @@ static void end_with_best(struct beams *beams, struct search *search) {
             .finish = length == best->n_tokens ? best->finish : FINISH_NONE,
             .result.chosen = beam.last,
             .n_cached = search->n_cached,
+            .admitted_seconds = search->admitted_seconds,
         };
         beam = beam_search_parent(&search->ranking, beam, length);
     }
@@ -171,6 +173,7 @@ static struct search *note_event(struct beams *beams, const struct event *event)
     struct search *search = *entry;
     if (search->ranking.round == 0) {
         search->n_cached = event->n_cached;
+        search->admitted_seconds = event->admitted_seconds;
     }
     if (event->kind == EVENT_PROMPT_TOKEN) {
         *append_events(beams, 1) = (struct event){

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/memory.h"
+#include "base/system.h"
 #include "engine/schedule/scheduler_state.h"
 
 static int compare_ids(const void *left, const void *right) {
@@ -45,6 +46,7 @@ void scheduler_give_slot(struct scheduler *scheduler, struct sequence *sequence)
     if (!sequence->was_admitted) {
         sequence->was_admitted = true;
         sequence->n_cached = sequence->n_planned;
+        sequence->admitted_seconds = system_seconds();
     }
 }
 
@@ -92,6 +94,7 @@ static void emit(struct scheduler *scheduler, struct sequence *sequence, struct 
     scheduler->events = memory_grow(scheduler->events, &scheduler->events_capacity,
                                     scheduler->n_events + 1, sizeof(event));
     event.n_cached = sequence->n_cached;
+    event.admitted_seconds = sequence->admitted_seconds;
     scheduler->events[scheduler->n_events++] = event;
     if (event.finish != FINISH_NONE) {
         sequence->has_ended = true;

@@ -60,7 +60,8 @@ struct sequence {
     int next_logit;
     int n_expected_rows; /* while it waits, an estimate of its prefill; 0 until one is needed */
     bool was_admitted;
-    int n_cached; /* prompt tokens that its first admission found computed */
+    int n_cached;            /* prompt tokens that its first admission found computed */
+    double admitted_seconds; /* the time of that admission */
     /* Its rows in flight may not all count, as they hold draft tokens or their mask was late. It is
      * planned again once they have been committed. */
     bool is_unsettled;

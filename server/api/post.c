@@ -43,6 +43,9 @@ static bool read_object(struct post *post, const cJSON *body) {
     if (!cJSON_IsObject(body)) {
         return error_set(&post->error, "the body must be a JSON object");
     }
+    if (post->action.choose != NULL) {
+        post->action.dialect = post->action.choose(body);
+    }
     const char *name = cJSON_GetStringValue(json_get(body, "model"));
     if (model_names_find(model, name, &post->error) == NULL) {
         post->failure = FAILURE_NOT_FOUND;
@@ -123,6 +126,7 @@ static void send_answer(struct exchange *exchange, struct answer answer) {
 }
 
 static void answer_post(struct post *post) {
+    http_on_failure(post->exchange, post->action.dialect->write_failure); /* if the body chose it */
     if (!post->ok) {
         http_refuse_error(post->exchange, post->failure, &post->error);
     } else if (post->action.answer != NULL) {

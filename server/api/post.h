@@ -10,6 +10,8 @@
 
 struct post_action {
     const struct dialect *dialect;
+    /* Optional: the dialect of a body, in place of that one. */
+    const struct dialect *(*choose)(const cJSON *body);
     answerer *answer;                   /* without it, the body asks for a generation */
     bool (*is_slow)(const cJSON *body); /* optional: whether `answer` is, on a short body */
     int key_number;                     /* of the request's API key; see keys_admit */

@@ -38,14 +38,16 @@ struct route {
     const char *path;
     bool is_prefix;
     bool is_unknown;
-    bool is_public; /* it needs no key, and answers any Origin and Host */
+    bool is_public;      /* it needs no key, and answers any Origin and Host */
+    bool takes_post_too; /* of a probe */
     const struct dialect *dialect;
     const struct asset *asset;
     /* Answers in every state of the server. */
     void (*probe)(const struct service *service, struct exchange *exchange);
     void (*get)(const struct service *service, struct json_writer *json);
     void (*get_item)(const struct service *service, struct exchange *exchange, const char *path);
-    /* These two are those of post_action. */
+    /* These three are those of post_action. */
+    const struct dialect *(*choose)(const cJSON *body);
     answerer *post;
     bool (*is_slow)(const cJSON *body);
 };
@@ -105,6 +107,14 @@ static void probe_metrics(const struct service *service, struct exchange *exchan
     http_reply_text(exchange, METRICS_CONTENT_TYPE, &out);
 }
 
+static void probe_version(const struct service *service, struct exchange *exchange) {
+    struct json_writer *json = http_json(exchange);
+    json_open_object(json, NULL);
+    json_put_string(json, "version", service->version);
+    json_close_object(json);
+    http_reply_json(exchange);
+}
+
 /* ---- The table ---- */
 
 static void get_info(const struct service *service, struct json_writer *json) {
@@ -138,10 +148,24 @@ static bool is_always_slow(const cJSON *body) {
     return true;
 }
 
+/* SageMaker sends every request to one path. */
+static const struct dialect *choose_by_body(const cJSON *body) {
+    if (json_get(body, "messages") != NULL) {
+        return &OPENAI_CHAT;
+    }
+    return json_get(body, "prompt") != NULL ? &OPENAI_COMPLETIONS : &TGI_ROOT;
+}
+
 static const struct route ROUTES[] = {
     {.path = "/generate", .dialect = &TGI_GENERATE},
     {.path = "/generate_stream", .dialect = &TGI_GENERATE_STREAM},
     {.path = "/", .dialect = &TGI_ROOT},
+    {.path = "/", .dialect = &TGI_GENERATE, .is_public = true, .probe = probe_health},
+    {.path = "/invocations", .dialect = &TGI_ROOT, .choose = choose_by_body},
+    {.path = "/chat_tokenize",
+     .dialect = &TGI_GENERATE,
+     .post = tokenize_chat,
+     .is_slow = is_always_slow},
     {.path = "/tokenize",
      .dialect = &TGI_GENERATE,
      .post = tokenize_encode,
@@ -150,6 +174,12 @@ static const struct route ROUTES[] = {
     {.path = "/tokenizer_info", .dialect = &TGI_GENERATE, .get = get_tokenizer_info},
     {.path = "/info", .dialect = &TGI_GENERATE, .get = get_info},
     {.path = "/health", .dialect = &TGI_GENERATE, .is_public = true, .probe = probe_health},
+    {.path = "/ping",
+     .dialect = &TGI_GENERATE,
+     .is_public = true,
+     .takes_post_too = true,
+     .probe = probe_health},
+    {.path = "/version", .dialect = &TGI_GENERATE, .is_public = true, .probe = probe_version},
     {.path = "/ready", .dialect = &TGI_GENERATE, .is_public = true, .probe = probe_ready},
     {.path = "/metrics", .dialect = &TGI_GENERATE, .is_public = true, .probe = probe_metrics},
     {.path = "/ui", .dialect = &TGI_GENERATE, .is_public = true, .asset = &PAGE},
@@ -179,19 +209,35 @@ static bool is_get(const struct route *route) {
            route->asset != NULL;
 }
 
-static const char *allowed_methods(const struct route *route) {
-    return is_get(route) ? "GET, HEAD" : "POST";
+static bool allows(const struct route *route, const char *method) {
+    if (strcmp(method, "POST") == 0) {
+        return !is_get(route) || route->takes_post_too;
+    }
+    return is_get(route) && (strcmp(method, "GET") == 0 || strcmp(method, "HEAD") == 0);
 }
 
-static const struct route *look_up(const char *path) {
+/* Of a path's rows, the one for the method, or else the first. */
+static const struct route *look_up(const char *path, const char *method) {
+    const struct route *first = NULL;
     for (size_t i = 0; i < COUNT_OF(ROUTES); i++) {
         const struct route *route = &ROUTES[i];
-        if (route->is_prefix ? strncmp(route->path, path, strlen(route->path)) == 0
-                             : strcmp(route->path, path) == 0) {
+        bool matches = route->is_prefix ? strncmp(route->path, path, strlen(route->path)) == 0
+                                        : strcmp(route->path, path) == 0;
+        if (matches && first == NULL) {
+            first = route;
+        }
+        if (matches && strcmp(route->path, first->path) == 0 && allows(route, method)) {
             return route;
         }
     }
-    return NULL;
+    return first;
+}
+
+static const char *allowed_methods(const struct route *route) {
+    if (!allows(look_up(route->path, "GET"), "GET")) {
+        return "POST";
+    }
+    return allows(look_up(route->path, "POST"), "POST") ? "GET, HEAD, POST" : "GET, HEAD";
 }
 
 /* A copy without doubled slashes or a final one. */
@@ -217,29 +263,22 @@ static const char *skip_openai_bases(const char *path) {
 
 /* Forgives a client's base URL that has a slash too many, or /v1 twice or not at all. A public
  * route has one spelling, by which a proxy can shut it off. */
-static const struct route *guess_route(const char *path) {
+static const struct route *guess_route(const char *path, const char *method) {
     char *tidy = tidy_slashes(path);
     const char *rest = skip_openai_bases(tidy);
     char *under_base = memory_format("%s%s", OPENAI_BASE, rest);
-    const struct route *route = look_up(under_base);
+    const struct route *route = look_up(under_base, method);
     if (route == NULL) {
-        route = rest != tidy ? &UNKNOWN_OPENAI : look_up(tidy);
+        route = rest != tidy ? &UNKNOWN_OPENAI : look_up(tidy, method);
     }
     free(under_base);
     free(tidy);
     return route != NULL && !route->is_public ? route : &UNKNOWN;
 }
 
-static const struct route *find_route(const char *path) {
-    const struct route *route = look_up(path);
-    return route != NULL && !route->is_prefix ? route : guess_route(path);
-}
-
-static bool allows(const struct route *route, const char *method) {
-    if (is_get(route)) {
-        return strcmp(method, "GET") == 0 || strcmp(method, "HEAD") == 0;
-    }
-    return strcmp(method, "POST") == 0;
+static const struct route *find_route(const char *path, const char *method) {
+    const struct route *route = look_up(path, method);
+    return route != NULL && !route->is_prefix ? route : guess_route(path, method);
 }
 
 /* Anthropic's clients send the key in X-Api-Key, maybe beside a bearer token for someone else. */
@@ -300,7 +339,7 @@ static bool check_service(const struct service *service, const struct route *rou
 
 void routes_screen(void *context, struct exchange *exchange, const struct http_request *request) {
     const struct service *service = context;
-    const struct route *route = find_route(request->path);
+    const struct route *route = find_route(request->path, request->method);
     http_on_failure(exchange, route->dialect->write_failure);
     if (route->probe == NULL) {
         http_record(exchange)->route = route->is_unknown ? "unknown" : route->path;
@@ -327,9 +366,11 @@ void routes_screen(void *context, struct exchange *exchange, const struct http_r
 
 void routes_handle(void *context, struct exchange *exchange, const char *path,
                    struct buffer *body) {
-    const struct route *route = find_route(path);
-    struct post_action action = {
-        .dialect = route->dialect, .answer = route->post, .is_slow = route->is_slow};
+    const struct route *route = find_route(path, "POST");
+    struct post_action action = {.dialect = route->dialect,
+                                 .choose = route->choose,
+                                 .answer = route->post,
+                                 .is_slow = route->is_slow};
     const struct service *service = context;
     struct error error;
     REQUIRE(admit_key(service->keys, exchange, &action.key_number, &error));

@@ -51,11 +51,23 @@ static void write_range(struct json_writer *json, void *state, size_t index) {
     json_close_object(json);
 }
 
-static void write_ranges(const void *data, struct json_writer *json) {
+static void put_ranges(struct json_writer *json, const char *key, const void *data) {
     const struct tokenized *tokenized = data;
-    json_open_array(json, NULL);
+    json_open_array(json, key);
     json_repeat(json, tokenized->encoding.n_tokens, write_range, &data, sizeof(data));
     json_close_array(json);
+}
+
+static void write_ranges(const void *data, struct json_writer *json) {
+    put_ranges(json, NULL, data);
+}
+
+static void write_chat(const void *data, struct json_writer *json) {
+    const struct buffer *text = &((const struct tokenized *)data)->text;
+    json_open_object(json, NULL);
+    json_put_slice(json, "templated_text", (struct json_slice){text, 0, text->length});
+    put_ranges(json, "tokenize_response", data);
+    json_close_object(json);
 }
 
 static void write_id(struct json_writer *json, void *state, size_t index) {
@@ -82,15 +94,16 @@ static void write_text(const void *data, struct json_writer *json) {
     json_close_object(json);
 }
 
-/* The ids that a chat with this body would be given. */
+/* The text and ids that a chat with this body would be given. */
 static bool encode_chat(const cJSON *body, const struct served_model *model,
-                        struct encode_options options, struct encoding *encoding,
-                        enum failure *failure, struct error *error) {
+                        struct encode_options options, struct buffer *text,
+                        struct encoding *encoding, enum failure *failure, struct error *error) {
     const cJSON *values[N_SHARED_FIELDS] = {0};
     struct warnings unused = {0};
     struct fields fields = {.values = values, .warnings = &unused};
     struct completion completion = completion_new();
     completion.add_special_tokens = options.add_special_tokens;
+    completion.keeps_ranges = options.with_ranges;
     completion.cancel = options.cancel;
     bool ok =
         fields_add_all(&fields, body, error) && messages_read(values, &completion.chat, error);
@@ -99,9 +112,12 @@ static bool encode_chat(const cJSON *body, const struct served_model *model,
         ok = false;
     }
     if (ok) {
-        struct token_list *tokens = &completion.prompts[0].tokens;
-        *encoding = (struct encoding){.ids = tokens->ids, .n_tokens = (size_t)tokens->count};
-        tokens->ids = NULL;
+        struct prompt *prompt = &completion.prompts[0];
+        *text = prompt->text;
+        *encoding = (struct encoding){.ids = prompt->tokens.ids,
+                                      .ranges = prompt->ranges,
+                                      .n_tokens = (size_t)prompt->tokens.count};
+        *prompt = (struct prompt){0};
     }
     completion_free(&completion);
     return ok;
@@ -134,7 +150,7 @@ bool tokenize_encode(const cJSON *body, const struct served_model *model, const 
     struct buffer text = {0};
     struct encoding encoding;
     bool ok = json_bool(json_get(body, "add_special_tokens"), &options.add_special_tokens, error) &&
-              (is_chat ? encode_chat(body, model, options, &encoding, failure, error)
+              (is_chat ? encode_chat(body, model, options, &text, &encoding, failure, error)
                        : json_text(value, &text, error) &&
                              tokenizer_encode(model->tokenizer, text.data, text.length, options,
                                               &encoding, error));
@@ -146,6 +162,20 @@ bool tokenize_encode(const cJSON *body, const struct served_model *model, const 
                               inputs != NULL ? write_ranges : write_ids);
     }
     return ok;
+}
+
+bool tokenize_chat(const cJSON *body, const struct served_model *model, const atomic_bool *cancel,
+                   struct answer *answer, enum failure *failure, struct error *error) {
+    if (json_get(body, "messages") == NULL) {
+        return error_set(error, "messages is missing");
+    }
+    struct encode_options options = {.with_ranges = true, .cancel = cancel};
+    struct tokenized tokenized = {0};
+    if (!encode_chat(body, model, options, &tokenized.text, &tokenized.encoding, failure, error)) {
+        return false;
+    }
+    *answer = make_answer(tokenized, write_chat);
+    return true;
 }
 
 bool tokenize_decode(const cJSON *body, const struct served_model *model, const atomic_bool *cancel,

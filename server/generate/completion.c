@@ -32,6 +32,7 @@ void completion_free(struct completion *completion) {
     for (int i = 0; i < completion->n_prompts; i++) {
         buffer_free(&completion->prompts[i].text);
         free(completion->prompts[i].tokens.ids);
+        free(completion->prompts[i].ranges);
     }
     free(completion->prompts);
     reply_parser_free(completion->parser);
@@ -101,6 +102,7 @@ static bool fit_template(struct chat *chat, const struct served_model *model, st
 
 static struct encode_options encode_options(const struct completion *completion) {
     return (struct encode_options){.add_special_tokens = completion->add_special_tokens,
+                                   .with_ranges = completion->keeps_ranges,
                                    .cancel = completion->cancel};
 }
 
@@ -135,7 +137,9 @@ bool completion_render(struct completion *completion, const struct served_model 
     chat->messages = NULL;
     if (ok) {
         completion->prompts[0] =
-            (struct prompt){.text = prompt.rendered.text, .tokens = take_ids(&encoding)};
+            (struct prompt){.text = prompt.rendered.text, .ranges = encoding.ranges};
+        encoding.ranges = NULL;
+        completion->prompts[0].tokens = take_ids(&encoding);
         prompt.rendered.text = (struct buffer){0};
         ok = start_parser(completion, &prompt, error);
     } else if (error->param[0] == '\0') {

@@ -29,9 +29,10 @@ struct token_list {
 };
 
 struct prompt {
-    struct buffer text;       /* unless it came as ids; once prepared, filled only under `echo` */
-    struct token_list tokens; /* once prepared, what the model reads */
-    int max_tokens;           /* once prepared, how many may follow it */
+    struct buffer text;         /* unless it came as ids; once prepared, filled only under `echo` */
+    struct token_list tokens;   /* once prepared, what the model reads */
+    struct token_range *ranges; /* once rendered under `keeps_ranges`, of each token in the text */
+    int max_tokens;             /* once prepared, how many may follow it */
 };
 
 /* Owns all that it points to. A dialect fills it within the limits above and in request.h, with
@@ -80,6 +81,7 @@ struct completion {
 
     bool keeps_special_tokens; /* they are spelled in the text, but for a final EOS */
     const atomic_bool *cancel; /* optional, borrowed: once set, rendering and preparing fail */
+    bool keeps_ranges;         /* only for a chat that is rendered and not run */
     bool stream;
     bool overflows_context; /* why it could not be prepared */
 };

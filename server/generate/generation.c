@@ -11,6 +11,8 @@ static const struct text_view NO_TEXT = {"", 0};
 struct choice {
     struct output_processor *text;
     struct output_processor *prompt_text; /* in the choice that scores its prompt */
+    int n_tokens;
+    double first_token_seconds;
     double last_token_seconds;
     size_t n_grammar_bytes;
 };
@@ -113,6 +115,28 @@ static void recount_grammar(struct generation *generation, int index, size_t n_b
     choice->n_grammar_bytes = n_bytes;
 }
 
+static void count_token(struct choice *choice, struct record *record, double now_seconds) {
+    if (choice->n_tokens++ == 0) {
+        choice->first_token_seconds = now_seconds;
+    }
+    record_token(record, now_seconds, &choice->last_token_seconds);
+}
+
+static void count_choice(const struct generation *generation, int index, const struct event *last,
+                         struct record *record, double now_seconds) {
+    const struct transcript *transcript = &generation->transcript;
+    const struct choice *choice = &generation->choices[index];
+    struct ended_sequence sequence = {
+        .n_prompt_tokens = completion_prompt(transcript->completion, index)->tokens.count,
+        .n_generated_tokens = choice->n_tokens,
+        .is_cut_at_length = transcript->choices[index].finish_reason == FINISH_REASON_LENGTH,
+        .admitted_seconds = last->admitted_seconds,
+        .first_token_seconds = choice->n_tokens > 0 ? choice->first_token_seconds : now_seconds,
+        .end_seconds = now_seconds,
+    };
+    record_sequence(record, sequence);
+}
+
 enum progress generation_take(struct generation *generation, int choice, const struct event *event,
                               struct record *record, double now_seconds) {
     struct transcript *transcript = &generation->transcript;
@@ -128,7 +152,7 @@ enum progress generation_take(struct generation *generation, int choice, const s
     } else if (transcript->completion->max_tokens == 0) {
         transcript_add_token(transcript, choice, NULL, NO_TEXT, FINISH_REASON_LENGTH);
     } else {
-        record_token(record, now_seconds, &generation->choices[choice].last_token_seconds);
+        count_token(&generation->choices[choice], record, now_seconds);
         take_token(generation, choice, event);
     }
     bool is_open = transcript->choices[choice].finish_reason == FINISH_REASON_NONE;
@@ -136,6 +160,7 @@ enum progress generation_take(struct generation *generation, int choice, const s
     if (is_open) {
         return PROGRESS_MORE;
     }
+    count_choice(generation, choice, event, record, now_seconds);
     close_choice(&generation->choices[choice]);
     return transcript->n_open == 0 ? PROGRESS_REPLY_ENDED : PROGRESS_CHOICE_ENDED;
 }

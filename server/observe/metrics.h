@@ -27,7 +27,7 @@ enum {
     HISTOGRAM_N_BOUNDS = 24
 };
 
-/* Of seconds. */
+/* Of seconds or of tokens. */
 struct histogram {
     uint64_t counts[HISTOGRAM_N_BOUNDS + 1]; /* each of one bucket alone */
     double sum;
@@ -43,11 +43,24 @@ struct metrics {
     struct histogram first_token;
     struct histogram between_tokens;
     struct histogram total;
+    struct histogram longest_choice; /* tokens, of a completed generation */
+
+    /* Of each sequence that has run to its end. */
+    uint64_t n_stopped;
+    uint64_t n_cut_at_length;
+    struct histogram queue;
+    struct histogram prefill;
+    struct histogram decode;
+    struct histogram per_token;
+    struct histogram prompt_tokens;
+    struct histogram generated_tokens;
+
     uint64_t last_id; /* of the records; never exported */
 };
 
 const char *metrics_outcome_name(enum outcome outcome);
 void metrics_observe(struct histogram *histogram, double seconds);
+void metrics_observe_tokens(struct histogram *histogram, int n_tokens);
 
 /* Appends the text format. While the model loads `engine` is NULL, `model_name` is not read, and
  * the engine's figures are left out. */

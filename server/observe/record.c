@@ -50,6 +50,24 @@ void record_token(struct record *record, double now_seconds, double *last_second
     *last_seconds = now_seconds;
 }
 
+void record_sequence(struct record *record, struct ended_sequence sequence) {
+    struct metrics *metrics = record->metrics;
+    double decode_seconds = sequence.end_seconds - sequence.first_token_seconds;
+    metrics->n_cut_at_length += sequence.is_cut_at_length;
+    metrics->n_stopped += !sequence.is_cut_at_length;
+    metrics_observe(&metrics->queue, sequence.admitted_seconds - record->arrived_seconds);
+    metrics_observe(&metrics->prefill, sequence.first_token_seconds - sequence.admitted_seconds);
+    metrics_observe(&metrics->decode, decode_seconds);
+    if (sequence.n_generated_tokens > 1) {
+        metrics_observe(&metrics->per_token, decode_seconds / (sequence.n_generated_tokens - 1));
+    }
+    metrics_observe_tokens(&metrics->prompt_tokens, sequence.n_prompt_tokens);
+    metrics_observe_tokens(&metrics->generated_tokens, sequence.n_generated_tokens);
+    if (sequence.n_generated_tokens > record->longest_choice_tokens) {
+        record->longest_choice_tokens = sequence.n_generated_tokens;
+    }
+}
+
 static enum outcome find_outcome(const struct record *record) {
     if (record->outcome != OUTCOME_COMPLETED) {
         return record->outcome;
@@ -105,6 +123,7 @@ void record_end(const struct record *record) {
     record->metrics->n_requests[outcome]++;
     if (record->is_generation && outcome == OUTCOME_COMPLETED) {
         metrics_observe(&record->metrics->total, total_seconds);
+        metrics_observe_tokens(&record->metrics->longest_choice, record->longest_choice_tokens);
     }
     log_request(record, outcome, total_seconds);
 }

@@ -22,8 +22,19 @@ struct record {
     int prompt_tokens;
     int cached_tokens;
     int generated_tokens;
+    int longest_choice_tokens;
     double arrived_seconds;
     double first_token_seconds; /* on the same clock */
+};
+
+/* A sequence that has run to its end. Its times are on the record's clock. */
+struct ended_sequence {
+    int n_prompt_tokens;
+    int n_generated_tokens;
+    bool is_cut_at_length;
+    double admitted_seconds;
+    double first_token_seconds; /* or its end, if it generated none */
+    double end_seconds;
 };
 
 /* When the headers have arrived. Draws the id. */
@@ -32,6 +43,7 @@ struct record record_begin(struct metrics *metrics);
 void record_prompt(struct record *record, int n_tokens, int n_cached, bool is_first_choice);
 /* `*last_seconds` is the sequence's own, and 0 before its first token. */
 void record_token(struct record *record, double now_seconds, double *last_seconds);
+void record_sequence(struct record *record, struct ended_sequence sequence);
 /* Once, when the reply has left or the connection has gone. */
 void record_end(const struct record *record);
 

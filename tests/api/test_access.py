@@ -74,13 +74,13 @@ def test_near_misses_are_refused_and_not_repeated(server, value):
 def test_only_the_probes_and_the_page_are_open(server):
     spec = strict_json(server.request("GET", "/openapi.json", None, bearer(KEYS[0]))[2])
     open_paths = set()
-    for path, item in spec["paths"].items():
-        ((method, operation),) = item.items()
+    operations = [(path, *each) for path, item in spec["paths"].items() for each in item.items()]
+    for path, method, operation in operations:
         status = server.request(method.upper(), path)[0]
         assert status == (200 if operation.get("security") == [] else 401), path
         assert str(status) in operation["responses"]
         open_paths |= {path} if status == 200 else set()
-    assert open_paths == {"/health", "/ready", "/metrics", "/ui"}
+    assert open_paths == {"/", "/health", "/ping", "/ready", "/version", "/metrics", "/ui"}
     for path in ("/nowhere", "/health/", "/ui/../info", "//info", "/%69nfo", "/info?/health"):
         assert server.request("GET", path)[0] == 401, path
     assert server.get("/v1/models")[1]["error"]["code"] == "invalid_api_key"

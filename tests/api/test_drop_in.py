@@ -95,3 +95,52 @@ def test_served_names(server, model):
         status, _, reply = server.request("POST", path, CHAT | {"model": str(model)})
         assert status == 404
         assert "does not exist" in str(strict_json(reply)["error"])
+
+
+def test_the_images_entry_point_takes_vllms_arguments_and_its_probe_finds_them(model):
+    dockerfile = (ROOT / "docker/Dockerfile").read_text()
+    assert 'ENTRYPOINT ["gannet"]' in dockerfile
+    probes = strict_json(re.search(r"CMD (.*)", dockerfile)[1])[-1].split(" || ")
+    server = Server(None, "--max-model-len", 512, env=ON_CPU)
+    server.command.insert(1, str(model))
+    with server:
+        assert server.get("/info")[1]["model_id"] == str(model)
+        env = {"GANNET_PORT": server.port}
+        assert [run_gannet(*probe.split()[1:], env=env).returncode for probe in probes] == [0, 0]
+
+
+def test_the_small_probes_need_no_key_and_generating_does(model):
+    with serve(model, "--api-key", "key") as server:
+        health = server.get("/health")
+        assert server.get("/") == server.get("/ping") == server.post("/ping", {}) == health
+        assert server.get("/version") == (
+            200,
+            {"version": run_gannet("--version").stdout.split()[1]},
+        )
+        for path in ("/", "/invocations", "/chat_tokenize"):
+            assert server.post(path, CHAT)[0] == 401
+        for path in ("/", "/ping"):
+            headers = server.request("PUT", path, None, {"Authorization": "Bearer key"})[1]
+            assert headers["Allow"] == "GET, HEAD, POST"
+
+
+@pytest.mark.parametrize("padding", ["", "p" * 3000])  # the long body is read on a worker
+def test_invocations_goes_by_the_body(server, padding):
+    def invoke(body):
+        return server.post("/invocations", body | {"user": padding, "temperature": 0})
+
+    assert invoke(CHAT)[1]["choices"][0]["message"]["content"] == "abcdef"
+    assert invoke({"prompt": "A"})[1]["choices"][0]["text"] == "abcdef"
+    assert invoke({"inputs": "A"})[1][0]["generated_text"] == "abcdef"
+    status, reply = invoke(CHAT | {"n": 0})
+    assert (status, reply["error"]["param"]) == (400, "n")
+    status, reply = invoke({})
+    assert (status, reply["error_type"]) == (422, "validation")
+
+
+def test_chat_tokenize(server):
+    reply = server.post("/chat_tokenize", CHAT)[1]
+    assert reply["templated_text"] == "[éA"
+    assert reply["tokenize_response"] == server.post("/tokenize", {"inputs": "[éA"})[1]
+    ids = [token["id"] for token in reply["tokenize_response"]]
+    assert ids == server.post("/tokenize", CHAT)[1]["tokens"] == list("[éA".encode())

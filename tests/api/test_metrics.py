@@ -42,7 +42,7 @@ def scrape(server):
     assert (status, headers["Content-Type"]) == (200, "text/plain; version=0.0.4; charset=utf-8")
     samples = {}
     for name, labels, value in re.findall(r"^([\w:]+)(\{.*\})? (\S+)$", text.decode(), re.M):
-        label = re.fullmatch(r'\{(?:outcome|le)="(.*)"\}', labels)
+        label = re.search(r'[{,](?:outcome|le|finished_reason)="([^"]*)"\}$', labels)
         key = name.removeprefix("gannet_") + (f":{label[1]}" if label else "")
         assert key not in samples
         samples[key] = float(value)
@@ -99,6 +99,44 @@ def test_tokens_and_times_are_those_of_the_replies(server):
         assert grown[f"{name}_sum"] == pytest.approx(logged, abs=1e-5)
     decoding = grown["request_seconds_sum"] - grown["first_token_seconds_sum"]
     assert grown["between_tokens_seconds_sum"] <= decoding + 1e-5
+
+
+def test_what_vllms_dashboard_reads(server):
+    before = scrape(server)
+    body = {"prompt": "p" * 99 + "L", "max_tokens": 30, "temperature": 0}
+    lines = [call(server, "/v1/completions", body | more)[1] for more in ({"n": 2}, {"stop": "z"})]
+    grown = {name.removeprefix("vllm:"): n for name, n in growth(server, before).items()}
+
+    assert (grown["prompt_tokens_total"], grown["generation_tokens_total"]) == (200, 63)
+    assert (grown["request_success_total:length"], grown["request_success_total:stop"]) == (2, 1)
+    for name, count, total in [
+        ("prompt", 3, 300),
+        ("generation", 3, 63),
+        ("max_num_generation", 2, 33),
+    ]:
+        assert grown[f"request_{name}_tokens_count"] == count
+        assert grown[f"request_{name}_tokens_sum"] == total
+    buckets = [grown[f"request_generation_tokens_bucket:{le}"] for le in (2, 5, 20, 50, "+Inf")]
+    assert buckets == [0, 1, 1, 3, 3]
+    assert grown["request_time_per_output_token_seconds_count"] == 3
+    assert grown["inter_token_latency_seconds_count"] == 60
+    assert grown["request_decode_time_seconds_sum"] == pytest.approx(
+        grown["inter_token_latency_seconds_sum"], abs=1e-5
+    )
+    total = sum(line["total_ms"] for line in lines) / 1000
+    assert grown["e2e_request_latency_seconds_sum"] == pytest.approx(total, abs=1e-5)
+    text = server.request("GET", "/metrics")[2].decode()
+    assert f',block_size="64",num_gpu_blocks="{CONTEXT // 64}"}} 1\n' in text
+
+
+@pytest.mark.parametrize("n_beams", [1, 2])
+def test_queue_and_prefill_add_up_to_the_first_token(model, n_beams):
+    with Server(model, *ON_CPU, "--kv-tokens", 1024) as server:
+        server.generate("L", max_tokens=4, num_beams=n_beams)
+        samples = scrape(server)
+    parts = [samples[f"vllm:request_{name}_time_seconds_sum"] for name in ("queue", "prefill")]
+    assert min(parts) > 0
+    assert sum(parts) == pytest.approx(samples["vllm:time_to_first_token_seconds_sum"], abs=1e-5)
 
 
 def test_a_scored_prompt_generates_nothing(server):
@@ -173,7 +211,8 @@ def test_promtool_objects_only_to_the_colons_that_gateways_need(server):
 
     call(server, "/generate", {"inputs": "A"})
     text = server.request("GET", "/metrics")[2].decode()
-    remarks = [f"{name} metric names should not contain ':'" for name in GATEWAY_NAMES]
+    names = sorted(re.findall(r"^# TYPE (vllm:\w+)", text, re.M))
+    remarks = [f"{name} metric names should not contain ':'" for name in names]
     assert check(text) == (3, remarks)
     assert check(text.replace("vllm:", "vllm_")) == (0, [])
 

@@ -49,6 +49,7 @@ REQUESTS = [
     ("/generate", {"inputs": "A", "num_beams": 2, "length_penalty": 0.5, "cache_salt": "a"}),
     ("/generate_stream", {"inputs": "N"}),
     ("/", {"inputs": "L", "max_tokens": 2, "stream": True}),
+    ("/invocations", says("A") | STREAM),
     ("/tokenize", {"prompt": "Hi"}),
     ("/tokenize", says("Hi") | TOOLS),
     (COMPLETIONS, {"prompt": ["aA", [76]], "echo": True, "logprobs": 2, "n": 2} | EXTRAS),

@@ -9,5 +9,6 @@ static const struct dialect *const DIALECTS[] = {
 };
 
 void fuzz_input(struct text_view input) {
-    dialect_fuzz(input, DIALECTS, (answerer *[]){tokenize_encode, tokenize_decode, NULL});
+    dialect_fuzz(input, DIALECTS,
+                 (answerer *[]){tokenize_encode, tokenize_chat, tokenize_decode, NULL});
 }
