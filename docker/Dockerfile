@@ -21,8 +21,9 @@ ENV GANNET_HOST=0.0.0.0 HF_HOME=/data
 # Kubernetes can check runAsNonRoot only against a number.
 USER 1000:1000
 VOLUME /data
-# The second port is the default for the arguments of vLLM's image.
-EXPOSE 8080 8000
+# One port, since a proxy that reads it, such as Traefik, would take the wrong one of two.
+# -p publishes any other, such as the 8000 of a vLLM command line.
+EXPOSE 8080
 # The probe sees the container's variables but not its flags, so move the port with GANNET_PORT.
 # The start period leaves time for a download.
 HEALTHCHECK --interval=10s --timeout=10s --start-period=30m \

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from daemons import find_program
-from harness import ROOT, Server
+from harness import ROOT, Server, run_gannet
 from scripted import api_script
 
 OBJECTS = {
@@ -145,3 +145,10 @@ def test_each_alert_fires_on_its_cause_alone(tmp_path):
     (tmp_path / "plan.yml").write_text(json.dumps(plan))
     for words in (["check", "rules", ALERTS], ["test", "rules", tmp_path / "plan.yml"]):
         subprocess.run([find_program("promtool"), *words], check=True)
+
+
+def test_the_image_exposes_the_default_port_alone():
+    """Proxies such as Traefik find a container's port by themselves when it exposes just one."""
+    default = re.search(r"--port N +\(default: (\d+)\)", run_gannet("--help").stdout)[1]
+    dockerfile = (ROOT / "docker/Dockerfile").read_text()
+    assert re.findall(r"^EXPOSE (.*)", dockerfile, re.MULTILINE) == [default]
