@@ -3,7 +3,6 @@
 #include <limits.h>
 
 #include "base/memory.h"
-#include "config/translate.h"
 #include "kernels/ops.h"
 
 enum {
@@ -20,7 +19,6 @@ static const char TEXT_ONLY[] = "input is text alone";
 static const char ONE_GPU[] = "a server uses one GPU";
 static const char NO_ADAPTERS[] = "merge an adapter into its model first";
 static const char OWN_CONFIG[] = "the model's config.json decides";
-static const char OWN_SAMPLING[] = "the model's generation_config.json gives the defaults";
 static const char OWN_FILES[] = "the model's own safetensors and tokenizer are read";
 static const char STAYS[] = "weights and KV cache stay on the device";
 static const char NO_TLS[] = "TLS is left to a proxy";
@@ -39,6 +37,12 @@ const struct option OPTIONS[] = {
      .more_offset = offsetof(struct options, more_model_names)},
     {"chat-template", "FILE", NULL, OPTION_TEXT, offsetof(struct options, chat_template), 0, 0,
      .help = "A Jinja template that turns messages into a prompt, in place of the model's own."},
+    {"default-chat-template-kwargs", "JSON", NULL, OPTION_TEXT,
+     offsetof(struct options, default_chat_template_kwargs), 0, 0,
+     .help = "Variables of the chat template, for requests that do not set them."},
+    {"generation-config", "auto|vllm", "auto", OPTION_CHOICE,
+     offsetof(struct options, generation_config), 0, 0,
+     .help = "auto takes sampling defaults from generation_config.json; vllm takes none."},
     {"host", "ADDRESS", "127.0.0.1", OPTION_TEXT, offsetof(struct options, host), 0, 0,
      .help = "Where to listen; 0.0.0.0 or :: opens the server to other machines."},
     {"port", "N", "8080", OPTION_INTEGER, offsetof(struct options, port), 0, 65535,
@@ -120,16 +124,16 @@ const struct option OPTIONS[] = {
     {"huggingface-hub-cache", "FOLDER", .type = OPTION_ALIAS, .origin = FROM_TGI,
      .target = "download-dir"},
     {"max-model-len", "N", .type = OPTION_ALIAS, .origin = FROM_VLLM, .target = "max-context",
-     .translate = translate_length},
+     .translation = TRANSLATE_LENGTH},
     {"max-total-tokens", "N", .type = OPTION_ALIAS, .origin = FROM_TGI, .target = "max-context"},
     {"max-num-seqs", "N", .type = OPTION_ALIAS, .origin = FROM_VLLM, .target = "max-batch",
-     .translate = translate_cap},
+     .translation = TRANSLATE_CAP},
     {"max-batch-size", "N", .type = OPTION_ALIAS, .origin = FROM_TGI, .target = "max-batch",
-     .translate = translate_cap},
+     .translation = TRANSLATE_CAP},
     {"max-num-batched-tokens", "N", .type = OPTION_ALIAS, .origin = FROM_VLLM,
-     .target = "max-step-tokens", .translate = translate_cap},
+     .target = "max-step-tokens", .translation = TRANSLATE_CAP},
     {"max-batch-prefill-tokens", "N", .type = OPTION_ALIAS, .origin = FROM_TGI,
-     .target = "max-step-tokens", .translate = translate_cap},
+     .target = "max-step-tokens", .translation = TRANSLATE_CAP},
     {"max-concurrent-requests", "N", .type = OPTION_ALIAS, .origin = FROM_TGI,
      .target = "max-queue"},
     {"max-batch-total-tokens", "N", .type = OPTION_ALIAS, .origin = FROM_TGI,
@@ -144,16 +148,16 @@ const struct option OPTIONS[] = {
      .short_flag = "-q"},
     {"kv-cache-dtype", "NAME", .type = OPTION_ALIAS, .origin = FROM_BOTH, .target = "kv-dtype"},
     {"speculate", "N", .type = OPTION_ALIAS, .origin = FROM_TGI, .target = "max-guesses",
-     .translate = translate_speculate},
+     .translation = TRANSLATE_SPECULATE},
     {"speculative-config", "JSON", .type = OPTION_ALIAS, .origin = FROM_VLLM,
-     .target = "max-guesses", .translate = translate_speculative_config},
+     .target = "max-guesses", .translation = TRANSLATE_SPECULATIVE_CONFIG},
     {"payload-limit", "N", .type = OPTION_ALIAS, .origin = FROM_TGI, .target = "max-body-bytes"},
     {"cors-allow-origin", "ORIGIN", .type = OPTION_ALIAS, .origin = FROM_TGI,
-     .target = "cors-origins", .translate = translate_origin},
+     .target = "cors-origins", .translation = TRANSLATE_ORIGIN},
     {"allowed-origins", "JSON", .type = OPTION_ALIAS, .origin = FROM_VLLM, .target = "cors-origins",
-     .translate = translate_origin_list},
+     .translation = TRANSLATE_ORIGIN_LIST},
     {"json-output", .type = OPTION_ALIAS, .origin = FROM_TGI, .target = "log-format",
-     .translate = translate_json_output},
+     .translation = TRANSLATE_JSON_OUTPUT},
 
     {"trust-remote-code", .type = OPTION_IGNORED, .origin = FROM_BOTH,
      .help = "no code of a checkpoint is ever run"},
@@ -228,10 +232,8 @@ const struct option OPTIONS[] = {
     {"rope-scaling", "JSON", .type = OPTION_REFUSED, .origin = FROM_BOTH, .help = OWN_CONFIG},
     {"rope-theta", "X", .type = OPTION_REFUSED, .origin = FROM_VLLM, .help = OWN_CONFIG},
     {"rope-factor", "X", .type = OPTION_REFUSED, .origin = FROM_TGI, .help = OWN_CONFIG},
-    {"generation-config", "NAME", .type = OPTION_REFUSED, .origin = FROM_VLLM, .help = OWN_SAMPLING,
-     .harmless = "auto"},
     {"override-generation-config", "JSON", .type = OPTION_REFUSED, .origin = FROM_VLLM,
-     .help = OWN_SAMPLING, .harmless = "{}"},
+     .help = "the model's generation_config.json gives the defaults", .harmless = "{}"},
     {"tokenizer", "NAME", .type = OPTION_REFUSED, .origin = FROM_VLLM, .help = OWN_FILES},
     {"tokenizer-mode", "NAME", .type = OPTION_REFUSED, .origin = FROM_VLLM, .help = OWN_FILES,
      .harmless = "auto|hf"},
@@ -239,8 +241,6 @@ const struct option OPTIONS[] = {
      .harmless = "auto|safetensors"},
     {"tokenizer-config-path", "FILE", .type = OPTION_REFUSED, .origin = FROM_TGI,
      .help = "--chat-template takes a file of Jinja"},
-    {"default-chat-template-kwargs", "JSON", .type = OPTION_REFUSED, .origin = FROM_VLLM,
-     .help = "requests give chat_template_kwargs", .harmless = "{}"},
     {"logprobs-mode", "NAME", .type = OPTION_REFUSED, .origin = FROM_VLLM,
      .help = "logprobs come from the raw logits", .harmless = "raw_logprobs"},
     {"kv-cache-memory-bytes", "N", .type = OPTION_REFUSED, .origin = FROM_VLLM,

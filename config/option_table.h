@@ -3,7 +3,8 @@
 #ifndef GANNET_CONFIG_OPTION_TABLE_H
 #define GANNET_CONFIG_OPTION_TABLE_H
 
-#include "config/options.h"
+#include "base/error.h"
+#include "config/option_fields.h"
 
 enum option_type {
     OPTION_TEXT,
@@ -25,10 +26,23 @@ enum origin {
     FROM_BOTH = FROM_VLLM | FROM_TGI,
 };
 
-struct option;
-/* Sets what an alias means, where its value is not written as its target's is. */
-typedef bool translator(struct options *options, const struct option *alias, const char *text,
-                        enum option_source source, struct error *error);
+/* How an alias's value is written, where that is not as its target's. */
+enum translation {
+    TRANSLATE_NONE,
+    /* A count as vLLM writes it: 8k is 8,000 and 8K is 8,192. -1 and auto leave it to the server.
+     */
+    TRANSLATE_LENGTH,
+    /* Such a count that only bounds a batch, and so may be lowered to the target's maximum. */
+    TRANSLATE_CAP,
+    /* A number of draft tokens; 0 turns speculation off. */
+    TRANSLATE_SPECULATE,
+    TRANSLATE_SPECULATIVE_CONFIG,
+    /* One CORS origin, which a repeated flag adds to. */
+    TRANSLATE_ORIGIN,
+    /* A JSON array of CORS origins. */
+    TRANSLATE_ORIGIN_LIST,
+    TRANSLATE_JSON_OUTPUT,
+};
 
 struct option {
     const char *name;
@@ -44,8 +58,8 @@ struct option {
     enum origin origin;
     const char *short_flag;
     const char *target;
-    translator *translate; /* optional */
-    const char *harmless;  /* values, between bars, with which a refused flag is only ignored */
+    enum translation translation;
+    const char *harmless; /* values, between bars, with which a refused flag is only ignored */
 };
 
 extern const struct option OPTIONS[];
@@ -60,7 +74,9 @@ bool option_holds_text(const struct option *option);
 void *option_field(struct options *options, const struct option *option);
 struct word_list *option_more(struct options *options, const struct option *option);
 enum option_source option_source(const struct options *options, const struct option *option);
-/* The message leaves naming the option to the caller. */
+/* Whether the text is one of the words between bars. */
+bool option_is_among(const char *choices, const char *text);
+/* Sets one of gannet's own. The message leaves naming the option to the caller. */
 bool option_set(struct options *options, const struct option *option, const char *text,
                 enum option_source source, struct error *error);
 void option_clear(struct options *options, const struct option *option);

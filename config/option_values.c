@@ -76,7 +76,7 @@ void option_clear(struct options *options, const struct option *option) {
     }
 }
 
-static bool is_choice(const char *choices, const char *text) {
+bool option_is_among(const char *choices, const char *text) {
     for (const char *word = choices; *word != '\0'; word += strspn(word, "|")) {
         size_t length = strcspn(word, "|");
         if (length == strlen(text) && memcmp(word, text, length) == 0) {
@@ -97,7 +97,7 @@ static bool set_text(char **field, const struct option *option, const char *text
             text = SYNONYMS[i].meaning;
         }
     }
-    if (option->type == OPTION_CHOICE && !is_choice(option->placeholder, text)) {
+    if (option->type == OPTION_CHOICE && !option_is_among(option->placeholder, text)) {
         return error_set(error, "must be one of %s, not \"%s\"", option->placeholder, text);
     }
     *field = memory_format("%s", text);
@@ -128,38 +128,15 @@ static bool set_number(void *field, const struct option *option, const char *tex
     return true;
 }
 
-static bool set_foreign(struct options *options, const struct option *option, const char *text,
-                        enum option_source source, struct error *error) {
-    if (option->type == OPTION_ALIAS) {
-        return option->translate != NULL
-                   ? option->translate(options, option, text, source, error)
-                   : option_set(options, option_named(option->target), text, source, error);
-    }
-    if (option->type == OPTION_IGNORED) {
-        return true;
-    }
-    if (option->harmless == NULL) {
-        return error_set(error, "is not supported; %s", option->help);
-    }
-    return is_choice(option->harmless, text) ||
-           error_set(error, "is supported only as %s; %s", option->harmless, option->help);
-}
-
-static bool set_own(struct options *options, const struct option *option, const char *text,
-                    struct error *error) {
+bool option_set(struct options *options, const struct option *option, const char *text,
+                enum option_source source, struct error *error) {
+    REQUIRE(option_is_own(option));
     void *field = option_field(options, option);
     option_clear(options, option);
+    options->sources[option - OPTIONS] = source;
     if (option_holds_text(option)) {
         return set_text((char **)field, option, text, error);
     }
     return option->type == OPTION_SWITCH ? set_switch(field, text, error)
                                          : set_number(field, option, text, error);
-}
-
-bool option_set(struct options *options, const struct option *option, const char *text,
-                enum option_source source, struct error *error) {
-    bool ok = option_is_own(option) ? set_own(options, option, text, error)
-                                    : set_foreign(options, option, text, source, error);
-    options->sources[option - OPTIONS] = source;
-    return ok;
 }

@@ -7,7 +7,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/memory.h"
-#include "config/option_table.h"
+#include "config/translate.h"
 
 #define VARIABLE_PREFIX "GANNET_"
 #define VLLM_PORT "8000"
@@ -68,7 +68,7 @@ static bool read_flag(struct options *options, char *const **cursor, struct erro
     if (!is_joined && (text == NULL || strncmp(text, "--", 2) == 0)) {
         return error_set(error, "flag --%s needs a value", option->name);
     }
-    if (!option_set(options, option, text, SOURCE_FLAG, error)) {
+    if (!translate_set(options, option, text, SOURCE_FLAG, error)) {
         return error_prefix(error, "flag --%s", option->name);
     }
     while (option->more_offset != 0 && !is_joined && is_plain_word(next[1])) {
@@ -275,7 +275,7 @@ static bool read_tgi_variable(struct options *options, const struct option *opti
     bool ok = true;
     if (value != NULL && value[0] != '\0' && option_source(options, option) == SOURCE_DEFAULT &&
         option_source(options, target) == SOURCE_DEFAULT) {
-        ok = option_set(options, option, value, SOURCE_FOREIGN_VARIABLE, error) ||
+        ok = translate_set(options, option, value, SOURCE_FOREIGN_VARIABLE, error) ||
              error_prefix(error, "variable %s", name);
         buffer_format(&options->notes, "taking --%s from the variable %s\n", target->name, name);
     }
@@ -320,6 +320,18 @@ static bool check_together(const struct options *options, struct error *error) {
            error_set(error, "--draft-model has no use with --no-speculation; drop one of them");
 }
 
+static bool parse_template_defaults(struct options *options, struct error *error) {
+    static const struct json_limits LIMITS = {.max_depth = 32, .max_values = 4096};
+    const char *text = options->default_chat_template_kwargs;
+    if (text == NULL) {
+        return true;
+    }
+    options->template_defaults = json_parse(text, strlen(text), LIMITS, error);
+    bool ok = options->template_defaults != NULL && (cJSON_IsObject(options->template_defaults) ||
+                                                     error_set(error, "must be a JSON object"));
+    return ok || error_prefix(error, "--default-chat-template-kwargs");
+}
+
 static void set_defaults(struct options *options, bool is_vllm_line) {
     struct error error;
     *options = (struct options){0};
@@ -351,7 +363,8 @@ bool options_read(struct options *options, char *const *arguments, char *const *
               read_variables(options, environment, error) &&
               read_flags(options, arguments, error) &&
               read_foreign_variables(options, environment, error) &&
-              read_tgi_variables(options, environment, error) && check_together(options, error);
+              read_tgi_variables(options, environment, error) && check_together(options, error) &&
+              parse_template_defaults(options, error);
     options_free(&first);
     return ok;
 }
@@ -405,6 +418,7 @@ void options_free(struct options *options) {
     for (size_t i = 0; i < N_OPTIONS; i++) {
         option_clear(options, &OPTIONS[i]);
     }
+    cJSON_Delete(options->template_defaults);
     buffer_free(&options->notes);
     *options = (struct options){0};
 }

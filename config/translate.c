@@ -36,24 +36,24 @@ static bool set_count(struct options *options, const struct option *target, doub
     return ok;
 }
 
-bool translate_length(struct options *options, const struct option *alias, const char *text,
-                      enum option_source source, struct error *error) {
+static bool translate_length(struct options *options, const struct option *alias, const char *text,
+                             enum option_source source, struct error *error) {
     double count = 0;
     return (strcmp(text, "-1") == 0 || strcmp(text, "auto") == 0 ||
             read_count(text, &count, error)) &&
            set_count(options, option_named(alias->target), count, source, error);
 }
 
-bool translate_cap(struct options *options, const struct option *alias, const char *text,
-                   enum option_source source, struct error *error) {
+static bool translate_cap(struct options *options, const struct option *alias, const char *text,
+                          enum option_source source, struct error *error) {
     const struct option *target = option_named(alias->target);
     double count = 0;
     return read_count(text, &count, error) &&
            set_count(options, target, fmin(count, target->max), source, error);
 }
 
-bool translate_speculate(struct options *options, const struct option *alias, const char *text,
-                         enum option_source source, struct error *error) {
+static bool translate_speculate(struct options *options, const struct option *alias,
+                                const char *text, enum option_source source, struct error *error) {
     if (strcmp(text, "0") != 0) {
         return translate_cap(options, alias, text, source, error);
     }
@@ -81,9 +81,9 @@ static bool read_speculation(struct options *options, const struct option *targe
            (!has_draft || option_set(options, option_named("draft-model"), model, source, error));
 }
 
-bool translate_speculative_config(struct options *options, const struct option *alias,
-                                  const char *text, enum option_source source,
-                                  struct error *error) {
+static bool translate_speculative_config(struct options *options, const struct option *alias,
+                                         const char *text, enum option_source source,
+                                         struct error *error) {
     cJSON *object = json_parse(text, strlen(text), FLAG_LIMITS, error);
     bool ok = object != NULL &&
               (cJSON_IsObject(object) || error_set(error, "must be a JSON object")) &&
@@ -92,8 +92,8 @@ bool translate_speculative_config(struct options *options, const struct option *
     return ok;
 }
 
-bool translate_origin(struct options *options, const struct option *alias, const char *text,
-                      enum option_source source, struct error *error) {
+static bool translate_origin(struct options *options, const struct option *alias, const char *text,
+                             enum option_source source, struct error *error) {
     bool is_repeated = option_source(options, alias) == source;
     char *list = is_repeated ? memory_format("%s,%s", options->cors_origins, text)
                              : memory_format("%s", text);
@@ -102,8 +102,9 @@ bool translate_origin(struct options *options, const struct option *alias, const
     return ok;
 }
 
-bool translate_origin_list(struct options *options, const struct option *alias, const char *text,
-                           enum option_source source, struct error *error) {
+static bool translate_origin_list(struct options *options, const struct option *alias,
+                                  const char *text, enum option_source source,
+                                  struct error *error) {
     cJSON *array = json_parse(text, strlen(text), FLAG_LIMITS, error);
     struct buffer list = {0};
     bool ok = cJSON_IsArray(array) && array->child != NULL;
@@ -118,11 +119,51 @@ bool translate_origin_list(struct options *options, const struct option *alias, 
     return ok;
 }
 
-bool translate_json_output(struct options *options, const struct option *alias, const char *text,
-                           enum option_source source, struct error *error) {
+static bool translate_json_output(struct options *options, const struct option *alias,
+                                  const char *text, enum option_source source,
+                                  struct error *error) {
     const char *format = strcmp(text, "true") == 0 ? "json" : "text";
     if (strcmp(text, "true") != 0 && strcmp(text, "false") != 0) {
         return error_set(error, "must be true or false, not \"%s\"", text);
     }
     return option_set(options, option_named(alias->target), format, source, error);
+}
+
+static bool translate_none(struct options *options, const struct option *alias, const char *text,
+                           enum option_source source, struct error *error) {
+    return option_set(options, option_named(alias->target), text, source, error);
+}
+
+typedef bool translator(struct options *options, const struct option *alias, const char *text,
+                        enum option_source source, struct error *error);
+
+static translator *const TRANSLATORS[] = {
+    [TRANSLATE_NONE] = translate_none,
+    [TRANSLATE_LENGTH] = translate_length,
+    [TRANSLATE_CAP] = translate_cap,
+    [TRANSLATE_SPECULATE] = translate_speculate,
+    [TRANSLATE_SPECULATIVE_CONFIG] = translate_speculative_config,
+    [TRANSLATE_ORIGIN] = translate_origin,
+    [TRANSLATE_ORIGIN_LIST] = translate_origin_list,
+    [TRANSLATE_JSON_OUTPUT] = translate_json_output,
+};
+
+static bool check_harmless(const struct option *option, const char *text, struct error *error) {
+    if (option->harmless == NULL) {
+        return error_set(error, "is not supported; %s", option->help);
+    }
+    return option_is_among(option->harmless, text) ||
+           error_set(error, "is supported only as %s; %s", option->harmless, option->help);
+}
+
+bool translate_set(struct options *options, const struct option *option, const char *text,
+                   enum option_source source, struct error *error) {
+    if (option_is_own(option)) {
+        return option_set(options, option, text, source, error);
+    }
+    bool ok = option->type == OPTION_ALIAS
+                  ? TRANSLATORS[option->translation](options, option, text, source, error)
+                  : option->type == OPTION_IGNORED || check_harmless(option, text, error);
+    options->sources[option - OPTIONS] = source;
+    return ok;
 }

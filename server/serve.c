@@ -11,6 +11,7 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/system.h"
+#include "engine/model/default_sampling.h"
 #include "server/api/routes.h"
 #include "server/http/listener.h"
 #include "server/loader.h"
@@ -184,7 +185,10 @@ static void on_loaded(void *context) {
         .chat_template = loader->chat_template,
         .info = &loader->info,
         .default_max_tokens = program->options->max_new_tokens,
-        .default_sampling = loader->default_sampling,
+        .default_sampling = strcmp(program->options->generation_config, "auto") == 0
+                                ? loader->default_sampling
+                                : default_sampling_neutral(),
+        .template_defaults = program->options->template_defaults,
     };
     log_info("%s is ready in %.2f s", program->options->model, system_seconds() - program->started);
     if (log_get_format() == LOG_TEXT) { /* a collector reads both streams, and expects JSON */

@@ -41,8 +41,12 @@ static void read_settings(const cJSON *json, struct sampling *sampling) {
     }
 }
 
+struct sampling default_sampling_neutral(void) {
+    return (struct sampling){.temperature = 1, .top_p = 1, .repetition_penalty = 1};
+}
+
 struct sampling default_sampling_read(const char *folder) {
-    struct sampling sampling = {.temperature = 1, .top_p = 1, .repetition_penalty = 1};
+    struct sampling sampling = default_sampling_neutral();
     if (folder_has(folder, FILE_GENERATION_CONFIG)) {
         char *path = memory_format("%s/" FILE_GENERATION_CONFIG, folder);
         struct error error;

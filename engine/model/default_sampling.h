@@ -4,7 +4,9 @@
 
 #include "kernels/ops.h"
 
-/* The folder's generation_config.json, over a temperature of 1 and everything else off. A setting
+/* A temperature of 1, and everything else off. */
+struct sampling default_sampling_neutral(void);
+/* The folder's generation_config.json, over that. A setting
  * that makes no sense is logged and left out, since the model is usable without it. */
 struct sampling default_sampling_read(const char *folder);
 

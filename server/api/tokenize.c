@@ -105,8 +105,9 @@ static bool encode_chat(const cJSON *body, const struct served_model *model,
     completion.add_special_tokens = options.add_special_tokens;
     completion.keeps_ranges = options.with_ranges;
     completion.cancel = options.cancel;
-    bool ok =
-        fields_add_all(&fields, body, error) && messages_read(values, &completion.chat, error);
+    bool ok = fields_add_all(&fields, body, error) &&
+              messages_read(values, &completion.chat, error) &&
+              messages_read_effort(json_get(body, "reasoning_effort"), &completion.chat, error);
     if (ok && !completion_render(&completion, model, error)) {
         *failure = FAILURE_TEMPLATE;
         ok = false;

@@ -113,9 +113,24 @@ static struct token_list take_ids(struct encoding *encoding) {
     return tokens;
 }
 
+/* Adds the server's variables that the request has not set. */
+static void add_template_defaults(struct chat *chat, const cJSON *defaults) {
+    for (const cJSON *item = defaults != NULL ? defaults->child : NULL; item != NULL;
+         item = item->next) {
+        if (chat->variables == NULL) {
+            chat->variables = cJSON_CreateObject();
+        }
+        if (cJSON_GetObjectItemCaseSensitive(chat->variables, item->string) == NULL) {
+            REQUIRE(
+                cJSON_AddItemToObject(chat->variables, item->string, cJSON_Duplicate(item, true)));
+        }
+    }
+}
+
 bool completion_render(struct completion *completion, const struct served_model *model,
                        struct error *error) {
     struct chat *chat = &completion->chat;
+    add_template_defaults(chat, model->template_defaults);
     bool ok = fit_template(chat, model, error);
     struct conversation conversation = {
         .messages = chat->messages,

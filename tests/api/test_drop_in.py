@@ -144,3 +144,20 @@ def test_chat_tokenize(server):
     assert reply["tokenize_response"] == server.post("/tokenize", {"inputs": "[éA"})[1]
     ids = [token["id"] for token in reply["tokenize_response"]]
     assert ids == server.post("/tokenize", CHAT)[1]["tokens"] == list("[éA".encode())
+
+
+def test_the_servers_defaults_for_templates_and_sampling(tmp_path):
+    model = api_script().save(tmp_path)
+    (model / "chat_template.jinja").write_text("{{ enable_thinking }} {{ tone }}")
+    (model / "generation_config.json").write_text('{"top_k": 1}')
+    defaults = '{"enable_thinking": false, "tone": "dry"}'
+    flags = ["--default-chat-template-kwargs", defaults, "--generation-config", "vllm"]
+    with serve(model, *flags) as server:
+        for more, text in [
+            ({}, "False dry"),
+            ({"chat_template_kwargs": {"tone": "warm"}}, "False warm"),
+            ({"reasoning_effort": "low"}, "True dry"),
+        ]:
+            assert server.post("/chat_tokenize", CHAT | more)[1]["templated_text"] == text
+        body = {"prompt": "R", "max_tokens": 100, "seed": 1}
+        assert len(set(server.post("/v1/completions", body)[1]["choices"][0]["text"])) > 1

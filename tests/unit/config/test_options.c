@@ -189,6 +189,7 @@ static const struct {
     {{.flags = {"serve", "--api-key", "k", "model"}}, "name the model first"},
     {{.flags = {"--model=m", "--api-key", "two", "words"}}, "takes one key"},
     {{.flags = {"-tp", "2"}}, "flag --tensor-parallel-size: is supported only as 1"},
+    {{.flags = {"--default-chat-template-kwargs", "[]"}}, "kwargs: must be a JSON object"},
     {{.flags = {"--enable-lora"}}, "flag --enable-lora: is not supported"},
     {{.flags = {"-q", "bitsandbytes"}}, "flag --quantization: must be one of"},
     {{.flags = {"--kv-cache-dtype", "fp8_e5m2"}}, "not \"fp8_e5m2\""},
