@@ -306,9 +306,12 @@ static bool check_together(const struct options *options, struct error *error) {
     if (options->more_api_keys.count > 0 && !options->is_vllm_line) {
         return refuse_second_key(error);
     }
-    /* Or a model that follows one of these would become a key or a name, and another be served. */
+    /* Or a model that follows one of these would become a key or a name, and another be served.
+     * Where the model may be an argument, a variable or the file does not settle which is meant. */
+    bool takes_model = options->is_vllm_line || options->command == COMMAND_CHECK;
+    enum option_source source = option_source(options, option_named("model"));
     if (options->more_api_keys.count + options->more_model_names.count > 0 &&
-        option_source(options, option_named("model")) == SOURCE_DEFAULT) {
+        (takes_model ? source != SOURCE_FLAG : source == SOURCE_DEFAULT)) {
         return error_set(error, "--api-key and --served-model-name take all the words that follow "
                                 "them, so name the model first");
     }
