@@ -161,3 +161,9 @@ def test_the_servers_defaults_for_templates_and_sampling(tmp_path):
             assert server.post("/chat_tokenize", CHAT | more)[1]["templated_text"] == text
         body = {"prompt": "R", "max_tokens": 100, "seed": 1}
         assert len(set(server.post("/v1/completions", body)[1]["choices"][0]["text"])) > 1
+
+
+def test_the_guides_variable_for_tgis_port_reaches_the_images_probe(server):
+    """The probe is not given --model-id, without which PORT is not read."""
+    name = re.search(r"TGI's image, set `(\w+)=80`", (ROOT / "docs/migrating.md").read_text())[1]
+    assert run_gannet("--probe", env={name: server.port}).returncode == 0
