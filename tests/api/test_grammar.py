@@ -26,11 +26,11 @@ MESSAGES = [{"role": "user", "content": "Go"}]
 
 
 class RandomWeights(Script):
-    def _tensors(self):
+    def _tensors(self, n_layers):
         rng = np.random.default_rng(0)
         return {
             name: rng.normal(0, 0.03 if "proj" in name else 0.25, tensor.shape).astype(np.float32)
-            for name, tensor in super()._tensors().items()
+            for name, tensor in super()._tensors(n_layers).items()
         }
 
 

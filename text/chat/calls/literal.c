@@ -106,7 +106,7 @@ static bool append_number(struct buffer *out, const struct buffer *word) {
         }
     }
     struct error unused;
-    cJSON *json = has_digit && isascii(number.data[0])
+    cJSON *json = has_digit && isascii(word->data[0])
                       ? json_parse(number.data, number.length, (struct json_limits){1, 1}, &unused)
                       : NULL;
     bool is_number = json != NULL;
