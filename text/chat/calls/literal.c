@@ -92,6 +92,9 @@ void literal_close_string(struct literal *literal, struct buffer *out) {
 /* Appends the word in JSON's spelling if it is a decimal number, which Python may write as +1_000,
  * .5 or 5. */
 static bool append_number(struct buffer *out, const struct buffer *word) {
+    if (strspn(word->data, "0123456789+-._eE") < word->length) {
+        return false;
+    }
     struct buffer number = {0};
     bool has_digit = false;
     for (size_t i = 0; i < word->length; i++) {
@@ -106,7 +109,7 @@ static bool append_number(struct buffer *out, const struct buffer *word) {
         }
     }
     struct error unused;
-    cJSON *json = has_digit && isascii(word->data[0])
+    cJSON *json = has_digit
                       ? json_parse(number.data, number.length, (struct json_limits){1, 1}, &unused)
                       : NULL;
     bool is_number = json != NULL;
