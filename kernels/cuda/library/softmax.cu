@@ -6,6 +6,7 @@
 #include "kernels/cuda/library/softmax_row.cuh"
 #include "kernels/cuda/ptx/mma.cuh"
 
+constexpr int SHORT_THREADS = 128;
 constexpr int MAX_THREADS = 512;
 constexpr int MAX_CLUSTER_BLOCKS = 16;
 constexpr int MAX_TEAM_WARPS = MAX_CLUSTER_BLOCKS * MAX_THREADS / WARP_LANES;
@@ -24,13 +25,13 @@ template <int N> static DEVICE void take_max(float &maximum, const floats<N> &va
 }
 
 /* Sums exp(value - shift), and keeps that in the value's place unless logs are wanted. */
-template <int N>
-static DEVICE void take_exp(float &sum, floats<N> &values, float shift, bool is_log) {
+template <bool IS_LOG, int N>
+static DEVICE void take_exp(float &sum, floats<N> &values, float shift) {
 #pragma unroll
     for (int i = 0; i < N; i++) {
         float weight = fast_exp(values.at[i] - shift);
         sum += weight;
-        values.at[i] = is_log ? values.at[i] - shift : weight;
+        values.at[i] = IS_LOG ? values.at[i] - shift : weight;
     }
 }
 
@@ -42,54 +43,90 @@ template <int N> static DEVICE floats<N> affine(floats<N> values, float factor, 
     return values;
 }
 
-/* A row belongs to `row_lanes` lanes or, if that is 0, to the whole cluster. Each thread takes exp
- * against its own maximum, so one reduction and one exp an element are enough. */
-template <class T, int N_VALUES, bool IS_GENERAL, bool HAS_SINGLES = true>
-static __global__ void __launch_bounds__(MAX_THREADS)
-    resident_kernel(const __grid_constant__ gannet_softmax_args a, unsigned n_rows, int row_lanes) {
-    const int n_threads = row_lanes > 0 ? row_lanes : cluster::n_blocks() * blockDim.x;
-    unsigned row_index = cluster::index();
-    int thread = cluster::rank() * blockDim.x + threadIdx.x;
-    if (row_lanes > 0) {
-        int lane_bits = __ffs(row_lanes) - 1;
-        row_index = blockIdx.x * (blockDim.x >> lane_bits) + (threadIdx.x >> lane_bits);
-        thread &= row_lanes - 1;
+/* One thread's share of a row, in registers. */
+template <class T, int N_VALUES, bool IS_GENERAL, bool HAS_SINGLES> struct held_values {
+    static constexpr int N = N_VALUES / VECTOR<T>;
+    const softmax_row<T, IS_GENERAL> &row;
+    int thread;
+    int n_threads;
+    vector_floats<T> vectors[N];
+    floats<2> singles;
+
+    /* Returns their maximum. */
+    DEVICE float load() {
+        singles = HAS_SINGLES ? row.load_singles(thread) : floats<2>{-INFINITY, -INFINITY};
+        /* A mask is read again for the next head, so x gives way to it. */
+        row.template load<IS_GENERAL ? reuse::NEVER : reuse::NORMAL>(vectors, thread, n_threads);
+        float maximum = -INFINITY;
+        each([&](auto &values) { take_max(maximum, values); });
+        return maximum;
     }
+
+    template <class Visit> DEVICE void each(Visit visit) {
+        if (HAS_SINGLES) {
+            visit(singles);
+        }
+#pragma unroll
+        for (auto &values : vectors) {
+            visit(values);
+        }
+    }
+
+    DEVICE float sum_exp(float shift, bool is_log) {
+        float sum = 0.0F;
+        if (is_log) {
+            each([&](auto &values) { take_exp<true>(sum, values, shift); });
+        } else {
+            each([&](auto &values) { take_exp<false>(sum, values, shift); });
+        }
+        return sum;
+    }
+
+    DEVICE void store(float factor, float offset, bool is_log) const {
+#pragma unroll
+        for (int j = 0; j < N; j++) {
+            row.store(affine(vectors[j], factor, offset), thread + j * n_threads);
+        }
+        if (HAS_SINGLES) {
+            row.store_singles(affine(singles, factor, offset), is_log ? -INFINITY : 0.0F, thread);
+        }
+    }
+};
+
+/* A row belongs to LANES lanes. The shortest are bound by the instructions around their values. */
+template <class T, int LANES, int N_VALUES, bool IS_GENERAL, bool HAS_SINGLES = true>
+static __global__ void __launch_bounds__(SHORT_THREADS)
+    short_kernel(const __grid_constant__ gannet_softmax_args a, unsigned n_rows) {
+    take_turn();
+    const softmax_row<T, IS_GENERAL> row(
+        a, n_rows, blockIdx.x * (SHORT_THREADS / LANES) + threadIdx.x / LANES);
+    held_values<T, N_VALUES, IS_GENERAL, HAS_SINGLES> own = {
+        row, (int)(threadIdx.x % LANES), LANES, {}, {}};
+    const float maximum = lanes_max(own.load(), LANES);
+    const normalizer all = {maximum,
+                            lanes_sum(own.sum_exp(finite_shift(maximum), a.is_log), LANES)};
+    own.store(a.is_log ? 1.0F : all.inverse_sum(), a.is_log ? -all.log_sum() : 0.0F, a.is_log);
+}
+
+/* A cluster owns a row. Each thread takes exp against its own maximum, so one reduction and one exp
+ * an element are enough. */
+template <class T, int N_VALUES, bool IS_GENERAL>
+static __global__ void __launch_bounds__(MAX_THREADS)
+    resident_kernel(const __grid_constant__ gannet_softmax_args a, unsigned n_rows) {
     cluster::announce();
     take_turn();
-    const softmax_row<T, IS_GENERAL> row(a, n_rows, row_index);
-    constexpr int N = N_VALUES / VECTOR<T>;
-    vector_floats<T> values[N];
-    floats<2> singles = HAS_SINGLES ? row.load_singles(thread) : floats<2>{-INFINITY, -INFINITY};
-    /* A mask is read again for the next head, so x gives way to it. */
-    row.template load<IS_GENERAL ? reuse::NEVER : reuse::NORMAL>(values, thread, n_threads);
-
-    normalizer own = normalizer::empty();
-    take_max(own.max, singles);
-#pragma unroll
-    for (int j = 0; j < N; j++) {
-        take_max(own.max, values[j]);
-    }
-    if (HAS_SINGLES) {
-        take_exp(own.sum, singles, finite_shift(own.max), a.is_log);
-    }
-#pragma unroll
-    for (int j = 0; j < N; j++) {
-        take_exp(own.sum, values[j], finite_shift(own.max), a.is_log);
-    }
-    normalizer all =
-        row_lanes > 0 ? lanes_reduce(own, row_lanes, normalizer::merge) : merge_team(own);
-
-    float gap = own.max - finite_shift(all.max);
-    float factor = a.is_log ? 1.0F : fast_exp(gap) * all.inverse_sum();
-    float offset = a.is_log ? gap - all.log_sum() : 0.0F;
-#pragma unroll
-    for (int j = 0; j < N; j++) {
-        row.store(affine(values[j], factor, offset), thread + j * n_threads);
-    }
-    if (HAS_SINGLES) {
-        row.store_singles(affine(singles, factor, offset), a.is_log ? -INFINITY : 0.0F, thread);
-    }
+    const softmax_row<T, IS_GENERAL> row(a, n_rows, cluster::index());
+    held_values<T, N_VALUES, IS_GENERAL, true> own = {
+        row,
+        (int)(cluster::rank() * blockDim.x + threadIdx.x),
+        (int)(cluster::n_blocks() * blockDim.x),
+        {},
+        {}};
+    const float maximum = own.load();
+    const normalizer all = merge_team({maximum, own.sum_exp(finite_shift(maximum), a.is_log)});
+    const float gap = maximum - finite_shift(all.max);
+    own.store(a.is_log ? 1.0F : fast_exp(gap) * all.inverse_sum(),
+              a.is_log ? gap - all.log_sum() : 0.0F, a.is_log);
 }
 
 /* Where two_pass_kernel reads its vectors. Shared memory holds values unwidened and needs few
@@ -164,7 +201,6 @@ static __global__ void __launch_bounds__(MAX_THREADS, SOURCE == source::SHARED ?
 /* A row of at most WARP_LANES * 32 values belongs to a run of lanes. */
 template <class T, bool IS_GENERAL>
 static void launch_short(queue &q, const gannet_softmax_args &a, unsigned n_rows, int n_values) {
-    constexpr int N_THREADS = 128;
     int lanes = 8; /* enough for the single elements */
     while (lanes < WARP_LANES && lanes * 16 < n_values) {
         lanes *= 2;
@@ -172,11 +208,17 @@ static void launch_short(queue &q, const gannet_softmax_args &a, unsigned n_rows
     /* In the shortest rows, looking for single elements is a good part of the work. */
     const bool is_whole = !IS_GENERAL && n_values == a.length && a.valid_lengths == nullptr &&
                           !a.is_causal && (uintptr_t)a.out % VECTOR_BYTES == 0;
+    auto at_lanes = [&](auto count) {
+        constexpr int LANES = decltype(count)::value;
+        return is_whole ? short_kernel<T, LANES, 16, false, false>
+                        : short_kernel<T, LANES, 16, IS_GENERAL>;
+    };
     launch(q,
-           n_values > lanes * 16 ? resident_kernel<T, 32, IS_GENERAL>
-           : is_whole            ? resident_kernel<T, 16, false, false>
-                                 : resident_kernel<T, 16, IS_GENERAL>,
-           {dim3(divide_up<unsigned>(n_rows, N_THREADS / lanes)), N_THREADS}, a, n_rows, lanes);
+           n_values > lanes * 16 ? short_kernel<T, WARP_LANES, 32, IS_GENERAL>
+           : lanes == 8          ? at_lanes(std::integral_constant<int, 8>{})
+           : lanes == 16         ? at_lanes(std::integral_constant<int, 16>{})
+                                 : at_lanes(std::integral_constant<int, WARP_LANES>{}),
+           {dim3(divide_up<unsigned>(n_rows, SHORT_THREADS / lanes)), SHORT_THREADS}, a, n_rows);
 }
 
 /* Enough blocks to hold the row, and more if there are too few rows to fill the GPU. */
@@ -221,7 +263,7 @@ static void launch_rows(queue &q, const gannet_softmax_args &a) {
         launch(q,
                thread_values == 32 ? resident_kernel<T, 32, IS_GENERAL>
                                    : resident_kernel<T, 64, IS_GENERAL>,
-               shape, a, n_rows, 0);
+               shape, a, n_rows);
     } else {
         launch(q, two_pass_kernel < T, IS_GENERAL ? source::GLOBAL_GENERAL : source::GLOBAL >,
                shape, a, n_rows);

@@ -68,9 +68,19 @@ struct softmax_output {
     }
 
     template <int N> DEVICE floats<N> of(floats<N> values) const {
+        auto apply = [&](softmax_output known) {
 #pragma unroll
-        for (int i = 0; i < N; i++) {
-            values.at[i] = of(values.at[i]);
+            for (float &value : values.at) {
+                value = known.of(value);
+            }
+        };
+        softmax_output known = *this; /* so that there is one branch, not a choice for each value */
+        if (is_log) {
+            known.is_log = true;
+            apply(known);
+        } else {
+            known.is_log = false;
+            apply(known);
         }
         return values;
     }
