@@ -19,7 +19,7 @@ enum gemm_kernel {
 /* What happens to the input first. */
 enum gemm_prologue {
     PROLOGUE_NONE,
-    PROLOGUE_FUSED,    /* each block norms or rounds it for itself */
+    PROLOGUE_FUSED,    /* each block copies, norms or rounds it for itself */
     PROLOGUE_NORM,     /* a kernel writes it to the scratch memory */
     PROLOGUE_QUANTIZE, /* likewise in FP8, with the scales after it */
 };
@@ -35,14 +35,25 @@ struct gemm_plan {
         gathered_offset; /* where the mixed-input GEMM gathers its input, in the scratch memory */
 };
 
-/* In 16 bits the large-M kernel streams weights faster even at one row, so the small-M one runs
- * only where it spares a launch: with the norm before it, or with RoPE and the append after it. In
- * FP8 its four chains of MMAs also hide more latency. */
+/* Whether each block of the small-M kernel can hold the whole input. */
+static bool can_fuse_input(const gemm_problem &problem) {
+    constexpr int MAX_FUSED_VALUES = 20 * 1024;
+    return problem.n_rows <= SMALL_M_FUSED_ROWS &&
+           problem.n_rows * problem.matrix->n_columns <= MAX_FUSED_VALUES;
+}
+
+/* In 16 bits the large-M kernel streams weights as fast. So the small-M one runs where it spares a
+ * launch, with the norm before it or with RoPE and the append after it, or where it holds the input
+ * and has rows of the matrix for every SM. In FP8 its four chains of MMAs also hide more latency.
+ */
 static bool suits_small_m(const gemm_problem &problem, bool multiplies_fp8) {
+    constexpr int MANY_OUTPUTS = 2048;
     const epilogue_kind kind = problem.epilogue.kind;
-    const bool fuses_norm = problem.norm.scale != nullptr && problem.n_rows <= SMALL_M_FUSED_ROWS;
+    const bool gains_by_fusing =
+        can_fuse_input(problem) &&
+        (problem.norm.scale != nullptr || problem.matrix->n_rows >= MANY_OUTPUTS);
     return problem.n_rows <= SMALL_M_ROWS && kind != EPILOGUE_LOGITS &&
-           (multiplies_fp8 || fuses_norm || kind == EPILOGUE_QKV);
+           (multiplies_fp8 || gains_by_fusing || kind == EPILOGUE_QKV);
 }
 
 static bool gathers_inputs(const gemm_problem &problem) {
@@ -50,7 +61,6 @@ static bool gathers_inputs(const gemm_problem &problem) {
 }
 
 static gemm_plan choose_plan(const gpu_info &gpu, const gemm_problem &problem) {
-    constexpr int MAX_FUSED_BYTES = 32 * 1024;
     const weight &matrix = *problem.matrix;
     gemm_plan plan = {};
     plan.multiplies_fp8 =
@@ -79,9 +89,7 @@ static gemm_plan choose_plan(const gpu_info &gpu, const gemm_problem &problem) {
     if (gathers_inputs(problem)) {
         plan.scratch_bytes += input_bytes + (size_t)MIXED_SLACK_ROWS * plan.row_bytes;
     }
-    if (plan.prologue != PROLOGUE_NONE && plan.kernel == KERNEL_SMALL_M &&
-        problem.n_rows <= SMALL_M_FUSED_ROWS &&
-        problem.n_rows * plan.row_bytes <= MAX_FUSED_BYTES) {
+    if (plan.kernel == KERNEL_SMALL_M && can_fuse_input(problem)) {
         plan.prologue = PROLOGUE_FUSED;
     }
     return plan;

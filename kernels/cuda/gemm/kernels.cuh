@@ -14,10 +14,9 @@ struct gemm_operands {
     const void *in;
     fp8_scales matrix_scales;
     fp8_scales input_scales; /* present if `in` is FP8 */
-    /* Small M only: each block applies the norm to `in`, and for an FP8 matrix
-     * rounds it too. */
+    /* Small M only: each block holds all of `in`, under the norm, and for an FP8 matrix rounded. */
     bool is_fused;
-    norm_weights norm; /* optional for an FP8 matrix */
+    norm_weights norm; /* optional */
 
     bool settles_input; /* as in gemm_problem, unless a kernel before has seen to it */
 

@@ -13,6 +13,7 @@
 
 #include "kernels/cuda/gemm/epilogues.cuh"
 #include "kernels/cuda/gemm/kernels.cuh"
+#include "kernels/cuda/gemm/pacing.cuh"
 #include "kernels/cuda/gemm/staging.cuh"
 #include "kernels/cuda/ptx/cluster.cuh"
 #include "kernels/cuda/ptx/wgmma.cuh"
@@ -41,6 +42,7 @@ struct large_m_plan {
     int band;
     int n_stages;
     int stage_bytes;
+    pacing pace;
     /* Of a panel of rows. wgmma may read further, and what that gives is never stored. */
     int rows_bytes;
 };
@@ -159,11 +161,19 @@ static DEVICE void produce_rows(const large_m_plan &p, stage_cursor at) {
 static DEVICE void produce_weights(const large_m_plan &p, stage_cursor at) {
     sharers blocks(p.tile.down, 1);
     const uint64_t policy = p.n_down == 1 ? evict_first() : evict_normally();
+    const unsigned start = clock();
+    int n_early = 0;
     each_tile(p, [&](int, int first_output) {
 #pragma unroll 1
         for (int panel = 0; panel < p.n_panels; panel += p.tile.stage_panels, at.advance(p)) {
             if (blocks.takes_turn()) {
                 barrier_wait(at.empty(), at.parity ^ 1);
+                if (n_early < p.n_stages) {
+                    /* The first stage is full once its rows have come. */
+                    p.pace.await_time(start, n_early++, at.barriers);
+                } else {
+                    p.pace.await_window(at.barriers, p.n_stages, at.stage, at.parity);
+                }
                 blocks.load(at.memory(p) + p.tile.stage_panels * p.rows_bytes, p.matrix_map,
                             first_output, panel, at.full(), policy);
             }
@@ -387,6 +397,10 @@ static void launch_large_m(queue &q, const gemm_operands &input, const gemm_epil
         return;
     }
     const int n_clusters = divide_up(p.n_down * p.n_across, n_rounds);
+    if (p.n_down == 1 && tile.down == 1) {
+        p.pace = choose_pacing(q.gpu, n_clusters * cluster_blocks, p.n_stages,
+                               tile.stage_panels * W * PANEL_ROW_BYTES);
+    }
     p.matrix_map =
         panel_map(q, input.matrix, p.n_across * tile.across * W, p.n_panels, W, tile.stage_panels);
     p.input_map = panel_map(q, input.in, round_up<int>(input.n_rows, ROW_ALIGNMENT), p.n_panels,

@@ -1,21 +1,10 @@
-/* The small-M GEMM's mainloop in FP8. The block's four warps issue wgmma together, with its runs of
- * the matrix as the A operand; a warp without a unit multiplies whatever follows, and stores
- * nothing. The tokens are B's columns, and the columns past the last token are as harmless. */
+/* The small-M GEMM's mainloop in FP8. */
 #include "kernels/cuda/gemm/small_m_pipeline.cuh"
-#include "kernels/cuda/ptx/wgmma.cuh"
 #include "kernels/cuda/rowwise/fp8_math.cuh"
 
 constexpr int STAGE_COLUMNS = STAGE_PANELS * FP8_BLOCK;
 
-/* Inputs that the block rounds for itself lie without a swizzle, as [chunk, token, 16 bytes], and
- * the normed row that they come from lies after them. */
-static __host__ DEVICE int rounded_bytes(const gemm_operands &input) {
-    return input.n_rows * round_up(input.n_inputs, STAGE_COLUMNS) + PANEL_ROW_BYTES;
-}
-
 template <class T> struct fp8_mainloop {
-    static constexpr bool NEEDS_ALL_WARPS = true;
-
 #if HOPPER_CODE
     static DEVICE bool has_blocks(const gemm_operands &input) {
         return input.matrix_scales.stride > 0;
@@ -29,7 +18,9 @@ template <class T> struct fp8_mainloop {
 
     /* The inputs' scales go to shared memory, as [blocks, SMALL_M_ROWS]: from global memory, behind
      * the producer's copies, each would take a microsecond. */
-    static DEVICE void prepare_inputs(const small_m_plan &p, char *inputs, float *scales) {
+    static DEVICE void prepare_inputs(const small_m_plan &p, const small_m_memory &memory,
+                                      char *inputs) {
+        float *scales = memory.scales;
         const gemm_operands &input = p.input;
         if (has_blocks(input)) {
             const int row = (small_m_cursor(p).first_unit + threadIdx.x / WARP_LANES) * UNIT_ROWS;
@@ -38,10 +29,10 @@ template <class T> struct fp8_mainloop {
             }
         }
         if (input.is_fused) {
-            quantize_inputs(input, inputs, scales);
+            quantize_inputs(p, inputs, scales);
             return;
         }
-        await_previous_kernel();
+        await_inputs(p, memory);
         const int n_scales = (has_blocks(input) ? p.n_panels : 1) * SMALL_M_ROWS;
         for (int i = 4 * threadIdx.x; i < n_scales; i += 4 * NORM_THREADS) {
             const float *block =
@@ -51,8 +42,10 @@ template <class T> struct fp8_mainloop {
         row_norm<T>::sync();
     }
 
-    static DEVICE void quantize_inputs(const gemm_operands &input, char *inputs, float *scales) {
-        T *normed = (T *)(inputs + rounded_bytes(input));
+    /* A normed row lies after the rounded ones. */
+    static DEVICE void quantize_inputs(const small_m_plan &p, char *inputs, float *scales) {
+        const gemm_operands &input = p.input;
+        T *normed = (T *)(inputs + count_fused_bytes(input, p.n_panels));
         const bool has_norm = input.norm.scale != nullptr;
         const row_norm<T> norm(input.norm, has_norm ? input.n_inputs : 0);
         await_previous_kernel();
@@ -64,8 +57,7 @@ template <class T> struct fp8_mainloop {
             const row_quantizer<T> quantizer = {has_norm ? normed : x, input.n_inputs,
                                                 round_up(input.n_inputs, STAGE_COLUMNS)};
             auto place = [&](unsigned column) {
-                unsigned chunk = column / CHUNK_BYTES * input.n_rows + token;
-                return (uint2 *)(inputs + chunk * CHUNK_BYTES + column % CHUNK_BYTES);
+                return (uint2 *)(inputs + fused_offset(input, token, column));
             };
             if (has_blocks(input)) {
                 quantizer.by_blocks(place, scales + token, SMALL_M_ROWS);
@@ -78,42 +70,24 @@ template <class T> struct fp8_mainloop {
     }
 
     /* Each of the stage's panels has a sum of its own, so their chains overlap. */
-    static DEVICE void multiply_stage(float (&parts)[STAGE_PANELS][1][4], const small_m_plan &p,
-                                      const small_m_memory &memory, const small_m_cursor &at) {
-        constexpr int RUN_CHUNKS = RUN_BYTES / CHUNK_BYTES;
-        const uint64_t matrix = wgmma_tile<RUN_ROWS, RUN_CHUNKS>(
-            memory.matrix + at.stage * 2 * p.block_units * RUN_BYTES);
-        const int n_rows = p.input.n_rows;
-        const bool is_fused = p.input.is_fused;
-        const uint64_t tokens =
-            is_fused ? wgmma_plain_tile(memory.inputs + at.panel * n_rows * PANEL_ROW_BYTES, n_rows)
-                     : wgmma_tile<SMALL_M_ROWS>(memory.inputs +
-                                                at.stage * p.stage_lines * PANEL_ROW_BYTES);
-        const int panel_chunks = (is_fused ? n_rows : SMALL_M_ROWS) * PANEL_CHUNKS;
-        const int step_chunks = is_fused ? 2 * n_rows : 2;
+    static DEVICE void start_stage(float (&parts)[STAGE_PANELS][1][4], stage_operands stage) {
         wgmma_begin();
 #pragma unroll
         for (int panel = 0; panel < STAGE_PANELS; panel++) {
-            wgmma_fp8<false>(parts[panel], matrix + panel * RUN_ROWS * PANEL_CHUNKS,
-                             tokens + panel * panel_chunks);
+            wgmma_fp8<false>(parts[panel], stage.matrix_at(panel, 0), stage.tokens_at(panel, 0));
         }
 #pragma unroll
-        for (int i = STAGE_PANELS; i < STAGE_PANELS * PANEL_CHUNKS / 2; i++) {
+        for (int i = STAGE_PANELS; i < STAGE_PANELS * PANEL_STEPS; i++) {
             const int panel = i % STAGE_PANELS;
             const int step = i / STAGE_PANELS;
-            wgmma_fp8<true>(parts[panel], matrix + panel * RUN_ROWS * PANEL_CHUNKS + 2 * step,
-                            tokens + panel * panel_chunks + step * step_chunks);
+            wgmma_fp8<true>(parts[panel], stage.matrix_at(panel, step),
+                            stage.tokens_at(panel, step));
         }
         wgmma_commit();
-        wgmma_wait<0>();
-#pragma unroll
-        for (auto &part : parts) {
-            pin_registers(part);
-        }
     }
 
     /* Under block scales, the warp's lanes hold the matrix's for 32 blocks at a time. */
-    static DEVICE void multiply_unit(float (&sums)[4], const small_m_plan &p,
+    static DEVICE void multiply_unit(float (&sums)[1][4], const small_m_plan &p,
                                      const small_m_memory &memory, small_m_cursor &at, int row) {
         const bool by_blocks = has_blocks(p.input);
         const float *own_inputs = memory.scales + own_token(0);
@@ -127,32 +101,37 @@ template <class T> struct fp8_mainloop {
                 matrix[1] = __ldg(first + (by_blocks ? 1 : RUN_ROWS));
             }
             float parts[STAGE_PANELS][1][4] = {};
+            const stage_operands stage(p, memory, at);
             barrier_wait(memory.full(at.stage), at.parity);
-            multiply_stage(parts, p, memory, at);
-            if (threadIdx.x % WARP_LANES == 0) {
-                barrier_arrive(memory.empty(at.stage));
-            }
+            start_stage(parts, stage);
+            /* With one scale in a row these are 1, which adds the parts as they are. */
+            float factors[STAGE_PANELS][4];
 #pragma unroll
-            for (int panel = 0; panel < STAGE_PANELS && by_blocks; panel++) {
-                const int block = at.panel + panel;
-                const floats<2> inputs =
-                    load_floats<2>(own_inputs + min(block, p.n_panels - 1) * SMALL_M_ROWS);
+            for (int panel = 0; panel < STAGE_PANELS; panel++) {
+                const int block = by_blocks ? min(at.panel + panel, p.n_panels - 1) : 0;
+                const floats<2> inputs = load_floats<2>(own_inputs + block * SMALL_M_ROWS);
                 const float runs[2] = {__shfl_sync(ALL_LANES, matrix[0], block),
                                        __shfl_sync(ALL_LANES, matrix[1], block)};
 #pragma unroll
                 for (int i = 0; i < 4; i++) {
-                    sums[i] = add_block(sums[i], parts[panel][0][i], runs[i / 2], inputs.at[i % 2]);
+                    factors[panel][i] = by_blocks ? block_factor(runs[i / 2], inputs.at[i % 2]) : 1;
                 }
             }
+            pin_registers(factors);
+            wgmma_wait<0>();
+            release_stage(memory.empty(at.stage));
 #pragma unroll
-            for (int k = 0; k < STAGE_PANELS * 4 && !by_blocks; k++) {
-                sums[k % 4] = __fadd_rn(sums[k % 4], parts[k / 4][0][k % 4]);
+            for (int panel = 0; panel < STAGE_PANELS; panel++) {
+                pin_registers(parts[panel]);
+#pragma unroll
+                for (int i = 0; i < 4; i++) {
+                    sums[0][i] = __fmaf_rn(parts[panel][0][i], factors[panel][i], sums[0][i]);
+                }
             }
-            at.advance(p);
-        } while (at.panel != 0);
+        } while (at.advance(p));
 #pragma unroll
         for (int i = 0; i < 4 && !by_blocks; i++) {
-            sums[i] = scale_sum(sums[i], matrix[i / 2], own_inputs[i % 2]);
+            sums[0][i] = scale_sum(sums[0][i], matrix[i / 2], own_inputs[i % 2]);
         }
     }
 #endif
@@ -163,8 +142,8 @@ void gemm_small_m_fp8(queue &q, const gemm_operands &input, const gemm_epilogue 
         input.norm.scale != nullptr ? input.n_inputs * (int)dtype_bytes(input.type) : 0;
     const int n_scales =
         input.matrix_scales.stride > 0 ? round_up(input.n_inputs, STAGE_COLUMNS) / FP8_BLOCK : 1;
-    small_m_operands operands = {fp8_row_bytes(input.n_inputs) / PANEL_ROW_BYTES, SMALL_M_ROWS,
-                                 rounded_bytes(input) + normed_bytes,
+    const int n_panels = fp8_row_bytes(input.n_inputs) / PANEL_ROW_BYTES;
+    small_m_operands operands = {n_panels, count_fused_bytes(input, n_panels) + normed_bytes,
                                  n_scales * SMALL_M_ROWS * (int)sizeof(float)};
     launch_small_m<fp8_mainloop>(q, input, operands, epilogue);
 }

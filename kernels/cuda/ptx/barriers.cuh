@@ -63,6 +63,20 @@ DEVICE void barrier_wait(uint32_t barrier, unsigned parity) {
 #undef WAIT
 }
 
+/* As barrier_wait, but it only asks. */
+DEVICE bool barrier_test(uint32_t barrier, unsigned parity) {
+    uint32_t has_ended;
+    asm volatile("{\n"
+                 ".reg .pred done;\n"
+                 "mbarrier.test_wait.parity.shared.b64 done, [%1], %2;\n"
+                 "selp.u32 %0, 1, 0, done;\n"
+                 "}"
+                 : "=r"(has_ended)
+                 : "r"(barrier), "r"(parity)
+                 : "memory");
+    return has_ended != 0;
+}
+
 DEVICE void named_barrier_sync(int name, int n_threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(n_threads) : "memory");
 }

@@ -49,6 +49,11 @@ DEVICE uint64_t wgmma_plain_tile(uint32_t tile, uint64_t stride) {
     return (tile & ADDRESS_MASK) / CHUNK_BYTES | stride << 16 | stride << 32;
 }
 
+/* The start is in the low word, and never carries. */
+DEVICE uint64_t wgmma_moved(uint64_t tile, unsigned n_chunks) {
+    return tile >> 32 << 32 | ((uint32_t)tile + n_chunks);
+}
+
 /* Inline assembly has to list every register, so each width is spelled out. */
 #define REGISTERS_8 "%0,%1,%2,%3"
 #define REGISTERS_16 REGISTERS_8 ",%4,%5,%6,%7"

@@ -11,8 +11,12 @@
 #include "kernels/cuda/rowwise/fp8.cuh"
 #include "kernels/cuda/rowwise/row_math.cuh"
 
+DEVICE float block_factor(float matrix_scale, float input_scale) {
+    return __fmul_rn(matrix_scale, input_scale);
+}
+
 DEVICE float add_block(float sum, float part, float matrix_scale, float input_scale) {
-    return __fmaf_rn(part, __fmul_rn(matrix_scale, input_scale), sum);
+    return __fmaf_rn(part, block_factor(matrix_scale, input_scale), sum);
 }
 
 /* With one scale in a row, the parts are added as they are and the sum is scaled. */

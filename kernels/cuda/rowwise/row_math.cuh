@@ -46,8 +46,8 @@ DEVICE void rope_turn(float &low, float &high, float2 turn) {
     low = turned_low;
 }
 
-/* One row's norm, by the first NORM_THREADS threads of a block, with one reduction tree. Later
- * passes find the row in L1. */
+/* One row's norm, by the first NORM_THREADS threads of a block, with one reduction tree. An
+ * RMSNorm of the usual widths keeps the row in registers; otherwise later passes find it in L1. */
 constexpr int NORM_THREADS = 128;
 
 template <class T> struct row_norm {
@@ -65,6 +65,15 @@ template <class T> struct row_norm {
         fetch(first_scales, (const T *)weights.scale, threadIdx.x * ROW_VECTOR);
     }
 
+    DEVICE row_floats factors_of(const bits &scales) const {
+        row_floats factors = widen(scales);
+#pragma unroll
+        for (float &factor : factors.at) {
+            factor = __fadd_rn(factor, weights.offset);
+        }
+        return factors;
+    }
+
     DEVICE void fetch(bits (&vectors)[IN_FLIGHT], const T *from, int first) const {
 #pragma unroll
         for (int j = 0, column = first; j < IN_FLIGHT; j++, column += STRIDE) {
@@ -72,25 +81,35 @@ template <class T> struct row_norm {
         }
     }
 
-    /* The mean of x - centre, or of its square. */
-    template <bool IS_SQUARED> DEVICE float mean(const T *x, float centre) const {
-        __shared__ float warp_sums[N_WARPS];
+    template <bool IS_SQUARED> static DEVICE float sum_of(const row_floats &values) {
         float sum = 0.0F;
-        for (int first = threadIdx.x * ROW_VECTOR; first < width; first += IN_FLIGHT * STRIDE) {
-            bits vectors[IN_FLIGHT];
-            fetch(vectors, x, first);
 #pragma unroll
-            for (int j = 0; j < IN_FLIGHT && first + j * STRIDE < width; j++) {
-                row_floats values = widen(vectors[j]);
-                float part = 0.0F;
-#pragma unroll
-                for (int i = 0; i < ROW_VECTOR; i++) {
-                    float value = __fsub_rn(values.at[i], centre);
-                    part = __fmaf_rn(value, IS_SQUARED ? value : 1.0F, part);
-                }
-                sum = __fadd_rn(sum, part);
-            }
+        for (float value : values.at) {
+            sum = __fmaf_rn(value, IS_SQUARED ? value : 1.0F, sum);
         }
+        return sum;
+    }
+
+    static DEVICE row_floats centred(const bits &vector, float centre) {
+        row_floats values = widen(vector);
+#pragma unroll
+        for (float &value : values.at) {
+            value = __fsub_rn(value, centre);
+        }
+        return values;
+    }
+
+    static DEVICE row_floats scaled(row_floats values, float inverse, const row_floats &factors) {
+#pragma unroll
+        for (int i = 0; i < ROW_VECTOR; i++) {
+            values.at[i] = __fmul_rn(__fmul_rn(values.at[i], inverse), factors.at[i]);
+        }
+        return values;
+    }
+
+    /* From each thread's sum. */
+    template <bool IS_SQUARED> DEVICE float mean_of(float sum) const {
+        __shared__ float warp_sums[N_WARPS];
         sum = lanes_sum(sum, WARP_LANES);
         if (threadIdx.x % WARP_LANES == 0) {
             warp_sums[threadIdx.x / WARP_LANES] = sum;
@@ -99,6 +118,20 @@ template <class T> struct row_norm {
         sum =
             __fadd_rn(__fadd_rn(warp_sums[0], warp_sums[1]), __fadd_rn(warp_sums[2], warp_sums[3]));
         return __fdividef(sum, (float)width);
+    }
+
+    /* The mean of x - centre, or of its square. */
+    template <bool IS_SQUARED> DEVICE float mean(const T *x, float centre) const {
+        float sum = 0.0F;
+        for (int first = threadIdx.x * ROW_VECTOR; first < width; first += IN_FLIGHT * STRIDE) {
+            bits vectors[IN_FLIGHT];
+            fetch(vectors, x, first);
+#pragma unroll
+            for (int j = 0; j < IN_FLIGHT && first + j * STRIDE < width; j++) {
+                sum = __fadd_rn(sum, sum_of<IS_SQUARED>(centred(vectors[j], centre)));
+            }
+        }
+        return mean_of<IS_SQUARED>(sum);
     }
 
     /* Also needed between two rows. */
@@ -113,28 +146,43 @@ template <class T> struct row_norm {
     }
 
     template <class Visit> DEVICE void each_vector(const T *x, Visit visit) const {
+        if (weights.shift == nullptr && width <= IN_FLIGHT * STRIDE) {
+            each_held_vector(x, visit);
+            return;
+        }
         float centre = weights.shift != nullptr ? mean<false>(x, 0.0F) : 0.0F;
         float inverse = rsqrtf(__fadd_rn(mean<true>(x, centre), weights.epsilon));
-        bits scales[IN_FLIGHT];
-        memcpy(scales, first_scales, sizeof scales);
         for (int first = threadIdx.x * ROW_VECTOR; first < width; first += IN_FLIGHT * STRIDE) {
             bits vectors[IN_FLIGHT];
+            bits scales[IN_FLIGHT];
             fetch(vectors, x, first);
+            fetch(scales, (const T *)weights.scale, first);
 #pragma unroll
             for (int j = 0, column = first; j < IN_FLIGHT && column < width;
                  j++, column += STRIDE) {
-                row_floats values = widen(vectors[j]);
-                row_floats factors = widen(scales[j]);
-#pragma unroll
-                for (int i = 0; i < ROW_VECTOR; i++) {
-                    float centred = __fsub_rn(values.at[i], centre);
-                    values.at[i] = __fmul_rn(__fmul_rn(centred, inverse),
-                                             __fadd_rn(factors.at[i], weights.offset));
-                }
+                row_floats values =
+                    scaled(centred(vectors[j], centre), inverse, factors_of(scales[j]));
                 add_optional(values, (const T *)weights.shift, column);
                 visit(column, values);
             }
-            fetch(scales, (const T *)weights.scale, first + IN_FLIGHT * STRIDE);
+        }
+    }
+
+    /* Vectors go in pairs, whose chains overlap. Those past the end are zeros. */
+    template <class Visit> DEVICE void each_held_vector(const T *x, Visit visit) const {
+        bits vectors[IN_FLIGHT];
+        fetch(vectors, x, threadIdx.x * ROW_VECTOR);
+        float sum = 0.0F;
+#pragma unroll
+        for (int j = 0; j < IN_FLIGHT && j * STRIDE < width; j += 2) {
+            sum = __fadd_rn(__fadd_rn(sum, sum_of<true>(widen(vectors[j]))),
+                            sum_of<true>(widen(vectors[j + 1])));
+        }
+        const float inverse = rsqrtf(__fadd_rn(mean_of<true>(sum), weights.epsilon));
+#pragma unroll
+        for (int j = 0, column = threadIdx.x * ROW_VECTOR; j < IN_FLIGHT && column < width;
+             j++, column += STRIDE) {
+            visit(column, scaled(widen(vectors[j]), inverse, factors_of(first_scales[j])));
         }
     }
 };

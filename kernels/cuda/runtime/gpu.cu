@@ -1,4 +1,7 @@
 /* Describes the current GPU, and finds which of the build's images the driver picked for it. */
+#include <algorithm>
+#include <climits>
+
 #include "kernels/cuda/runtime/launch.cuh"
 
 static __device__ int image_is_hopper = HOPPER_CODE;
@@ -28,13 +31,19 @@ cudaError_t gpu_probe(gpu_info *out) {
     if (status == cudaSuccess) {
         status = cudaGetDevice(&ordinal);
     }
-    if (status == cudaSuccess) {
-        status = cudaDeviceGetAttribute(&out->n_sms, cudaDevAttrMultiProcessorCount, ordinal);
-    }
-    if (status == cudaSuccess) {
-        status = cudaDeviceGetAttribute(&out->max_shared_bytes,
-                                        cudaDevAttrMaxSharedMemoryPerBlockOptin, ordinal);
-    }
+    auto ask = [&](cudaDeviceAttr attribute) {
+        int value = 0;
+        if (status == cudaSuccess) {
+            status = cudaDeviceGetAttribute(&value, attribute, ordinal);
+        }
+        return value;
+    };
+    out->n_sms = ask(cudaDevAttrMultiProcessorCount);
+    out->max_shared_bytes = ask(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+    /* Memory moves its bus's width on both edges of its clock. */
+    const int64_t bits_per_ms =
+        2LL * ask(cudaDevAttrMemoryClockRate) * ask(cudaDevAttrGlobalMemoryBusWidth);
+    out->bytes_per_clock = bits_per_ms / CHAR_BIT / std::max(ask(cudaDevAttrClockRate), 1);
     if (status == cudaSuccess && out->runs_hopper_code) {
         count_clusters(*out);
     }
