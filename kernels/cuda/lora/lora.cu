@@ -6,9 +6,10 @@
 
 constexpr int N_THREADS = 128;
 constexpr int TILE_ROWS = NARROW_TILE_ROWS;
-constexpr int UNIT_THREADS = 4;
-constexpr int THREAD_OUTPUTS = UNIT_ROWS / UNIT_THREADS;
+constexpr int N_WARPS = N_THREADS / WARP_LANES;
+constexpr int QUAD = 4;
 constexpr int STEP_RANKS = 16;
+constexpr int LANE_RANKS = STEP_RANKS / QUAD;
 
 static int max_tiles(const lora_plan &plan, int n_rows) {
     return max_sorted_tiles(n_rows, plan.n_adapters + 1, TILE_ROWS);
@@ -61,130 +62,135 @@ struct expand_problem {
     int sums_stride;
 };
 
-/* A thread's rows of B: for two outputs of a unit's low run, and then for their partners. */
-template <class T> struct expand_weights {
-    const T *rows[THREAD_OUTPUTS];
-    int first_ranks[THREAD_OUTPUTS] = {};
-    packed<T, CHUNK_ELEMENTS> step[THREAD_OUTPUTS][STEP_RANKS / CHUNK_ELEMENTS];
+/* A warp's runs of B, as the B operands of its MMAs. Both operands take a step's ranks in the order
+ * in which the lanes read them. */
+template <class T, int N_RUNS> struct expand_weights {
+    const expand_problem &p;
+    const T *lane_ranks;
+    int rows[N_RUNS]; /* as stored */
+    packed<T, LANE_RANKS> step[N_RUNS];
 
-    DEVICE expand_weights(const expand_problem &p, int adapter, int output) {
+    DEVICE expand_weights(const expand_problem &problem, int adapter, int first_output)
+        : p(problem) {
+        lane_ranks = (const T *)p.lora.b + (size_t)adapter * p.n_outputs * p.rank +
+                     threadIdx.x % QUAD * LANE_RANKS;
 #pragma unroll
-        for (int k = 0; k < THREAD_OUTPUTS; k++) {
-            const int own = min(output + k / 2 * RUN_ROWS + k % 2, p.n_outputs - 1);
-            const int stored = p.pair_distance > 0 ? original_row(own, p.pair_distance) : own;
-            rows[k] = (const T *)p.lora.b + ((size_t)adapter * p.n_outputs + stored) * p.rank;
-            for (int part = 0; part + 1 < p.lora.n_parts; part++) {
-                first_ranks[k] += stored >= p.lora.part_ends[part] ? p.rank : 0;
-            }
+        for (int run = 0; run < N_RUNS; run++) {
+            const int own =
+                min(first_output + run * RUN_ROWS + (int)threadIdx.x % WARP_LANES / QUAD,
+                    p.n_outputs - 1);
+            rows[run] = p.pair_distance > 0 ? original_row(own, p.pair_distance) : own;
         }
     }
 
-    DEVICE void fetch(int first) {
+    DEVICE void fetch(int first_rank) {
 #pragma unroll
-        for (int k = 0; k < THREAD_OUTPUTS; k++) {
-#pragma unroll
-            for (int i = 0; i < STEP_RANKS / CHUNK_ELEMENTS; i++) {
-                step[k][i] = load_packed<CHUNK_ELEMENTS>(rows[k] + first + i * CHUNK_ELEMENTS);
-            }
+        for (int run = 0; run < N_RUNS; run++) {
+            step[run] = load_packed<LANE_RANKS>(lane_ranks + rows[run] * p.rank + first_rank);
         }
     }
 
-    /* Adds the fetched ranks' share. `shrunk` points at the first of them in the first part. */
-    DEVICE void multiply(floats<2> (&terms)[TILE_ROWS][2], const float *shrunk, int n_rows,
-                         int stride) const {
+    /* Adds the fetched ranks' share for the rows of one part. The inputs are FP32, and go in as two
+     * 16-bit terms. */
+    DEVICE void multiply(floats<2> (&terms)[N_RUNS], floats<LANE_RANKS> inputs, int part) const {
+        const packed<T, LANE_RANKS> high = narrow<T>(inputs);
 #pragma unroll
-        for (int i = 0; i < STEP_RANKS; i += CHUNK_ELEMENTS) {
-            row_floats weights[THREAD_OUTPUTS];
+        for (int i = 0; i < LANE_RANKS; i++) {
+            inputs.at[i] = __fsub_rn(inputs.at[i], widen(high).at[i]);
+        }
+        const packed<T, LANE_RANKS> low = narrow<T>(inputs);
+        const int first = part > 0 ? p.lora.part_ends[part - 1] : 0;
+        const int end = part + 1 < p.lora.n_parts ? p.lora.part_ends[part] : INT32_MAX;
 #pragma unroll
-            for (int k = 0; k < THREAD_OUTPUTS; k++) {
-                weights[k] = widen(step[k][i / CHUNK_ELEMENTS]);
-            }
-#pragma unroll
-            for (int row = 0; row < TILE_ROWS && row < n_rows; row++) {
-#pragma unroll
-                for (int k = 0; k < THREAD_OUTPUTS; k++) {
-                    const row_floats factors =
-                        load_floats<CHUNK_ELEMENTS>(shrunk + row * stride + first_ranks[k] + i);
-                    float &term = terms[row][k / 2].at[k % 2];
-#pragma unroll
-                    for (int j = 0; j < CHUNK_ELEMENTS; j++) {
-                        term = __fmaf_rn(weights[k].at[j], factors.at[j], term);
-                    }
-                }
-            }
+        for (int run = 0; run < N_RUNS; run++) {
+            const bool is_own = rows[run] >= first && rows[run] < end;
+            float both[4] = {terms[run].at[0], terms[run].at[1]};
+            mma<T>(both, {high.words[0], low.words[0], high.words[1], low.words[1]},
+                   is_own ? step[run].words[0] : 0, is_own ? step[run].words[1] : 0);
+            terms[run] = {__fadd_rn(both[0], both[2]), __fadd_rn(both[1], both[3])};
         }
     }
 };
 
-/* A block owns a tile's rows by 32 units of outputs. With few rows it is bound by latency, so B is
- * read before the GEMMs have ended, and all else at once after them. */
-template <class T, class Epilogue>
-static __global__ void __launch_bounds__(N_THREADS,
-                                         std::is_same_v<Epilogue, qkv_epilogue<T>> ? 2 : 3)
+/* A warp owns a tile's rows by UNITS units of outputs, and a quad of lanes one of the rows. With
+ * few rows it is bound by latency, so B is read before the GEMMs have ended, and all else at once
+ * after them. */
+template <class T, class Epilogue, int UNITS>
+static __global__ void __launch_bounds__(N_THREADS, 6)
     expand_kernel(const __grid_constant__ expand_problem p,
                   const __grid_constant__ gemm_epilogue e) {
-    extern __shared__ __align__(32) float shrunk[]; /* [tile's rows, parts * rank] */
-    __shared__ int rows[TILE_ROWS];
+    constexpr bool IS_WIDE = UNITS > 2;
     let_next_kernel_start();
     const stack_tile tile = stack_tile::read(p.stack.tiles + blockIdx.y);
     if (tile.n_rows == 0) {
         return;
     }
-    const int n_ranks = tile.matrix != NO_ADAPTER ? p.lora.n_parts * p.rank : 0;
-    const int thread = blockIdx.x * N_THREADS + threadIdx.x;
-    const int output = thread / UNIT_THREADS * UNIT_ROWS + thread % UNIT_THREADS * 2;
-    const int n_rows = output < p.n_outputs ? tile.n_rows : 0;
-    expand_weights<T> weights(p, max(tile.matrix, 0), output);
+    const int quad = threadIdx.x % WARP_LANES / QUAD;
+    const int first_output = (blockIdx.x * N_WARPS + threadIdx.x / WARP_LANES) * UNITS * UNIT_ROWS;
+    const int row = p.stack.row_of(tile, quad);
+    expand_weights<T, 2 * UNITS> weights(p, max(tile.matrix, 0), first_output);
     weights.fetch(0);
-    if (threadIdx.x < TILE_ROWS) {
-        rows[threadIdx.x] = p.stack.row_of(tile, threadIdx.x);
-    }
     warm_parameter(e);
-    __syncthreads();
     await_previous_kernel();
 
-    const Epilogue epilogue = {e, p.n_outputs};
-    packed<T, 2> sums[TILE_ROWS][2];
-    typename Epilogue::template operands<2> operands[TILE_ROWS];
+    auto each_unit = [&](auto visit) {
 #pragma unroll
-    for (int i = 0; i < TILE_ROWS && i < n_rows; i++) {
-        const T *own = (const T *)p.sums + (size_t)rows[i] * p.sums_stride + output;
-        sums[i][0] = load_packed<2>(own);
-        sums[i][1] = load_packed<2>(own + RUN_ROWS);
-        operands[i] = epilogue.template fetch<2>(rows[i], output);
-    }
-    for (int i = 4 * threadIdx.x; i < tile.n_rows * n_ranks; i += 4 * N_THREADS) {
-        *(float4 *)(shrunk + i) =
-            *(const float4 *)(p.shrunk + rows[i / n_ranks] * n_ranks + i % n_ranks);
-    }
-    __syncthreads();
-    floats<2> terms[TILE_ROWS][2] = {};
+        for (int unit = 0; unit < UNITS; unit++) {
+            const int output = first_output + unit * UNIT_ROWS + threadIdx.x % QUAD * 2;
+            if (quad < tile.n_rows && output < p.n_outputs) {
+                visit(unit, output);
+            }
+        }
+    };
+    const Epilogue epilogue = {e, p.n_outputs};
+    packed<T, 2> sums[UNITS][2];
+    typename Epilogue::template operands<2> operands[UNITS];
+    each_unit([&](int unit, int output) {
+        const T *own = (const T *)p.sums + (size_t)row * p.sums_stride + output;
+        sums[unit][0] = load_packed<2>(own);
+        sums[unit][1] = load_packed<2>(own + RUN_ROWS);
+        if (!IS_WIDE) {
+            operands[unit] = epilogue.template fetch<2>(row, output);
+        }
+    });
+    const bool adapts = tile.matrix != NO_ADAPTER;
+    const float *shrunk =
+        p.shrunk + (size_t)row * p.lora.n_parts * p.rank + threadIdx.x % QUAD * LANE_RANKS;
+    floats<2> terms[2 * UNITS] = {};
 #pragma unroll 1
-    for (int first = 0; n_ranks > 0 && first < p.rank; first += STEP_RANKS) {
+    for (int first = 0; adapts && first < p.rank; first += STEP_RANKS) {
         if (first > 0) {
             weights.fetch(first);
         }
-        weights.multiply(terms, shrunk + first, n_rows, n_ranks);
-    }
-#pragma unroll
-    for (int i = 0; i < TILE_ROWS && i < n_rows; i++) {
-        floats<2> runs[2] = {widen(sums[i][0]), widen(sums[i][1])};
-        if (n_ranks > 0) {
-            add_floats(runs[0], terms[i][0]);
-            add_floats(runs[1], terms[i][1]);
+        floats<LANE_RANKS> next = load_floats<LANE_RANKS>(shrunk + first);
+#pragma unroll 1
+        for (int part = 0; part < p.lora.n_parts; part++) {
+            const floats<LANE_RANKS> inputs = next;
+            next = load_floats<LANE_RANKS>(shrunk + min(part + 1, p.lora.n_parts - 1) * p.rank +
+                                           first);
+            weights.multiply(terms, inputs, part);
         }
-        epilogue.store(rows[i], output, runs[0], runs[1], operands[i]);
     }
+    each_unit([&](int unit, int output) {
+        floats<2> runs[2] = {widen(sums[unit][0]), widen(sums[unit][1])};
+#pragma unroll
+        for (int side = 0; side < 2 && adapts; side++) {
+            add_floats(runs[side], terms[2 * unit + side]);
+        }
+        epilogue.store(row, output, runs[0], runs[1],
+                       IS_WIDE ? epilogue.template fetch<2>(row, output) : operands[unit]);
+    });
 }
 
 static void expand(queue &q, enum dtype type, const expand_problem &p, const gemm_epilogue &e) {
-    const launch_shape shape = {
-        dim3(divide_up(p.sums_stride, N_THREADS * THREAD_OUTPUTS), p.stack.n_tiles), N_THREADS,
-        TILE_ROWS * p.lora.n_parts * p.rank * (int)sizeof(float)};
     with_16_bit_type(type, [&](auto element) {
         using T = decltype(element);
         with_epilogue<T>(e, p.n_outputs, [&](auto chosen) {
-            launch(q, expand_kernel<T, decltype(chosen)>, shape, p, e);
+            using Epilogue = decltype(chosen);
+            /* The gate's matrix is wide, and its epilogue short. */
+            constexpr int UNITS = std::is_same_v<Epilogue, gate_epilogue<T>> ? 6 : 2;
+            const dim3 grid(divide_up(p.sums_stride, N_WARPS * UNITS * UNIT_ROWS), p.stack.n_tiles);
+            launch(q, expand_kernel<T, Epilogue, UNITS>, {grid, N_THREADS}, p, e);
         });
     });
 }
