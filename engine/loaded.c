@@ -57,7 +57,7 @@ static void log_sizes(const struct core *core) {
     int n_pages = core_count_full_pages(core, forward->cache.n_pages);
     log_info(
         "KV cache: %" PRId64 " tokens in %s (%.0f MiB%s); context %d, batch %d, %d tokens a step, "
-        "at least %d for prompts beside decoding",
+        "about %d or more for prompts beside decoding",
         (int64_t)n_pages * PAGE_TOKENS, dtype_name(forward->device->kv_type),
         cache_layout_full_page_bytes(&forward->cache.layout) * n_pages / MIB,
         forward->device->is_host ? " at most, taken as it is used" : "", core->limits.max_context,

@@ -92,7 +92,7 @@ bool scheduler_plan(struct scheduler *scheduler, struct step *step) {
     }
     step->n_decode_rows = step->n_rows;
     if (step->n_decode_rows > 0) {
-        budget.n_rows = MIN(budget.n_rows, step->n_decode_rows + scheduler->prefill_share.n_rows);
+        budget.n_rows = prefill_share_count_rows(&scheduler->prefill_share, step->n_decode_rows);
     }
     prefill_plan(scheduler, step, budget, has_pages);
     if (scheduler->n_free_slots == 0) {

@@ -5,6 +5,11 @@
 
 #include "base/memory.h"
 
+enum {
+    GEMM_TILE_ROWS = 128,
+    LEAST_ROUNDED_SHARE = 4 * GEMM_TILE_ROWS,
+};
+
 static const double DECODE_STEPS = 3;
 static const double SHORT_GAP_SECONDS = 0.025;
 /* A step that the host collects late makes the next one seem short. */
@@ -14,6 +19,14 @@ void prefill_share_init(struct prefill_share *share, const struct step_limits *l
     int min_rows = MIN(limits->min_prefill_share, limits->max_rows);
     *share = (struct prefill_share){
         .n_rows = min_rows, .min_rows = min_rows, .max_rows = limits->max_rows};
+}
+
+int prefill_share_count_rows(const struct prefill_share *share, int n_decode_rows) {
+    int n_rows = n_decode_rows + share->n_rows;
+    if (n_rows >= share->max_rows) {
+        return share->max_rows;
+    }
+    return share->n_rows < LEAST_ROUNDED_SHARE ? n_rows : n_rows / GEMM_TILE_ROWS * GEMM_TILE_ROWS;
 }
 
 /* How long these decodes would take alone, erring low. A busy server may not have had such a step

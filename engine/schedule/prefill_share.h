@@ -22,6 +22,9 @@ struct prefill_share {
 };
 
 void prefill_share_init(struct prefill_share *share, const struct step_limits *limits);
+/* The most rows for a step with these decodes. A large one ends with a whole tile of the GEMMs,
+ * since a part of one costs as much. */
+int prefill_share_count_rows(const struct prefill_share *share, int n_decode_rows);
 /* The step need not have been planned with the present share. */
 void prefill_share_note(struct prefill_share *share, const struct step *step, double seconds);
 

@@ -1,4 +1,5 @@
 /* The prefill share on a made-up device, whose step takes a fixed time and a time for each row. */
+#include "base/memory.h"
 #include "engine/schedule/prefill_share.h"
 #include "tests/unit/suite.h"
 
@@ -56,6 +57,16 @@ enum {
     N_DEVICES = sizeof DEVICES / sizeof *DEVICES
 };
 
+START_TEST(only_a_large_share_is_cut_to_whole_tiles) {
+    static const int cases[][3] = {
+        {100, 8, 108}, {511, 8, 519}, {1024, 16, 1024}, {1024, 128, 1152}, {3995, 8, MAX_ROWS}};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        share.n_rows = cases[i][0];
+        ck_assert_int_eq(prefill_share_count_rows(&share, cases[i][1]), cases[i][2]);
+    }
+}
+END_TEST
+
 START_TEST(settles_on_the_rows_that_fit_from_any_other_share) {
     int lag = _i / N_DEVICES;
     for (int before = 0; before < N_DEVICES; before++) {
@@ -103,6 +114,7 @@ Suite *test_suite(void) {
     Suite *suite = suite_create("prefill_share");
     TCase *cases = tcase_create("prefill_share");
     tcase_add_checked_fixture(cases, set_up, NULL);
+    tcase_add_test(cases, only_a_large_share_is_cut_to_whole_tiles);
     tcase_add_loop_test(cases, settles_on_the_rows_that_fit_from_any_other_share, 0, 2 * N_DEVICES);
     tcase_add_test(cases, short_prompts_and_lone_prefills_leave_it_alone);
     tcase_add_test(cases, one_slow_decode_step_does_not_raise_it);
