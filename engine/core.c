@@ -37,7 +37,10 @@ static bool reserve_device(const struct model *model, struct device *device,
             workload.recurrent = layer->recurrent.shape;
         }
     }
-    memcpy(workload.heads, layout->heads, sizeof(layout->heads));
+    for (int group = 0; group < layout->groups.count; group++) {
+        workload.heads[group] = layout->heads[group];
+        workload.windows[group] = layout->groups.items[group].window;
+    }
     return device->calls->reserve(device, &workload, error) &&
            sizing_check_weights(model, device, error);
 }

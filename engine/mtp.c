@@ -107,7 +107,7 @@ static bool launch_tokens(struct mtp *mtp, struct draft *const *drafts, int n_dr
     }
     struct step step = {.spans = spans, .n_spans = count, .n_rows = count, .n_logit_rows = count};
     const struct pass *pass = captured_pass(mtp, count);
-    struct pack_extent extent = pack_step(mtp->staged[index], pass->shape, &step);
+    struct pack_extent extent = pack_step(mtp->staged[index], pass->shape, &step, NULL);
     device->calls->copy(device, mtp->input, mtp->staged[index], extent.n_bytes);
     device->calls->replay(device, pass->graph);
     struct pack_arrays arrays = pack_locate(mtp->input, pass->shape);

@@ -79,7 +79,7 @@ enum {
 struct gannet_heads {
     int32_t n_query; /* a multiple of n_kv; query head h reads KV head h / (n_query / n_kv) */
     int32_t n_kv;
-    int32_t size; /* a multiple of 8, at most 128; 64 and 128 are the fastest */
+    int32_t size; /* a multiple of 8, at most 512; 64, 128, 256 and 512 are the fastest */
 };
 
 struct gannet_row {

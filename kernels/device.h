@@ -14,6 +14,7 @@ struct workload {
     int vocabulary;
     int n_groups;
     struct heads heads[MAX_CACHE_GROUPS]; /* of each cache group's layers */
+    int windows[MAX_CACHE_GROUPS];        /* their masks' window, or 0 to allow any */
     int max_context;
     int max_rows;
     int max_spans;
@@ -89,6 +90,9 @@ struct device {
     enum dtype activation_type;
     enum dtype kv_type;
     int rope_pair_unit; /* RoPE must have a multiple of this many pairs */
+    /* A batch's prefixes count in whole runs of this many keys; 0 if the device ignores them. */
+    int shared_unit_keys;
+    size_t least_shared_bytes; /* that they must spare one layer's attention, to pay */
     /* True if the ops go on reading the host memory given to `load`. Such a device shares the
      * host's memory and runs its ops during the call that enqueues them, so there is nothing to
      * gain from padding a step or from launching ahead. */

@@ -141,6 +141,14 @@ struct row {
     int32_t page; /* the page that holds this position */
 };
 
+/* A span in a list that puts those with the same first pages side by side. It and the entry before
+ * have the same pages for their first n_keys. Unless that is 0, both have one row, at position
+ * n_keys or later, and attention's mask neither hides nor weighs any of those keys. */
+struct shared_prefix {
+    int32_t span;
+    int32_t n_keys;
+};
+
 /* A step as one cache group sees it: groups have the same tokens, on pages of their own.
  *
  * Of what other spans of its batch write in `qkv`, a span reads only the MAX_DRAFT_TOKENS positions
@@ -155,6 +163,10 @@ struct batch {
     const struct row *rows;
     const struct span *spans;
     const int32_t *pages;
+    /* Optional, and no result depends on them: [n_spans], with each span once, so that a back end
+     * can read a page once for all that hold it; and a bound above every position. */
+    const struct shared_prefix *prefixes;
+    int max_context;
     int group; /* indexes the workload's heads */
     /* For recurrent layers, where a sequence's rows are one run even if they are several spans. If
      * has_long_spans is false, no run has more than 1 + MAX_DRAFT_TOKENS rows. */

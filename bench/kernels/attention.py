@@ -9,6 +9,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.backends.cuda import SDPAParams, can_use_cudnn_attention, can_use_flash_attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -22,7 +23,10 @@ DTYPE = torch.bfloat16
 TOLERANCE = 1e-2
 CHECKED_ROWS = 96
 QWEN_7B = (28, 4, 128)
-BACK_ENDS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention-2": SDPBackend.FLASH_ATTENTION}
+BACK_ENDS = {
+    "cuDNN": (SDPBackend.CUDNN_ATTENTION, can_use_cudnn_attention),
+    "FlashAttention-2": (SDPBackend.FLASH_ATTENTION, can_use_flash_attention),
+}
 DECODE = [
     (QWEN_7B, 1, 1024),
     (QWEN_7B, 1, 32768),
@@ -36,8 +40,17 @@ DECODE = [
     ((32, 8, 64), 128, 1024),
     ((14, 2, 64), 128, 1024),
     ((32, 4, 64), 128, 1024),
+    ((24, 4, 256), 1, 8192),
+    ((24, 4, 256), 32, 1024),
+    ((32, 4, 512), 32, 1024),
 ]
-PROMPTS = [(QWEN_7B, 4, 2048), (QWEN_7B, 1, 8192), ((28, 4, 64), 1, 8192)]
+PROMPTS = [
+    (QWEN_7B, 4, 2048),
+    (QWEN_7B, 1, 8192),
+    ((28, 4, 64), 1, 8192),
+    ((24, 4, 256), 1, 8192),
+    ((32, 4, 512), 1, 4096),
+]
 FP8_DECODE = [(QWEN_7B, 32, 8192), ((32, 8, 128), 500, 1500)]
 
 
@@ -69,7 +82,8 @@ def contiguous_peers(batch: PagedBatch, query: Tensor, caches: list[Tensor]) -> 
                 by_head, dense[i][0], dense[i][1], is_causal=batch.n_rows > 1, enable_gqa=True
             )
 
-    return {name: partial(run, back_end) for name, back_end in BACK_ENDS.items()}
+    problem = SDPAParams(by_head, dense[0][0], dense[0][1], None, 0.0, batch.n_rows > 1, True)
+    return {name: partial(run, kind) for name, (kind, takes) in BACK_ENDS.items() if takes(problem)}
 
 
 def flashinfer_peer(batch: PagedBatch, query: Tensor, caches: list[Tensor]) -> Timed:

@@ -45,15 +45,12 @@ static size_t advance(struct rig *rig) {
     struct step *step = &rig->steps[index];
     step->spans = rig->spans[index];
     REQUIRE(scheduler_plan(rig->scheduler, step));
-    struct pack_shape shape = {step->n_rows,
-                               step->n_spans,
-                               step->n_logit_rows,
-                               step->n_rows > step->n_spans,
-                               GROUPS.count,
-                               0,
-                               0,
-                               false};
-    pack_step(rig->buffer, shape, step);
+    struct pack_shape shape = {.n_rows = step->n_rows,
+                               .n_spans = step->n_spans,
+                               .n_logit_rows = step->n_logit_rows,
+                               .has_long_spans = step->n_rows > step->n_spans,
+                               .n_groups = GROUPS.count};
+    pack_step(rig->buffer, shape, step, NULL);
     scheduler_commit(rig->scheduler, &rig->steps[rig->n_planned % DEPTH], rig->results);
     size_t n_events;
     scheduler_take_events(rig->scheduler, &n_events);

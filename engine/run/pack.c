@@ -10,6 +10,7 @@ enum {
 
 struct offsets {
     size_t spans;
+    size_t prefixes;
     size_t runs;
     size_t mtp;
     size_t mtp_bytes; /* of each of its arrays */
@@ -26,7 +27,9 @@ static size_t array_bytes(size_t count, size_t item_bytes) {
 
 static struct offsets lay_out(struct pack_shape shape) {
     struct offsets at = {.spans = array_bytes(shape.n_rows, shape.n_groups * sizeof(struct row))};
-    at.runs = at.spans + array_bytes(shape.n_spans, shape.n_groups * sizeof(struct span));
+    at.prefixes = at.spans + array_bytes(shape.n_spans, shape.n_groups * sizeof(struct span));
+    size_t n_prefixes = shape.shared_groups != 0 ? shape.n_groups * shape.n_spans : 0;
+    at.runs = at.prefixes + array_bytes(n_prefixes, sizeof(struct shared_prefix));
     at.mtp = at.runs + array_bytes(shape.n_runs, sizeof(struct state_run));
     at.mtp_bytes = array_bytes(shape.first_mtp_row > 0 ? shape.n_rows : 0, sizeof(int32_t));
     at.adapters = at.mtp + MTP_ARRAYS * at.mtp_bytes;
@@ -47,6 +50,7 @@ size_t pack_max_bytes(const struct step_limits *limits, const struct cache_group
         .n_runs = limits->max_logit_rows,
         .first_mtp_row = mtp_first_step_row(limits->max_spans),
         .has_adapters = true,
+        .shared_groups = 1,
     };
     size_t n_spans = limits->max_spans;
     int n_pages = groups_count_peak(groups, 0, limits->max_context, limits->max_rows);
@@ -59,6 +63,7 @@ struct pack_arrays pack_locate(char *buffer, struct pack_shape shape) {
     return (struct pack_arrays){
         .rows = (struct row *)buffer,
         .spans = (struct span *)(buffer + at.spans),
+        .prefixes = (struct shared_prefix *)(buffer + at.prefixes),
         .runs = (struct state_run *)(buffer + at.runs),
         .mtp = {(int32_t *)(buffer + at.mtp), (int32_t *)(buffer + at.mtp + at.mtp_bytes),
                 (int32_t *)(buffer + at.mtp + 2 * at.mtp_bytes)},
@@ -80,6 +85,10 @@ void pack_describe_batches(const struct pack_arrays *arrays, struct pack_shape s
             .rows = arrays->rows + (size_t)group * shape.n_rows,
             .spans = arrays->spans + (size_t)group * shape.n_spans,
             .pages = arrays->pages,
+            .prefixes = shape.shared_groups >> group & 1
+                            ? arrays->prefixes + (size_t)group * shape.n_spans
+                            : NULL,
+            .max_context = shape.max_context,
             .group = group,
             .n_runs = shape.n_runs,
             .runs = arrays->runs,
@@ -125,6 +134,14 @@ static int pack_group(const struct pack_arrays *arrays, struct pack_shape shape,
         spans[i] = (struct span){.first_row = step->n_rows};
     }
     return n_pages;
+}
+
+static void pack_prefixes(struct shared_prefix *to, struct pack_shape shape,
+                          const struct step *step, const struct shared_prefix *found) {
+    int n_found = shape.has_long_spans ? step->n_spans : step->n_rows;
+    for (int i = 0; i < shape.n_spans; i++) {
+        to[i] = i < n_found ? found[i] : (struct shared_prefix){.span = i};
+    }
 }
 
 static void pack_runs(struct state_run *runs, int n_runs, const struct step *step) {
@@ -221,11 +238,16 @@ static void pack_adapters(const struct pack_arrays *arrays, struct pack_shape sh
     }
 }
 
-struct pack_extent pack_step(char *buffer, struct pack_shape shape, const struct step *step) {
+struct pack_extent pack_step(char *buffer, struct pack_shape shape, const struct step *step,
+                             const struct pack_prefixes *prefixes) {
     struct pack_arrays arrays = pack_locate(buffer, shape);
     int n_pages = 0;
     for (int group = 0; group < shape.n_groups; group++) {
         n_pages = pack_group(&arrays, shape, step, group, n_pages);
+        if (shape.shared_groups >> group & 1) {
+            pack_prefixes(arrays.prefixes + (size_t)group * shape.n_spans, shape, step,
+                          prefixes->groups[group]);
+        }
     }
     pack_runs(arrays.runs, shape.n_runs, step);
     if (shape.first_mtp_row > 0) {

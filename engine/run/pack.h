@@ -19,12 +19,20 @@ struct pack_shape {
     int n_runs;        /* n_spans, or 0 without recurrent layers */
     int first_mtp_row; /* as mtp_first_step_row gives it, or 0 without an MTP head */
     bool has_adapters;
+    unsigned shared_groups; /* a bit for each whose batch has prefixes */
+    int max_context;        /* as in a batch */
+};
+
+/* For the groups of shared_groups: an entry for each span that the step is packed as. */
+struct pack_prefixes {
+    const struct shared_prefix *groups[KV_MAX_GROUPS];
 };
 
 /* Pointers into one buffer, on the host or on the device. */
 struct pack_arrays {
-    struct row *rows;   /* [n_groups, n_rows] */
-    struct span *spans; /* [n_groups, n_spans] */
+    struct row *rows;               /* [n_groups, n_rows] */
+    struct span *spans;             /* [n_groups, n_spans] */
+    struct shared_prefix *prefixes; /* likewise, if any group has them */
     struct state_run *runs;
     struct mtp_rows mtp;
     int32_t *adapters; /* [n_rows + n_logit_rows], or NULL */
@@ -45,6 +53,7 @@ struct pack_arrays pack_locate(char *buffer, struct pack_shape shape);
 /* Fills a batch for each cache group. */
 void pack_describe_batches(const struct pack_arrays *arrays, struct pack_shape shape,
                            struct batch *batches);
-struct pack_extent pack_step(char *buffer, struct pack_shape shape, const struct step *step);
+struct pack_extent pack_step(char *buffer, struct pack_shape shape, const struct step *step,
+                             const struct pack_prefixes *prefixes);
 
 #endif

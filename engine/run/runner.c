@@ -7,15 +7,13 @@
 
 #include "base/memory.h"
 #include "base/system.h"
-#include "engine/run/pack.h"
+#include "engine/run/graphs.h"
 #include "engine/run/pooler.h"
+#include "engine/run/prefixes.h"
 #include "engine/schedule/sequence.h"
 
 enum {
-    MAX_DEPTH = 2,
-    FINE_BUCKET_ROWS = 8,
-    FINE_BUCKETS_END = 128,
-    COARSE_BUCKET_ROWS = 16,
+    MAX_DEPTH = 2
 };
 
 /* Of a step's time. The rest is for the masks' overrun and for planning the next step. */
@@ -34,22 +32,15 @@ struct flight {
     bool is_sampled; /* its sampling has been enqueued */
 };
 
-/* The forward pass over steps of one shape. */
-struct pass {
-    const struct runner *runner;
-    struct pack_shape shape;
-    struct device_graph *graph;
-    unsigned lora_kinds; /* the LoRA cache's when it was captured, or 0 without adapters */
-};
-
 struct runner {
     struct forward *forward;
     struct device *device;
     int n_groups;
-    int max_graph_rows;
-    char *input;            /* one buffer serves every step, as the copies keep the queue's order */
-    struct pass *captured;  /* [max_graph_rows + 1, 2]: by row count, then with adapters */
-    uint32_t *staged_masks; /* pinned, and filled only when no earlier step is in flight */
+    int max_spans; /* of a batch */
+    char *input;   /* one buffer serves every step, as the copies keep the queue's order */
+    struct graphs *graphs;
+    struct shared_prefix *prefixes; /* [n_groups, max_spans] */
+    uint32_t *staged_masks;         /* pinned, and filled only when no earlier step is in flight */
     uint32_t *masks;
     struct flight flights[MAX_DEPTH];
     int depth;
@@ -58,56 +49,6 @@ struct runner {
     double oldest_began_seconds;
     double last_step_seconds[2];
 };
-
-static void enqueue_pass(void *context) {
-    const struct pass *pass = context;
-    struct pack_arrays arrays = pack_locate(pass->runner->input, pass->shape);
-    struct batch batches[KV_MAX_GROUPS];
-    pack_describe_batches(&arrays, pass->shape, batches);
-    forward_run(pass->runner->forward, batches, pass->shape.n_logit_rows, arrays.logit_rows,
-                arrays.adapters, &arrays.mtp);
-}
-
-static int count_runs(const struct runner *runner, int n_spans) {
-    return runner->forward->cache.layout.state_bytes > 0 ? n_spans : 0;
-}
-
-static int bucket_rows(const struct runner *runner, int n_rows) {
-    if (runner->device->is_host || n_rows <= 2) {
-        return n_rows;
-    }
-    int multiple = n_rows > FINE_BUCKETS_END ? COARSE_BUCKET_ROWS : FINE_BUCKET_ROWS;
-    int bucket = n_rows <= 4 ? 4 : roundup(n_rows, multiple);
-    return MIN(bucket, runner->max_graph_rows);
-}
-
-static const struct pass *captured_pass(struct runner *runner, int n_step_rows, bool has_adapters) {
-    int n_rows = bucket_rows(runner, n_step_rows);
-    struct pass *pass = &runner->captured[2 * n_rows + has_adapters];
-    unsigned lora_kinds = has_adapters ? runner->forward->lora.kinds : 0;
-    if (pass->runner == NULL || pass->lora_kinds != lora_kinds) {
-        *pass = (struct pass){.runner = runner,
-                              .shape = {n_rows, n_rows, n_rows, false, runner->n_groups,
-                                        count_runs(runner, n_rows), runner->forward->first_mtp_row,
-                                        has_adapters},
-                              .lora_kinds = lora_kinds};
-        pass->graph = runner->device->calls->capture(runner->device, enqueue_pass, pass);
-    }
-    return pass;
-}
-
-/* A CUDA graph has a span and logits for every row. Short spans can take that form too, which is
- * worth the needless logits where launches cost more. */
-static bool suits_graph(const struct runner *runner, const struct step *step) {
-    if (runner->device->is_host) {
-        return step->n_spans == step->n_rows && step->n_logit_rows == step->n_rows;
-    }
-    bool suits = step->n_rows <= runner->max_graph_rows;
-    for (int i = 0; i < step->n_spans && suits; i++) {
-        suits = step->spans[i].n_rows <= 1 + MAX_DRAFT_TOKENS;
-    }
-    return suits;
-}
 
 static void recall_histories(const struct runner *runner, const struct flight *flight) {
     const struct history *history = &runner->forward->history;
@@ -136,31 +77,50 @@ static void copy_forked_pages(const struct runner *runner, const struct step *st
     }
 }
 
+/* Returns a bit for each cache group whose prefixes it has listed. */
+static unsigned find_prefixes(const struct runner *runner, const struct step *step,
+                              struct pack_prefixes *found) {
+    const struct cache_layout *layout = &runner->forward->cache.layout;
+    const struct device *device = runner->device;
+    bool by_row = graphs_take_by_row(runner->graphs, step);
+    unsigned groups = 0;
+    for (int group = 0; group < runner->n_groups && device->shared_unit_keys > 0; group++) {
+        size_t key_bytes = kv_page_bytes(device->kv_type, layout->heads[group]) / PAGE_TOKENS;
+        struct sharing_rule rule = {device->shared_unit_keys,
+                                    (int64_t)howmany(device->least_shared_bytes, key_bytes)};
+        struct shared_prefix *own = runner->prefixes + (size_t)group * runner->max_spans;
+        if (layout->groups.items[group].window == 0 &&
+            prefixes_find(step, group, by_row, rule, own)) {
+            found->groups[group] = own;
+            groups |= 1U << group;
+        }
+    }
+    return groups;
+}
+
 static void launch_pass(struct runner *runner, struct flight *flight) {
     struct device *device = runner->device;
     const struct step *step = &flight->step;
-    bool has_long_spans = step->n_rows > step->n_spans;
-    bool has_adapters = lora_cache_fill(&runner->forward->lora, device, step);
-    bool replays = suits_graph(runner, step);
-    struct pass pass = {
-        .runner = runner,
-        .shape = {step->n_rows, step->n_spans, step->n_logit_rows, has_long_spans, runner->n_groups,
-                  count_runs(runner, step->n_spans), runner->forward->first_mtp_row, has_adapters},
+    struct pack_prefixes prefixes = {0};
+    struct pack_shape shape = {
+        .n_rows = step->n_rows,
+        .n_spans = step->n_spans,
+        .n_logit_rows = step->n_logit_rows,
+        .has_long_spans = step->n_rows > step->n_spans,
+        .n_groups = runner->n_groups,
+        .n_runs = runner->forward->cache.layout.state_bytes > 0 ? step->n_spans : 0,
+        .first_mtp_row = runner->forward->first_mtp_row,
+        .has_adapters = lora_cache_fill(&runner->forward->lora, device, step),
+        .shared_groups = find_prefixes(runner, step, &prefixes),
     };
-    if (replays) {
-        pass = *captured_pass(runner, step->n_rows, has_adapters);
-    }
+    struct device_graph *graph = graphs_choose(runner->graphs, step, &shape);
 
     recall_histories(runner, flight);
     copy_forked_pages(runner, step);
-    struct pack_extent extent = pack_step(flight->input, pass.shape, step);
+    struct pack_extent extent = pack_step(flight->input, shape, step, &prefixes);
     device->calls->copy(device, runner->input, flight->input, extent.n_bytes);
-    if (replays) {
-        device->calls->replay(device, pass.graph);
-    } else {
-        enqueue_pass(&pass);
-    }
-    struct pack_arrays arrays = pack_locate(runner->input, pass.shape);
+    graphs_run(runner->graphs, graph, shape);
+    struct pack_arrays arrays = pack_locate(runner->input, shape);
     flight->samples = (struct sample_batch){
         .n_rows = step->n_logit_rows,
         .rows = arrays.sample_rows,
@@ -299,13 +259,15 @@ struct runner *runner_new(struct forward *forward, const struct step_limits *lim
     runner->forward = forward;
     runner->device = forward->device;
     runner->n_groups = forward->cache.layout.groups.count;
-    runner->max_graph_rows = limits->max_logit_rows;
-    runner->captured = memory_new(limits->max_logit_rows + 1, sizeof(struct pass[2]));
+    runner->max_spans = limits->max_logit_rows;
+    runner->prefixes =
+        memory_new((size_t)runner->n_groups * runner->max_spans, sizeof(struct shared_prefix));
     runner->depth = forward->device->is_host ? 1 : MAX_DEPTH;
     if (!allocate_buffers(runner, limits, error)) {
         runner_free(runner);
         return NULL;
     }
+    runner->graphs = graphs_new(forward, limits, runner->input);
     return runner;
 }
 
@@ -313,6 +275,7 @@ void runner_free(struct runner *runner) {
     for (int i = 0; i < runner->depth; i++) {
         free(runner->flights[i].step.spans);
     }
-    free(runner->captured);
+    graphs_free(runner->graphs);
+    free(runner->prefixes);
     free(runner);
 }

@@ -241,6 +241,8 @@ device *cuda_open(int n_threads, enum dtype type, bool has_fp8_cache, bool *gpu_
     d->activation_type = type;
     d->kv_type = has_fp8_cache ? DTYPE_F8 : type;
     d->rope_pair_unit = ROPE_PAIR_UNIT;
+    d->shared_unit_keys = MIN_SEGMENT_KEYS;
+    d->least_shared_bytes = 48 << 20; /* what memory delivers in the time of one shared segment */
     d->n_threads = n_threads;
     d->shares_host_memory = properties.integrated != 0;
     if (!start_queue(*d, properties, error)) {

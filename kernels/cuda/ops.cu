@@ -39,8 +39,9 @@ static gemm_epilogue store_in(void *out, const linear &linear) {
 
 static void op_plan_attention(device *base, const batch *batch) {
     cuda_device &d = cuda_of(base);
-    attention_plan_fill<span>(d.q, d.workload.heads[batch->group],
-                              {batch->spans, batch->n_spans, batch->has_long_spans},
+    attention_plan_fill<span>(d.q, d.workload.heads[batch->group], d.kv_type == DTYPE_F8,
+                              {batch->spans, batch->n_spans, batch->has_long_spans, batch->prefixes,
+                               d.workload.windows[batch->group]},
                               d.plans[batch->group]);
 }
 

@@ -133,7 +133,7 @@ def test_qkv_bias_then_attention(n_rows):
 
 
 @pytest.mark.parametrize("dtype", TYPES[:2])
-@pytest.mark.parametrize("size", [48, 64, 80, 128])
+@pytest.mark.parametrize("size", [48, 64, 80, 128, 256, 512])
 def test_qkv_bias_into_an_fp8_cache(dtype, size):
     torch.manual_seed(1)
     batch = library.PagedBatch((3, 3, size), [70], 70)
@@ -159,7 +159,7 @@ def test_qkv_bias_into_an_fp8_cache(dtype, size):
 
 
 @pytest.mark.parametrize("dtype", TYPES[:2])
-@pytest.mark.parametrize("heads", [(14, 2, 64), (8, 2, 128), (12, 1, 80), (2, 2, 48)])
+@pytest.mark.parametrize("heads", [(14, 2, 64), (8, 2, 128), (12, 1, 80), (2, 2, 48), (4, 1, 256)])
 @pytest.mark.parametrize("n_rows", [1, 70])
 def test_an_fp8_cache_gives_the_bits_of_its_widened_copy(dtype, heads, n_rows):
     torch.manual_seed(1)

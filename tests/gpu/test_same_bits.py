@@ -50,17 +50,17 @@ def rows(answer):
 
 
 @contextmanager
-def decoding(server, count, vocabulary):
+def decoding(server, count, vocabulary, prefix=()):
     """Keeps `count` more sequences running, of ragged lengths."""
     n_running = server.health()["running"] + count
     parameters = {
-        "max_new_tokens": server.get("/info")[1]["max_total_tokens"] - 64,
+        "max_new_tokens": server.get("/info")[1]["max_total_tokens"] - 64 - len(prefix),
         "ignore_eos": True,
     }
     with ExitStack() as connections:
         for i in range(count):
             body = {
-                "inputs": reference.random_prompt(1 + i % 23, vocabulary, i),
+                "inputs": [*prefix, *reference.random_prompt(1 + i % 23, vocabulary, i)],
                 "parameters": parameters,
             }
             connections.enter_context(closing(server.send("POST", "/generate", body)))
@@ -149,6 +149,24 @@ def check_alone_in_batches_and_as_a_prompt(serve, folder, report):
 def test_alone_in_batches_and_as_a_prompt(shape, shape_folder, report):
     skip_if_too_large(shape)
     check_alone_in_batches_and_as_a_prompt(serve, shape_folder(shape), report)
+
+
+@pytest.mark.parametrize("kv_type", ["auto", "fp8"])
+def test_beside_others_with_the_same_prefix(kv_type, shape_folder):
+    """Enough of them hold it for attention to read it once, and some a longer one."""
+    folder = shape_folder(SMALL_SHAPE)
+    vocabulary = vocabulary_of(folder)
+    prefix = reference.random_prompt(6200, vocabulary)
+    prompts = [prefix[:700], prefix[:4090], prefix]
+    with serve(folder, "--kv-tokens", 786432, "--max-batch", 96, "--kv-dtype", kv_type) as server:
+        alone = [rows(decode(server, prompt)) for prompt in prompts]
+        with (
+            decoding(server, 60, vocabulary, prefix[:4200]),
+            decoding(server, 20, vocabulary, prefix),
+        ):
+            assert [rows(decode(server, prompt)) for prompt in prompts] == alone
+            with prompting(server, vocabulary):
+                assert [rows(decode(server, prompt)) for prompt in prompts] == alone
 
 
 @pytest.mark.parametrize("shape", [SMALL_SHAPE] + ["qwen2.5-7b"] * (DEVICE == "cuda"))

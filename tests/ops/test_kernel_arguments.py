@@ -48,7 +48,7 @@ REFUSALS = [
     ("qkv_bias", binding.QkvBias, {"heads": binding.Heads(8, 0, 64)}, "multiple of the KV heads"),
     ("qkv_bias", binding.QkvBias, {"type": 0}, "GANNET_FLOAT16"),
     ("qkv_bias", binding.QkvBias, {"key_scale": None}, "together"),
-    ("attention_plan", binding.Batch, {"heads": binding.Heads(8, 2, 256)}, "head size"),
+    ("attention_plan", binding.Batch, {"heads": binding.Heads(8, 2, 520)}, "head size"),
     ("attention_plan", binding.Batch, {"workspace": ADDRESS + 16}, "256 bytes"),
     ("sample", binding.Sample, {"n_rows": 65536}, "65,535"),
     ("sample", binding.Sample, {"history": None}, "required"),

@@ -132,13 +132,42 @@ static void check_writers(const struct batch *batch, const struct span *span, in
     }
 }
 
+static void check_prefixes(const struct batch *batch, int window) {
+    bool *is_listed = memory_new(batch->n_spans, sizeof(bool));
+    for (int i = 0; i < batch->n_spans; i++) {
+        struct shared_prefix prefix = batch->prefixes[i];
+        REQUIRE(prefix.span < batch->n_spans && !is_listed[prefix.span]);
+        is_listed[prefix.span] = true;
+        if (prefix.n_keys == 0) {
+            continue;
+        }
+        REQUIRE(i > 0);
+        const struct span *pair[] = {&batch->spans[prefix.span],
+                                     &batch->spans[batch->prefixes[i - 1].span]};
+        for (int j = 0; j < 2; j++) {
+            REQUIRE(pair[j]->n_rows == 1 && pair[j]->position >= prefix.n_keys &&
+                    fake_first_visible(pair[j]->position, window) == 0);
+        }
+        for (int page = 0; page * PAGE_TOKENS < prefix.n_keys; page++) {
+            REQUIRE(batch->pages[pair[0]->first_page + page] ==
+                    batch->pages[pair[1]->first_page + page]);
+        }
+    }
+    free(is_listed);
+}
+
 static void run_attention(const struct task *task) {
+    if (task->batch.prefixes != NULL) {
+        check_prefixes(&task->batch, task->window);
+    }
     for (int i = 0; i < task->batch.n_spans; i++) {
         const struct span *span = &task->batch.spans[i];
         REQUIRE(task->batch.has_long_spans || span->n_rows <= 1);
         if (span->n_rows == 0) {
             continue;
         }
+        REQUIRE(task->batch.max_context == 0 ||
+                span->position + span->n_rows <= task->batch.max_context);
         int at = fake_first_visible(span->position, task->window);
         check_writers(&task->batch, span, at);
         uint32_t seen = 0;
@@ -243,6 +272,7 @@ static void plan_attention(struct device *device, const struct batch *batch) {
     REQUIRE(batch->n_rows <= fake->workload.max_rows && batch->n_spans <= fake->workload.max_spans);
     REQUIRE(batch->group < fake->workload.n_groups);
     fake->counts.last_n_rows = batch->n_rows;
+    fake->counts.n_sharing_passes += batch->prefixes != NULL;
 }
 
 /* The fake model has no matrix to adapt. */
@@ -331,9 +361,12 @@ static void sample(struct device *device, const struct sample_batch *batch, cons
 
 /* ---- The device ---- */
 
-/* One for each row count, without adapters and with them. */
+/* One for each row count, with and without prefixes and adapters, and those of mixed steps. */
 static int count_most_graphs(const struct workload *workload) {
-    return workload->max_spans * (workload->n_adapters > 0 ? 2 : 1);
+    enum {
+        MOST_MIXED = 48
+    };
+    return workload->max_spans * (workload->n_adapters > 0 ? 4 : 2) + MOST_MIXED;
 }
 
 static bool reserve(struct device *device, const struct workload *workload, struct error *error) {
@@ -454,6 +487,8 @@ struct device *fake_device_open(enum fake_timing timing) {
                                    .ops = &ops,
                                    .kind = "fake",
                                    .kv_type = DTYPE_F32,
+                                   .shared_unit_keys = timing == FAKE_HOST ? 0 : PAGE_TOKENS,
+                                   .least_shared_bytes = 1,
                                    .is_host = timing == FAKE_HOST};
     fake->timing = timing;
     fake->target = &fake->queue;

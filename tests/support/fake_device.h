@@ -19,8 +19,9 @@ struct fake_counts {
     int n_page_copies;
     int n_graphs;
     int n_replays;
-    int n_rows;      /* in all steps, padding aside */
-    int last_n_rows; /* padding included */
+    int n_rows;           /* in all steps, padding aside */
+    int last_n_rows;      /* padding included */
+    int n_sharing_passes; /* enqueued or captured with prefixes */
     int most_marks_pending;
 };
 

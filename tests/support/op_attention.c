@@ -10,6 +10,8 @@
 enum {
     MAX_SINGLES = 256,
     GRAPH_ROWS = 8,
+    MAX_SHARERS = 60,
+    WINDOW_GROUP = 2, /* as group 0, but its plan knows the window */
     /* Multiplications that a case may spend on the reference beyond the rows that it must judge. */
     REFERENCE_BUDGET = 20000000,
 };
@@ -401,8 +403,50 @@ static void run_as_singles(const struct world *world) {
         rig_stage(world->rig, "a batch of %d one-row spans", counts[i]);
         const struct piece *singles = pick_singles(world, counts[i]);
         struct launch launch = launch_open(world, counts[i], counts[i], false);
+        launch.batch.group = i == 1 ? 0 : WINDOW_GROUP;
+        launch.batch.max_context = i == 0 ? singles->position + 1 : 0;
         judge_same(world, launch_run(world, &launch, NULL, singles, counts[i]), singles, counts[i]);
     }
+}
+
+/* Rows of one sequence have all their pages in common, and a third of them claim fewer. */
+static const struct shared_prefix *
+list_prefixes(const struct world *world, const struct piece *pieces, int n_pieces, int n_spans) {
+    struct shared_prefix *prefixes = rig_host(world->rig, n_spans, sizeof *prefixes);
+    int count = 0;
+    for (int sequence = world->n_pieces - 1; sequence >= 0; sequence--) {
+        int before = 0;
+        for (int i = 0; i < n_pieces; i++) {
+            if (pieces[i].sequence == sequence) {
+                int own = pieces[i].n_rows == 1 ? pieces[i].position : 0;
+                int most = own < before ? own : before;
+                bool claims_all = rig_below(world->rig, 3) > 0 || count < MAX_SHARERS / 2;
+                prefixes[count++] =
+                    (struct shared_prefix){i, claims_all ? most : rig_below(world->rig, most + 1)};
+                before = own;
+            }
+        }
+    }
+    for (; count < n_spans; count++) {
+        prefixes[count].span = count;
+    }
+    return rig_upload(world->rig, prefixes, n_spans * sizeof *prefixes);
+}
+
+static void run_sharing(const struct world *world, bool has_long_span) {
+    int count = world->n_rows < MAX_SHARERS ? world->n_rows + 2 : MAX_SHARERS;
+    struct piece *pieces = pick_singles(world, count);
+    int n_rows = count + 1;
+    for (int i = 0; i < world->n_pieces && has_long_span; i++) {
+        if (world->pieces[i].n_rows > pieces[1].n_rows) {
+            n_rows += world->pieces[i].n_rows - pieces[1].n_rows;
+            pieces[1] = world->pieces[i];
+        }
+    }
+    rig_stage(world->rig, "%d spans of %d rows that share prefixes", count, n_rows - 1);
+    struct launch launch = launch_open(world, n_rows, count + 1, has_long_span);
+    launch.batch.prefixes = list_prefixes(world, pieces, count, count + 1);
+    judge_same(world, launch_run(world, &launch, NULL, pieces, count), pieces, count);
 }
 
 static void run_captured(const struct world *world) {
@@ -426,10 +470,11 @@ void attention_run_case(struct rig *rig, const void *test_case) {
         .hidden = 64,
         .intermediate = 64,
         .vocabulary = 64,
-        .n_groups = 2,
-        .heads = {test->heads, {2, 2, 16}},
+        .n_groups = 3,
+        .heads = {test->heads, {2, 2, 16}, test->heads},
+        .windows[WINDOW_GROUP] = test->window,
         .max_context = world.max_context,
-        .max_rows = world.n_rows + GRAPH_ROWS,
+        .max_rows = world.n_rows + MAX_SHARERS,
         .max_spans = world.n_rows < MAX_SINGLES ? world.n_rows + GRAPH_ROWS : MAX_SINGLES,
         .max_logit_rows = 1,
         .has_attention_gates = test->has_gate,
@@ -464,6 +509,10 @@ void attention_run_case(struct rig *rig, const void *test_case) {
     judge_against_reference(&world);
     run_in_chunks(&world);
     run_as_singles(&world);
+    if (test->window == 0 && test->bias == BIAS_NONE) {
+        run_sharing(&world, false);
+        run_sharing(&world, true);
+    }
     run_captured(&world);
     pages_free(&world.pages);
 }

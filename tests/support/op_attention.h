@@ -1,5 +1,6 @@
 /* Attention against an FP64 reference. Each case's rows are then computed again in odd chunks, as
- * one-row spans in batches of several sizes, and from a graph, and must keep their bits. */
+ * one-row spans in batches of several sizes, with shared prefixes, and from a graph, and must
+ * keep their bits. */
 #ifndef GANNET_TESTS_SUPPORT_OP_ATTENTION_H
 #define GANNET_TESTS_SUPPORT_OP_ATTENTION_H
 

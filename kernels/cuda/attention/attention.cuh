@@ -1,8 +1,10 @@
 /* Causal grouped-query attention over a paged KV cache: planned once a step, run once a layer.
  *
  * A span of one row goes to the decode kernel, which spreads its keys over the GPU (split-KV); a
- * longer one to a FlashAttention-style prefill kernel. All keep the order of arithmetic in
- * online_softmax.cuh, so a position's result has the same bits either way. */
+ * longer one to a FlashAttention-style prefill kernel. That also takes the segments that several
+ * one-row spans share, with their queries as the rows of one tile (cascade attention), and leaves
+ * the merge to the decode kernel. All keep the order of arithmetic in online_softmax.cuh, so a
+ * position's result has the same bits any way. */
 #ifndef GANNET_KERNELS_CUDA_ATTENTION_ATTENTION_CUH
 #define GANNET_KERNELS_CUDA_ATTENTION_ATTENTION_CUH
 
@@ -13,6 +15,9 @@
 constexpr int MAX_HEAD_SIZE = 512;
 /* The kernels take a wider head in slices of this many columns. */
 constexpr int HEAD_SLICE = 128;
+constexpr int TILE_KEYS = 128;
+constexpr int MIN_SEGMENT_KEYS = 256; /* see online_softmax.cuh */
+constexpr int TILE_PAGES = TILE_KEYS / PAGE_TOKENS;
 constexpr int HEAD_SIZE_UNIT = 8;
 constexpr int FP8_HEAD_SIZE_UNIT = 16;
 
@@ -29,33 +34,49 @@ struct attention_limits {
     int max_spans;
 };
 
-/* Some of a one-row span's segments, or one block of a longer span's query rows.
- *
- * Segments merge from first to last, so one item may take all of them up to `joined`, and merge
- * them as it goes; each later segment is an item of its own. */
-struct alignas(16) attention_item {
+/* Some of a one-row span's segments. They merge from first to last, so one item may take all of
+ * them up to `joined`, and merge them as it goes; each later segment is an item of its own. */
+struct alignas(16) decode_item {
     struct span span;
     int32_t span_index;
-    int32_t part; /* the item's last segment, or its block */
+    int32_t part; /* its last segment */
     int32_t joined;
+    int32_t n_shared; /* the span's first segments, which the prefill kernel takes */
+};
+
+constexpr int NO_SEGMENT = -1;
+
+/* One block of a longer span's query rows, or of those that share a segment. In that case the
+ * span's rows are entries of the batch's prefixes. */
+struct alignas(16) prefill_item {
+    struct span span;
+    int32_t span_index;
+    int32_t block;
+    int32_t shared_segment; /* or NO_SEGMENT */
 };
 
 struct attention_plan {
     int32_t *n_decode_items;
     int32_t *n_prefill_items;
-    uint32_t *n_claimed;          /* by the decode kernel's blocks; zero between launches */
-    attention_item *decode_items; /* both lists put the longest work first */
-    attention_item *prefill_items;
-    int32_t *arrivals;     /* [max_spans, n_query]: segments done; zero between launches */
-    float2 *partial_norms; /* [max_spans, n_query, max_segments]: maximum and sum */
-    float *partial_values; /* [max_spans, n_query, max_segments, size] */
+    decode_item *decode_items;   /* the longest first */
+    prefill_item *prefill_items; /* likewise, but after those of shared segments */
+    /* These four are zero between launches. */
+    uint32_t *n_decode_claims;
+    uint32_t *n_prefill_claims;
+    int32_t *arrivals;        /* [max_spans, n_query]: the decode kernel's parts that are done */
+    int32_t *shared_arrivals; /* likewise: slices of shared segments */
+    float2 *partial_norms;    /* [max_spans, n_query, max_segments]: maximum and sum */
+    float *partial_values;    /* [max_spans, n_query, max_segments, size] */
+    /* WIDE_MERGED_BYTES for each block of the wgmma kernel, whose shared memory a wide head fills.
+     */
+    char *wide_merged;
     int max_segments;
 };
 
 struct attention_problem {
     enum dtype type;
     struct heads heads;
-    struct batch batch; /* its rows and spans are not read */
+    struct batch batch; /* its rows are not read, nor without prefixes its spans */
     attention_plan plan;
     const void *query;
     kv_pages cache;
@@ -79,16 +100,24 @@ void attention_run(queue &q, const attention_problem &problem);
 constexpr int MMA_BLOCK_ROWS = 64;
 
 __host__ __device__ constexpr int wgmma_block_rows(int head_size) {
-    return head_size <= 2 * HEAD_SLICE ? 128 : 64;
+    return head_size <= 64 ? 192 : head_size <= 2 * HEAD_SLICE ? 128 : 64;
 }
+
+constexpr int MAX_WGMMA_BLOCKS = 132;
+constexpr int WIDE_MERGED_BYTES = 128 * 1024;
 
 void attention_decode(queue &q, const attention_problem &problem);
 void attention_prefill_mma(queue &q, const attention_problem &problem);
 void attention_prefill_wgmma(queue &q, const attention_problem &problem);
 
-/* How many blocks of the decode kernel an H100's SM holds, for groups up to 8. */
-__host__ __device__ constexpr int decode_blocks_per_sm(int head_size) {
-    return head_size <= 64 ? 4 : head_size <= HEAD_SLICE ? 3 : 2;
+__host__ __device__ inline bool needs_prefill_kernel(const batch &batch) {
+    return batch.has_long_spans || batch.prefixes != nullptr;
+}
+
+/* One block of the decode kernel keeps up with an SM's share of the bandwidth, unless its tiles
+ * have few bytes. */
+constexpr int decode_blocks_per_sm(int head_size, bool is_fp8) {
+    return head_size <= (is_fp8 ? HEAD_SLICE : HEAD_SLICE / 2) ? 2 : 1;
 }
 
 /* A head as the kernels pad it: SLICES slices of D columns. */

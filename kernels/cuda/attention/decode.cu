@@ -1,503 +1,421 @@
 /* Decode attention, split-KV as in Flash-Decoding. A block takes one item of the plan for one KV
- * head at a time, with the group's query heads as the rows of a tensor-core tile, so K and V are
- * read once for the group. Bound by memory bandwidth, or with few sequences by latency.
+ * head at a time, with K and V as the MMAs' A operands and the group's query heads as B's columns,
+ * so they are read once for the group. Bound by memory bandwidth, or with few sequences by latency.
  *
- * Pages stream through a pipeline: a tile's two of K, then its two of V, each in slices if the head
- * is wide. The four warps share the
- * keys of Q K^T and the columns of P V, and each repeats the small softmax between; no sum is cut,
- * so the bits are those of one warp working alone. Where a head has several items, the last block
- * to finish merges them. While SMs would idle, each slice of a wide head's V gets its own block. */
+ * The four consumer warps share the keys of Q K^T and the columns of P V, and each repeats the
+ * small softmax between; no sum is cut, so the bits are those of one warp working alone. While SMs
+ * would idle, each slice of a wide head's V gets its own block. */
 #include <algorithm>
 
-#include "kernels/cuda/attention/fp8_cache.cuh"
-#include "kernels/cuda/attention/online_softmax.cuh"
+#include "kernels/cuda/attention/decode_merge.cuh"
 
-constexpr int N_THREADS = COPY_THREADS;
-constexpr int N_WARPS = N_THREADS / WARP_LANES;
-constexpr int WARP_KEYS = PAGE_TOKENS / N_WARPS;
+constexpr int WARP_KEYS = TILE_KEYS / CONSUMER_WARPS;
 constexpr int SCORE_STRIDE = TILE_KEYS + 8; /* keeps a half-warp's rows in different banks */
 
-/* FP8 pages stay bytes in the pipeline, so twice as many are in flight. */
-template <class Head, bool IS_FP8> struct pipeline_layout {
-    static constexpr int D = Head::D;
-    static constexpr int N_STAGES = (D == 64 ? 6 : Head::SLICES == 1 ? 4 : 5) * (IS_FP8 ? 2 : 1);
-    static constexpr int STAGE_BYTES = IS_FP8 ? fp8_page<D>::BYTES : PAGE_TOKENS * D * 2;
-    static constexpr int BYTES = N_STAGES * STAGE_BYTES;
-};
+using operand = const uint32_t (&)[4];
 
-/* A head of which a block takes N slices of V. */
-template <class Head, int N> struct head_share : Head { static constexpr int VALUE_SLICES = N; };
-
-struct decode_work {
-    int span_index;
-    int row;
-    int position;
-    int kv_head;
-    int first_head;
-    int n_heads;
-    int first_slice; /* of V */
-    int part;        /* parts are numbered by their last segments */
-    int first_part;
-    int last_part;
-    int first_key; /* at the start of a tile */
-    int n_keys;
-    bool skips_page;      /* the first page lies behind the window, and may have been freed */
-    const int32_t *pages; /* from first_key's on */
-};
-
-/* A work is an item for one KV head, and for one of `n_shares`: 8 * HALVES of its query heads or,
- * if IS_SPLIT, a slice of V. The plan's lists are read past L1, which may still hold an earlier
- * step's. */
-template <int HALVES, bool IS_SPLIT>
-static DEVICE decode_work work_at(const attention_problem &p, int index, int n_shares) {
-    const int item_works = p.heads.n_kv * n_shares;
-    const int4 *from = (const int4 *)(p.plan.decode_items + index / item_works);
-    const int4 words[2] = {__ldcg(from), __ldcg(from + 1)};
-    attention_item item;
-    memcpy(&item, words, sizeof item);
-    const int group = p.heads.n_query / p.heads.n_kv;
-    const int head_in_group = IS_SPLIT ? 0 : index % n_shares * 8 * HALVES;
-    const int visible = first_visible_key(item.span.position, p.mask.window);
-    decode_work w;
-    w.span_index = item.span_index;
-    w.row = item.span.first_row;
-    w.position = item.span.position;
-    w.kv_head = index % item_works / n_shares;
-    w.first_head = w.kv_head * group + head_in_group;
-    w.n_heads = min(8 * HALVES, group - head_in_group);
-    w.first_slice = IS_SPLIT ? index % n_shares : 0;
-    w.part = item.part;
-    w.first_part = max(item.joined, segment_of(visible));
-    w.last_part = segment_of(w.position);
-    w.first_key =
-        max(w.part == item.joined ? 0 : segment_start(w.part), visible / TILE_KEYS * TILE_KEYS);
-    w.n_keys = min(segment_start(w.part + 1), w.position + 1) - w.first_key;
-    w.skips_page = w.first_key + PAGE_TOKENS <= visible;
-    w.pages = p.batch.pages + item.span.first_page + w.first_key / PAGE_TOKENS;
-    return w;
-}
-
-/* The prefill kernel lets this one start only once their inputs are whole, and they write different
- * rows. So this one does not wait for it, and takes each SM that it leaves. */
-static DEVICE bool runs_beside_prefill(const attention_problem &p) {
-    return HOPPER_CODE && p.batch.has_long_spans;
-}
-
-static DEVICE void await_inputs(const attention_problem &p) {
-    if (!runs_beside_prefill(p)) {
-        await_previous_kernel();
-    }
-}
-
-template <class T, class Head, bool IS_FP8> struct page_pipeline {
-    using layout = pipeline_layout<Head, IS_FP8>;
-    static constexpr int KEY_LOADS = TILE_PAGES * Head::SLICES;
-    static constexpr int TILE_LOADS = KEY_LOADS + TILE_PAGES * Head::VALUE_SLICES;
-    const attention_problem &p;
-    const decode_work &w;
+/* One page of a 16-bit tile in shared memory. */
+template <int D> struct plain_page {
+    static constexpr int BYTES = PAGE_TOKENS * PANEL_ROW_BYTES; /* to the tile's next */
     uint32_t memory;
-    int lane_page; /* the lanes hold 32 page numbers at a time */
-    int n_taken = 0;
 
-    /* Includes await_inputs(), as late as the pages allow. */
-    DEVICE page_pipeline(const attention_problem &problem, const decode_work &work, uint32_t stages)
-        : p(problem), w(work), memory(stages) {
-        if (!p.has_settled_pages) {
-            await_inputs(p);
+    /* Calls use(step, operand) for the 16 keys from `first_key`, by 16 columns a step. */
+    template <class T, class Use> DEVICE void each_key_operand(int first_key, Use use) const {
+        const unsigned lane = threadIdx.x % WARP_LANES;
+#pragma unroll
+        for (int step = 0; step < D / 16; step++) {
+            uint32_t words[4];
+            load_fragments(words, memory + tile_offset<TILE_KEYS>(first_key + lane % 16,
+                                                                  2 * step + lane / 16));
+            use(step, words);
         }
-        read_pages(0);
-#pragma unroll 1
-        for (int load = 0; load < layout::N_STAGES - 1; load++) {
-            if (w.first_key + (page_of(load) + 1) * PAGE_TOKENS > w.position - MAX_DRAFT_TOKENS) {
-                await_inputs(p);
-            }
-            fetch(load);
+    }
+
+    /* Calls use(step, j, operand) for N times 16 columns of V, transposed, by 16 keys a step. */
+    template <class T, int N, class Use>
+    DEVICE void each_value_operand(int first_column, Use use) const {
+        const unsigned lane = threadIdx.x % WARP_LANES;
+#pragma unroll
+        for (int k = 0; k < N * PAGE_TOKENS / 16; k++) {
+            const int chunk = first_column / CHUNK_ELEMENTS + k % N * 2 + lane / 8 % 2;
+            uint32_t words[4];
+            load_fragments_transposed(words,
+                                      memory + k / N * 16 * PANEL_ROW_BYTES +
+                                          tile_offset<TILE_KEYS>(lane % 8 + lane / 16 * 8, chunk));
+            use(k / N, k % N, words);
         }
-        await_inputs(p);
-    }
-
-    static DEVICE int page_of(unsigned load) {
-        const unsigned within = load % TILE_LOADS;
-        return load / TILE_LOADS * TILE_PAGES +
-               within / (within < KEY_LOADS ? Head::SLICES : Head::VALUE_SLICES) % TILE_PAGES;
-    }
-
-    DEVICE uint32_t stage_of(unsigned load) const {
-        return memory + load % layout::N_STAGES * layout::STAGE_BYTES;
-    }
-
-    DEVICE void read_pages(int first) {
-        int index = first + threadIdx.x % WARP_LANES;
-        lane_page =
-            index >= w.skips_page && index * PAGE_TOKENS < w.n_keys ? __ldcg(w.pages + index) : 0;
-    }
-
-    DEVICE void fetch(unsigned load) {
-        constexpr int LANES_LOADS = WARP_LANES / TILE_PAGES * TILE_LOADS;
-        if ((int)(load / TILE_LOADS) * TILE_KEYS < w.n_keys) {
-            int index = page_of(load);
-            int page = __shfl_sync(ALL_LANES, lane_page, index);
-            bool is_value = load % TILE_LOADS >= KEY_LOADS;
-            int n_keys = index >= w.skips_page ? w.n_keys - index * PAGE_TOKENS : 0;
-            int column = (is_value ? w.first_slice + load % Head::VALUE_SLICES
-                                   : load % TILE_LOADS % Head::SLICES) *
-                         Head::D;
-            if constexpr (IS_FP8) {
-                fp8_page<Head::D>{stage_of(load)}.template copy<Head::SIZE>(
-                    page_run<uint8_t>(p, page, is_value, w.kv_head), n_keys, p.heads.size, column);
-            } else {
-                stage_page<PAGE_TOKENS, Head::D, Head::SIZE, true>(
-                    stage_of(load), page_run<T>(p, page, is_value, w.kv_head), n_keys, p.heads.size,
-                    column);
-            }
-            if (load % LANES_LOADS == LANES_LOADS - 1) {
-                read_pages(index + 1);
-            }
-        }
-        copies_commit();
-    }
-
-    /* Waits for the next page and refills the stage of the one before. A block-wide barrier. */
-    DEVICE uint32_t take() {
-        copies_wait<layout::N_STAGES - 2>();
-        __syncthreads();
-        fetch(n_taken + layout::N_STAGES - 1);
-        return stage_of(n_taken++);
     }
 };
 
-/* Sums over keys, as one warp holds them: its share of each slice's columns. HALVES of the tile's
- * rows hold 8 heads each. */
-template <class Head, int HALVES> struct segment_sums {
-    static constexpr int FRAGMENTS = Head::D / 8 / N_WARPS;
-    row_state states[HALVES];
-    float values[Head::VALUE_SLICES][FRAGMENTS][4] = {};
+/* In the softmax a quad of lanes has one of a half's 8 heads. In an MMA's result a lane has two,
+ * and its sum number i is of head i % 2 of those, and of row own_quad() + 8 * (i / 2). */
+static DEVICE int own_quad() {
+    return threadIdx.x % WARP_LANES / QUAD_LANES;
+}
+
+static DEVICE int summed_head(int i) {
+    return threadIdx.x % QUAD_LANES * 2 + i % 2;
+}
+
+static DEVICE floats<2> of_summed_heads(float of_own_head) {
+    return {__shfl_sync(ALL_LANES, of_own_head, summed_head(0) * QUAD_LANES),
+            __shfl_sync(ALL_LANES, of_own_head, summed_head(1) * QUAD_LANES)};
+}
+
+/* One half's sums over keys, as a warp holds them: its share of each slice's columns. */
+template <class Shape> struct segment_sums {
+    static constexpr int FRAGMENTS = Shape::D / 16 / CONSUMER_WARPS; /* of a slice */
+    static constexpr int COUNT = 4 * FRAGMENTS * Shape::VALUE_SLICES;
+    row_state state;
+    float values[COUNT / 4][4] = {};
+
+    static DEVICE int column_of(const decode_work &w, int i) {
+        const int fragment = threadIdx.x / WARP_LANES * FRAGMENTS + i / 4 % FRAGMENTS;
+        return (w.first_slice + i / 4 / FRAGMENTS) * Shape::D + 16 * fragment + i / 2 % 2 * 8 +
+               own_quad();
+    }
+
+    DEVICE void scale(float factor) {
+        const floats<2> factors = of_summed_heads(factor);
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) {
+            values[i / 4][i % 4] = __fmul_rn(values[i / 4][i % 4], factors.at[i % 2]);
+        }
+    }
 
     DEVICE void merge(const segment_sums &segment) {
+        const merge_factors factors = merge_segment(state, close_segment(segment.state));
+        const floats<2> of_total = of_summed_heads(factors.of_total);
+        const floats<2> of_segment = of_summed_heads(factors.of_segment);
 #pragma unroll
-        for (int half = 0; half < HALVES; half++) {
-            merge_factors factors =
-                merge_segment(states[half], close_segment(segment.states[half]));
+        for (int i = 0; i < COUNT; i++) {
+            values[i / 4][i % 4] = merge_factors{of_total.at[i % 2], of_segment.at[i % 2]}.apply(
+                values[i / 4][i % 4], segment.values[i / 4][i % 4]);
+        }
+    }
+
+    /* `first` is the half's first head among the work's. */
+    DEVICE void store_partial(const attention_problem &p, const decode_work &w, int first) const {
+        const size_t partial = first_partial(p, w.span_index, w.first_head + first) + w.part;
+        if (threadIdx.x < WARP_LANES && threadIdx.x % QUAD_LANES == 0 &&
+            first + own_quad() < w.n_heads) {
+            p.plan.partial_norms[partial + own_quad() * p.plan.max_segments] = {state.max,
+                                                                                state.sum};
+        }
 #pragma unroll
-            for (int k = 0; k < 2 * FRAGMENTS * Head::VALUE_SLICES; k++) {
-                const int slice = k / 2 / FRAGMENTS;
-                const int j = k / 2 % FRAGMENTS;
-                const int i = 2 * half + k % 2;
-                values[slice][j][i] =
-                    factors.apply(values[slice][j][i], segment.values[slice][j][i]);
+        for (int i = 0; i < COUNT; i++) {
+            float *to = p.plan.partial_values +
+                        (partial + summed_head(i) * p.plan.max_segments) * p.heads.size;
+            if (first + summed_head(i) < w.n_heads && column_of(w, i) < p.heads.size) {
+                to[column_of(w, i)] = values[i / 4][i % 4];
             }
         }
     }
-};
 
-static DEVICE int own_head(int half) {
-    return threadIdx.x % WARP_LANES / QUAD_LANES + 8 * half;
-}
-
-static DEVICE float2 *own_scores(float *shared_scores, int half, int key) {
-    return (float2 *)(shared_scores + own_head(half) * SCORE_STRIDE + key) +
-           threadIdx.x % QUAD_LANES;
-}
-
-template <class T, class Head, int HALVES, bool IS_FP8>
-static DEVICE void score_tile(page_pipeline<T, Head, IS_FP8> &pipeline,
-                              const uint32_t (&query)[Head::SLICES][Head::D / 16][4],
-                              const row_view (&views)[HALVES], int tile_key, float scale,
-                              float *shared_scores) {
-    int warp_key = threadIdx.x / WARP_LANES * WARP_KEYS;
+    template <class T>
+    DEVICE void store_whole(const attention_problem &p, const decode_work &w, int first) const {
+        const size_t line = (size_t)w.row * p.heads.n_query + w.first_head + first;
+        auto each_value = [&](auto visit) {
 #pragma unroll
-    for (int page = 0; page < TILE_PAGES; page++) {
-        float scores[WARP_KEYS / 8][4] = {};
-#pragma unroll
-        for (const auto &slice : query) {
-            if constexpr (IS_FP8) {
-                fp8_page<Head::D>{pipeline.take()}.template multiply_keys<T>(scores, slice,
-                                                                             warp_key);
-            } else {
-                multiply_keys<T, PAGE_TOKENS>(scores, slice, pipeline.take(), warp_key);
-            }
-        }
-        int key = page * PAGE_TOKENS + warp_key;
-#pragma unroll
-        for (int half = 0; half < HALVES; half++) {
-            mask_scores(scores, half, tile_key + key, views[half], scale);
-#pragma unroll
-            for (int j = 0; j < WARP_KEYS / 8; j++) {
-                *own_scores(shared_scores, half, key + 8 * j) = {scores[j][2 * half],
-                                                                 scores[j][2 * half + 1]};
-            }
-        }
-    }
-}
-
-template <class T, class Head, int HALVES, bool IS_FP8>
-static DEVICE void sum_tile(page_pipeline<T, Head, IS_FP8> &pipeline, float *shared_scores,
-                            float scale, segment_sums<Head, HALVES> &sums) {
-    uint32_t stage = pipeline.take(); /* its barrier also publishes the scores */
-    float scores[TILE_FRAGMENTS][4] = {};
-#pragma unroll
-    for (int half = 0; half < HALVES; half++) {
-#pragma unroll
-        for (int j = 0; j < TILE_FRAGMENTS; j++) {
-            float2 pair = *own_scores(shared_scores, half, 8 * j);
-            scores[j][2 * half] = pair.x;
-            scores[j][2 * half + 1] = pair.y;
-        }
-        const float factor = softmax_tile(scores, half, scale, sums.states[half]);
-#pragma unroll
-        for (auto &slice : sums.values) {
-            scale_values(slice, half, factor);
-        }
-    }
-    uint32_t weights[TILE_STEPS][4];
-    pack_weights<T>(scores, weights);
-    constexpr int PAGE_STEPS = TILE_STEPS / TILE_PAGES;
-    constexpr int FRAGMENTS = segment_sums<Head, HALVES>::FRAGMENTS;
-    const int first_fragment = threadIdx.x / WARP_LANES * FRAGMENTS;
-#pragma unroll
-    for (int k = 0; k < TILE_STEPS * Head::VALUE_SLICES; k += IS_FP8 ? 2 : 1) {
-        const int page_step = k % PAGE_STEPS;
-        const int step = k / PAGE_STEPS / Head::VALUE_SLICES * PAGE_STEPS + page_step;
-        auto &values = sums.values[k / PAGE_STEPS % Head::VALUE_SLICES];
-        if (k > 0 && page_step == 0) {
-            stage = pipeline.take();
-        }
-        if constexpr (IS_FP8) {
-            fp8_page<Head::D>{stage}.template multiply_values<T>(
-                values, weights[step], weights[step + 1], page_step * 16, first_fragment / 2);
-        } else {
-            multiply_values<T, PAGE_TOKENS>(values, weights[step], stage, page_step,
-                                            first_fragment);
-        }
-    }
-}
-
-template <class T, class Head, int HALVES, bool IS_FP8>
-static DEVICE segment_sums<Head, HALVES> sum_part(const attention_problem &p, const decode_work &w,
-                                                  char *shared) {
-    page_pipeline<T, Head, IS_FP8> pipeline(p, w, shared_address(shared));
-    float *shared_scores = (float *)(shared + pipeline_layout<Head, IS_FP8>::BYTES);
-    uint32_t query[Head::SLICES][Head::D / 16][4] = {};
-    row_view views[HALVES];
-#pragma unroll
-    for (int half = 0; half < HALVES; half++) {
-        int head = w.first_head + min(own_head(half), w.n_heads - 1);
-        size_t line = (size_t)w.row * p.heads.n_query + head;
-#pragma unroll
-        for (int slice = 0, column = 0; slice < Head::SLICES; slice++, column += Head::D) {
-            load_query(query[slice], half, (const T *)p.query + line * p.heads.size + column,
-                       p.heads.size - column);
-        }
-        views[half] = view_of(p.mask, w.span_index, head, w.position);
-    }
-    float scale = score_scale(p);
-    segment_sums<Head, HALVES> total;
-    segment_sums<Head, HALVES> segment;
-    const int end = w.first_key + w.n_keys;
-    for (int key = w.first_key; key < end; key += TILE_KEYS) {
-        score_tile(pipeline, query, views, key, scale, shared_scores);
-        sum_tile(pipeline, shared_scores, scale_after_mask(p.mask, scale), segment);
-        if (key + TILE_KEYS >= end || starts_segment(key / TILE_KEYS + 1)) {
-            total.merge(segment);
-            segment = {};
-        }
-    }
-    return total;
-}
-
-static DEVICE size_t first_partial(const attention_problem &p, const decode_work &w, int head) {
-    return ((size_t)w.span_index * p.heads.n_query + w.first_head + head) * p.plan.max_segments;
-}
-
-/* Writes the part's sums for the merge or, where it is the only one, the output itself. */
-template <class T, class Head, int HALVES>
-static DEVICE void store_part(const attention_problem &p, const decode_work &w,
-                              const segment_sums<Head, HALVES> &sums) {
-    constexpr int FRAGMENTS = segment_sums<Head, HALVES>::FRAGMENTS;
-    const int size = p.heads.size;
-    int first_column = threadIdx.x / WARP_LANES * 8 * FRAGMENTS + threadIdx.x % QUAD_LANES * 2;
-#pragma unroll
-    for (int half = 0; half < HALVES; half++) {
-        row_state state = sums.states[half];
-        int head = own_head(half);
-        size_t partial = first_partial(p, w, head) + w.part;
-        const size_t start = ((size_t)w.row * p.heads.n_query + w.first_head + head) * size;
-        if (head >= w.n_heads) {
-            continue;
-        }
-        if (first_column == 0) {
-            p.plan.partial_norms[partial] = {state.max, state.sum};
-        }
-        auto each_pair = [&](auto visit) {
-#pragma unroll
-            for (int k = 0; k < Head::VALUE_SLICES * FRAGMENTS; k++) {
-                const int column =
-                    (w.first_slice + k / FRAGMENTS) * Head::D + first_column + k % FRAGMENTS * 8;
-                const float *pair = sums.values[k / FRAGMENTS][k % FRAGMENTS] + 2 * half;
-                if (column < size) {
-                    visit(k, column, floats<2>{pair[0], pair[1]});
+            for (int i = 0; i < COUNT; i++) {
+                if (first + summed_head(i) < w.n_heads && column_of(w, i) < p.heads.size) {
+                    visit(i, (line + summed_head(i)) * p.heads.size + column_of(w, i));
                 }
             }
         };
-        if (w.first_part != w.last_part) {
-            each_pair([&](int, int column, floats<2> pair) {
-                store_floats(p.plan.partial_values + partial * size + column, pair);
+        const floats<2> factors = of_summed_heads(
+            output_factor(p, state, w.first_head + min(first + own_quad(), w.n_heads - 1)));
+        auto store = [&](auto gate_of) {
+            each_value([&](int i, size_t at) {
+                store_output(p, at, floats<1>{values[i / 4][i % 4]}, factors.at[i % 2], gate_of(i));
             });
-            continue;
+        };
+        if (p.gate == nullptr) {
+            store([](int) { return packed<T, 1>{}; });
+        } else {
+            packed<T, 1> gates[COUNT] = {};
+            each_value([&](int i, size_t at) { gates[i] = fetch_gates<T, 1>(p, at); });
+            store([&](int i) { return gates[i]; });
         }
-        packed<T, 2> gates[Head::VALUE_SLICES * FRAGMENTS];
-        each_pair(
-            [&](int k, int column, auto) { gates[k] = fetch_gates<T, 2>(p, start + column); });
-        const float factor = output_factor(p, state, w.first_head + head);
-        each_pair([&](int k, int column, floats<2> pair) {
-            store_output(p, start + column, pair, factor, gates[k]);
-        });
     }
-}
-
-struct handover {
-    bool merges; /* this block stored the last of its heads' parts, and may read them all */
-    int next_work;
 };
 
-/* Every work claims one more, so the count wraps to zero with the last claim. */
-static DEVICE handover finish_work(const attention_problem &p, const decode_work &w, int n_works) {
-    __shared__ handover found;
-    __syncthreads();
-    if (threadIdx.x == WARP_LANES) {
-        bool has_more = n_works > (int)gridDim.x;
-        found.next_work = gridDim.x + (has_more ? atomicInc(p.plan.n_claimed, n_works - 1) : 0);
-    } else if (threadIdx.x == 0) {
-        int n_before = -1;
-        if (w.n_keys > 0 && w.first_part != w.last_part) {
-            int32_t *arrivals =
-                p.plan.arrivals + w.span_index * p.heads.n_query + w.first_head + w.first_slice;
-            asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
-                         : "=r"(n_before)
-                         : "l"(arrivals), "r"(w.last_part - w.first_part)
-                         : "memory");
-        }
-        found.merges = n_before == w.last_part - w.first_part;
-    }
-    __syncthreads();
-    return found;
-}
+template <class T, class Shape> struct consumer {
+    static constexpr int D = Shape::D;
+    static constexpr int HALVES = Shape::HALVES;
+    using page = std::conditional_t<Shape::IS_FP8, fp8_page<D>, plain_page<D>>;
+    using sums = segment_sums<Shape>;
+    using query_operands = uint32_t[HALVES][Shape::SIZE / 8];
+    const attention_problem &p;
+    stage_ring<Shape> ring;
+    float *shared_scores; /* [2, 8 * HALVES, SCORE_STRIDE]: tiles take turns */
+    int turn = 0;
+    const int warp = threadIdx.x / WARP_LANES;
 
-/* One thread merges eight columns of one head, with several segments' loads in flight. */
-template <class T>
-static DEVICE void merge_columns(const attention_problem &p, const decode_work &w, int head,
-                                 int column) {
-    constexpr int IN_FLIGHT = 6;
-    const int size = p.heads.size;
-    const size_t first = first_partial(p, w, head);
-    const size_t start = ((size_t)w.row * p.heads.n_query + w.first_head + head) * size + column;
-    const packed<T, 8> gates = fetch_gates<T, 8>(p, start);
-    row_state total;
-    floats<8> values = {};
-    for (int segment = w.first_part; segment <= w.last_part; segment += IN_FLIGHT) {
-        float2 norms[IN_FLIGHT];
-        float4 parts[IN_FLIGHT][2];
+    DEVICE float *scores_of(int head) const {
+        return shared_scores + (turn * 8 * HALVES + head) * SCORE_STRIDE;
+    }
+
+    /* Heads past the last repeat it. */
+    static DEVICE int own_head(const decode_work &w, int half) {
+        return w.first_head + min(8 * half + own_quad(), w.n_heads - 1);
+    }
+
+    DEVICE void score_tile(const query_operands &query) {
+        const int warp_key = warp * WARP_KEYS;
+        float scores[HALVES][WARP_KEYS / 16][4] = {};
 #pragma unroll
-        for (int i = 0; i < IN_FLIGHT; i++) {
-            size_t partial = first + min(segment + i, w.last_part);
-            const float4 *from = (const float4 *)(p.plan.partial_values + partial * size + column);
-            norms[i] = __ldcg(p.plan.partial_norms + partial);
-            parts[i][0] = __ldcg(from);
-            parts[i][1] = __ldcg(from + 1);
+        for (int slice = 0; slice < Shape::SLICES; slice++) {
+            const page keys = {ring.await_full() + warp_key / PAGE_TOKENS * page::BYTES};
+#pragma unroll
+            for (int j = 0; j < WARP_KEYS / 16; j++) {
+                keys.template each_key_operand<T>(
+                    warp_key % PAGE_TOKENS + 16 * j, [&](int step, operand words) {
+#pragma unroll
+                        for (int half = 0; half < HALVES; half++) {
+                            const uint32_t *pair = query[half] + slice * D / 8 + 2 * step;
+                            mma<T>(scores[half][j], words, pair[0], pair[1]);
+                        }
+                    });
+            }
+            ring.release();
         }
 #pragma unroll
-        for (int i = 0; i < IN_FLIGHT; i++) {
-            /* Past the end, the last segment comes again as one that is wholly masked. */
-            float maximum = segment + i <= w.last_part ? norms[i].x : -INFINITY;
-            merge_factors factors = merge_segment(total, {maximum, norms[i].y});
+        for (int half = 0; half < HALVES; half++) {
 #pragma unroll
-            for (int j = 0; j < 8; j++) {
-                values.at[j] = factors.apply(values.at[j], (&parts[i][j / 4].x)[j % 4]);
+            for (int i = 0; i < WARP_KEYS / 4; i++) {
+                scores_of(8 * half + summed_head(i))[warp_key + i / 2 * 8 + own_quad()] =
+                    scores[half][i / 4][i % 4];
+            }
+        }
+        named_barrier_sync(CONSUMERS, CONSUMER_THREADS);
+    }
+
+    DEVICE void weigh_tile(const decode_work &w, int key, sums (&segment)[HALVES],
+                           uint32_t (&weights)[TILE_STEPS][4]) {
+        const float scale = score_scale(p);
+        float scores[TILE_FRAGMENTS][4] = {};
+#pragma unroll
+        for (int k = 0; k < HALVES * TILE_FRAGMENTS; k++) {
+            const int half = k / TILE_FRAGMENTS;
+            const int j = k % TILE_FRAGMENTS;
+            const float2 pair =
+                *(const float2 *)(scores_of(8 * half + own_quad()) + 8 * j + summed_head(0));
+            scores[j][2 * half] = pair.x;
+            scores[j][2 * half + 1] = pair.y;
+        }
+        if (key + TILE_KEYS > w.position + 1 || p.mask.bias != nullptr ||
+            key < first_visible_key(w.position, p.mask.window)) {
+#pragma unroll
+            for (int half = 0; half < HALVES; half++) {
+                mask_scores(scores, half, key,
+                            view_of(p.mask, w.span_index, own_head(w, half), w.position), scale);
+            }
+        }
+#pragma unroll
+        for (int half = 0; half < HALVES; half++) {
+            segment[half].scale(
+                softmax_tile(scores, half, scale_after_mask(p.mask, scale), segment[half].state));
+        }
+        pack_weights<T>(scores, weights);
+        turn ^= 1;
+    }
+
+    DEVICE void sum_tile(const decode_work &w, int key, sums (&segment)[HALVES]) {
+        constexpr int PAGE_STEPS = TILE_STEPS / TILE_PAGES;
+        uint32_t weights[TILE_STEPS][4];
+        /* The wait comes first, so that the loads of V can start during the softmax. */
+        ring.await_full();
+        weigh_tile(w, key, segment, weights);
+#pragma unroll
+        for (int slice = 0; slice < Shape::VALUE_SLICES; slice++) {
+            const uint32_t stage = slice == 0 ? ring.memory() : ring.await_full();
+#pragma unroll
+            for (int index = 0; index < TILE_PAGES; index++) {
+                page{stage + index * page::BYTES}.template each_value_operand<T, sums::FRAGMENTS>(
+                    warp * 16 * sums::FRAGMENTS, [&](int step, int j, operand words) {
+                        const uint32_t *own = weights[index * PAGE_STEPS + step];
+#pragma unroll
+                        for (int half = 0; half < HALVES; half++) {
+                            mma<T>(segment[half].values[slice * sums::FRAGMENTS + j], words,
+                                   own[half], own[2 + half]);
+                        }
+                    });
+            }
+            ring.release();
+        }
+    }
+
+    DEVICE void sum_part(const decode_work &w, sums (&total)[HALVES]) {
+        query_operands query;
+#pragma unroll
+        for (int half = 0; half < HALVES; half++) {
+            const size_t line = (size_t)w.row * p.heads.n_query + own_head(w, half);
+            const T *from = (const T *)p.query + line * p.heads.size + summed_head(0);
+#pragma unroll
+            for (int j = 0; j < Shape::SIZE / 8; j++) {
+                query[half][j] = 8 * j < p.heads.size ? *(const uint32_t *)(from + 8 * j) : 0;
+            }
+        }
+        sums segment[HALVES];
+#pragma unroll 1
+        for (int key = w.first_key; key < w.end; key += TILE_KEYS) {
+            score_tile(query);
+            sum_tile(w, key, segment);
+            if (key + TILE_KEYS >= w.end || starts_segment(key / TILE_KEYS + 1)) {
+#pragma unroll
+                for (int half = 0; half < HALVES; half++) {
+                    total[half].merge(segment[half]);
+                    segment[half] = {};
+                }
             }
         }
     }
-    store_output(p, start, values, output_factor(p, total, w.first_head + head), gates);
-}
 
-template <class T, class Head, int HALVES, bool IS_FP8>
-static DEVICE void run_works(const attention_problem &p, int n_items, int n_shares, char *shared) {
-    constexpr bool IS_SPLIT = Head::VALUE_SLICES < Head::SLICES;
-    const int n_works = n_items * p.heads.n_kv * n_shares;
+    DEVICE void run(const decode_work &w) {
+        sums total[HALVES];
+        sum_part(w, total);
+        const bool is_whole = w.first_part == w.last_part;
+#pragma unroll
+        for (int half = 0; half < HALVES; half++) {
+            if (is_whole) {
+                total[half].template store_whole<T>(p, w, 8 * half);
+            } else {
+                total[half].store_partial(p, w, 8 * half);
+            }
+        }
+        if (!is_whole && arrive<Shape>(p, w)) {
+            merge_parts<T, Shape>(p, w);
+        }
+    }
+};
+
+template <class T, class Shape>
+static DEVICE void run_works(const attention_problem &p, const decode_launch &launch, int n_items,
+                             int n_shares, uint32_t barriers, char *shared) {
+    __shared__ decode_work posted;
+    const work_list list = {n_items * p.heads.n_kv * n_shares, n_shares,
+                            runs_beside_prefill(p) ? 0 : (int)gridDim.x};
+    int first = blockIdx.x;
+    if (list.n_given == 0 && list.has_claims()) {
+        __shared__ int claimed;
+        if (threadIdx.x == 0) {
+            claimed = list.claim(p);
+        }
+        __syncthreads();
+        first = claimed;
+        if (first >= list.n_works) {
+            return;
+        }
+    }
     /* With one slice the grid is no larger than the list's room, so the first item is read beside
      * the count. */
-    const int first = Head::SLICES == 1 || (int)blockIdx.x < n_works ? blockIdx.x : 0;
-    decode_work w = work_at<HALVES, IS_SPLIT>(p, first, n_shares);
-    while ((int)blockIdx.x < n_works) {
-        if (w.n_keys > 0) {
-            store_part<T>(p, w, sum_part<T, Head, HALVES, IS_FP8>(p, w, shared));
-        } else {
-            await_inputs(p); /* the window hides this part */
-        }
-        handover next = finish_work(p, w, n_works);
-        if (next.merges) {
-            constexpr int HEAD_THREADS = Head::VALUE_SLICES * Head::D / 8;
-            int column = w.first_slice * Head::D + threadIdx.x % HEAD_THREADS * 8;
-            for (int head = threadIdx.x / HEAD_THREADS; head < w.n_heads && column < p.heads.size;
-                 head += N_THREADS / HEAD_THREADS) {
-                merge_columns<T>(p, w, head, column);
-            }
-        }
-        if (IS_SPLIT || next.next_work >= n_works) {
-            break;
-        }
-        w = work_at<HALVES, IS_SPLIT>(p, next.next_work, n_shares);
+    decode_work w =
+        work_at<Shape>(p, Shape::SLICES == 1 || first < list.n_works ? first : 0, n_shares);
+    if (first >= list.n_works) {
+        return;
     }
+    const int n_loads =
+        divide_up(w.end - w.first_key, TILE_KEYS) * (Shape::SLICES + Shape::VALUE_SLICES);
+    const uint32_t stages = round_up<uint32_t>(shared_address(shared), SWIZZLE_ALIGNMENT);
+    const stage_ring<Shape> ring = {stages, barriers, launch.n_stages,
+                                    list.has_claims() || n_loads > launch.n_stages};
+    if (__shfl_sync(ALL_LANES, threadIdx.x, 0) == CONSUMER_THREADS) {
+        produce<T>(p, launch.page_map, ring, w, list, &posted);
+        return;
+    }
+    char *after_stages = shared + (stages - shared_address(shared)) +
+                         launch.n_stages * count_stage_bytes(Shape::D, Shape::IS_FP8);
+    consumer<T, Shape> own = {p, ring, (float *)after_stages};
+    await_inputs(p);
+    do {
+        if (w.first_key < w.end) { /* or else the window hides it */
+            own.run(w);
+        }
+    } while (take_next_work(w, list, &posted));
 }
 
-/* Up to `max_split_items`, the grid has a block for each slice of V. */
 template <class T, class Head, int HALVES, bool IS_FP8>
-static __global__ void __launch_bounds__(N_THREADS,
-                                         HALVES == 1 ? decode_blocks_per_sm(Head::SIZE) : 2)
-    decode_kernel(const __grid_constant__ attention_problem p, int n_head_blocks,
-                  int max_split_items) {
+static __global__ void __launch_bounds__(N_THREADS, Head::SLICES == 1 ? 2 : 1)
+    decode_kernel(const __grid_constant__ attention_problem p,
+                  const __grid_constant__ decode_launch launch) {
+    using whole = decode_shape<Head, Head::SLICES, HALVES, IS_FP8>;
+    __shared__ uint64_t barriers[2 * MAX_STAGES];
     extern __shared__ __align__(128) char shared[];
     let_next_kernel_start();
+    if (threadIdx.x < MAX_STAGES) {
+        barrier_init(shared_address(barriers + 2 * threadIdx.x), whole::USES_TMA ? 1 : WARP_LANES);
+        barrier_init(shared_address(barriers + 2 * threadIdx.x + 1), CONSUMER_WARPS);
+    }
+    if constexpr (whole::USES_TMA) {
+        if (threadIdx.x == CONSUMER_THREADS) {
+            tma_prefetch_map(launch.page_map);
+        }
+        fence_async_proxy();
+    }
     warm_parameter(p);
     if (runs_beside_prefill(p)) {
         __threadfence(); /* in place of the wait, so that no stale line of L1 is read */
     }
+    __syncthreads();
     const int n_items = __ldcg(p.plan.n_decode_items);
-    if (Head::SLICES > 1 && HALVES == 1 && n_items <= max_split_items) {
-        run_works<T, head_share<Head, 1>, HALVES, IS_FP8>(p, n_items, Head::SLICES, shared);
+    if (Head::SLICES > 1 && HALVES == 1 && n_items <= launch.max_split_items) {
+        run_works<T, decode_shape<Head, 1, HALVES, IS_FP8>>(p, launch, n_items, Head::SLICES,
+                                                            shared_address(barriers), shared);
     } else {
-        run_works<T, head_share<Head, Head::SLICES>, HALVES, IS_FP8>(p, n_items, n_head_blocks,
-                                                                     shared);
+        run_works<T, whole>(p, launch, n_items, launch.n_head_blocks, shared_address(barriers),
+                            shared);
     }
-    if (blockIdx.x == 0) {
+    if (blockIdx.x == gridDim.x - 1) {
         await_previous_kernel(); /* which keeps the next kernel behind the prefill kernel too */
     }
 }
 
+template <class T, class Head> static void launch_decode(queue &q, const attention_problem &p) {
+    constexpr int STATIC_BYTES = 2048; /* with what the system keeps for a block */
+    constexpr int MOST_HALVES = Head::SLICES <= 2 ? 2 : 1; /* or the registers run out */
+    const bool is_fp8 = p.cache.is_fp8;
+    const int group = p.heads.n_query / p.heads.n_kv;
+    const int halves = group <= 8 ? 1 : MOST_HALVES;
+    /* A slice counts its arrivals where one of the group's heads would. */
+    const bool may_split =
+        Head::SLICES > 1 && group <= 8 && group >= Head::SLICES && p.batch.prefixes == nullptr;
+    decode_launch own = {};
+    own.page_map = page_map(q, p);
+    own.n_head_blocks = divide_up(group, 8 * halves);
+    const int item_works = p.heads.n_kv * (may_split ? Head::SLICES : own.n_head_blocks);
+    own.max_split_items = may_split ? q.gpu.n_sms / item_works : 0;
+
+    const int n_segments =
+        p.batch.max_context > 0
+            ? std::min(segment_of(p.batch.max_context - 1) + 1, p.plan.max_segments)
+            : p.plan.max_segments;
+    const int64_t max_works = (int64_t)p.batch.n_spans * n_segments * item_works;
+    const int sm_blocks = decode_blocks_per_sm(p.heads.size, is_fp8);
+    const int stage_bytes = count_stage_bytes(Head::D, is_fp8);
+    const int other_bytes = 2 * 8 * halves * SCORE_STRIDE * sizeof(float) + SWIZZLE_ALIGNMENT;
+    own.n_stages =
+        std::min((q.gpu.max_shared_bytes / sm_blocks - STATIC_BYTES - other_bytes) / stage_bytes,
+                 MAX_STAGES);
+    if (max_works <= q.gpu.n_sms) {
+        /* A block has one segment at most, and leaves other kernels room to start beside it. */
+        const int n_tiles = (segment_start(n_segments) - segment_start(n_segments - 1)) / TILE_KEYS;
+        own.n_stages = std::min(own.n_stages, n_tiles * 2 * Head::SLICES);
+    }
+    auto kernel =
+        halves == 1 ? decode_kernel<T, Head, 1, false> : decode_kernel<T, Head, MOST_HALVES, false>;
+    if (is_fp8) {
+        kernel = halves == 1 ? decode_kernel<T, Head, 1, true>
+                             : decode_kernel<T, Head, MOST_HALVES, true>;
+    }
+    launch(q, kernel,
+           {dim3(std::min<int64_t>(max_works, q.gpu.n_sms * sm_blocks)), N_THREADS,
+            own.n_stages * stage_bytes + other_bytes},
+           p, own);
+}
+
 void attention_decode(queue &q, const attention_problem &problem) {
-    int group = problem.heads.n_query / problem.heads.n_kv;
-    /* The widest heads leave no registers for a second half. */
-    int halves = group <= 8 || problem.heads.size > 2 * HEAD_SLICE ? 1 : 2;
-    int n_head_blocks = divide_up(group, 8 * halves);
-    const int64_t max_items = (int64_t)problem.batch.n_spans * problem.plan.max_segments;
     with_attention_shape(problem, [&](auto element, auto head) {
-        using T = decltype(element);
-        using Head = decltype(head);
-        /* A slice counts its arrivals where one of the group's heads would. */
-        const bool may_split = Head::SLICES > 1 && group <= 8 && group >= Head::SLICES;
-        const int item_works = problem.heads.n_kv * (may_split ? Head::SLICES : n_head_blocks);
-        const int n_blocks = std::min<int64_t>(
-            max_items * item_works, q.gpu.n_sms * decode_blocks_per_sm(problem.heads.size));
-        constexpr int MOST = Head::SLICES <= 2 ? 2 : 1;
-        auto kernel =
-            halves == 1 ? decode_kernel<T, Head, 1, false> : decode_kernel<T, Head, MOST, false>;
-        int pipeline_bytes = pipeline_layout<Head, false>::BYTES;
-        if (problem.cache.is_fp8) {
-            kernel =
-                halves == 1 ? decode_kernel<T, Head, 1, true> : decode_kernel<T, Head, MOST, true>;
-            pipeline_bytes = pipeline_layout<Head, true>::BYTES;
-        }
-        int shared_bytes = pipeline_bytes + 8 * halves * SCORE_STRIDE * sizeof(float);
-        launch(q, kernel, {dim3(n_blocks), N_THREADS, shared_bytes}, problem, n_head_blocks,
-               may_split ? q.gpu.n_sms / item_works : 0);
+        launch_decode<decltype(element), decltype(head)>(q, problem);
     });
 }

@@ -46,8 +46,7 @@ struct head_scale {
  * chunk of each of N_ROWS consecutive keys. */
 template <int D> struct fp8_tile_share {
     static constexpr int ROW_CHUNKS = D / CHUNK_BYTES;
-    static constexpr int TILE_ROWS = 2 * PAGE_TOKENS;
-    static constexpr int N_ROWS = TILE_ROWS * ROW_CHUNKS / COPY_THREADS;
+    static constexpr int N_ROWS = TILE_KEYS * ROW_CHUNKS / COPY_THREADS;
     using row_scales = packed<uint16_t, N_ROWS>;
     uint4 chunks[N_ROWS];
     row_scales scales;
@@ -57,13 +56,17 @@ template <int D> struct fp8_tile_share {
         return threadIdx.x % COPY_THREADS / ROW_CHUNKS * N_ROWS;
     }
 
-    /* `run` is that of the page with first_row(). Rows from `n_keys` on and columns from `size` on
-     * become zeros. */
-    DEVICE fp8_tile_share(const uint8_t *run, int n_keys, int size, int first_column) {
+    /* As copy_tile. */
+    DEVICE fp8_tile_share(const attention_problem &p, const tile_pages &tile, bool is_value,
+                          int first_column) {
+        const bool is_first = first_row() < PAGE_TOKENS;
+        const uint8_t *run =
+            page_run<uint8_t>(p, is_first ? tile.pages[0] : tile.pages[1], is_value, tile.kv_head);
+        const int size = p.heads.size;
         const int column = first_column + threadIdx.x % ROW_CHUNKS * CHUNK_BYTES;
         const int row = first_row() % PAGE_TOKENS;
         const uint8_t *from = run + row * size + (column < size ? column : 0);
-        n_real_rows = column < size ? n_keys - first_row() : 0;
+        n_real_rows = column < size ? (is_first ? tile.n_keys[0] : tile.n_keys[1]) - row : 0;
         scales = *(const row_scales *)(run + PAGE_TOKENS * size + row * KEY_SCALE_BYTES);
 #pragma unroll
         for (int i = 0; i < N_ROWS; i++) {
@@ -75,7 +78,7 @@ template <int D> struct fp8_tile_share {
     template <class T> DEVICE void store(uint32_t tile) const {
         const unsigned odd_first = threadIdx.x / 4 % 2;
         const uint32_t own =
-            tile + tile_offset<TILE_ROWS>(first_row(), threadIdx.x % ROW_CHUNKS * 2 + odd_first);
+            tile + tile_offset<TILE_KEYS>(first_row(), threadIdx.x % ROW_CHUNKS * 2 + odd_first);
 #pragma unroll
         for (int i = 0; i < N_ROWS; i++) {
             uint32_t scale = __byte_perm(scales.words[i / 2], 0, i % 2 == 0 ? 0x1010 : 0x3232);
@@ -104,25 +107,25 @@ template <int D> struct fp8_page {
     static constexpr int BYTES = SCALES + RUN_SCALE_BYTES;
     uint32_t memory;
 
-    /* The same chunk of eight consecutive rows covers every bank once. */
+    /* The same chunk of eight consecutive rows covers every bank once. A sum would do as well, but
+     * ptxas 13.0 miscompiles a cp.async with a cache hint whose address has a uniform term. */
     DEVICE uint32_t chunk_at(unsigned row, unsigned chunk) const {
-        return memory + row * D +
+        return (memory + row * D) ^
                (chunk ^ row * ROW_CHUNKS / PANEL_CHUNKS) % ROW_CHUNKS * CHUNK_BYTES;
     }
 
-    /* As stage_page, for what is read once. */
+    /* As copy_tile, by one warp, for what is read once. */
     template <int SIZE>
     DEVICE void copy(const uint8_t *run, int n_keys, int size, int first_column) const {
-        constexpr int PASS_ROWS = COPY_THREADS / ROW_CHUNKS;
+        constexpr int PASS_ROWS = WARP_LANES / ROW_CHUNKS;
         constexpr int CHUNK_SCALES = CHUNK_BYTES / KEY_SCALE_BYTES;
-        const int thread = threadIdx.x;
-        const int chunk = threadIdx.x % ROW_CHUNKS;
-        const int row = threadIdx.x / ROW_CHUNKS;
-        const uint32_t to = chunk_at(row, chunk);
-        if (thread < PAGE_TOKENS / CHUNK_SCALES) {
-            int n_scales = min(max(n_keys - thread * CHUNK_SCALES, 0), CHUNK_SCALES);
-            copy_chunk_start(memory + SCALES + thread * CHUNK_BYTES,
-                             run + PAGE_TOKENS * size + thread * CHUNK_BYTES,
+        const int lane = threadIdx.x % WARP_LANES;
+        const int chunk = lane % ROW_CHUNKS;
+        const int row = lane / ROW_CHUNKS;
+        if (lane < PAGE_TOKENS / CHUNK_SCALES) {
+            int n_scales = min(max(n_keys - lane * CHUNK_SCALES, 0), CHUNK_SCALES);
+            copy_chunk_start(memory + SCALES + lane * CHUNK_BYTES,
+                             run + PAGE_TOKENS * size + lane * CHUNK_BYTES,
                              n_scales * KEY_SCALE_BYTES);
         }
         const int column = first_column + chunk * CHUNK_BYTES;
@@ -130,21 +133,20 @@ template <int D> struct fp8_page {
         if (size == SIZE && n_keys >= PAGE_TOKENS) {
 #pragma unroll
             for (int ahead = 0; ahead < PAGE_TOKENS; ahead += PASS_ROWS) {
-                copy_chunk_once(to + ahead * D, from + ahead * SIZE);
+                copy_chunk_once(chunk_at(row + ahead % 8, chunk) + ahead / 8 * 8 * D,
+                                from + ahead * SIZE);
             }
             return;
         }
 #pragma unroll 1
         for (int ahead = 0; ahead < PAGE_TOKENS; ahead += PASS_ROWS) {
             bool is_real = row + ahead < n_keys && column < size;
-            copy_chunk(to + ahead * D, is_real ? from + ahead * size : run, is_real);
+            copy_chunk(chunk_at(row + ahead, chunk), is_real ? from + ahead * size : run, is_real);
         }
     }
 
-    /* scores += Q K^T for the 16 keys from `first_key`. A word is one key's share of one step. */
-    template <class T>
-    DEVICE void multiply_keys(float (&scores)[2][4], const uint32_t (&query)[D / 16][4],
-                              int first_key) const {
+    /* As plain_page's. A word is one key's share of one step. */
+    template <class T, class Use> DEVICE void each_key_operand(int first_key, Use use) const {
         const unsigned lane = threadIdx.x % WARP_LANES;
         uint32_t factors[2];
 #pragma unroll
@@ -160,38 +162,39 @@ template <int D> struct fp8_page {
             uint32_t words[4];
             load_fragments(words, chunk_at(first_key + lane % 16, step + lane / 16));
 #pragma unroll
-            for (int i = 0; i < 4; i++) {
-                mma<T>(scores[i % 2], query[step + i / 2],
-                       widen_pair<T>(words[i], EVEN_BYTES, factors[i % 2]),
-                       widen_pair<T>(words[i], ODD_BYTES, factors[i % 2]));
+            for (int i = 0; i < 4; i += 2) {
+                use(step + i / 2, {widen_pair<T>(words[i], EVEN_BYTES, factors[0]),
+                                   widen_pair<T>(words[i + 1], EVEN_BYTES, factors[1]),
+                                   widen_pair<T>(words[i], ODD_BYTES, factors[0]),
+                                   widen_pair<T>(words[i + 1], ODD_BYTES, factors[1])});
             }
         }
     }
 
-    /* values += weights V for the 32 keys from `first_key`, and 8 * N columns from `first_chunk`.
-     * A word is two keys' share of two fragments. */
-    template <class T, int N>
-    DEVICE void multiply_values(float (&values)[N][4], const uint32_t (&first_weights)[4],
-                                const uint32_t (&second_weights)[4], int first_key,
-                                int first_chunk) const {
+    /* As plain_page's. A word is two keys' share of two columns. */
+    template <class T, int N, class Use>
+    DEVICE void each_value_operand(int first_column, Use use) const {
         const unsigned lane = threadIdx.x % WARP_LANES;
-        uint32_t factors[4];
-        load_fragments(factors, memory + SCALES + (first_key + lane / 8 * 8) * KEY_SCALE_BYTES);
 #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            factors[i] = widening_factors<T>(factors[i]);
-        }
+        for (int key = 0; key < PAGE_TOKENS; key += 32) {
+            uint32_t factors[4];
+            load_fragments(factors, memory + SCALES + (key + lane / 8 * 8) * KEY_SCALE_BYTES);
 #pragma unroll
-        for (int j = 0; j < N; j += 2) {
-            uint32_t words[4];
-            load_fragments_transposed(words, chunk_at(lane, first_chunk + j / 2) + first_key * D);
+            for (uint32_t &factor : factors) {
+                factor = widening_factors<T>(factor);
+            }
 #pragma unroll
-            for (int i = 0; i < 4; i++) {
-                const int first = i / 2 * 2;
-                const uint32_t which = i % 2 == 0 ? EVEN_BYTES : ODD_BYTES;
-                mma<T>(values[j + i % 2], first == 0 ? first_weights : second_weights,
-                       widen_pair<T>(words[first], which, factors[first]),
-                       widen_pair<T>(words[first + 1], which, factors[first + 1]));
+            for (int j = 0; j < N; j++) {
+                uint32_t words[4];
+                load_fragments_transposed(words, chunk_at(lane, first_column / 16 + j) + key * D);
+#pragma unroll
+                for (int i = 0; i < 4; i += 2) {
+                    use(key / 16 + i / 2, j,
+                        {widen_pair<T>(words[i], EVEN_BYTES, factors[i]),
+                         widen_pair<T>(words[i], ODD_BYTES, factors[i]),
+                         widen_pair<T>(words[i + 1], EVEN_BYTES, factors[i + 1]),
+                         widen_pair<T>(words[i + 1], ODD_BYTES, factors[i + 1])});
+                }
             }
         }
     }

@@ -13,8 +13,6 @@
 #include "kernels/cuda/attention/attention.cuh"
 #include "kernels/cuda/ptx/numbers.cuh"
 
-constexpr int TILE_KEYS = 128;
-constexpr int TILE_PAGES = TILE_KEYS / PAGE_TOKENS;
 constexpr int TILE_FRAGMENTS = TILE_KEYS / 8;
 constexpr int TILE_STEPS = TILE_KEYS / 16;
 constexpr int QUAD_LANES = 4;
@@ -31,7 +29,7 @@ __host__ DEVICE int segment_of(int position) {
                               : 22 + position / MAX_SEGMENT_KEYS;
 }
 
-DEVICE int segment_start(int segment) {
+__host__ DEVICE int segment_start(int segment) {
     return segment < 4    ? segment * 256
            : segment < 10 ? (segment - 2) * 512
            : segment < 38 ? (segment - 6) * 1024
@@ -91,12 +89,17 @@ DEVICE void mask_scores(float (&scores)[N][4], int half, int first_key, const ro
             score = __fmaf_rn(score, scale, __fmul_rn(bias, LOG2_E));
         }
     }
+    auto hide = [&](auto is_hidden) {
 #pragma unroll
-    for (int j = 0; j < 2 * N; j++) {
-        int offset = j / 2 * 8 + j % 2;
-        if (offset < lowest || offset > highest) {
-            scores[j / 2][2 * half + j % 2] = -INFINITY;
+        for (int j = 0; j < 2 * N; j++) {
+            if (is_hidden(j / 2 * 8 + j % 2)) {
+                scores[j / 2][2 * half + j % 2] = -INFINITY;
+            }
         }
+    };
+    hide([=](int offset) { return offset > highest; });
+    if (lowest > 0) {
+        hide([=](int offset) { return offset < lowest; });
     }
 }
 
@@ -181,6 +184,11 @@ DEVICE float output_factor(const attention_problem &p, row_state total, int head
             merge_segment(total, {fminf(__fmul_rn(p.sinks[head], LOG2_E), FLT_MAX), 1.0F}).of_total;
     }
     return total.sum > 0.0F ? __fmul_rn(kept, __frcp_rn(total.sum)) : 0.0F;
+}
+
+/* Where a head's partial results start, counted in segments. */
+DEVICE size_t first_partial(const attention_problem &p, int span_index, int head) {
+    return ((size_t)span_index * p.heads.n_query + head) * p.plan.max_segments;
 }
 
 template <class T, int N> DEVICE packed<T, N> fetch_gates(const attention_problem &p, size_t at) {

@@ -1,10 +1,11 @@
-/* The paged KV cache as kernels see it: where a head lies, its way to shared memory by cp.async,
- * and Q K^T and P V over such a tile with mma.sync. */
+/* The paged KV cache as kernels see it: where a head lies, and its way to shared memory by TMA or
+ * cp.async. */
 #ifndef GANNET_KERNELS_CUDA_ATTENTION_PAGES_CUH
 #define GANNET_KERNELS_CUDA_ATTENTION_PAGES_CUH
 
 #include "kernels/cuda/attention/attention.cuh"
-#include "kernels/cuda/ptx/mma.cuh"
+#include "kernels/cuda/ptx/barriers.cuh"
+#include "kernels/cuda/ptx/tma.cuh"
 
 constexpr int COPY_THREADS = 128;
 constexpr int KEY_SCALE_BYTES = 2;
@@ -22,77 +23,71 @@ DEVICE const T *page_run(const attention_problem &p, int page, bool is_value, in
     return page_run<T>(p.cache, p.heads.size, page, is_value * p.heads.n_kv + kv_head);
 }
 
-/* COPY_THREADS threads copy D columns of one head's run of a page to `tile`, which may point at a
- * later row of a taller tile. Rows from `n_keys` on and columns from `size` on become zeros: stale
- * NaN would survive a weight of zero. SIZE is the size of a head that needs no padding. */
-template <int ROWS, int D, int SIZE, bool IS_READ_ONCE = false, class T>
-DEVICE void stage_page(uint32_t tile, const T *run, int n_keys, int size, int first_column) {
+/* One KV head's share of the two pages of a tile. Their keys from n_keys on may be stale, and a
+ * page with none need not exist. */
+struct tile_pages {
+    int kv_head;
+    int pages[TILE_PAGES];
+    int n_keys[TILE_PAGES];
+};
+
+/* THREADS threads copy D columns of K or V to a tile, with cp.async. Stale keys and columns past
+ * the head's end become zeros: stale NaN would survive a weight of zero. */
+template <class T, int D, int THREADS>
+DEVICE void copy_tile(const attention_problem &p, uint32_t tile, const tile_pages &from,
+                      bool is_value, int first_column) {
     constexpr int ROW_CHUNKS = D / CHUNK_ELEMENTS;
-    constexpr int PASS_ROWS = COPY_THREADS / ROW_CHUNKS;
-    int chunk = threadIdx.x % ROW_CHUNKS;
-    int column = first_column + chunk * CHUNK_ELEMENTS;
-    int row = threadIdx.x % COPY_THREADS / ROW_CHUNKS;
-    uint32_t to = tile + tile_offset<ROWS>(row, chunk);
-    const T *from = run + row * size + column;
-    if (size == SIZE && n_keys >= PAGE_TOKENS) {
+    constexpr int PASS_ROWS = THREADS / ROW_CHUNKS;
+    const int chunk = threadIdx.x % ROW_CHUNKS;
+    const int column = first_column + chunk * CHUNK_ELEMENTS;
+    const int first_row = threadIdx.x % THREADS / ROW_CHUNKS;
 #pragma unroll
+    for (int page = 0; page < TILE_PAGES; page++) {
+        const T *run = page_run<T>(p, from.pages[page], is_value, from.kv_head);
+        const int n_rows = column < p.heads.size ? from.n_keys[page] : 0;
+#pragma unroll 8
         for (int ahead = 0; ahead < PAGE_TOKENS; ahead += PASS_ROWS) {
-            if constexpr (IS_READ_ONCE) {
-                copy_chunk_once(to + ahead * PANEL_ROW_BYTES, from + ahead * SIZE);
-            } else {
-                copy_chunk(to + ahead * PANEL_ROW_BYTES, from + ahead * SIZE, true);
-            }
-        }
-        return;
-    }
-#pragma unroll 1
-    for (int ahead = 0; ahead < PAGE_TOKENS; ahead += PASS_ROWS) {
-        bool is_real = row + ahead < n_keys && column < size;
-        copy_chunk(to + ahead * PANEL_ROW_BYTES, is_real ? from + ahead * size : run, is_real);
-    }
-}
-
-/* Reads one half of the query's A operands from a head in global memory. */
-template <int STEPS, class T>
-DEVICE void load_query(uint32_t (&query)[STEPS][4], int half, const T *head, int size) {
-#pragma unroll
-    for (int j = 0; j < 2 * STEPS; j++) {
-        int column = 8 * j + threadIdx.x % 4 * 2;
-        query[j / 2][j % 2 * 2 + half] = column < size ? *(const uint32_t *)(head + column) : 0;
-    }
-}
-
-/* scores += Q K^T for the 8 * N keys from row `first_key` of a tile. */
-template <class T, int ROWS, int N, int STEPS>
-DEVICE void multiply_keys(float (&scores)[N][4], const uint32_t (&query)[STEPS][4], uint32_t tile,
-                          int first_key) {
-    unsigned lane = threadIdx.x % WARP_LANES;
-#pragma unroll
-    for (int step = 0; step < STEPS; step++) {
-        uint32_t from =
-            tile + tile_offset<ROWS>(first_key + lane % 8 + lane / 16 * 8, 2 * step + lane / 8 % 2);
-#pragma unroll
-        for (int j = 0; j < N; j += 2) {
-            uint32_t b[4];
-            load_fragments(b, from + 8 * j * PANEL_ROW_BYTES);
-            mma<T>(scores[j], query[step], b[0], b[1]);
-            mma<T>(scores[j + 1], query[step], b[2], b[3]);
+            const int row = first_row + ahead;
+            copy_chunk(tile + tile_offset<TILE_KEYS>(page * PAGE_TOKENS + row, chunk),
+                       run + (row < n_rows ? row * p.heads.size + column : 0), row < n_rows);
         }
     }
 }
 
-/* values += weights V for the 16 keys of `step`, and 8 * N columns from `first_chunk`. */
-template <class T, int ROWS, int N>
-DEVICE void multiply_values(float (&values)[N][4], const uint32_t (&weights)[4], uint32_t tile,
-                            int step, int first_chunk) {
-    unsigned lane = threadIdx.x % WARP_LANES;
+/* A 16-bit cache for TMA, as [page, first row, token, column]. The two middle axes overlap: a box
+ * that starts at a later token, and as many rows earlier, ends out of bounds and so in zeros. */
+inline CUtensorMap page_map(queue &q, const attention_problem &p) {
+    if (!q.gpu.runs_hopper_code || p.cache.is_fp8) {
+        return {};
+    }
+    const cuuint64_t row_bytes = p.heads.size * sizeof(uint16_t);
+    const cuuint64_t sizes[] = {(cuuint64_t)p.heads.size, PAGE_TOKENS,
+                                (cuuint64_t)2 * p.heads.n_kv * PAGE_TOKENS, INT32_MAX};
+    const cuuint64_t strides[] = {row_bytes, row_bytes, p.cache.page_stride};
+    const cuuint32_t box[] = {PANEL_COLUMNS, PAGE_TOKENS, 1, 1};
+    return encode_map(q, CU_TENSOR_MAP_DATA_TYPE_UINT16, p.cache.data, sizes, strides, box,
+                      CU_TENSOR_MAP_SWIZZLE_128B);
+}
+
+/* As copy_tile, by one thread with TMA, which also arrives at the barrier. Only V is cleared, since
+ * the mask replaces a stale key's score. */
+template <int D>
+DEVICE void load_tile(const attention_problem &p, const CUtensorMap &map, uint32_t tile,
+                      const tile_pages &from, bool is_value, int first_column, uint32_t barrier,
+                      uint64_t policy) {
+    barrier_expect(barrier, TILE_KEYS * D * sizeof(uint16_t));
+    const int first_row = (is_value * p.heads.n_kv + from.kv_head) * PAGE_TOKENS;
 #pragma unroll
-    for (int j = 0; j < N; j += 2) {
-        uint32_t from = tile + tile_offset<ROWS>(lane % 16, first_chunk + j + lane / 16);
-        uint32_t b[4];
-        load_fragments_transposed(b, from + 16 * step * PANEL_ROW_BYTES);
-        mma<T>(values[j], weights, b[0], b[1]);
-        mma<T>(values[j + 1], weights, b[2], b[3]);
+    for (int page = 0; page < TILE_PAGES; page++) {
+        const int n_keys = min(max(from.n_keys[page], 0), PAGE_TOKENS);
+        const int n_zeros = is_value || n_keys == 0 ? PAGE_TOKENS - n_keys : 0;
+#pragma unroll
+        for (int panel = 0; panel < D / PANEL_COLUMNS; panel++) {
+            tma_load_4d(tile + (panel * TILE_KEYS + page * PAGE_TOKENS) * PANEL_ROW_BYTES, map,
+                        {first_column + panel * PANEL_COLUMNS, n_zeros, first_row - n_zeros,
+                         from.pages[page]},
+                        barrier, policy);
+        }
     }
 }
 

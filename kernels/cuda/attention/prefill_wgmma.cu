@@ -1,334 +1,294 @@
-/* Prefill attention with wgmma, warp-specialised as in FlashAttention-3. One block per SM takes
- * blocks of 128 query rows in turn. Its first warpgroup copies Q, K and V into shared memory; the
- * other two own 64 rows each.
+/* Prefill attention with wgmma, warp-specialised as in FlashAttention-3, with one block per SM. Its
+ * first warpgroup is the producer. Each of the others owns 64 query rows, or under a head of 512
+ * half of their columns.
  *
- * The tensor cores and exp limit it about equally, so they are overlapped twice: a warpgroup's
- * softmax of one tile runs during P V of the one before, and the two warpgroups take turns
- * to start their MMAs (ping-pong).
- *
- * Q of a wide head takes most of the shared memory, so K passes through it in panels, and at 512
- * there is room for only one warpgroup's rows. */
+ * The tensor cores and the softmax limit it about equally, so one warpgroup's softmax runs during
+ * the others' MMAs. Under a head of 256 two warpgroups take turns to start theirs (ping-pong). */
 #include <algorithm>
 
-#include "kernels/cuda/attention/prefill.cuh"
+#include "kernels/cuda/attention/prefill_pipeline.cuh"
 #include "kernels/cuda/ptx/wgmma.cuh"
-
-/* Shared memory holds Q, the stages of K and of V, the merged segments, and then the barriers. */
-template <class Head> struct shared_layout {
-    static constexpr bool IS_WIDE = Head::SLICES > 1;
-    static constexpr int BLOCK_ROWS = wgmma_block_rows(Head::SIZE);
-    static constexpr int N_COMPUTE_THREADS = BLOCK_ROWS / WARPGROUP_ROWS * WARPGROUP_THREADS;
-    static constexpr int N_THREADS = COPY_THREADS + N_COMPUTE_THREADS;
-    static constexpr int KEY_COLUMNS = IS_WIDE ? PANEL_COLUMNS : Head::D;
-    static constexpr int KEY_STAGES = IS_WIDE ? (BLOCK_ROWS > WARPGROUP_ROWS ? 4 : 6) : 2;
-    static constexpr int VALUE_STAGES = IS_WIDE ? 1 : 2;
-    static constexpr int N_TILES = 1 + KEY_STAGES + VALUE_STAGES;
-    static constexpr int KEY_BYTES = TILE_KEYS * KEY_COLUMNS * 2;
-    static constexpr int VALUE_BYTES = TILE_KEYS * Head::D * 2;
-    static constexpr int KEYS = BLOCK_ROWS * Head::SIZE * 2;
-    static constexpr int VALUES = KEYS + KEY_STAGES * KEY_BYTES;
-    static constexpr int MERGED = VALUES + VALUE_STAGES * VALUE_BYTES;
-    static constexpr int BARRIERS =
-        MERGED + merged_segments<Head::D, N_COMPUTE_THREADS>::SHARED_BYTES;
-    static constexpr int BYTES = BARRIERS + 2 * N_TILES * sizeof(uint64_t);
-};
 
 #if HOPPER_CODE
 
-/* STAGES tiles from byte START on, each with a barrier for "full" and one for "empty", of which
- * FIRST pairs come before. Every thread counts its own way round. */
-template <class Layout, int START, int TILE_BYTES, int FIRST, int STAGES> struct tile_pipeline {
-    uint32_t memory;
-    unsigned count = 0;
+/* A warpgroup's barrier holds it until the other has started its MMAs. Narrow heads gain nothing
+ * by it, and under a head of 512 the ring is too short for one to run a turn ahead. */
+template <class Head> struct mma_turns {
+    using layout = prefill_layout<Head>;
+    static constexpr bool ARE_TAKEN = layout::IS_WIDE && layout::BLOCK_ROWS == 2 * WARPGROUP_ROWS;
+    int warpgroup;
 
-    DEVICE uint32_t tile(unsigned ahead = 0) const {
-        return memory + START + (count + ahead) % STAGES * TILE_BYTES;
-    }
-
-    DEVICE uint32_t full(unsigned ahead = 0) const {
-        return memory + Layout::BARRIERS +
-               (FIRST + (count + ahead) % STAGES) * 2 * sizeof(uint64_t);
-    }
-
-    DEVICE uint32_t await_empty() const {
-        barrier_wait(full() + sizeof(uint64_t), (count / STAGES + 1) % 2);
-        return tile();
-    }
-
-    DEVICE void publish() {
-        barrier_arrive_after_copies(full());
-        count++;
-    }
-
-    DEVICE void publish_stores() {
-        fence_async_proxy();
-        barrier_arrive(full());
-        count++;
-    }
-
-    DEVICE uint32_t await_full(unsigned ahead = 0) const {
-        barrier_wait(full(ahead), (count + ahead) / STAGES % 2);
-        fence_async_proxy();
-        return tile(ahead);
-    }
-
-    DEVICE void release() {
-        if (threadIdx.x % WARP_LANES == 0) {
-            barrier_arrive(full() + sizeof(uint64_t));
+    DEVICE void await() const {
+        if constexpr (ARE_TAKEN) {
+            named_barrier_sync(FIRST_TURN + warpgroup, 2 * WARPGROUP_THREADS);
         }
-        count++;
+    }
+
+    DEVICE void pass() const {
+        if constexpr (ARE_TAKEN) {
+            named_barrier_arrive(FIRST_TURN + 1 - warpgroup, 2 * WARPGROUP_THREADS);
+        }
     }
 };
 
-template <class Head, class L = shared_layout<Head>> struct tile_pipelines {
-    tile_pipeline<L, 0, L::KEYS, 0, 1> query;
-    tile_pipeline<L, L::KEYS, L::KEY_BYTES, 1, L::KEY_STAGES> keys;
-    tile_pipeline<L, L::VALUES, L::VALUE_BYTES, 1 + L::KEY_STAGES, L::VALUE_STAGES> values;
-};
+/* One warpgroup's share of a block of query rows. */
+template <class T, class Head> struct prefill_consumer {
+    using layout = prefill_layout<Head>;
+    static constexpr int D = Head::D;
+    static constexpr bool SHARES_ROWS = layout::COLUMNS < Head::SIZE;
+    const attention_problem &p;
+    const query_block &block;
+    tile_pipelines<Head> &pipelines;
+    const int warpgroup;
+    merged_segments<layout::COLUMNS> merged;
+    const mma_turns<Head> turns = {warpgroup};
+    const int first_row = SHARES_ROWS ? 0 : warpgroup * WARPGROUP_ROWS;
+    const int own_row = first_row + threadIdx.x % WARPGROUP_THREADS / WARP_LANES * WARP_QUERY_ROWS +
+                        threadIdx.x % WARP_LANES / QUAD_LANES;
+    /* The shuffles tell the compiler that these are the same in all lanes. */
+    const int first_tile = __shfl_sync(ALL_LANES, block.first_tile, 0);
+    const int last_tile = __shfl_sync(ALL_LANES, block.last_tile, 0);
+    row_state states[2] = {};
+    float values[layout::COLUMNS / 8][4] = {};
 
-/* The plan lists work from longest to shortest, so odd rounds deal it out backwards. */
-static DEVICE int work_index(int round) {
-    return round * gridDim.x + (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
-}
-
-template <class T, class Head>
-static DEVICE void copy_query(const attention_problem &p, const query_block<Head> &block,
-                              uint32_t tile) {
-    constexpr int BLOCK_ROWS = shared_layout<Head>::BLOCK_ROWS;
-    constexpr int ROW_THREADS = 4;
-#pragma unroll 1
-    for (int row = threadIdx.x / ROW_THREADS; row < BLOCK_ROWS; row += COPY_THREADS / ROW_THREADS) {
-        const T *head = (const T *)p.query + block.offset_of(p, row);
-#pragma unroll
-        for (int first = 0; first < Head::SIZE / CHUNK_ELEMENTS; first += ROW_THREADS) {
-            int chunk = first + threadIdx.x % ROW_THREADS;
-            bool is_real = chunk * CHUNK_ELEMENTS < p.heads.size;
-            copy_chunk(tile + tile_offset<BLOCK_ROWS>(row, chunk),
-                       is_real ? head + chunk * CHUNK_ELEMENTS : head, is_real);
-        }
-    }
-}
-
-/* Copies in the order of use: each K one tile ahead of the V. */
-template <class T, class Head, bool IS_FP8>
-static DEVICE void copy_block(const attention_problem &p, const query_block<Head> &block,
-                              tile_pipelines<Head> &pipelines) {
-    constexpr int KEY_COLUMNS = shared_layout<Head>::KEY_COLUMNS;
-    auto fill = [&](auto &pipeline, auto width, int tile, int2 pages, bool is_value, int column) {
-        constexpr int D = decltype(width)::value;
-        if constexpr (IS_FP8) {
-            const auto share = block.template load_fp8_tile<D>(p, tile, pages, is_value, column);
-            share.template store<T>(pipeline.await_empty());
-            pipeline.publish_stores();
-        } else {
-            block.template copy_tile<T, D>(p, pipeline.await_empty(), tile, pages, is_value,
-                                           column);
-            pipeline.publish();
-        }
+    /* What a tile's softmax asks of the values before it. */
+    struct correction {
+        bool starts_segment;
+        row_state closed[2];
+        float factors[2];
     };
-    auto fill_keys = [&](int tile, int2 pages, int first_column, int end) {
-#pragma unroll 1
-        for (int column = first_column; column < end; column += KEY_COLUMNS) {
-            fill(pipelines.keys, std::integral_constant<int, KEY_COLUMNS>{}, tile, pages, false,
-                 column);
-        }
-    };
-    int2 pages = block.pages_of(p, block.first_tile);
-    /* Not all of a wide K fits in its stages before Q has come. */
-    fill_keys(block.first_tile, pages, 0, KEY_COLUMNS);
-    copy_query<T>(p, block, pipelines.query.await_empty());
-    pipelines.query.publish();
-    fill_keys(block.first_tile, pages, KEY_COLUMNS, Head::SIZE);
-    int2 next_pages = block.pages_of(p, block.first_tile + 1);
-#pragma unroll 1
-    for (int tile = block.first_tile; tile <= block.last_tile; tile++) {
-        int2 later_pages = block.pages_of(p, tile + 2);
-        if (tile < block.last_tile) {
-            fill_keys(tile + 1, next_pages, 0, Head::SIZE);
-        }
-        fill(pipelines.values, std::integral_constant<int, Head::D>{}, tile, pages, true,
-             block.first_column);
-        pages = next_pages;
-        next_pages = later_pages;
-    }
-}
 
-/* `key_tile` is the first stage of K. It releases all but the last. */
-template <class T, class Head>
-static DEVICE void start_scores(float (&scores)[TILE_FRAGMENTS][4], uint32_t query_tile,
-                                uint32_t key_tile, tile_pipelines<Head> &pipelines) {
-    using layout = shared_layout<Head>;
-    constexpr int STAGE_STEPS = layout::KEY_COLUMNS / 16;
-    auto chunks = [](int step, int n_rows) {
-        return 2 * step / PANEL_CHUNKS * n_rows * PANEL_CHUNKS + 2 * step % PANEL_CHUNKS;
-    };
-    const uint64_t query = wgmma_tile<layout::BLOCK_ROWS>(query_tile);
+    /* The first slice of K has been awaited. It releases all but the last. */
+    DEVICE void start_scores(float (&scores)[TILE_FRAGMENTS][4]) {
+        auto chunks = [](int step, int n_rows) {
+            return 2 * step / PANEL_CHUNKS * n_rows * PANEL_CHUNKS + 2 * step % PANEL_CHUNKS;
+        };
+        auto &ring = pipelines.ring;
+        const uint64_t query =
+            wgmma_tile<layout::BLOCK_ROWS>(pipelines.query.tile() + first_row * PANEL_ROW_BYTES);
 #pragma unroll
-    for (int first = 0; first < Head::SIZE / 16; first += STAGE_STEPS) {
-        const uint64_t keys =
-            wgmma_tile<TILE_KEYS>(first == 0 ? key_tile : pipelines.keys.await_full(1));
-        wgmma_begin();
+        for (int slice = 0; slice < Head::SLICES; slice++) {
+            const uint64_t keys =
+                wgmma_tile<TILE_KEYS>(slice == 0 ? ring.tile() : ring.await_full(1));
+            wgmma_begin();
 #pragma unroll
-        for (int step = 0; step < STAGE_STEPS; step++) {
-            const uint64_t a = query + chunks(first + step, layout::BLOCK_ROWS);
-            if (first + step == 0) {
-                wgmma_shared<T, false>(scores, a, keys);
-            } else {
-                wgmma_shared<T, true>(scores, a, keys + chunks(step, TILE_KEYS));
+            for (int step = 0; step < D / 16; step++) {
+                const uint64_t a =
+                    wgmma_moved(query, chunks(slice * D / 16 + step, layout::BLOCK_ROWS));
+                if (slice + step == 0) {
+                    wgmma_shared<T, false>(scores, a, keys);
+                } else {
+                    wgmma_shared<T, true>(scores, a, wgmma_moved(keys, chunks(step, TILE_KEYS)));
+                }
+            }
+            wgmma_commit();
+            if (slice > 0) {
+                wgmma_wait<1>();
+                ring.release();
             }
         }
-        wgmma_commit();
-        if (first > 0) {
-            wgmma_wait<1>();
-            pipelines.keys.release();
-        }
     }
-}
 
-template <class T, int N>
-static DEVICE void start_values(float (&values)[N][4], uint32_t (&weights)[TILE_STEPS][4],
-                                uint32_t value_tile) {
-    uint64_t tile = wgmma_tile<TILE_KEYS>(value_tile);
-    pin_registers(values);
-    pin_registers(weights);
-    wgmma_begin();
-#pragma unroll
-    for (int step = 0; step < TILE_STEPS; step++) {
-        wgmma_registers<T, true>(values, weights[step], tile + 16 * step * PANEL_CHUNKS);
-    }
-    wgmma_commit();
-}
-
-/* Named barrier 1 + g holds warpgroup g until the other has started its MMAs. Under a wide head
- * they wait for the same panels, and take no turns. */
-template <class Head> static DEVICE void await_turn(int warpgroup) {
-    if constexpr (Head::SLICES == 1) {
-        named_barrier_sync(1 + warpgroup, 2 * WARPGROUP_THREADS);
-    }
-}
-
-template <class Head> static DEVICE void pass_turn(int warpgroup) {
-    if constexpr (Head::SLICES == 1) {
-        named_barrier_arrive(2 - warpgroup, 2 * WARPGROUP_THREADS);
-    }
-}
-
-template <class T, class Head>
-static DEVICE void compute_block(const attention_problem &p, const query_block<Head> &block,
-                                 tile_pipelines<Head> &pipelines, int warpgroup,
-                                 float4 *merged_values) {
-    constexpr int D = Head::D;
-    const int thread = threadIdx.x - COPY_THREADS;
-    const int own_row = thread / WARP_LANES * 16 + thread % WARP_LANES / QUAD_LANES;
-    const float mask_scale = score_scale(p);
-    const float scale = scale_after_mask(p.mask, mask_scale);
-    merged_segments<D, shared_layout<Head>::N_COMPUTE_THREADS> merged = {merged_values + thread};
-    row_state states[2];
-    float scores[TILE_FRAGMENTS][4];
-    uint32_t weights[TILE_STEPS][4];
-    float values[D / 8][4] = {};
-
-    const uint32_t query = pipelines.query.await_full() + warpgroup * 64 * PANEL_ROW_BYTES;
-    auto take_scores = [&](int tile) {
+    /* Once the scores are whole. */
+    DEVICE correction weigh(float (&scores)[TILE_FRAGMENTS][4], const tile_mask &mask, int tile) {
         pin_registers(scores);
-        pipelines.keys.release();
-        if (tile == block.last_tile) {
+        pipelines.ring.release();
+        if (tile == last_tile) {
             pipelines.query.release();
         }
-        block.mask_tile(p, scores, tile, own_row, mask_scale);
-        return float2{softmax_tile(scores, 0, scale, states[0]),
-                      softmax_tile(scores, 1, scale, states[1])};
-    };
-    auto take_values = [&]() {
+        correction next = {tile > first_tile && starts_segment(tile), {states[0], states[1]}, {}};
+        if (next.starts_segment) {
+            states[0] = states[1] = {};
+        }
+        mask.apply(p, scores, tile);
+        const float scale = scale_after_mask(p.mask, score_scale(p));
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            next.factors[half] = softmax_tile(scores, half, scale, states[half]);
+        }
+        return next;
+    }
+
+    DEVICE void correct(const correction &c) {
+        if (c.starts_segment) {
+            merged.add(values, c.closed);
+        } else if (__any_sync(ALL_LANES, c.factors[0] != 1.0F || c.factors[1] != 1.0F)) {
+            scale_values(values, 0, c.factors[0]);
+            scale_values(values, 1, c.factors[1]);
+        }
+    }
+
+    /* The first slice of V is `ahead` stages on. It releases all but the last. */
+    DEVICE void start_values(uint32_t (&weights)[TILE_STEPS][4], int ahead) {
+        pin_registers(values);
+        pin_registers(weights);
+#pragma unroll
+        for (int slice = 0; slice < layout::COLUMNS / D; slice++) {
+            const uint64_t tile = wgmma_tile<TILE_KEYS>(pipelines.ring.await_full(ahead + slice));
+            auto &sums = *(float(*)[D / 8][4]) values[slice * D / 8];
+            wgmma_begin();
+#pragma unroll
+            for (int step = 0; step < TILE_STEPS; step++) {
+                wgmma_registers<T, true>(sums, weights[step],
+                                         wgmma_moved(tile, 16 * step * PANEL_CHUNKS));
+            }
+            wgmma_commit();
+            if (slice > 0) {
+                wgmma_wait<1>();
+                pipelines.ring.release();
+            }
+        }
+    }
+
+    DEVICE void take_values(uint32_t (&weights)[TILE_STEPS][4]) {
         wgmma_wait<0>();
         pin_registers(values);
         pin_registers(weights);
-        pipelines.values.release();
-    };
+        pipelines.ring.release();
+    }
 
-    start_scores<T>(scores, query, pipelines.keys.await_full(), pipelines);
-    wgmma_wait<0>();
-    take_scores(block.first_tile);
-    pack_weights<T>(scores, weights);
-#pragma unroll 1
-    for (int tile = block.first_tile + 1; tile <= block.last_tile; tile++) {
-        uint32_t key_tile = pipelines.keys.await_full();
-        await_turn<Head>(warpgroup);
-        start_scores<T>(scores, query, key_tile, pipelines);
-        start_values<T>(values, weights, pipelines.values.await_full());
-        pass_turn<Head>(warpgroup);
-
-        const row_state earlier[2] = {states[0], states[1]};
-        const bool is_new_segment = starts_segment(tile);
-        if (is_new_segment) {
-            states[0] = states[1] = {};
-        }
-        wgmma_wait<1>();
-        float2 factors = take_scores(tile);
-        pin_registers(scores);
-        take_values();
-        pack_weights<T>(scores, weights);
-        if (is_new_segment) {
-            merged.add(values, earlier);
-        } else if (__any_sync(ALL_LANES, factors.x != 1.0F || factors.y != 1.0F)) {
-            scale_values(values, 0, factors.x);
-            scale_values(values, 1, factors.y);
+    /* The slices of V that belong to the other warpgroup, if that is number `owner`. */
+    DEVICE void skip_values(int owner) {
+        for (int slice = 0; SHARES_ROWS && owner != warpgroup && slice < layout::COLUMNS / D;
+             slice++) {
+            pipelines.ring.await_full();
+            pipelines.ring.release();
         }
     }
-    start_values<T>(values, weights, pipelines.values.await_full());
-    take_values();
-    merged.template finish<T>(p, block, own_row, values, states);
+
+    /* A tile's softmax also runs during P V of the one before. */
+    DEVICE void run_looking_ahead() {
+        float scores[TILE_FRAGMENTS][4];
+        uint32_t weights[TILE_STEPS][4];
+        pipelines.ring.await_full();
+        start_scores(scores);
+        const tile_mask mask(p, block, own_row);
+        wgmma_wait<0>();
+        correction pending = weigh(scores, mask, first_tile);
+        if (first_tile < last_tile) {
+            pipelines.ring.await_full();
+        }
+        pack_weights<T>(scores, weights);
+#pragma unroll 1
+        for (int tile = first_tile + 1; tile <= last_tile; tile++) {
+            start_scores(scores);
+            correct(pending);
+            start_values(weights, 1);
+            wgmma_wait<1>();
+            pending = weigh(scores, mask, tile);
+            pin_registers(scores);
+            /* A branch on the sums, which are never negative, keeps ptxas from moving the wait for
+             * P V up before the softmax. */
+            if (tile < last_tile || states[0].sum + states[1].sum < 0.0F) {
+                pipelines.ring.await_full(1);
+            }
+            take_values(weights);
+            pack_weights<T>(scores, weights);
+        }
+        correct(pending);
+        start_values(weights, 0);
+        take_values(weights);
+    }
+
+    /* A turn is P V of one tile and Q K^T of the next. */
+    DEVICE void run_in_order() {
+        const tile_mask mask(p, block, own_row);
+        turns.await();
+#pragma unroll 1
+        for (int tile = first_tile; tile <= last_tile; tile++) {
+            float scores[TILE_FRAGMENTS][4];
+            uint32_t weights[TILE_STEPS][4];
+            pipelines.ring.await_full();
+            start_scores(scores);
+            turns.pass();
+            wgmma_wait<0>();
+            const correction pending = weigh(scores, mask, tile);
+            pack_weights<T>(scores, weights);
+            pin_registers(weights);
+            correct(pending);
+            turns.await();
+            skip_values(0);
+            start_values(weights, 0);
+            take_values(weights);
+            skip_values(1);
+        }
+        turns.pass();
+    }
+
+    DEVICE void run() {
+        if constexpr (layout::LOOKS_AHEAD) {
+            run_looking_ahead();
+        } else {
+            run_in_order();
+        }
+        merged.template finish<T>(p, block, own_row, SHARES_ROWS ? warpgroup * layout::COLUMNS : 0,
+                                  values, states);
+    }
+};
+
+template <class T, class Head>
+static DEVICE void consume(const attention_problem &p, tile_pipelines<Head> pipelines,
+                           const posted_works &posted, int warpgroup, char *merged_memory) {
+    const mma_turns<Head> turns = {warpgroup};
+    const int warp = (threadIdx.x - COPY_THREADS) / WARP_LANES;
+    if (warpgroup == 1) {
+        turns.pass();
+    }
+    for (;;) {
+        pipelines.query.await_full();
+        fence_async_proxy();
+        const query_block &block = posted.blocks[pipelines.query.count % 2];
+        if (__all_sync(ALL_LANES, block.n_rows == 0)) {
+            break;
+        }
+        prefill_consumer<T, Head>{p, block, pipelines, warpgroup, {merged_memory, warp}}.run();
+    }
+    if (warpgroup == 0) {
+        turns.await();
+    }
 }
 
 #endif
 
 template <class T, class Head, bool IS_FP8>
-static __global__ void __launch_bounds__(shared_layout<Head>::N_THREADS, 1)
-    prefill_wgmma_kernel([[maybe_unused]] const __grid_constant__ attention_problem p) {
+static __global__ void __launch_bounds__(prefill_layout<Head>::N_THREADS, 1)
+    prefill_wgmma_kernel([[maybe_unused]] const __grid_constant__ attention_problem p,
+                         [[maybe_unused]] const __grid_constant__ CUtensorMap map) {
 #if HOPPER_CODE
-    using layout = shared_layout<Head>;
-    constexpr bool MOVES_REGISTERS = layout::BLOCK_ROWS > WARPGROUP_ROWS;
+    using layout = prefill_layout<Head>;
+    /* FP8 tiles pass through the producer's registers. */
+    constexpr int PRODUCER_REGISTERS = layout::LOOKS_AHEAD && IS_FP8        ? 72
+                                       : layout::N_WARPGROUPS > 2 || IS_FP8 ? 56
+                                                                            : 40;
+    constexpr int ALL_REGISTERS = layout::N_WARPGROUPS > 2 ? 512 : 504;
+    __shared__ posted_works posted;
     extern __shared__ __align__(128) char shared[];
     const uint32_t memory = round_up<uint32_t>(shared_address(shared), SWIZZLE_ALIGNMENT);
-    if (threadIdx.x < layout::N_TILES) {
-        uint32_t full = memory + layout::BARRIERS + threadIdx.x * 2 * sizeof(uint64_t);
-        barrier_init(full, COPY_THREADS);
-        barrier_init(full + sizeof(uint64_t), layout::N_COMPUTE_THREADS / WARP_LANES);
+    if (threadIdx.x <= layout::N_STAGES) {
+        const uint32_t full = memory + layout::BARRIERS + threadIdx.x * 2 * sizeof(uint64_t);
+        barrier_init(full, threadIdx.x == 0 ? COPY_THREADS + 1 : IS_FP8 ? COPY_THREADS : 1);
+        barrier_init(full + sizeof(uint64_t), layout::N_CONSUMER_WARPS);
+        fence_async_proxy();
+    }
+    if (!IS_FP8 && threadIdx.x == WARP_LANES) {
+        tma_prefetch_map(map);
     }
     __syncthreads();
     /* In this order, since the decode kernel comes next and does not wait for this one. */
     await_previous_kernel();
     let_next_kernel_start();
-    const int n_works = *p.plan.n_prefill_items * p.heads.n_kv * Head::SLICES;
     /* The shuffle tells the compiler that this is the same in all lanes. */
     const int warpgroup = __shfl_sync(ALL_LANES, (int)threadIdx.x / WARPGROUP_THREADS - 1, 0);
-    tile_pipelines<Head> pipelines = {{memory}, {memory}, {memory}};
-    /* FP8 tiles pass through the copying threads' registers. */
+    const tile_pipelines<Head> pipelines = {{memory}, {memory}};
     if (warpgroup < 0) {
-        if constexpr (MOVES_REGISTERS) {
-            asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(IS_FP8 ? 72 : 56));
-        }
-        for (int round = 0; work_index(round) < n_works; round++) {
-            copy_block<T, Head, IS_FP8>(
-                p, query_block<Head>(p, work_index(round), layout::BLOCK_ROWS), pipelines);
-        }
-        copies_commit();
-        copies_wait<0>();
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
+        prefill_producer<T, Head, IS_FP8>{p, map, pipelines, posted}.run();
     } else {
-        if constexpr (MOVES_REGISTERS) {
-            asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(IS_FP8 ? 216 : 224));
-        }
-        auto *merged = (float4 *)(shared + (memory - shared_address(shared)) + layout::MERGED);
-        if (warpgroup == 1) {
-            pass_turn<Head>(warpgroup);
-        }
-        for (int round = 0; work_index(round) < n_works; round++) {
-            query_block<Head> block(p, work_index(round), layout::BLOCK_ROWS);
-            compute_block<T>(p, block, pipelines, warpgroup, merged);
-        }
-        if (warpgroup == 0) {
-            await_turn<Head>(warpgroup);
-        }
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(
+            (ALL_REGISTERS - PRODUCER_REGISTERS) / layout::N_WARPGROUPS));
+        consume<T>(p, pipelines, posted, warpgroup,
+                   layout::IS_WIDE ? p.plan.wide_merged + blockIdx.x * WIDE_MERGED_BYTES
+                                   : shared + (memory - shared_address(shared)) + layout::MERGED);
     }
 #endif
 }
@@ -337,11 +297,13 @@ void attention_prefill_wgmma(queue &q, const attention_problem &problem) {
     with_attention_shape(problem, [&](auto element, auto head) {
         using T = decltype(element);
         using Head = decltype(head);
-        using layout = shared_layout<Head>;
-        int n_blocks = std::min(max_query_blocks<Head>(problem, layout::BLOCK_ROWS), q.gpu.n_sms);
+        using layout = prefill_layout<Head>;
+        const int n_blocks = std::min(
+            {count_prefill_blocks(q, problem, layout::BLOCK_ROWS), q.gpu.n_sms, MAX_WGMMA_BLOCKS});
         launch(q,
                problem.cache.is_fp8 ? prefill_wgmma_kernel<T, Head, true>
                                     : prefill_wgmma_kernel<T, Head, false>,
-               {dim3(n_blocks), layout::N_THREADS, layout::BYTES + SWIZZLE_ALIGNMENT}, problem);
+               {dim3(n_blocks), layout::N_THREADS, layout::BYTES + SWIZZLE_ALIGNMENT}, problem,
+               page_map(q, problem));
     });
 }

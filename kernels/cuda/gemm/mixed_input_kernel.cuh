@@ -67,8 +67,7 @@ template <class T, packed_format FORMAT, int ROWS> struct mixed_block {
             gemm_tile tile;
             int across;
             if (is_grouped) {
-                tile =
-                    gemm_tile::read(groups.tiles + min(index / p.n_across, groups.max_tiles - 1));
+                tile = load_past_l1(groups.tiles + min(index / p.n_across, groups.max_tiles - 1));
                 across = index % p.n_across;
             } else {
                 const int top = index / (BAND_TILES * p.n_across) * BAND_TILES;

@@ -34,14 +34,6 @@ struct alignas(16) gemm_tile {
     int32_t first_row;
     int32_t n_rows;
     int32_t first_input; /* the row of the input that its first reads, unless there are sources */
-
-    /* Past L1. */
-    static __device__ gemm_tile read(const gemm_tile *from) {
-        const int4 words[2] = {__ldcg((const int4 *)from), __ldcg((const int4 *)from + 1)};
-        gemm_tile tile;
-        memcpy(&tile, words, sizeof tile);
-        return tile;
-    }
 };
 
 /* The rows of a grouped GEMM. Its matrices are alike, and the arrays are on the device. */

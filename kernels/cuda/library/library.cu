@@ -111,8 +111,8 @@ const char *gannet_softmax_middle(const gannet_softmax_middle_args *a, void *str
 }
 
 static rule head_size_rule(int size) {
-    return {within(size, HEAD_SLICE) && size % HEAD_SIZE_UNIT == 0,
-            "the head size must be a multiple of 8, at most 128"};
+    return {within(size, MAX_HEAD_SIZE) && size % HEAD_SIZE_UNIT == 0,
+            "the head size must be a multiple of 8, at most 512"};
 }
 
 static rule fp8_size_rule(bool has_fp8_cache, int size) {
@@ -219,29 +219,41 @@ static const char *check_batch(const gannet_batch &b, bool needs_arrays) {
     });
 }
 
-static attention_plan plan_of(const gannet_batch &b, size_t *n_bytes = nullptr) {
-    arena workspace = {b.workspace};
-    const attention_plan plan = attention_plan_place(
-        {heads_of(b.heads), b.max_context, b.n_rows, b.n_spans}, workspace, workspace);
-    if (n_bytes != nullptr) {
-        *n_bytes = workspace.n_bytes;
+/* Planning does not know the cache's type, so there is a plan for each. */
+static attention_plan plan_of(const gannet_batch &b, bool has_fp8_cache,
+                              size_t *n_bytes = nullptr) {
+    const attention_limits limits = {heads_of(b.heads), b.max_context, b.n_rows, b.n_spans};
+    arena partials = {b.workspace};
+    arena counted = {nullptr};
+    attention_plan_place(limits, counted, partials);
+    arena lists = partials;
+    attention_plan plans[2];
+    for (attention_plan &plan : plans) {
+        partials = {b.workspace};
+        plan = attention_plan_place(limits, lists, partials);
     }
-    return plan;
+    if (n_bytes != nullptr) {
+        *n_bytes = lists.n_bytes;
+    }
+    return plans[has_fp8_cache];
 }
 
 const char *gannet_attention_workspace(const gannet_batch *b, size_t *n_bytes) {
     const char *failure = check_batch(*b, false);
     *n_bytes = 0;
     if (failure == nullptr) {
-        plan_of(*b, n_bytes);
+        plan_of(*b, false, n_bytes);
     }
     return failure;
 }
 
 const char *gannet_attention_plan(const gannet_batch *b, void *stream) {
     return run(check_batch(*b, true), stream, [&](queue &q) {
-        attention_plan_fill<gannet_span>(
-            q, heads_of(b->heads), {b->spans, b->n_spans, b->has_long_spans != 0}, plan_of(*b));
+        for (bool is_fp8 : {false, true}) {
+            attention_plan_fill<gannet_span>(q, heads_of(b->heads), is_fp8,
+                                             {b->spans, b->n_spans, b->has_long_spans != 0},
+                                             plan_of(*b, is_fp8));
+        }
     });
 }
 
@@ -268,7 +280,7 @@ static const char *run_attention(const gannet_batch *b, const gannet_attention_a
         problem.batch.n_spans = b->n_spans;
         problem.batch.has_long_spans = b->has_long_spans != 0;
         problem.batch.pages = b->pages;
-        problem.plan = plan_of(*b);
+        problem.plan = plan_of(*b, has_fp8_cache);
         problem.query = a->query;
         problem.cache = pages_of(a->cache, b->heads, has_fp8_cache);
         problem.scale = 1.0F / sqrtf((float)b->heads.size);

@@ -23,6 +23,19 @@ template <class Record> DEVICE const Record &translate(const Record &record) {
     return record;
 }
 
+/* For a record that L1 may hold in an earlier version. */
+template <class Record> DEVICE Record load_past_l1(const Record *from) {
+    static_assert(alignof(Record) == sizeof(int4));
+    int4 words[sizeof(Record) / sizeof(int4)];
+#pragma unroll
+    for (unsigned i = 0; i < sizeof(Record) / sizeof(int4); i++) {
+        words[i] = __ldcg((const int4 *)from + i);
+    }
+    Record record;
+    memcpy(&record, words, sizeof record);
+    return record;
+}
+
 /* Rounds two floats into one word, `low` at the lower address. */
 template <class T> DEVICE uint32_t pack_pair(float low, float high) {
     uint32_t word;

@@ -15,7 +15,7 @@ CUtensorMap encode_map(queue &q, CUtensorMapDataType type, const void *data,
     /* The runtime has loaded the driver by now; linking it would stop a start without one. */
     static const auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
         dlsym(dlopen("libcuda.so.1", RTLD_LAZY), "cuTensorMapEncodeTiled"));
-    const cuuint32_t steps[] = {1, 1, 1};
+    const cuuint32_t steps[] = {1, 1, 1, 1};
     CUtensorMap map = {};
     if (encode == nullptr ||
         encode(&map, type, RANK, (void *)data, sizes, strides, box, steps,
@@ -72,6 +72,18 @@ DEVICE void tma_load_ragged(uint32_t to, const CUtensorMap &map, int row, int co
                  " [%0], [%1, {%2, %3}], [%4];" ::"r"(to),
                  "l"(&map), "r"(column), "r"(row), "r"(barrier)
                  : "memory");
+}
+
+DEVICE void tma_load_4d(uint32_t to, const CUtensorMap &map, int4 at, uint32_t barrier,
+                        uint64_t policy) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+                 "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier), "l"(policy)
+                 : "memory");
+}
+
+DEVICE void tma_prefetch_bytes(const void *from, int n_bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(n_bytes));
 }
 
 /* Consecutive bytes, a multiple of 16, with no map. */

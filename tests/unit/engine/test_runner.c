@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "engine/schedule/sequence.h"
 #include "tests/support/trial.h"
 #include "tests/unit/suite.h"
 
@@ -57,6 +58,57 @@ START_TEST(short_spans_replay_too_but_not_on_the_host) {
         bool replays = _i != FAKE_HOST && n_rows < LONG_SPAN;
         ck_assert_int_eq(fake_device_counts(device).n_replays - n_replays, replays);
         trial_compare_with_fake(&trial);
+    }
+    trial_close_core(core);
+    fake_model_free(model);
+}
+END_TEST
+
+START_TEST(mixed_steps_replay_from_the_third_of_a_shape_but_not_on_the_host) {
+    static struct trial trials[6];
+    struct model *model = fake_model_new();
+    struct device *device = fake_device_open(_i);
+    struct core *core = trial_open_core(model, device, (struct engine_options){0});
+    trial_init(&trials[0], 0, 1, 100);
+    core_add(core, sequence_new(&trials[0].request));
+    trial_advance(trials, core);
+    for (int id = 1; id < (int)COUNT_OF(trials); id++) {
+        trial_init(&trials[id], id, 40 + id, 1);
+        int n_replays = fake_device_counts(device).n_replays;
+        core_add(core, sequence_new(&trials[id].request));
+        trial_advance(trials, core);
+        bool replays = _i != FAKE_HOST && id >= 3;
+        ck_assert_int_eq(fake_device_counts(device).n_replays - n_replays, replays);
+        if (id <= 3) {
+            ck_assert_int_eq(fake_device_counts(device).last_n_rows, replays ? 64 : 41 + id);
+        }
+    }
+    trial_run(trials, core, 0, 0);
+    for (size_t id = 0; id < COUNT_OF(trials); id++) {
+        trial_compare_with_fake(&trials[id]);
+    }
+    trial_close_core(core);
+    fake_model_free(model);
+}
+END_TEST
+
+/* The fake device checks that what the prefixes claim is true. */
+START_TEST(decodes_with_one_prompt_share_its_pages_but_not_on_the_host) {
+    static struct trial trials[4];
+    struct model *model = fake_model_new();
+    struct device *device = fake_device_open(_i);
+    struct core *core =
+        trial_open_core(model, device, (struct engine_options){.caches_prefixes = true});
+    for (int id = 0; id < 4; id++) {
+        trial_init(&trials[id], id < 2 ? id : 2, 2 * PAGE_TOKENS + 20, 8);
+        trials[id].request.id = id;
+    }
+    trial_run(trials, core, 0, 2);
+    ck_assert_int_eq(fake_device_counts(device).n_sharing_passes, 0);
+    trial_run(trials, core, 2, 2);
+    ck_assert_int_eq(fake_device_counts(device).n_sharing_passes > 0, _i != FAKE_HOST);
+    for (int id = 0; id < 4; id++) {
+        trial_compare_with_fake(&trials[id]);
     }
     trial_close_core(core);
     fake_model_free(model);
@@ -182,6 +234,10 @@ Suite *test_suite(void) {
     TCase *cases = tcase_create("runner");
     tcase_add_test(cases, single_rows_replay_one_graph_for_each_bucket);
     tcase_add_loop_test(cases, short_spans_replay_too_but_not_on_the_host, 0, FAKE_TIMINGS);
+    tcase_add_loop_test(cases, mixed_steps_replay_from_the_third_of_a_shape_but_not_on_the_host, 0,
+                        FAKE_TIMINGS);
+    tcase_add_loop_test(cases, decodes_with_one_prompt_share_its_pages_but_not_on_the_host, 0,
+                        FAKE_TIMINGS);
     tcase_add_loop_test(cases, a_hit_uploads_its_tokens_only_under_penalties, 0, FAKE_TIMINGS);
     tcase_add_loop_test(cases, padding_graphs_drafts_and_launching_ahead_change_no_bit, 0, 2);
     suite_add_tcase(suite, cases);

@@ -1,0 +1,171 @@
+#include "engine/run/graphs.h"
+
+#include <stdlib.h>
+#include <sys/param.h>
+
+#include "base/memory.h"
+
+enum {
+    FINE_BUCKET_ROWS = 8,
+    FINE_BUCKETS_END = 128,
+    COARSE_BUCKET_ROWS = 16,
+    /* With up to this many rows, a bound on the context spares attention most of its blocks. */
+    BOUNDED_ROWS = 8,
+    SHORT_CONTEXT = 1024,
+    MIDDLE_CONTEXT = 4096,
+    MIXED_BUCKET_ROWS = 64, /* a GEMM's tile, so the padding costs little */
+    MIXED_BUCKET_SPANS = 32,
+    /* Mixed steps have many shapes, and a capture costs milliseconds and megabytes. */
+    MIXED_USES_TO_CAPTURE = 3,
+    MAX_MIXED_GRAPHS = 48,
+};
+
+/* The forward pass over steps of one shape. */
+struct pass {
+    const struct graphs *graphs;
+    struct pack_shape shape;
+    struct device_graph *graph;
+    unsigned lora_kinds; /* the LoRA cache's when it was captured, or 0 without adapters */
+    int n_uses;          /* before that */
+    struct pass *next;
+};
+
+struct graphs {
+    const struct forward *forward;
+    char *input;
+    int max_rows;
+    int max_spans;
+    int n_mixed;
+    struct pass **passes; /* a list for each row count */
+};
+
+static void enqueue_pass(void *context) {
+    const struct pass *pass = context;
+    struct pack_arrays arrays = pack_locate(pass->graphs->input, pass->shape);
+    struct batch batches[KV_MAX_GROUPS];
+    pack_describe_batches(&arrays, pass->shape, batches);
+    forward_run(pass->graphs->forward, batches, pass->shape.n_logit_rows, arrays.logit_rows,
+                arrays.adapters, &arrays.mtp);
+}
+
+/* Short spans can take that form too, which is worth the needless logits where launches cost more.
+ */
+bool graphs_take_by_row(const struct graphs *graphs, const struct step *step) {
+    if (graphs->forward->device->is_host) {
+        return step->n_spans == step->n_rows && step->n_logit_rows == step->n_rows;
+    }
+    bool suits = step->n_rows <= graphs->max_spans;
+    for (int i = 0; i < step->n_spans && suits; i++) {
+        suits = step->spans[i].n_rows <= 1 + MAX_DRAFT_TOKENS;
+    }
+    return suits;
+}
+
+static struct pack_shape resize(struct pack_shape shape, int n_rows, int n_spans) {
+    shape.n_rows = n_rows;
+    shape.n_spans = shape.n_logit_rows = n_spans;
+    shape.n_runs = shape.n_runs > 0 ? n_spans : 0;
+    return shape;
+}
+
+static int bound_context(const struct step *step) {
+    int end = 0;
+    for (int i = 0; i < step->n_spans; i++) {
+        end = MAX(end, step->spans[i].position + step->spans[i].n_rows);
+    }
+    return end <= SHORT_CONTEXT ? SHORT_CONTEXT : end <= MIDDLE_CONTEXT ? MIDDLE_CONTEXT : 0;
+}
+
+static struct pack_shape pad_by_row(const struct graphs *graphs, const struct step *step,
+                                    struct pack_shape shape) {
+    int n_rows = step->n_rows;
+    if (!graphs->forward->device->is_host) {
+        int multiple = n_rows > FINE_BUCKETS_END ? COARSE_BUCKET_ROWS : FINE_BUCKET_ROWS;
+        n_rows = n_rows <= 2 ? n_rows : n_rows <= 4 ? 4 : roundup(n_rows, multiple);
+        n_rows = MIN(n_rows, graphs->max_spans);
+        shape.max_context = n_rows <= BOUNDED_ROWS ? bound_context(step) : 0;
+    }
+    shape.has_long_spans = false;
+    return resize(shape, n_rows, n_rows);
+}
+
+static struct pack_shape pad_mixed(const struct graphs *graphs, struct pack_shape shape) {
+    int n_rows = MIN(roundup(shape.n_rows, MIXED_BUCKET_ROWS), graphs->max_rows);
+    int n_spans = roundup(MAX(shape.n_spans, shape.n_logit_rows), MIXED_BUCKET_SPANS);
+    return resize(shape, n_rows, MIN(n_spans, MIN(n_rows, graphs->max_spans)));
+}
+
+static bool is_alike(struct pack_shape one, struct pack_shape other) {
+    return one.n_spans == other.n_spans && one.has_long_spans == other.has_long_spans &&
+           one.has_adapters == other.has_adapters && one.shared_groups == other.shared_groups &&
+           one.max_context == other.max_context;
+}
+
+static struct pass *find_pass(struct graphs *graphs, struct pack_shape shape) {
+    struct pass **link = &graphs->passes[shape.n_rows];
+    while (*link != NULL && !is_alike((*link)->shape, shape)) {
+        link = &(*link)->next;
+    }
+    if (*link == NULL) {
+        *link = memory_new(1, sizeof(**link));
+        **link = (struct pass){.graphs = graphs, .shape = shape};
+    }
+    return *link;
+}
+
+struct device_graph *graphs_choose(struct graphs *graphs, const struct step *step,
+                                   struct pack_shape *shape) {
+    struct device *device = graphs->forward->device;
+    bool is_mixed = !graphs_take_by_row(graphs, step);
+    if (is_mixed && (device->is_host || step->n_decode_rows == 0)) {
+        return NULL;
+    }
+    struct pass *pass =
+        find_pass(graphs, is_mixed ? pad_mixed(graphs, *shape) : pad_by_row(graphs, step, *shape));
+    unsigned lora_kinds = shape->has_adapters ? graphs->forward->lora.kinds : 0;
+    if (pass->graph == NULL || pass->lora_kinds != lora_kinds) {
+        if (is_mixed &&
+            (graphs->n_mixed == MAX_MIXED_GRAPHS || ++pass->n_uses < MIXED_USES_TO_CAPTURE)) {
+            return NULL;
+        }
+        graphs->n_mixed += is_mixed;
+        pass->lora_kinds = lora_kinds;
+        pass->graph = device->calls->capture(device, enqueue_pass, pass);
+    }
+    *shape = pass->shape;
+    return pass->graph;
+}
+
+void graphs_run(const struct graphs *graphs, struct device_graph *graph, struct pack_shape shape) {
+    struct device *device = graphs->forward->device;
+    if (graph != NULL) {
+        device->calls->replay(device, graph);
+    } else {
+        enqueue_pass(&(struct pass){.graphs = graphs, .shape = shape});
+    }
+}
+
+struct graphs *graphs_new(const struct forward *forward, const struct step_limits *limits,
+                          char *input) {
+    struct graphs *graphs = memory_new(1, sizeof(*graphs));
+    graphs->forward = forward;
+    graphs->input = input;
+    graphs->max_rows = limits->max_rows;
+    graphs->max_spans = limits->max_logit_rows;
+    graphs->passes = memory_new(MAX(graphs->max_rows, graphs->max_spans) + 1, sizeof(void *));
+    return graphs;
+}
+
+void graphs_free(struct graphs *graphs) {
+    if (graphs == NULL) {
+        return;
+    }
+    for (int i = 0; i <= MAX(graphs->max_rows, graphs->max_spans); i++) {
+        for (struct pass *pass = graphs->passes[i], *next; pass != NULL; pass = next) {
+            next = pass->next;
+            free(pass);
+        }
+    }
+    free(graphs->passes);
+    free(graphs);
+}
