@@ -70,11 +70,13 @@ struct device_calls {
     bool (*event_wait)(struct device *device, int event, struct error *error);
 
     /* Captures the ops that `enqueue` launches in a CUDA graph, running none. A back end without
-     * graphs calls it again at each replay, so `context` stays valid and unchanged until the device
-     * closes. */
+     * graphs calls it again at each replay, so `context` stays valid and unchanged while the graph
+     * lasts. */
     struct device_graph *(*capture)(struct device *device, void (*enqueue)(void *context),
                                     void *context);
     void (*replay)(struct device *device, struct device_graph *graph);
+    /* Frees a graph. Replays that have been enqueued still run. */
+    void (*discard)(struct device *device, struct device_graph *graph);
 
     void (*close)(struct device *device);
 
@@ -90,7 +92,7 @@ struct device {
     enum dtype activation_type;
     enum dtype kv_type;
     int rope_pair_unit; /* RoPE must have a multiple of this many pairs */
-    /* A batch's prefixes count in whole runs of this many keys; 0 if the device ignores them. */
+    /* The fewest keys that attention can share; 0 if it ignores a batch's prefixes. */
     int shared_unit_keys;
     size_t least_shared_bytes; /* that they must spare one layer's attention, to pay */
     /* True if the ops go on reading the host memory given to `load`. Such a device shares the

@@ -143,7 +143,7 @@ struct row {
 
 /* A span in a list that puts those with the same first pages side by side. It and the entry before
  * have the same pages for their first n_keys. Unless that is 0, both have one row, at position
- * n_keys or later, and attention's mask neither hides nor weighs any of those keys. */
+ * n_keys or later, and no window hides any of those keys. Attention then takes no bias. */
 struct shared_prefix {
     int32_t span;
     int32_t n_keys;
@@ -163,11 +163,11 @@ struct batch {
     const struct row *rows;
     const struct span *spans;
     const int32_t *pages;
-    /* Optional, and no result depends on them: [n_spans], with each span once, so that a back end
-     * can read a page once for all that hold it; and a bound above every position. */
+    /* Optional: [n_spans], with each span once, so that a back end can read a page once for all
+     * that hold it. No result depends on them. */
     const struct shared_prefix *prefixes;
-    int max_context;
-    int group; /* indexes the workload's heads */
+    int max_context; /* above every position, or 0 for the workload's */
+    int group;       /* indexes the workload's heads */
     /* For recurrent layers, where a sequence's rows are one run even if they are several spans. If
      * has_long_spans is false, no run has more than 1 + MAX_DRAFT_TOKENS rows. */
     int n_runs;

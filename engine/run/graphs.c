@@ -13,11 +13,13 @@ enum {
     BOUNDED_ROWS = 8,
     SHORT_CONTEXT = 1024,
     MIDDLE_CONTEXT = 4096,
-    MIXED_BUCKET_ROWS = 64, /* a GEMM's tile, so the padding costs little */
+    MIXED_BUCKET_ROWS = 64, /* the GEMMs' lowest tile, so the padding costs little */
     MIXED_BUCKET_SPANS = 32,
     /* Mixed steps have many shapes, and a capture costs milliseconds and megabytes. */
     MIXED_USES_TO_CAPTURE = 3,
     MAX_MIXED_GRAPHS = 48,
+    IDLE_MIXED_STEPS = 1000,      /* after which a shape counts as new, and may lose its graph */
+    LEAST_FREE_BYTES = 128 << 20, /* a capture that ran out of memory would fail the device */
 };
 
 /* The forward pass over steps of one shape. */
@@ -26,7 +28,8 @@ struct pass {
     struct pack_shape shape;
     struct device_graph *graph;
     unsigned lora_kinds; /* the LoRA cache's when it was captured, or 0 without adapters */
-    int n_uses;          /* before that */
+    int n_uses;          /* of a mixed shape, since it was last idle */
+    int64_t last_used;   /* in mixed steps */
     struct pass *next;
 };
 
@@ -35,8 +38,9 @@ struct graphs {
     char *input;
     int max_rows;
     int max_spans;
-    int n_mixed;
-    struct pass **passes; /* a list for each row count */
+    int64_t n_mixed_steps;
+    struct pass *mixed[MAX_MIXED_GRAPHS]; /* those that may have a graph */
+    struct pass **passes;                 /* a list for each row count */
 };
 
 static void enqueue_pass(void *context) {
@@ -48,8 +52,7 @@ static void enqueue_pass(void *context) {
                 arrays.adapters, &arrays.mtp);
 }
 
-/* Short spans can take that form too, which is worth the needless logits where launches cost more.
- */
+/* For short spans that is worth the needless logits, where launches cost more. */
 bool graphs_take_by_row(const struct graphs *graphs, const struct step *step) {
     if (graphs->forward->device->is_host) {
         return step->n_spans == step->n_rows && step->n_logit_rows == step->n_rows;
@@ -113,6 +116,47 @@ static struct pass *find_pass(struct graphs *graphs, struct pack_shape shape) {
     return *link;
 }
 
+static void discard_graph(const struct graphs *graphs, struct pass *pass) {
+    if (pass->graph != NULL) {
+        graphs->forward->device->calls->discard(graphs->forward->device, pass->graph);
+        pass->graph = NULL;
+    }
+}
+
+static bool is_idle(const struct graphs *graphs, const struct pass *pass) {
+    return graphs->n_mixed_steps - pass->last_used > IDLE_MIXED_STEPS;
+}
+
+/* Counts a use of a mixed shape. True if it has one of the places for a graph. */
+static bool earn_place(struct graphs *graphs, struct pass *pass) {
+    pass->n_uses = is_idle(graphs, pass) ? 1 : MIN(pass->n_uses + 1, MIXED_USES_TO_CAPTURE);
+    pass->last_used = ++graphs->n_mixed_steps;
+    struct pass **vacant = NULL;
+    for (struct pass **place = graphs->mixed; place < graphs->mixed + MAX_MIXED_GRAPHS; place++) {
+        if (*place == pass) {
+            return true;
+        }
+        if (*place == NULL || (vacant == NULL && is_idle(graphs, *place))) {
+            vacant = place;
+        }
+    }
+    if (vacant == NULL || pass->n_uses < MIXED_USES_TO_CAPTURE) {
+        return false;
+    }
+    if (*vacant != NULL) {
+        discard_graph(graphs, *vacant);
+    }
+    *vacant = pass;
+    return true;
+}
+
+static bool has_memory(struct device *device) {
+    size_t free_bytes;
+    size_t total_bytes;
+    device->calls->memory(device, &free_bytes, &total_bytes);
+    return free_bytes >= LEAST_FREE_BYTES;
+}
+
 struct device_graph *graphs_choose(struct graphs *graphs, const struct step *step,
                                    struct pack_shape *shape) {
     struct device *device = graphs->forward->device;
@@ -122,14 +166,15 @@ struct device_graph *graphs_choose(struct graphs *graphs, const struct step *ste
     }
     struct pass *pass =
         find_pass(graphs, is_mixed ? pad_mixed(graphs, *shape) : pad_by_row(graphs, step, *shape));
+    if (is_mixed && !earn_place(graphs, pass)) {
+        return NULL;
+    }
     unsigned lora_kinds = shape->has_adapters ? graphs->forward->lora.kinds : 0;
-    if (pass->graph == NULL || pass->lora_kinds != lora_kinds) {
-        if (is_mixed &&
-            (graphs->n_mixed == MAX_MIXED_GRAPHS || ++pass->n_uses < MIXED_USES_TO_CAPTURE)) {
-            return NULL;
-        }
-        graphs->n_mixed += is_mixed;
+    if (pass->lora_kinds != lora_kinds) {
+        discard_graph(graphs, pass);
         pass->lora_kinds = lora_kinds;
+    }
+    if (pass->graph == NULL && (device->is_host || has_memory(device))) {
         pass->graph = device->calls->capture(device, enqueue_pass, pass);
     }
     *shape = pass->shape;

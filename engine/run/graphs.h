@@ -1,5 +1,5 @@
 /* The CUDA graphs of the forward pass, and the padded shapes that let a few of them serve every
- * step. A graph is captured when its shape is first wanted, and lasts until the device closes. One
+ * step. Without a graph, or the memory for one, a step runs op by op. One
  * thread at a time. */
 #ifndef GANNET_ENGINE_RUN_GRAPHS_H
 #define GANNET_ENGINE_RUN_GRAPHS_H
@@ -16,7 +16,7 @@ void graphs_free(struct graphs *graphs);
 
 /* Whether the step runs as a graph of one-row spans, with each of its rows a span. */
 bool graphs_take_by_row(const struct graphs *graphs, const struct step *step);
-/* Takes the step's own shape. If a graph is to run it, returns that and pads the shape to suit. */
+/* Takes the step's own shape. May pad it, and returns the graph for that if there is one. */
 struct device_graph *graphs_choose(struct graphs *graphs, const struct step *step,
                                    struct pack_shape *shape);
 /* Enqueues the pass over a packed step: by its graph, or else op by op. */

@@ -7,7 +7,7 @@
 
 enum {
     GEMM_TILE_ROWS = 128,
-    LEAST_ROUNDED_SHARE = 4 * GEMM_TILE_ROWS,
+    LEAST_ROUNDED_SHARE = 8 * GEMM_TILE_ROWS, /* so that the cut is less than a step can grow by */
 };
 
 static const double DECODE_STEPS = 3;

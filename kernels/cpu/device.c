@@ -180,6 +180,15 @@ static void replay(struct device *device, struct device_graph *graph) {
     graph->enqueue(graph->context);
 }
 
+static void discard(struct device *device, struct device_graph *graph) {
+    struct device_graph **link = &cpu_of(device)->graphs;
+    while (*link != graph) {
+        link = &(*link)->next;
+    }
+    *link = graph->next;
+    free(graph);
+}
+
 static void close_device(struct device *device) {
     struct cpu *cpu = cpu_of(device);
     pool_close(cpu->pool);
@@ -219,6 +228,7 @@ static const struct device_calls CALLS = {
     .event_wait = event_wait,
     .capture = capture,
     .replay = replay,
+    .discard = discard,
     .close = close_device,
     .unload = unload,
 };

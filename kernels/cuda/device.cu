@@ -147,6 +147,13 @@ static void replay(device *base, device_graph *captured) {
     }
 }
 
+static void discard(device *base, device_graph *captured) {
+    cuda_device &d = cuda_of(base);
+    const auto runnable = reinterpret_cast<cudaGraphExec_t>(captured);
+    d.graphs.erase(std::find(d.graphs.begin(), d.graphs.end(), runnable));
+    d.q.check(cudaGraphExecDestroy(runnable));
+}
+
 static void close_device(device *base) {
     cuda_device *d = &cuda_of(base);
     if (d->q.stream != nullptr) {
@@ -172,8 +179,8 @@ static void close_device(device *base) {
 
 static const device_calls *cuda_calls() {
     static const device_calls calls = {
-        cuda_reserve, load,       reload,     prepare_experts, allocate, allocate_pinned, memory,
-        copy,         event_mark, event_wait, capture,         replay,   close_device,    nullptr};
+        cuda_reserve, load,       reload,  prepare_experts, allocate, allocate_pinned, memory, copy,
+        event_mark,   event_wait, capture, replay,          discard,  close_device,    nullptr};
     return &calls;
 }
 

@@ -130,6 +130,7 @@ static void op_attention(device *base, const batch *batch, const void *query, co
                          float scale, const attention_mask *mask, attention_extras extras,
                          void *out) {
     cuda_device &d = cuda_of(base);
+    REQUIRE(batch->prefixes == nullptr || mask->bias == nullptr);
     attention_run(d.q, {d.activation_type, d.workload.heads[batch->group], *batch,
                         d.plans[batch->group], query, pages_of(d, *kv), scale, *mask, out, true,
                         extras.sinks != nullptr ? precise_data_of(*extras.sinks) : nullptr,

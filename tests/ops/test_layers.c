@@ -46,6 +46,10 @@ static const struct layer_case CASES[] = {
     {{"two tiles of rows", CASE_GPU_ONLY | CASE_QUICK}, 64, 264, 8, {1, 1, 64}, 131, DTYPE_BF16, 0, 0},
     {{"a long prompt's MLP", CASE_GPU_ONLY}, 64, 1160, 8, {1, 1, 64}, 4500, DTYPE_BF16, 0, 0},
     {{"Llama-3.1-8B's MLP width", CASE_GPU_ONLY}, 128, 14336, 64, {2, 1, 128}, 140, DTYPE_BF16, 0, 0},
+    {{"rounds that reuse the stages", CASE_GPU_ONLY | CASE_ONE_TYPE}, 2048, 8704, 8, {1, 1, 64}, 35,
+     DTYPE_BF16, 0, 0},
+    {{"a 70B's width", CASE_GPU_ONLY}, 8192, 64, 8, {1, 1, 64}, 35, DTYPE_BF16, 0, 0},
+    {{"too wide to fuse two rows", CASE_GPU_ONLY}, 12288, 64, 8, {1, 1, 64}, 35, DTYPE_BF16, 0, 0},
     {{"Qwen2.5-7B's MLP width", CASE_GPU_ONLY}, 256, 18944, 256, {8, 1, 128}, 300, DTYPE_BF16, 0, 0},
 
     {{"FP8 rows and cache, tiny", CASE_QUICK | CASE_FP8_CACHE}, 128, 272, 9, {2, 1, 64}, 35,

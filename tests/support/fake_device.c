@@ -47,6 +47,7 @@ struct fake {
     enum fake_timing timing;
     struct workload workload;
     struct fake_counts counts;
+    bool is_full;
     int blur_odds;
     struct device_graph queue;
     size_t n_done;
@@ -304,6 +305,8 @@ static void attention(struct device *device, const struct batch *batch, const vo
     (void)extras;
     (void)scale;
     (void)query;
+    int group_window = fake_of(device)->workload.windows[batch->group];
+    REQUIRE(group_window == 0 || group_window == mask->window);
     enqueue(device, (struct task){run_attention, .batch = *batch, .kv = *kv, .window = mask->window,
                                   .out = out});
 }
@@ -394,8 +397,8 @@ static void *allocate(struct device *device, size_t n_bytes, struct error *error
 }
 
 static void memory(struct device *device, size_t *free_bytes, size_t *total_bytes) {
-    (void)device;
-    *free_bytes = *total_bytes = (size_t)1 << 30;
+    *total_bytes = (size_t)1 << 30;
+    *free_bytes = fake_of(device)->is_full ? 0 : *total_bytes;
 }
 
 static void copy(struct device *device, void *to, const void *from, size_t n_bytes) {
@@ -425,8 +428,11 @@ static bool event_wait(struct device *device, int event, struct error *error) {
 static struct device_graph *capture(struct device *device, void (*enqueue_ops)(void *context),
                                     void *context) {
     struct fake *fake = fake_of(device);
-    REQUIRE(fake->counts.n_graphs < count_most_graphs(&fake->workload));
-    struct device_graph *graph = &fake->graphs[fake->counts.n_graphs++];
+    struct device_graph *graph = fake->graphs;
+    while (graph->count > 0) {
+        REQUIRE(++graph < fake->graphs + count_most_graphs(&fake->workload));
+    }
+    fake->counts.n_graphs++;
     fake->target = graph;
     enqueue_ops(context);
     fake->target = &fake->queue;
@@ -434,6 +440,7 @@ static struct device_graph *capture(struct device *device, void (*enqueue_ops)(v
 }
 
 static void replay(struct device *device, struct device_graph *graph) {
+    REQUIRE(graph->count > 0);
     fake_of(device)->counts.n_replays++;
     fake_of(device)->counts.last_n_rows = graph->tasks[0].batch.n_rows;
     for (size_t i = 0; i < graph->count; i++) {
@@ -441,12 +448,17 @@ static void replay(struct device *device, struct device_graph *graph) {
     }
 }
 
+static void discard(struct device *device, struct device_graph *graph) {
+    fake_of(device)->counts.n_graphs--;
+    graph->count = 0;
+}
+
 static void close_fake(struct device *device) {
     struct fake *fake = fake_of(device);
     for (int i = 0; i < fake->n_allocations; i++) {
         free(fake->allocations[i]);
     }
-    for (int i = 0; i < fake->counts.n_graphs; i++) {
+    for (int i = 0; fake->graphs != NULL && i < count_most_graphs(&fake->workload); i++) {
         free(fake->graphs[i].tasks);
     }
     free(fake->graphs);
@@ -466,6 +478,7 @@ struct device *fake_device_open(enum fake_timing timing) {
         .event_wait = event_wait,
         .capture = capture,
         .replay = replay,
+        .discard = discard,
         .close = close_fake,
     };
     static const struct ops ops = {
@@ -501,6 +514,10 @@ struct fake_counts fake_device_counts(struct device *device) {
 
 void fake_device_blur(struct device *device, int odds) {
     fake_of(device)->blur_odds = odds;
+}
+
+void fake_device_fill(struct device *device) {
+    fake_of(device)->is_full = true;
 }
 
 void fake_device_break(struct device *device) {

@@ -29,6 +29,8 @@ struct device *fake_device_open(enum fake_timing timing);
 struct fake_counts fake_device_counts(struct device *device);
 /* Makes about one later sample in `odds` differ from the model's, as a draft model's would. */
 void fake_device_blur(struct device *device, int odds);
+/* From now on it reports no free memory. */
+void fake_device_fill(struct device *device);
 /* Makes every later event_wait fail. Any thread. */
 void fake_device_break(struct device *device);
 /* While held, event_wait blocks. Any thread. */

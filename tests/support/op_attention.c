@@ -47,6 +47,8 @@ struct launch {
     struct attention_extras extras;
     void *query;
     void *out;
+    void *other_query; /* of the layer before */
+    void *other_out;
 };
 
 static void list_rows(struct world *world) {
@@ -191,6 +193,9 @@ static struct launch launch_open(const struct world *world, int n_rows, int n_sp
         .query = rig_rows(rig, n_rows, world->width, rig->device->activation_type),
         .out = rig_rows(rig, n_rows, world->width, rig->device->activation_type),
     };
+    enum dtype type = rig->device->activation_type;
+    launch.other_query = rig_rows(rig, n_rows, world->width, type);
+    launch.other_out = rig_rows(rig, n_rows, world->width, type);
     if (world->sink_values) {
         launch.extras.sinks = &world->sinks;
     }
@@ -214,11 +219,12 @@ static void enqueue(void *context) {
     other.group = 1;
     device->ops->plan_attention(device, &launch->batch);
     device->ops->plan_attention(device, &other);
-    /* Twice, as layers do, for the first call must leave the plan fit for the second. */
-    for (int layer = 0; layer < 2; layer++) {
-        device->ops->attention(device, &launch->batch, launch->query, launch->kv, launch->scale,
-                               &launch->mask, launch->extras, launch->out);
-    }
+    /* A layer before must leave the plan fit for this one, and its queries of NaN leave partial
+     * results that show if they are read. */
+    device->ops->attention(device, &launch->batch, launch->other_query, launch->kv, launch->scale,
+                           &launch->mask, launch->extras, launch->other_out);
+    device->ops->attention(device, &launch->batch, launch->query, launch->kv, launch->scale,
+                           &launch->mask, launch->extras, launch->out);
 }
 
 /* Gives the launch the pieces' rows of `all`, and NaN for padding. */
@@ -446,7 +452,10 @@ static void run_sharing(const struct world *world, bool has_long_span) {
     rig_stage(world->rig, "%d spans of %d rows that share prefixes", count, n_rows - 1);
     struct launch launch = launch_open(world, n_rows, count + 1, has_long_span);
     launch.batch.prefixes = list_prefixes(world, pieces, count, count + 1);
-    judge_same(world, launch_run(world, &launch, NULL, pieces, count), pieces, count);
+    struct device *device = launch.device;
+    struct device_graph *graph = device->calls->capture(device, enqueue, &launch);
+    judge_same(world, launch_run(world, &launch, graph, pieces, count), pieces, count);
+    device->calls->discard(device, graph);
 }
 
 static void run_captured(const struct world *world) {

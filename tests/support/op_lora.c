@@ -20,13 +20,15 @@ void op_lora_attach(struct rig *rig, struct op_lora *lora, struct linear *linear
         linear->lora.part_ends[i] = end;
     }
     size_t n_ranks = (size_t)lora->n_adapters * lora->rank;
+    /* One matrix in three has most of its scale in A, so that A x lies beyond FP16's range. */
+    float gain = lora->n_adapted % 3 == 1 ? 0x1p15F : 1;
     int index = lora->n_adapted++;
     lora->adapted[index].linear = linear;
     lora->adapted[index].a =
         upload_random(rig, &linear->lora.a, n_ranks * matrix->n_parts * matrix->n_columns,
-                      1 / sqrtf((float)matrix->n_columns));
+                      gain / sqrtf((float)matrix->n_columns));
     lora->adapted[index].b = upload_random(rig, &linear->lora.b, n_ranks * matrix->n_rows,
-                                           0.5F / sqrtf((float)lora->rank));
+                                           0.5F / gain / sqrtf((float)lora->rank));
 }
 
 static void add_part(const struct op_lora *lora, int index, int part, const double *x,

@@ -116,8 +116,13 @@ __host__ __device__ inline bool needs_prefill_kernel(const batch &batch) {
 
 /* One block of the decode kernel keeps up with an SM's share of the bandwidth, unless its tiles
  * have few bytes. */
-constexpr int decode_blocks_per_sm(int head_size, bool is_fp8) {
+constexpr int most_decode_blocks(int head_size, bool is_fp8) {
     return head_size <= (is_fp8 ? HEAD_SLICE : HEAD_SLICE / 2) ? 2 : 1;
+}
+
+inline int decode_blocks_per_sm(const gpu_info &gpu, int head_size, bool is_fp8) {
+    constexpr int BYTES_FOR_TWO = 128 * 1024;
+    return gpu.max_shared_bytes < BYTES_FOR_TWO ? 1 : most_decode_blocks(head_size, is_fp8);
 }
 
 /* A head as the kernels pad it: SLICES slices of D columns. */

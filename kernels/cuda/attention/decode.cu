@@ -336,7 +336,7 @@ static DEVICE void run_works(const attention_problem &p, const decode_launch &la
 }
 
 template <class T, class Head, int HALVES, bool IS_FP8>
-static __global__ void __launch_bounds__(N_THREADS, Head::SLICES == 1 ? 2 : 1)
+static __global__ void __launch_bounds__(N_THREADS, most_decode_blocks(Head::SIZE, IS_FP8))
     decode_kernel(const __grid_constant__ attention_problem p,
                   const __grid_constant__ decode_launch launch) {
     using whole = decode_shape<Head, Head::SLICES, HALVES, IS_FP8>;
@@ -391,7 +391,7 @@ template <class T, class Head> static void launch_decode(queue &q, const attenti
             ? std::min(segment_of(p.batch.max_context - 1) + 1, p.plan.max_segments)
             : p.plan.max_segments;
     const int64_t max_works = (int64_t)p.batch.n_spans * n_segments * item_works;
-    const int sm_blocks = decode_blocks_per_sm(p.heads.size, is_fp8);
+    const int sm_blocks = decode_blocks_per_sm(q.gpu, p.heads.size, is_fp8);
     const int stage_bytes = count_stage_bytes(Head::D, is_fp8);
     const int other_bytes = 2 * 8 * halves * SCORE_STRIDE * sizeof(float) + SWIZZLE_ALIGNMENT;
     own.n_stages =

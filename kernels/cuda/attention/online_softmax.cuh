@@ -23,14 +23,14 @@ constexpr int QUAD_LANES = 4;
 constexpr int MAX_SEGMENT_KEYS = 2048;
 
 __host__ DEVICE int segment_of(int position) {
-    return position < 1024    ? position / 256
+    return position < 1024    ? position / MIN_SEGMENT_KEYS
            : position < 4096  ? 2 + position / 512
            : position < 32768 ? 6 + position / 1024
                               : 22 + position / MAX_SEGMENT_KEYS;
 }
 
 __host__ DEVICE int segment_start(int segment) {
-    return segment < 4    ? segment * 256
+    return segment < 4    ? segment * MIN_SEGMENT_KEYS
            : segment < 10 ? (segment - 2) * 512
            : segment < 38 ? (segment - 6) * 1024
                           : (segment - 22) * MAX_SEGMENT_KEYS;
@@ -38,7 +38,10 @@ __host__ DEVICE int segment_start(int segment) {
 
 DEVICE bool starts_segment(int tile) {
     int key = tile * TILE_KEYS;
-    int length = key < 1024 ? 256 : key < 4096 ? 512 : key < 32768 ? 1024 : MAX_SEGMENT_KEYS;
+    int length = key < 1024    ? MIN_SEGMENT_KEYS
+                 : key < 4096  ? 512
+                 : key < 32768 ? 1024
+                               : MAX_SEGMENT_KEYS;
     return (key & (length - 1)) == 0;
 }
 

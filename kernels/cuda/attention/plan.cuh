@@ -171,7 +171,7 @@ void attention_plan_fill(queue &q, struct heads heads, bool is_fp8, const span_l
                          const attention_plan &plan) {
     const bool lists_prefill = batch.has_long_spans || batch.prefixes != nullptr;
     launch(q, plan_kernel<Span>, {dim3(lists_prefill ? 2 : 1), PLAN_THREADS}, heads, batch,
-           q.gpu.n_sms * decode_blocks_per_sm(heads.size, is_fp8),
+           q.gpu.n_sms * decode_blocks_per_sm(q.gpu, heads.size, is_fp8),
            q.gpu.runs_hopper_code ? wgmma_block_rows(heads.size) : MMA_BLOCK_ROWS, plan);
 }
 

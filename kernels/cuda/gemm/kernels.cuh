@@ -14,7 +14,7 @@ struct gemm_operands {
     const void *in;
     fp8_scales matrix_scales;
     fp8_scales input_scales; /* present if `in` is FP8 */
-    /* Small M only: each block holds all of `in`, under the norm, and for an FP8 matrix rounded. */
+    /* Small M only: each block copies all of `in`, norms it and, for an FP8 matrix, rounds it. */
     bool is_fused;
     norm_weights norm; /* optional */
 

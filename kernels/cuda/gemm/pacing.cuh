@@ -12,17 +12,18 @@
 struct pacing {
     int n_burst;      /* stages that are asked for at once */
     int stage_clocks; /* between the others, in the first way round the pipeline */
-    int n_in_flight;  /* later, or 0 for no limit */
+    int n_in_flight;  /* the most stages that are on their way after that */
 
     /* For the load number `index` of those that began at `start`. It waits no longer once the
      * barrier says that the GEMM's inputs are there. */
     DEVICE void await_time(unsigned start, int index, uint32_t has_inputs) const {
-        while ((int)((unsigned)clock() - start) < (index + 1 - n_burst) * stage_clocks &&
-               !barrier_test(has_inputs, 0)) {
+        const unsigned due = max(index + 1 - n_burst, 0) * stage_clocks;
+        while ((unsigned)clock() - start < due && !barrier_test(has_inputs, 0)) {
         }
     }
 
-    /* Comes before a load into `stage`, of whose "full" barriers `first` is the first. */
+    /* Comes before a load into `stage`, and takes the first stage's "full" barrier. Each stage has
+     * that and then its "empty" one. */
     DEVICE void await_window(uint32_t first, int n_stages, int stage, unsigned parity) const {
         if (n_in_flight > 0) {
             const bool wraps = stage < n_in_flight;

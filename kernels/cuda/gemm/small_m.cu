@@ -1,12 +1,11 @@
 /* The small-M GEMM's mainloop in 16 bits: one chain of wgmma along K. */
 #include "kernels/cuda/gemm/small_m_pipeline.cuh"
 
-constexpr int STAGE_COLUMNS = STAGE_PANELS * PANEL_COLUMNS;
-
-template <class T> struct wgmma_mainloop {
+template <class T> struct chain_mainloop {
 #if HOPPER_CODE
     static DEVICE void prepare_inputs(const small_m_plan &p, const small_m_memory &memory,
                                       char *inputs) {
+        constexpr int STAGE_COLUMNS = STAGE_PANELS * PANEL_COLUMNS;
         const gemm_operands &input = p.input;
         if (!input.is_fused) {
             await_inputs(p, memory);
@@ -57,19 +56,19 @@ template <class T> struct wgmma_mainloop {
             wgmma_commit();
             wgmma_wait<1>();
             if (at.panel > 0) {
-                release_stage(previous);
+                release_runs(previous);
             }
             previous = memory.empty(at.stage);
         } while (at.advance(p));
         wgmma_wait<0>();
         pin_registers(sums);
-        release_stage(previous);
+        release_runs(previous);
     }
 #endif
 };
 
 void gemm_small_m(queue &q, const gemm_operands &input, const gemm_epilogue &epilogue) {
     const int n_panels = input.n_inputs / PANEL_COLUMNS;
-    launch_small_m<wgmma_mainloop>(q, input, {n_panels, count_fused_bytes(input, n_panels)},
+    launch_small_m<chain_mainloop>(q, input, {n_panels, count_fused_bytes(input, n_panels)},
                                    epilogue);
 }

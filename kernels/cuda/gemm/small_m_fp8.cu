@@ -119,7 +119,7 @@ template <class T> struct fp8_mainloop {
             }
             pin_registers(factors);
             wgmma_wait<0>();
-            release_stage(memory.empty(at.stage));
+            release_runs(memory.empty(at.stage));
 #pragma unroll
             for (int panel = 0; panel < STAGE_PANELS; panel++) {
                 pin_registers(parts[panel]);

@@ -1,7 +1,7 @@
 /* The small-M GEMM on Hopper, for up to 8 rows. It is bound by reading the weights, so its aim is
  * never to let memory idle: one warp streams them through the pipeline's stages with TMA, starting
- * while the kernel before still runs, and lets the next kernel start as soon as its last copy is on
- * the way.
+ * while the kernel before still runs, and lets the next kernel start once its last copy is on the
+ * way or its own inputs are there.
  *
  * A block takes up to four units of 16 weight rows at a time, one for each of its other warps.
  * Those issue a Mainloop's wgmma together, with the units as the A operand; a warp without one
@@ -141,7 +141,7 @@ struct stage_operands {
 };
 
 /* By each consumer warp, once its MMAs on the stage have ended. */
-DEVICE void release_stage(uint32_t empty) {
+DEVICE void release_runs(uint32_t empty) {
     if (threadIdx.x % WARP_LANES == 0) {
         barrier_arrive(empty);
     }
@@ -199,7 +199,6 @@ static DEVICE void produce(const small_m_plan &p, const small_m_memory &memory) 
             copy_inputs(p, memory, at);
         }
     }
-    let_next_kernel_start_if(!p.input.settles_input);
 }
 
 /* A thread has two tokens. */
@@ -294,6 +293,7 @@ struct small_m_operands {
 static launch_shape plan_small_m(queue &q, const gemm_operands &input, small_m_operands operands,
                                  small_m_plan &p) {
     constexpr int BUDGET_BYTES = 210 * 1024;
+    constexpr int SATURATING_PERCENT = 70; /* of the SMs */
     const int n_sms = q.gpu.n_sms;
     p.input = input;
     p.n_panels = operands.n_panels;
@@ -318,9 +318,10 @@ static launch_shape plan_small_m(queue &q, const gemm_operands &input, small_m_o
     /* Full blocks leave SMs to the kernels before and after. Unless they hold the whole matrix,
      * they must be enough to take in all that memory delivers. */
     const int n_full_blocks = divide_up(p.n_units, p.n_rounds * p.block_units);
-    const bool packs = p.n_stages == n_loads || p.block_units == 1 ||
-                       (p.n_rounds == 1 && n_full_blocks >= n_sms * 7 / 10);
-    const int n_blocks = packs ? n_full_blocks : n_sms;
+    const bool fills_blocks =
+        p.n_stages == n_loads || p.block_units == 1 ||
+        (p.n_rounds == 1 && n_full_blocks >= n_sms * SATURATING_PERCENT / 100);
+    const int n_blocks = fills_blocks ? n_full_blocks : n_sms;
     p.pace = choose_pacing(q.gpu, n_blocks, p.n_stages, 2 * p.block_units * RUN_BYTES);
     p.scales_offset = p.n_stages * p.input_bytes + fused_bytes;
     p.matrix_map = panel_map(q, input.matrix, input.n_outputs, p.n_panels, RUN_ROWS, STAGE_PANELS);

@@ -62,6 +62,21 @@ struct expand_problem {
     int sums_stride;
 };
 
+/* Divides a quad's values by the power of two that brings them within FP16, and returns that. */
+static DEVICE float fit_half(floats<LANE_RANKS> &values) {
+    constexpr int MOST_EXPONENT = 14;
+    float largest = 1.0F;
+#pragma unroll
+    for (float value : values.at) {
+        largest = fmaxf(largest, fabsf(value));
+    }
+    constexpr int BIAS = 127;
+    const int exponent = (__float_as_int(lanes_max(largest, QUAD)) >> 23) - BIAS;
+    const int excess = max(exponent - MOST_EXPONENT, 0);
+    scale_floats(values, __int_as_float((BIAS - excess) << 23));
+    return __int_as_float((BIAS + excess) << 23);
+}
+
 /* A warp's runs of B, as the B operands of its MMAs. Both operands take a step's ranks in the order
  * in which the lanes read them. */
 template <class T, int N_RUNS> struct expand_weights {
@@ -93,6 +108,7 @@ template <class T, int N_RUNS> struct expand_weights {
     /* Adds the fetched ranks' share for the rows of one part. The inputs are FP32, and go in as two
      * 16-bit terms. */
     DEVICE void multiply(floats<2> (&terms)[N_RUNS], floats<LANE_RANKS> inputs, int part) const {
+        const float restored = is_half<T> ? fit_half(inputs) : 1.0F;
         const packed<T, LANE_RANKS> high = narrow<T>(inputs);
 #pragma unroll
         for (int i = 0; i < LANE_RANKS; i++) {
@@ -104,10 +120,14 @@ template <class T, int N_RUNS> struct expand_weights {
 #pragma unroll
         for (int run = 0; run < N_RUNS; run++) {
             const bool is_own = rows[run] >= first && rows[run] < end;
-            float both[4] = {terms[run].at[0], terms[run].at[1]};
+            float both[4] = {};
             mma<T>(both, {high.words[0], low.words[0], high.words[1], low.words[1]},
                    is_own ? step[run].words[0] : 0, is_own ? step[run].words[1] : 0);
-            terms[run] = {__fadd_rn(both[0], both[2]), __fadd_rn(both[1], both[3])};
+#pragma unroll
+            for (int i = 0; i < 2; i++) {
+                terms[run].at[i] =
+                    __fmaf_rn(__fadd_rn(both[i], both[2 + i]), restored, terms[run].at[i]);
+            }
         }
     }
 };
@@ -116,10 +136,10 @@ template <class T, int N_RUNS> struct expand_weights {
  * few rows it is bound by latency, so B is read before the GEMMs have ended, and all else at once
  * after them. */
 template <class T, class Epilogue, int UNITS>
-static __global__ void __launch_bounds__(N_THREADS, 6)
+static __global__ void __launch_bounds__(N_THREADS, 4)
     expand_kernel(const __grid_constant__ expand_problem p,
                   const __grid_constant__ gemm_epilogue e) {
-    constexpr bool IS_WIDE = UNITS > 2;
+    constexpr bool FETCHES_LATE = UNITS > 2; /* or the registers run out */
     let_next_kernel_start();
     const stack_tile tile = stack_tile::read(p.stack.tiles + blockIdx.y);
     if (tile.n_rows == 0) {
@@ -149,7 +169,7 @@ static __global__ void __launch_bounds__(N_THREADS, 6)
         const T *own = (const T *)p.sums + (size_t)row * p.sums_stride + output;
         sums[unit][0] = load_packed<2>(own);
         sums[unit][1] = load_packed<2>(own + RUN_ROWS);
-        if (!IS_WIDE) {
+        if (!FETCHES_LATE) {
             operands[unit] = epilogue.template fetch<2>(row, output);
         }
     });
@@ -178,7 +198,7 @@ static __global__ void __launch_bounds__(N_THREADS, 6)
             add_floats(runs[side], terms[2 * unit + side]);
         }
         epilogue.store(row, output, runs[0], runs[1],
-                       IS_WIDE ? epilogue.template fetch<2>(row, output) : operands[unit]);
+                       FETCHES_LATE ? epilogue.template fetch<2>(row, output) : operands[unit]);
     });
 }
 

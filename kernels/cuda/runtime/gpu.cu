@@ -1,5 +1,4 @@
 /* Describes the current GPU, and finds which of the build's images the driver picked for it. */
-#include <algorithm>
 #include <climits>
 
 #include "kernels/cuda/runtime/launch.cuh"
@@ -40,12 +39,13 @@ cudaError_t gpu_probe(gpu_info *out) {
     };
     out->n_sms = ask(cudaDevAttrMultiProcessorCount);
     out->max_shared_bytes = ask(cudaDevAttrMaxSharedMemoryPerBlockOptin);
-    /* Memory moves its bus's width on both edges of its clock. */
-    const int64_t bits_per_ms =
-        2LL * ask(cudaDevAttrMemoryClockRate) * ask(cudaDevAttrGlobalMemoryBusWidth);
-    out->bytes_per_clock = bits_per_ms / CHAR_BIT / std::max(ask(cudaDevAttrClockRate), 1);
     if (status == cudaSuccess && out->runs_hopper_code) {
         count_clusters(*out);
+        /* Memory moves its bus's width on both edges of its clock. */
+        const int64_t bits_per_ms =
+            2LL * ask(cudaDevAttrMemoryClockRate) * ask(cudaDevAttrGlobalMemoryBusWidth);
+        const int clocks_per_ms = ask(cudaDevAttrClockRate);
+        out->bytes_per_clock = clocks_per_ms > 0 ? bits_per_ms / CHAR_BIT / clocks_per_ms : 0;
     }
     return status;
 }

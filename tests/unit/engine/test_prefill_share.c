@@ -59,7 +59,7 @@ enum {
 
 START_TEST(only_a_large_share_is_cut_to_whole_tiles) {
     static const int cases[][3] = {
-        {100, 8, 108}, {511, 8, 519}, {1024, 16, 1024}, {1024, 128, 1152}, {3995, 8, MAX_ROWS}};
+        {100, 8, 108}, {1023, 8, 1031}, {1024, 16, 1024}, {1024, 128, 1152}, {3995, 8, MAX_ROWS}};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         share.n_rows = cases[i][0];
         ck_assert_int_eq(prefill_share_count_rows(&share, cases[i][1]), cases[i][2]);

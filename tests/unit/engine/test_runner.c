@@ -92,6 +92,61 @@ START_TEST(mixed_steps_replay_from_the_third_of_a_shape_but_not_on_the_host) {
 }
 END_TEST
 
+/* Steps of one decode and `n_prompts` prompts, of n_rows in all. Returns how many were replays. */
+static int run_mixed_steps(struct core *core, struct device *device, int n_steps, int n_prompts,
+                           int n_rows) {
+    struct trial *trials = memory_new(1 + n_prompts, sizeof(*trials));
+    int n_replayed = 0;
+    for (int step = 0; step < n_steps; step++) {
+        trial_init(&trials[0], 0, 1, 2);
+        core_add(core, sequence_new(&trials[0].request));
+        trial_advance(trials, core);
+        for (int id = 1; id <= n_prompts; id++) {
+            trial_init(&trials[id], id, (n_rows - 1) / n_prompts, 1);
+        }
+        n_replayed -= fake_device_counts(device).n_replays;
+        trial_run(trials, core, 1, n_prompts);
+        n_replayed += fake_device_counts(device).n_replays;
+        trial_compare_with_fake(&trials[n_prompts]);
+    }
+    free(trials);
+    return n_replayed;
+}
+
+START_TEST(a_new_mixed_shape_takes_the_graph_of_an_idle_one) {
+    enum {
+        N_GRAPHS = 48,
+        N_PROMPTS = 16,
+    };
+    struct model *model = fake_model_new();
+    struct device *device = fake_device_open(FAKE_LAZY);
+    struct core *core =
+        trial_open_core(model, device, (struct engine_options){.max_step_tokens = 4096});
+    for (int i = 0; i < N_GRAPHS; i++) {
+        ck_assert_int_eq(run_mixed_steps(core, device, 3, N_PROMPTS, 64 * (3 + i)), 1);
+    }
+    int n_graphs = fake_device_counts(device).n_graphs;
+    ck_assert_int_eq(run_mixed_steps(core, device, 500, 1, 64), 0);
+    ck_assert_int_gt(run_mixed_steps(core, device, 500, 1, 64), 100);
+    ck_assert_int_eq(fake_device_counts(device).n_graphs, n_graphs);
+    trial_close_core(core);
+    fake_model_free(model);
+}
+END_TEST
+
+START_TEST(a_full_device_runs_without_graphs) {
+    struct model *model = fake_model_new();
+    struct device *device = fake_device_open(FAKE_LAZY);
+    struct core *core = trial_open_core(model, device, (struct engine_options){0});
+    int n_graphs = fake_device_counts(device).n_graphs;
+    fake_device_fill(device);
+    run_mixed_steps(core, device, 4, 2, 50);
+    ck_assert_int_eq(fake_device_counts(device).n_graphs, n_graphs);
+    trial_close_core(core);
+    fake_model_free(model);
+}
+END_TEST
+
 /* The fake device checks that what the prefixes claim is true. */
 START_TEST(decodes_with_one_prompt_share_its_pages_but_not_on_the_host) {
     static struct trial trials[4];
@@ -236,6 +291,8 @@ Suite *test_suite(void) {
     tcase_add_loop_test(cases, short_spans_replay_too_but_not_on_the_host, 0, FAKE_TIMINGS);
     tcase_add_loop_test(cases, mixed_steps_replay_from_the_third_of_a_shape_but_not_on_the_host, 0,
                         FAKE_TIMINGS);
+    tcase_add_test(cases, a_new_mixed_shape_takes_the_graph_of_an_idle_one);
+    tcase_add_test(cases, a_full_device_runs_without_graphs);
     tcase_add_loop_test(cases, decodes_with_one_prompt_share_its_pages_but_not_on_the_host, 0,
                         FAKE_TIMINGS);
     tcase_add_loop_test(cases, a_hit_uploads_its_tokens_only_under_penalties, 0, FAKE_TIMINGS);
