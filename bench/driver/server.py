@@ -56,7 +56,7 @@ class Server(Client):
         self.max_context = find_number(r"; context (\d+)", log)
         self.max_batch = find_number(r", batch (\d+)", log)
         self.step_tokens = find_number(r"(\d+) tokens a step", log)
-        self.mixed_tokens = find_number(r"(\d+) for prompts", log)
+        self.mixed_tokens = find_number(r"(\d+) or more for prompts", log)
         self.budgets = self.step_tokens, self.mixed_tokens
         self.kv_type = find_text(r"KV cache: .*?(b?float\d+)", log)
         self.has_fp8_cache = self.kv_type == "float8"

@@ -345,7 +345,8 @@ static __global__ void __launch_bounds__(N_THREADS, most_decode_blocks(Head::SIZ
     let_next_kernel_start();
     if (threadIdx.x < MAX_STAGES) {
         barrier_init(shared_address(barriers + 2 * threadIdx.x), whole::USES_TMA ? 1 : WARP_LANES);
-        barrier_init(shared_address(barriers + 2 * threadIdx.x + 1), CONSUMER_WARPS);
+        barrier_init(shared_address(barriers + 2 * threadIdx.x + 1),
+                     whole::USES_TMA ? CONSUMER_WARPS : CONSUMER_THREADS);
     }
     if constexpr (whole::USES_TMA) {
         if (threadIdx.x == CONSUMER_THREADS) {

@@ -147,16 +147,17 @@ template <class Shape> struct stage_ring {
         return memory();
     }
 
-    /* By each consumer warp. */
+    /* By every consumer. Under cp.async each thread arrives, since racecheck does not follow the
+     * order from a lane through its warp's barrier to another's arrival. */
     DEVICE void release() {
-        if (is_reused) {
-            if constexpr (Shape::USES_TMA) {
+        if constexpr (Shape::USES_TMA) {
+            if (is_reused) {
                 fence_async_proxy();
+                __syncwarp();
             }
-            __syncwarp();
-            if (threadIdx.x % WARP_LANES == 0) {
-                barrier_arrive(empty());
-            }
+        }
+        if (is_reused && (!Shape::USES_TMA || threadIdx.x % WARP_LANES == 0)) {
+            barrier_arrive(empty());
         }
         advance();
     }
