@@ -20,7 +20,7 @@
 enum {
     PAGE_TOKENS = 64,
     MAX_CACHE_GROUPS = 16,
-    MAX_TOP_LOGPROBS = 20,
+    MAX_TOP_LOGPROBS = 100,
     KV_STEADY_POSITIONS = 4096,
     /* Rows of logits start this many floats apart, or a multiple of it. */
     LOGITS_ALIGNMENT = 64,

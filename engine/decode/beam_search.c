@@ -71,7 +71,7 @@ static void choose_beams(struct beam_search *search) {
     struct beam *children = &search->trail[beam_index(search, search->round + 1, 0)];
     int n_children = 0;
     int n_ranked = 0;
-    int n_taken[MAX_BEAMS] = {0};
+    int n_taken[REQUEST_MAX_BEAMS] = {0};
     struct beam next;
     while (n_children < request->n_beams && take_continuation(search, n_taken, &next)) {
         enum finish finish = finish_after(search, next.last.token);
@@ -101,7 +101,7 @@ static bool may_improve(const struct beam_search *search) {
 
 void beam_search_init(struct beam_search *search, const struct request *request, int vocabulary) {
     int n_wanted = request->n_beams + request->n_stop_tokens;
-    REQUIRE(request->n_beams > 1 && n_wanted <= MAX_TOP_LOGPROBS);
+    REQUIRE(request->n_beams > 1 && request->n_beams <= REQUEST_MAX_BEAMS);
     *search = (struct beam_search){
         .request = request,
         .trail = memory_new(1, sizeof(struct beam)),

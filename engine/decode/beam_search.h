@@ -9,9 +9,8 @@
 
 #include "engine/decode/request.h"
 
-enum {
-    MAX_BEAMS = MAX_TOP_LOGPROBS
-};
+_Static_assert(REQUEST_MAX_BEAMS + REQUEST_MAX_STOP_TOKENS <= MAX_TOP_LOGPROBS,
+               "a beam ranks enough tokens to go on even if the stop tokens lead");
 
 /* A beam's last token, and which beam of the round before it continues. */
 struct beam {
@@ -33,10 +32,11 @@ struct beam_search {
     size_t trail_capacity;
     int n_live;
     int n_top;
-    struct token_logprob top[MAX_BEAMS][MAX_TOP_LOGPROBS]; /* each live beam's n_top, best first */
+    struct token_logprob top[REQUEST_MAX_BEAMS]
+                            [MAX_TOP_LOGPROBS]; /* each live beam's n_top, best first */
 
     struct hypothesis best;
-    float scores[MAX_BEAMS]; /* of the best hypotheses, descending */
+    float scores[REQUEST_MAX_BEAMS]; /* of the best hypotheses, descending */
     int n_scores;
 };
 

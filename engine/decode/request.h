@@ -6,6 +6,7 @@
 
 enum {
     REQUEST_MAX_BIASES = 1024,
+    REQUEST_MAX_BEAMS = 16,
     REQUEST_MAX_STOP_TOKENS = 64,
 };
 
@@ -62,8 +63,7 @@ struct request {
     const char *cache_salt;  /* optional; only requests with equal salts share pages */
     struct adapter *adapter; /* optional LoRA; the engine takes a reference */
     /* Above 1, a beam search, whose best sequence comes out at its end. The request is then greedy,
-     * with no penalty, bias, grammar, filter or top logprobs, and n_beams + n_stop_tokens is at
-     * most MAX_TOP_LOGPROBS. */
+     * with no penalty, bias, grammar, filter or top logprobs. */
     int n_beams;
     float length_penalty;
     int priority; /* a lower one leaves the queue sooner */

@@ -358,20 +358,13 @@ static bool prepare_stop_tokens(struct completion *completion, const struct engi
     return true;
 }
 
-/* A beam ranks enough tokens to go on even if the stop tokens lead. */
 static bool check_beams(const struct completion *completion, struct error *error) {
     if (completion->n_beams > 1 && has_grammar(completion)) {
         return error_set_param(
             error, "num_beams",
             "num_beams cannot be used with tools that are strict or may not be called");
     }
-    int n_stop_tokens = completion->stop_tokens.count;
-    return completion->n_beams == 1 || completion->n_beams + n_stop_tokens <= MAX_TOP_LOGPROBS ||
-           error_set_param(
-               error, "num_beams",
-               "num_beams is %d, stop_token_ids and the model's EOS ids are %d, and together "
-               "they may be at most %d",
-               completion->n_beams, n_stop_tokens, MAX_TOP_LOGPROBS);
+    return true;
 }
 
 static void prepare_sampling(struct completion *completion, int vocabulary) {

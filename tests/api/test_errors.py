@@ -103,7 +103,7 @@ def test_bad_body(server, body, word):
         ("stop", ["x" * 1025]),
         ("logit_bias", {"320": 1}),
         ("stop_token_ids", [320]),
-        ("top_n_tokens", 21),
+        ("top_n_tokens", 101),
         ("details", "yes"),
         ("best_of", 2),
         ("typical_p", 1.1),

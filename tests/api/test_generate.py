@@ -55,7 +55,6 @@ def generate_both_ways(server, inputs, **parameters):
         ({"stop": "a"}, "stop"),
         ({"top_n_tokens": 1}, "top_n_tokens"),
         ({"num_beams": 17}, "16"),
-        ({"num_beams": 16, "stop_token_ids": [1, 2, 3, 4]}, "at most 20"),
     ],
 )
 def test_what_beams_cannot_honour_is_named(server, options, name):
@@ -67,7 +66,7 @@ def test_what_beams_cannot_honour_is_named(server, options, name):
 
 def test_beams_take_options_that_are_off_and_the_most_stop_tokens(server):
     off = {"do_sample": False, "temperature": 1, "repetition_penalty": 1, "stop": [], "best_of": 1}
-    reply = server.generate("A", num_beams=16, stop_token_ids=[1, 2, 3], max_tokens=4, **off)
+    reply = server.generate("A", num_beams=16, stop_token_ids=[*range(1, 49)], max_tokens=4, **off)
     assert (reply["generated_text"], reply["finish_reason"]) == ("abcdef", "eos_token")
     assert server.post("/generate_stream", {"inputs": "A", "num_beams": 2})[0] == 422
     assert server.stream("A", num_beams=1, length_penalty=2)[-1]["generated_text"] == "abcdef"

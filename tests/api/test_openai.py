@@ -462,7 +462,7 @@ def test_harmless_and_unknown_keys(server, path):
         {"stop": [1]},
         {"stop_token_ids": [9999]},
         {"logit_bias": {"9999": 1}},
-        {"logprobs": 21},
+        {"logprobs": 101},
         {"top_logprobs": 2},
         {"prompt_logprobs": 1, "stream": True},
         {"truncate_prompt_tokens": 0},

@@ -62,9 +62,9 @@ def test_sampled_logprobs_equal_scored_ones(client):
     assert out["logprob_token_ids"] == [[[id] for id in ids] for ids in out["completion_ids"]]
     prompts = [prompt for prompt in PROMPTS for _ in range(2)]
     sequences = [prompt + ids for prompt, ids in zip(prompts, out["completion_ids"], strict=True)]
-    scored = client.get_sequence_logprobs(sequences, list(map(len, prompts)), top_logprobs=3)
+    scored = client.get_sequence_logprobs(sequences, list(map(len, prompts)), top_logprobs=100)
     assert scored["actual_logprobs"] == out["logprobs"]
-    assert all(len(top) == 3 and top == sorted(top)[::-1] for top in scored["logprobs"][0])
+    assert all(len(top) == 100 and top == sorted(top)[::-1] for top in scored["logprobs"][0])
 
 
 def test_logprobs_are_processed(client):
@@ -107,5 +107,5 @@ def test_server_info_and_resets(client):
 def test_what_is_not_built_says_so(client):
     with pytest.raises(RuntimeError, match="no weight-transfer engine"):
         client.init_communicator()
-    with pytest.raises(Exception, match="400.*prompt_logprobs.*20"):
-        client.get_sequence_logprobs(PROMPTS, [1, 1], top_logprobs=100)
+    with pytest.raises(Exception, match="400.*prompt_logprobs.*100"):
+        client.get_sequence_logprobs(PROMPTS, [1, 1], top_logprobs=101)

@@ -20,7 +20,7 @@ enum {
 enum {
     CYCLE_STRIDE = 11,
     STRAY_ODDS = 8,
-    MAX_BEAMS = MAX_TOP_LOGPROBS,
+    MAX_BEAMS = REQUEST_MAX_BEAMS,
 };
 
 /* ---- The model ---- */

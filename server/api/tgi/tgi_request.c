@@ -186,7 +186,7 @@ static const char *find_beam_conflict(const struct completion *completion) {
 static bool read_beams(const cJSON *const *values, struct completion *completion,
                        struct error *error) {
     double penalty = completion->length_penalty;
-    if (!json_int(values[NUM_BEAMS], 1, COMPLETION_MAX_BEAMS, &completion->n_beams, error) ||
+    if (!json_int(values[NUM_BEAMS], 1, REQUEST_MAX_BEAMS, &completion->n_beams, error) ||
         !json_double(values[LENGTH_PENALTY], -MAX_LENGTH_PENALTY, MAX_LENGTH_PENALTY, &penalty,
                      error)) {
         return false;
