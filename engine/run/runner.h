@@ -1,8 +1,7 @@
 /* The model runner: runs a scheduler's steps on a device. It launches step N+1 before it commits
- * step N (asynchronous scheduling), so the device never waits for the host, and it decides which
- * steps replay a CUDA graph. Under a grammar only the forward pass goes ahead, and the token masks
- * are built while it runs; a sequence whose mask would hold up the others is sampled in a later
- * step. One thread at a time. */
+ * step N (asynchronous scheduling), so the device never waits for the host. Under a grammar only
+ * the forward pass goes ahead, and the token masks are built while it runs; a sequence whose mask
+ * would hold up the others is sampled in a later step. One thread at a time. */
 #ifndef GANNET_ENGINE_RUN_RUNNER_H
 #define GANNET_ENGINE_RUN_RUNNER_H
 
