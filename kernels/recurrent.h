@@ -54,14 +54,17 @@ struct state_layer {
  *
  * S cannot be rewound, so the rows of draft tokens are tentative: they give outputs, but `to` gets
  * the state before them, with their inputs in its journal. The next run replays from the journal
- * those that were accepted. A state that one run writes is not named by any other of that step. */
+ * those that were accepted. Tokens that are certain may stay in the journal too: a run in place
+ * that leaves all of them there does not write S. A state that one run writes is not named by any
+ * other of that step. */
 struct state_run {
     int32_t first_row;
     int32_t n_rows;
     int32_t from;       /* NO_STATE starts a sequence */
     int32_t to;         /* may be `from` */
     int32_t n_replayed; /* the first so many of `from`'s journal, which come before the rows */
-    /* Its last rows, or all: at most MAX_DRAFT_TOKENS, in a run of 1 + MAX_DRAFT_TOKENS or less. */
+    /* Its last tokens, counting replayed ones: at most MAX_DRAFT_TOKENS, in a run of
+     * 1 + MAX_DRAFT_TOKENS rows or less. */
     int32_t n_tentative;
     /* A third state, or NO_STATE. It gets the state after `saved_after` tokens, counting replayed
      * ones: at least 1, and none of them tentative. */

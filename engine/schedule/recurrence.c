@@ -5,7 +5,10 @@
  * A sequence saves at its save points: the last boundary of its prompt's stable part, the last
  * before each anchor, and where it parts from a prompt that is cached, running or waiting. It also
  * keeps one provisional checkpoint, which moves up to each later boundary; that one serves
- * preemption and the end of a reply. */
+ * preemption and the end of a reply.
+ *
+ * Writing its state is half of a decode's traffic, so in a large batch most decodes defer that:
+ * they leave their token in the journal, and the next ones replay it. */
 #include <limits.h>
 #include <sys/param.h>
 
@@ -14,8 +17,13 @@
 
 enum {
     /* The state that a newcomer reads, and its own. */
-    ADMISSION_STATES = 2
+    ADMISSION_STATES = 2,
+    /* A state is written at each multiple of this position, and so at every page boundary. */
+    WRITE_PERIOD = 4,
 };
+
+_Static_assert(PAGE_TOKENS % WRITE_PERIOD == 0 && WRITE_PERIOD <= 1 + MAX_DRAFT_TOKENS,
+               "deferred tokens fit the journal, and pass no save point");
 
 _Static_assert((int)KV_NO_STATE == (int)NO_STATE, "state numbers go to the ops as they are");
 
@@ -215,6 +223,18 @@ static void plan_save(struct scheduler *scheduler, struct sequence *sequence, in
     }
 }
 
+static bool defers_write(const struct scheduler *scheduler, const struct step *step,
+                         const struct step_span *span) {
+    const struct sequence *sequence = span->sequence;
+    const struct recurrence *recurrence = &sequence->recurrence;
+    int min_rows = scheduler->limits.min_deferring_rows;
+    bool is_plain_decode = span->n_rows == 1 && span->position >= sequence->n_given &&
+                           !span->is_masked && !has_heirs(sequence);
+    return min_rows > 0 && step->n_decode_rows >= min_rows && is_plain_decode &&
+           recurrence->source == recurrence->own &&
+           (span->position + 1) / WRITE_PERIOD == recurrence->position / WRITE_PERIOD;
+}
+
 void recurrence_plan_runs(struct scheduler *scheduler, struct step *step) {
     for (int i = 0; i < step->n_spans && recurrence_is_used(scheduler); i++) {
         struct step_span *span = &step->spans[i];
@@ -229,6 +249,9 @@ void recurrence_plan_runs(struct scheduler *scheduler, struct step *step) {
             .saved = NO_STATE,
         };
         REQUIRE(span->run.n_replayed >= 0 && span->run.n_replayed <= MAX_DRAFT_TOKENS);
+        if (defers_write(scheduler, step, span)) {
+            span->run.n_tentative = span->run.n_replayed + 1;
+        }
         int end = span->position + span->n_rows - span->run.n_tentative;
         if (scheduler_shares_pages(scheduler, span->sequence)) {
             plan_save(scheduler, span->sequence, end, &span->run);

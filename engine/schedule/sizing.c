@@ -13,6 +13,7 @@ enum {
     GPU_ITEM_BYTES = 2,
     GPU_BATCH = 256,
     GPU_STEP_TOKENS = 4096,
+    GPU_MIN_DEFERRING_ROWS = 8,   /* with fewer, the latency of a replay outweighs the bytes */
     GPU_MIN_PREFILL_SHARE = 1024, /* enough rows to keep the tensor cores busy */
     /* A row of logits takes 0.6 MB at a vocabulary of 152k. */
     HOST_BATCH = 64,
@@ -126,6 +127,7 @@ bool sizing_choose_limits(const struct model *model, const struct engine_options
         .max_rows = max_rows,
         .max_logit_rows = count_logit_rows(max_spans, max_rows),
         .min_prefill_share = options->max_step_tokens == 0 ? min_prefill_share : max_rows,
+        .min_deferring_rows = is_host ? 0 : GPU_MIN_DEFERRING_ROWS,
         .max_loras = options->max_loras,
         .max_lora_rank = options->max_lora_rank,
     };

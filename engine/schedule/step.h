@@ -11,10 +11,11 @@ struct step_limits {
     int max_context;
     int max_spans; /* also the number of slots */
     int max_rows;
-    int max_logit_rows;    /* this and max_rows are at least max_spans */
-    int min_prefill_share; /* in rows: see prefill_share.h */
-    int n_states;          /* recurrent ones: 0, or more than max_spans */
-    int max_loras;         /* different adapters; also the number of their slots */
+    int max_logit_rows;     /* this and max_rows are at least max_spans */
+    int min_prefill_share;  /* in rows: see prefill_share.h */
+    int n_states;           /* recurrent ones: 0, or more than max_spans */
+    int min_deferring_rows; /* decodes in a step that defers writing states; 0 if none does */
+    int max_loras;          /* different adapters; also the number of their slots */
     int max_lora_rank;
 };
 

@@ -256,6 +256,17 @@ static void store(const struct head *head, const float *matrices, int to) {
     copy_floats(slice + sizes->matrices, head->window, sizes->past);
 }
 
+/* Token `token` of the run, counting replayed ones. Leaves its inputs in `entry`. */
+static void run_token(const struct head *head, const struct state_run *run, int token, float *entry,
+                      float *matrices) {
+    if (token >= run->n_replayed) {
+        run_row(head, run->first_row + token - run->n_replayed, entry, matrices);
+        return;
+    }
+    memmove(entry, journal_entry(head, run->from, token), head->job->sizes.entry * sizeof *entry);
+    advance(head, entry, matrices);
+}
+
 static void run_head(const void *context, int task, int thread) {
     const struct job *job = context;
     const struct state_run *run = &job->runs[task / job->shape.n_key_heads];
@@ -264,14 +275,10 @@ static void run_head(const void *context, int task, int thread) {
     }
     struct head head = open_head(job, task % job->shape.n_key_heads, thread);
     float *matrices = slice_of(&head, run->to);
-    int n_certain = run->n_rows - run->n_tentative;
+    int n_kept = run->n_replayed + run->n_rows - run->n_tentative;
     restore(&head, run->from, matrices);
-    for (int token = 0; token < run->n_replayed + n_certain; token++) {
-        if (token < run->n_replayed) {
-            advance(&head, journal_entry(&head, run->from, token), matrices);
-        } else {
-            run_row(&head, run->first_row + token - run->n_replayed, head.entry, matrices);
-        }
+    for (int token = 0; token < n_kept; token++) {
+        run_token(&head, run, token, head.entry, matrices);
         if (run->saved != NO_STATE && token + 1 == run->saved_after) {
             store(&head, matrices, run->saved);
         }
@@ -281,8 +288,7 @@ static void run_head(const void *context, int task, int thread) {
         copy_floats(head.tentative, matrices, job->sizes.matrices);
     }
     for (int i = 0; i < run->n_tentative; i++) {
-        run_row(&head, run->first_row + n_certain + i, journal_entry(&head, run->to, i),
-                head.tentative);
+        run_token(&head, run, n_kept + i, journal_entry(&head, run->to, i), head.tentative);
     }
 }
 

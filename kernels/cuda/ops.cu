@@ -151,7 +151,8 @@ static void op_recurrent(device *base, const batch *batch, const recurrent_weigh
                                  *states,
                                  d.recurrent,
                                  recurrent_gates_stride(d.workload.recurrent),
-                                 out};
+                                 out,
+                                 !adapts(d, weights->projection) && !adapts(d, weights->gates)};
     const norm_weights norm = weights_of(weights->norm);
     gemm_problem projection = describe(d, batch->n_rows, x, norm, weights->projection,
                                        store_in(p.scratch.projected, weights->projection));
@@ -159,8 +160,7 @@ static void op_recurrent(device *base, const batch *batch, const recurrent_weigh
         d, batch->n_rows, x, norm, weights->gates,
         {EPILOGUE_STORE, p.scratch.raw_gates, p.gates_stride, data_of(weights->gates.bias)});
     gates.is_narrow = true;
-    projection.settles_input = gates.has_settled_input =
-        !adapts(d, weights->projection) && !adapts(d, weights->gates);
+    projection.settles_input = gates.has_settled_input = p.is_settled;
     run_with_adapters(d, projection, weights->projection);
     run_with_adapters(d, gates, weights->gates);
     recurrent_run(d.q, p);

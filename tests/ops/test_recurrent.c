@@ -331,6 +331,32 @@ static void run_only_tentative_rows(struct world *world) {
     step(world, probes, COUNT_OF(probes));
 }
 
+/* The journal grows by a token a step until it is full, and then loses its first few. */
+static void journal_replayed_tokens(struct world *world) {
+    rig_stage(world->rig, "replayed tokens that stay in the journal");
+    prefill(world, 1, 2, 0);
+    for (int i = 0; i < MAX_DRAFT_TOKENS; i++) {
+        struct part run = in_place(1, 2 + i, 1, 0);
+        run.n_replayed = i;
+        run.n_tentative = i + 1;
+        step_one(world, run);
+    }
+    struct part run = in_place(1, 2 + MAX_DRAFT_TOKENS, 2, 0);
+    run.n_replayed = MAX_DRAFT_TOKENS;
+    run.n_tentative = 6;
+    step_one(world, run);
+    run = in_place(1, run.position + 2, 1, 0);
+    run.to = 1;
+    run.n_replayed = 6;
+    run.n_tentative = 7;
+    step_one(world, run);
+    struct part probes[] = {in_place(1, run.position, PROBE_ROWS, 0),
+                            in_place(1, run.position + 1, PROBE_ROWS, 1)};
+    probes[0].n_replayed = 6;
+    probes[1].n_replayed = 7;
+    step(world, probes, COUNT_OF(probes));
+}
+
 /* The run starts after `start` tokens and replays `n_replayed` more; a short one has drafts. */
 static void save_a_state(struct world *world, int start, int n_replayed, int n_rows,
                          int saved_after) {
@@ -415,6 +441,7 @@ static void run_scenarios(struct world *world) {
                       n_accepted);
     }
     run_only_tentative_rows(world);
+    journal_replayed_tokens(world);
     save_states(world);
     leave_other_states(world);
 }

@@ -3,7 +3,7 @@
 #include <math.h>
 
 #include "base/memory.h"
-#include "engine/schedule/prefill_share.h"
+#include "engine/schedule/scheduler_state.h"
 #include "engine/schedule/sequence.h"
 #include "tests/support/sim.h"
 #include "tests/support/tiny_tokenizer.h"
@@ -57,13 +57,12 @@ static int find_odd_sight(const uint64_t *sights, int features, enum fake_timing
         [WHOLE_SEARCH] = BEAMS,
         [GRAMMAR_END] = GRAMMARS,
         [HELD_STATE] = STATES,
-        [JOURNAL] = LOOKUP | DRAFT | GRAMMARS,
+        [JOURNAL] = STATES,
         [ADAPTER_WAIT] = ADAPTERS,
     };
     for (int sight = 0; sight < N_SIGHTS; sight++) {
         bool can_happen = (causes[sight] == 0 || (causes[sight] & features) != 0) &&
-                          (sight != LATE_MASK || timing != FAKE_HOST) &&
-                          (sight != JOURNAL || (features & STATES) != 0);
+                          (sight != LATE_MASK || timing != FAKE_HOST);
         if ((sights[sight] > 0) != can_happen) {
             return sight;
         }
@@ -143,6 +142,9 @@ static void simulate(enum fake_timing timing) {
     }
     options.max_step_tokens = options.max_batch + sim_pick(sim_pick(2) ? 8 : 200);
     sim_open_cores(timing, &options);
+    if (sim.features & STATES) {
+        sim.core->scheduler->limits.min_deferring_rows = sim_pick(4);
+    }
     if (sim.draft_core != NULL) {
         fake_device_blur(sim.draft_core->forward.device, 8);
     }

@@ -188,6 +188,10 @@ static void run_attention(const struct task *task) {
 
 static void run_recurrent(const struct task *task) {
     fake_recur(&task->batch, task->states, task->in, task->out);
+    for (int i = 0; i < task->batch.n_runs; i++) {
+        const struct state_run *run = &task->batch.runs[i];
+        task->fake->counts.n_state_writes += run->n_replayed + run->n_rows > run->n_tentative;
+    }
 }
 
 static void run_add(const struct task *task) {

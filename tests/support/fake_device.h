@@ -22,6 +22,7 @@ struct fake_counts {
     int n_rows;           /* in all steps, padding aside */
     int last_n_rows;      /* padding included */
     int n_sharing_passes; /* enqueued or captured with prefixes */
+    int n_state_writes;   /* by runs that do more than add to their journal */
     int most_marks_pending;
 };
 

@@ -25,7 +25,8 @@ static bool names(const struct state_run *run, int32_t number) {
 static void check_run(const struct batch *batch, const struct state_run *run) {
     bool is_short = run->n_rows <= 1 + MAX_DRAFT_TOKENS;
     REQUIRE(is_short || (batch->has_long_spans && run->n_tentative == 0));
-    REQUIRE(run->n_tentative <= run->n_rows && run->n_tentative <= MAX_DRAFT_TOKENS);
+    REQUIRE(run->n_tentative <= run->n_replayed + run->n_rows);
+    REQUIRE(run->n_tentative <= MAX_DRAFT_TOKENS);
     if (run->saved != NO_STATE) {
         REQUIRE(run->saved != run->from && run->saved != run->to && run->saved_after >= 1);
         REQUIRE(run->saved_after <= run->n_replayed + run->n_rows - run->n_tentative);

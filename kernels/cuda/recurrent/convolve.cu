@@ -98,6 +98,13 @@ template <class T> struct head_convolver {
         store_floats(p.scratch.inputs + token * p.n_channels() + channel, values);
     }
 
+    DEVICE void finish_tokens(const state_run &run, int index, int first, int end) const {
+#pragma unroll 1
+        for (int t = first; t < end; t++) {
+            finish_token(t, p.token_of(run, index, t));
+        }
+    }
+
     DEVICE void finish_gates(gate_pair raw, size_t token) const {
         constexpr float LINEAR_FROM = 20.0F;
         const floats<2> b_and_a = widen(raw);
@@ -107,11 +114,13 @@ template <class T> struct head_convolver {
             expf(-__fmul_rn(rate, softplus)), sigmoid(b_and_a.at[0])};
     }
 
-    /* Gives `state` the inputs from before token `first` on. */
+    /* Gives `state` the inputs from before token `first` on, unless it has them there. */
     DEVICE void keep_inputs(const state_run &run, int n_held, int state, int first,
                             int n_journalled) const {
+        const bool appends = state == run.from && first == 0;
 #pragma unroll 1
-        for (int t = first - CONVOLUTION_HISTORY; t < first + n_journalled; t++) {
+        for (int t = appends ? run.n_replayed : first - CONVOLUTION_HISTORY;
+             t < first + n_journalled; t++) {
             *state_input(state, t - first + CONVOLUTION_HISTORY) =
                 t < n_held ? held(t) : *row_input(run.first_row + t - run.n_replayed);
         }
@@ -130,6 +139,12 @@ template <class T> struct head_convolver {
                 held(t) = {};
             }
         }
+        const int n_early = p.is_settled ? run.n_replayed : 0;
+        if (n_early > 0) {
+            copies_commit();
+            copies_wait<0>();
+            finish_tokens(run, index, 0, n_early);
+        }
         await_previous_kernel();
 #pragma unroll 1
         for (int t = run.n_replayed; t < n_tokens; t++) {
@@ -144,10 +159,7 @@ template <class T> struct head_convolver {
         }
         copies_wait<0>();
         __syncwarp();
-#pragma unroll 1
-        for (int t = 0; t < n_tokens; t++) {
-            finish_token(t, p.token_of(run, index, t));
-        }
+        finish_tokens(run, index, n_early, n_tokens);
         if (has_gates && lane >= n_kept) {
             *state_gates(run.to, lane - n_kept) = raw;
         }

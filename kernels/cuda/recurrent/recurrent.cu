@@ -5,24 +5,47 @@
  * In decoding it is bound by reading and writing S; in prefill by each warp's issue rate. */
 #include "kernels/cuda/recurrent/recurrent.cuh"
 
-#include <algorithm>
-
 #include "kernels/cuda/ptx/mma.cuh"
 
 constexpr int N_THREADS = 128;
 constexpr int KEY_LANES = 8;
+constexpr int WARP_PAIRS = WARP_LANES / KEY_LANES; /* of columns */
 constexpr int LANE_VECTORS = RECURRENT_SIZE / KEY_LANES / 4;
 constexpr int BLOCK_COLUMNS = 2 * N_THREADS / KEY_LANES;
 constexpr int HEAD_BLOCKS = RECURRENT_SIZE / BLOCK_COLUMNS;
 constexpr int STAGE_TOKENS = 8;
 
-/* For a block with WIDTH times BLOCK_COLUMNS. */
-template <int WIDTH> struct token_stage {
+struct token_stage {
     float4 query[STAGE_TOKENS][RECURRENT_SIZE / 4];
     float4 key[STAGE_TOKENS][RECURRENT_SIZE / 4];
-    float2 value[STAGE_TOKENS][WIDTH * BLOCK_COLUMNS / 2];
+    float2 value[STAGE_TOKENS][BLOCK_COLUMNS / 2];
     float2 gates[STAGE_TOKENS];
 };
+
+/* Neighbouring lanes have the same keys, which halves the passes of a load from shared memory. */
+static DEVICE int key_lane() {
+    return threadIdx.x % WARP_LANES / WARP_PAIRS;
+}
+
+static DEVICE int column_pair() {
+    return threadIdx.x / WARP_LANES * WARP_PAIRS + threadIdx.x % WARP_PAIRS;
+}
+
+/* Over the key lanes that are a multiple of `first` apart. */
+static DEVICE float sum_key_lanes(float term, int first) {
+#pragma unroll
+    for (int distance = first; distance < KEY_LANES; distance *= 2) {
+        term = __fadd_rn(term, __shfl_xor_sync(ALL_LANES, term, distance * WARP_PAIRS));
+    }
+    return term;
+}
+
+static DEVICE void read_keys(floats<4> (&to)[LANE_VECTORS], const float4 *vector) {
+#pragma unroll
+    for (int j = 0; j < LANE_VECTORS; j++) {
+        to[j] = load_floats<4>(&vector[j * KEY_LANES + key_lane()].x);
+    }
+}
 
 /* A thread's part of S. */
 struct state_share {
@@ -58,14 +81,12 @@ struct state_share {
         return __fadd_rn(sums[0], sums[1]);
     }
 
-    /* Takes in a token, and returns the output of column threadIdx.x % 2. */
-    DEVICE float advance(const floats<4> (&key)[LANE_VECTORS],
-                         const floats<4> (&query)[LANE_VECTORS], float2 value, float2 gates) {
-        const auto [decay, beta] = gates;
-        const float2 recalled =
-            lanes_reduce(float2{dot(key, 0), dot(key, 1)}, KEY_LANES, [](float2 a, float2 b) {
-                return float2{__fadd_rn(a.x, b.x), __fadd_rn(a.y, b.y)};
-            });
+    DEVICE void advance(const token_stage &stage, int t) {
+        floats<4> key[LANE_VECTORS];
+        read_keys(key, stage.key[t]);
+        const float2 value = stage.value[t][column_pair()];
+        const auto [decay, beta] = stage.gates[t];
+        const float2 recalled = {sum_key_lanes(dot(key, 0), 1), sum_key_lanes(dot(key, 1), 1)};
         const float deltas[2] = {__fmul_rn(beta, __fmaf_rn(-decay, recalled.x, value.x)),
                                  __fmul_rn(beta, __fmaf_rn(-decay, recalled.y, value.y))};
 #pragma unroll
@@ -75,60 +96,41 @@ struct state_share {
             float &element = columns[k % 2][j].at[i];
             element = __fmaf_rn(key[j].at[i], deltas[k % 2], __fmul_rn(element, decay));
         }
-        const float outputs[2] = {dot(query, 0), dot(query, 1)};
-        const bool is_odd = threadIdx.x % 2;
-        float output = __fadd_rn(is_odd ? outputs[1] : outputs[0],
-                                 __shfl_xor_sync(ALL_LANES, is_odd ? outputs[0] : outputs[1], 1));
-#pragma unroll
-        for (int distance = 2; distance < KEY_LANES; distance *= 2) {
-            output = __fadd_rn(output, __shfl_xor_sync(ALL_LANES, output, distance));
-        }
-        return output;
+    }
+
+    /* Of column key_lane() % 2. */
+    DEVICE float output(const token_stage &stage, int t) const {
+        floats<4> query[LANE_VECTORS];
+        read_keys(query, stage.query[t]);
+        const float terms[2] = {dot(query, 0), dot(query, 1)};
+        const bool is_odd = key_lane() % 2;
+        const float other = __shfl_xor_sync(ALL_LANES, is_odd ? terms[0] : terms[1], WARP_PAIRS);
+        return sum_key_lanes(__fadd_rn(is_odd ? terms[1] : terms[0], other), 2);
     }
 };
 
-/* Wider blocks read a key and a query from shared memory once for more columns. */
-template <int WIDTH>
-static DEVICE floats<WIDTH> take_token(state_share (&shares)[WIDTH],
-                                       const token_stage<WIDTH> &stage, int t) {
-    floats<4> key[LANE_VECTORS];
-    floats<4> query[LANE_VECTORS];
-#pragma unroll
-    for (int j = 0; j < LANE_VECTORS; j++) {
-        key[j] = load_floats<4>(&stage.key[t][j * KEY_LANES + threadIdx.x % KEY_LANES].x);
-        query[j] = load_floats<4>(&stage.query[t][j * KEY_LANES + threadIdx.x % KEY_LANES].x);
-    }
-    floats<WIDTH> outputs;
-#pragma unroll
-    for (int i = 0; i < WIDTH; i++) {
-        outputs.at[i] = shares[i].advance(
-            key, query, stage.value[t][i * BLOCK_COLUMNS / 2 + threadIdx.x / KEY_LANES],
-            stage.gates[t]);
-    }
-    return outputs;
-}
-
 /* Sixteen threads copy each token. Past the run's end they copy nothing. */
-template <int WIDTH>
 static DEVICE void fetch_tokens(const recurrent_problem &p, const state_run &run, int index,
-                                int first, token_stage<WIDTH> &stage) {
+                                int first, token_stage &stage) {
     constexpr int TOKEN_THREADS = N_THREADS / STAGE_TOKENS;
     const int t = threadIdx.x / TOKEN_THREADS;
     const int part = threadIdx.x % TOKEN_THREADS;
     if (first + t < run.n_replayed + run.n_rows) {
-        const int head = blockIdx.x * WIDTH / HEAD_BLOCKS;
+        const int head = blockIdx.x / HEAD_BLOCKS;
         const size_t token = p.token_of(run, index, first + t);
         const int keys_start = p.shape.n_key_heads * RECURRENT_SIZE;
         const float *inputs = p.scratch.inputs + token * p.n_channels() + 4 * part;
         const float *query = inputs + head / p.group() * RECURRENT_SIZE;
 #pragma unroll
         for (int i = 0; i < RECURRENT_SIZE / 4; i += TOKEN_THREADS) {
-            copy_chunk(shared_address(&stage.query[t][i + part]), query + 4 * i, true);
+            if (first + t >= run.n_replayed) {
+                copy_chunk(shared_address(&stage.query[t][i + part]), query + 4 * i, true);
+            }
             copy_chunk(shared_address(&stage.key[t][i + part]), query + keys_start + 4 * i, true);
         }
-        if (part < WIDTH * BLOCK_COLUMNS / 4) {
+        if (part < BLOCK_COLUMNS / 4) {
             copy_chunk(shared_address(&stage.value[t][2 * part]),
-                       inputs + 2 * keys_start + blockIdx.x * WIDTH * BLOCK_COLUMNS, true);
+                       inputs + 2 * keys_start + blockIdx.x * BLOCK_COLUMNS, true);
         }
         if (part == TOKEN_THREADS - 1) {
             copy_half_chunk(shared_address(&stage.gates[t]),
@@ -139,39 +141,26 @@ static DEVICE void fetch_tokens(const recurrent_problem &p, const state_run &run
 }
 
 /* With one stage it takes tokens one at a time, in little code. */
-template <class T, int N_STAGES, int WIDTH>
+template <class T, int N_STAGES>
 static DEVICE void advance_run(const recurrent_problem &p, const state_run &run, int index) {
-    __shared__ token_stage<WIDTH> stages[N_STAGES];
-    state_share shares[WIDTH];
-    auto each_share = [&](int state, auto visit) {
-#pragma unroll
-        for (int i = 0; i < WIDTH; i++) {
-            visit(shares[i],
-                  p.matrices_of(state) + (blockIdx.x * WIDTH + i) * BLOCK_COLUMNS * RECURRENT_SIZE);
-        }
-    };
-    auto store = [&](int state) {
-        each_share(state, [](state_share &share, float *block) { share.store(block); });
+    __shared__ token_stage stages[N_STAGES];
+    state_share share;
+    auto block_of = [&](int state) {
+        return p.matrices_of(state) + blockIdx.x * BLOCK_COLUMNS * RECURRENT_SIZE;
     };
     if (run.from != NO_STATE) {
-        each_share(run.from, [](state_share &share, float *block) { share.load(block); });
+        share.load(block_of(run.from));
     }
     await_previous_kernel();
     const int n_tokens = run.n_replayed + run.n_rows;
     const int n_kept = n_tokens - run.n_tentative;
     const int n_saved = run.saved != NO_STATE ? run.saved_after : 0;
     const int width = p.shape.n_value_heads * RECURRENT_SIZE;
-    const bool writes = threadIdx.x % KEY_LANES < 2;
+    const bool writes = key_lane() < 2;
     T *out = (T *)p.out + (ptrdiff_t)(run.first_row - run.n_replayed) * width +
-             blockIdx.x * WIDTH * BLOCK_COLUMNS + threadIdx.x / KEY_LANES * 2 + threadIdx.x % 2;
-    auto write = [&](int t, const floats<WIDTH> &outputs) {
-#pragma unroll
-        for (int i = 0; i < WIDTH; i++) {
-            out[(ptrdiff_t)t * width + i * BLOCK_COLUMNS] = (T)outputs.at[i];
-        }
-    };
-    if (n_kept == 0) {
-        store(run.to);
+             blockIdx.x * BLOCK_COLUMNS + column_pair() * 2 + key_lane() % 2;
+    if (n_kept == 0 && run.to != run.from) {
+        share.store(block_of(run.to));
     }
     for (int i = 0; i < N_STAGES - 1; i++) {
         fetch_tokens(p, run, index, i * STAGE_TOKENS, stages[i]);
@@ -183,33 +172,41 @@ static DEVICE void advance_run(const recurrent_problem &p, const state_run &run,
                      stages[(turn + N_STAGES - 1) % N_STAGES]);
         copies_wait<N_STAGES - 1>();
         __syncthreads();
-        const token_stage<WIDTH> &stage = stages[turn % N_STAGES];
+        const token_stage &stage = stages[turn % N_STAGES];
         const int end = first + STAGE_TOKENS;
         /* Without branches, one token's output overlaps the next one's update. */
         if (N_STAGES > 1 && first >= run.n_replayed && end < n_kept &&
             (n_saved <= first || n_saved > end)) {
-            floats<WIDTH> outputs[STAGE_TOKENS];
+            float outputs[STAGE_TOKENS];
 #pragma unroll
             for (int t = 0; t < STAGE_TOKENS; t++) {
-                outputs[t] = take_token(shares, stage, t);
+                share.advance(stage, t);
+                outputs[t] = share.output(stage, t);
             }
+            if (writes) {
+                T *row = out + (ptrdiff_t)first * width;
 #pragma unroll
-            for (int t = 0; t < STAGE_TOKENS && writes; t++) {
-                write(first + t, outputs[t]);
+                for (float output : outputs) {
+                    *row = (T)output;
+                    row += width;
+                }
             }
             continue;
         }
 #pragma unroll 1
         for (int t = first; t < min(end, n_tokens); t++) {
-            const floats<WIDTH> outputs = take_token(shares, stage, t - first);
-            if (writes && t >= run.n_replayed) {
-                write(t, outputs);
+            share.advance(stage, t - first);
+            if (t >= run.n_replayed) {
+                const float output = share.output(stage, t - first);
+                if (writes) {
+                    out[(ptrdiff_t)t * width] = (T)output;
+                }
             }
             if (t + 1 == n_saved) {
-                store(run.saved);
+                share.store(block_of(run.saved));
             }
             if (t + 1 == n_kept) {
-                store(run.to);
+                share.store(block_of(run.to));
             }
         }
     }
@@ -217,18 +214,18 @@ static DEVICE void advance_run(const recurrent_problem &p, const state_run &run,
 }
 
 template <class T>
-static __global__ void __launch_bounds__(N_THREADS, 5)
+static __global__ void __launch_bounds__(N_THREADS, 7)
     short_runs_kernel(const __grid_constant__ recurrent_problem p) {
     let_next_kernel_start();
     const state_run run = p.batch.runs[blockIdx.y];
     if (run.n_rows > 0 && run.n_rows <= SHORT_RUN_ROWS) {
-        advance_run<T, 1, 1>(p, run, blockIdx.y);
+        advance_run<T, 1>(p, run, blockIdx.y);
     }
     await_previous_kernel();
 }
 
 /* A block takes its columns of every long run in turn, so that the SMs have even shares. */
-template <class T, int WIDTH>
+template <class T>
 static __global__ void __launch_bounds__(N_THREADS, 2)
     long_runs_kernel(const __grid_constant__ recurrent_problem p) {
     take_turn();
@@ -238,7 +235,7 @@ static __global__ void __launch_bounds__(N_THREADS, 2)
                                                          p.batch.runs[own].n_rows > SHORT_RUN_ROWS);
         for (; are_long != 0; are_long &= are_long - 1) {
             const int index = first + __ffs(are_long) - 1;
-            advance_run<T, 4, WIDTH>(p, state_run(p.batch.runs[index]), index);
+            advance_run<T, 4>(p, state_run(p.batch.runs[index]), index);
         }
     }
 }
@@ -301,10 +298,9 @@ void recurrent_run(queue &q, const recurrent_problem &problem) {
         launch(q, short_runs_kernel<T>,
                {dim3(n_heads * HEAD_BLOCKS, problem.batch.n_runs), N_THREADS}, problem);
         if (problem.batch.has_long_spans) {
-            const int width = n_heads * HEAD_BLOCKS > q.gpu.n_sms ? 2 : 1;
-            launch_shape shape = {dim3(n_heads * HEAD_BLOCKS / width), N_THREADS};
+            launch_shape shape = {dim3(n_heads * HEAD_BLOCKS), N_THREADS};
             shape.starts_early = false;
-            launch(q, width == 2 ? long_runs_kernel<T, 2> : long_runs_kernel<T, 1>, shape, problem);
+            launch(q, long_runs_kernel<T>, shape, problem);
         }
         launch(q, gated_norm_kernel<T>,
                {dim3(problem.batch.n_rows, divide_up(n_heads * HEAD_LANES, N_THREADS)), N_THREADS},

@@ -33,6 +33,9 @@ struct recurrent_problem {
     recurrent_scratch scratch;
     int gates_stride;
     void *out;
+    /* All kernels before the two GEMMs have ended, so the scratch memory for replayed tokens may be
+     * written while those run. */
+    bool is_settled;
 
     /* Heads are counted as all of q, of k, of v and of z. */
     __host__ __device__ int n_convolved_heads() const {

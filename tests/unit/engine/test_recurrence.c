@@ -86,6 +86,19 @@ START_TEST(a_next_turn_resumes_at_the_end_of_a_reply) {
 }
 END_TEST
 
+/* The prompts end where a write is due, and 41 tokens take 40 decodes. */
+START_TEST(a_large_batch_on_a_gpu_writes_its_states_every_fourth_step) {
+    open_core(_i, N_TRIALS, 32);
+    for (int id = 0; id < N_TRIALS; id++) {
+        trial_init(&trials[id], id, 40, 41);
+    }
+    int n_before = fake_device_counts(core->forward.device).n_state_writes;
+    trial_run(trials, core, 0, N_TRIALS);
+    ck_assert_int_eq(fake_device_counts(core->forward.device).n_state_writes - n_before,
+                     N_TRIALS * (1 + (_i == FAKE_HOST ? 40 : 10)));
+}
+END_TEST
+
 /* The step that is launched ahead fills the page with a token that a cancel then drops. */
 START_TEST(a_row_beyond_the_end_is_in_no_saved_state) {
     open_core(FAKE_LAZY, 1, 16);
@@ -249,6 +262,7 @@ Suite *test_suite(void) {
     const TTest *tests[] = {
         a_next_turn_resumes_before_the_rewritten_end,
         a_next_turn_resumes_at_the_end_of_a_reply,
+        a_large_batch_on_a_gpu_writes_its_states_every_fourth_step,
         a_state_is_saved_where_two_prompts_part,
         a_state_is_saved_at_an_anchor,
         prompts_that_arrive_together_compute_their_system_prompt_once,
