@@ -11,6 +11,9 @@ template <int W, bool HAS_BLOCKS> struct wgmma_fp8_mainloop {
     static constexpr int N_PARTS = W <= LARGE_M_PAIRED_WIDTH_FP8 ? 2 : 1;
     static constexpr int N_WAVES = W > 128 ? 2 : 1;
     static constexpr int WAVE_FRAGMENTS = W / 8 / N_WAVES;
+    static constexpr int SPARE_BYTES = HAS_BLOCKS ? sizeof(float) : 0;
+    static constexpr int WARMED_BLOCKS = 8;
+    static constexpr int BLOCKS_AHEAD = IS_WIDE ? 8 : 24;
 
 #if HOPPER_CODE
     static DEVICE float2 input_scales(const large_m_plan &p, warp_tile own, int block) {
@@ -37,32 +40,68 @@ template <int W, bool HAS_BLOCKS> struct wgmma_fp8_mainloop {
         }
     };
 
-    /* A narrow tile's panels pass too quickly for even that, so the lanes bring 32 blocks' scales
-     * into L1 at once. */
-    static DEVICE void warm_scales(const large_m_plan &p, warp_tile own, int first_block) {
-        const int block = min(first_block + (int)own.lane, p.n_panels - 1);
+    /* Even a panel ahead is too late for a scale that is not in L1, so the lanes bring
+     * WARMED_BLOCKS blocks' there at once. A cp.async does that without a register to wait for. */
+    static DEVICE void warm_scales(const large_m_plan &p, warp_tile own, const stage_cursor &at,
+                                   int first_block) {
+        constexpr int BLOCK_LANES = WARP_LANES / WARMED_BLOCKS;
+        const int block = min(first_block + (int)own.lane / BLOCK_LANES, p.n_panels - 1);
+        const int part = own.lane % BLOCK_LANES;
         const fp8_scales &matrix = p.input.matrix_scales;
         const fp8_scales &inputs = p.input.input_scales;
         const float *runs = matrix.data + block * matrix.stride + own.first_output / RUN_ROWS;
         const float *rows = inputs.data + block * inputs.stride +
                             (own.first_row < p.input.n_rows ? own.first_row : 0);
-        keep_load(__float_as_int(__ldg(runs) + __ldg(runs + W / 16) + __ldg(runs + W / 8 - 1) +
-                                 rows[0] + rows[8]));
+        const uint32_t unread = at.stages + p.spare_offset + threadIdx.x * SPARE_BYTES;
+        copy_word(unread, runs + part * (W / 8 - 1) / (BLOCK_LANES - 1));
+        copy_word(unread, rows + part % 2 * 8);
+    }
+
+    /* Blocks of 128 rows give a wave one scale or, where rows are interleaved, two by turns. Its
+     * factors are then worked out once, while its MMAs run. */
+    struct wave_factors {
+        bool are_shared = !HAS_BLOCKS;
+        float2 of_parity[2] = {};
+
+        DEVICE void find(const block_scales &scales, warp_tile own, int wave) {
+            if constexpr (HAS_BLOCKS) {
+                const int first = wave * WAVE_FRAGMENTS;
+                const float even = __shfl_sync(ALL_LANES, scales.matrix, first);
+                const float odd = __shfl_sync(ALL_LANES, scales.matrix, first + 1);
+                const bool agrees = scales.matrix == (own.lane % 2 == 0 ? even : odd);
+                are_shared = __all_sync(ALL_LANES, agrees || own.lane - first >= WAVE_FRAGMENTS);
+                of_parity[0] = {block_factor(even, scales.inputs.x),
+                                block_factor(even, scales.inputs.y)};
+                of_parity[1] = {block_factor(odd, scales.inputs.x),
+                                block_factor(odd, scales.inputs.y)};
+            }
+        }
+    };
+
+    static DEVICE void add_fragment(float (&sums)[4], const float (&part)[4], float2 factors) {
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            sums[i] = HAS_BLOCKS ? __fmaf_rn(part[i], i < 2 ? factors.x : factors.y, sums[i])
+                                 : __fadd_rn(sums[i], part[i]);
+        }
     }
 
     static DEVICE void add_part(float (&sums)[W / 8][4], const float (&part)[WAVE_FRAGMENTS][4],
-                                const block_scales &scales, int wave) {
+                                const block_scales &scales, const wave_factors &factors, int wave) {
+        const int first = wave * WAVE_FRAGMENTS;
+        if (factors.are_shared) {
+#pragma unroll
+            for (int j = 0; j < WAVE_FRAGMENTS; j++) {
+                add_fragment(sums[first + j], part[j], factors.of_parity[j % 2]);
+            }
+            return;
+        }
 #pragma unroll
         for (int j = 0; j < WAVE_FRAGMENTS; j++) {
-            const int fragment = wave * WAVE_FRAGMENTS + j;
-            const float scale = HAS_BLOCKS ? __shfl_sync(ALL_LANES, scales.matrix, fragment) : 0.0F;
-#pragma unroll
-            for (int i = 0; i < 4; i++) {
-                float &sum = sums[fragment][i];
-                sum = HAS_BLOCKS ? add_block(sum, part[j][i], scale,
-                                             i < 2 ? scales.inputs.x : scales.inputs.y)
-                                 : __fadd_rn(sum, part[j][i]);
-            }
+            const float scale = __shfl_sync(ALL_LANES, scales.matrix, first + j);
+            add_fragment(
+                sums[first + j], part[j],
+                {block_factor(scale, scales.inputs.x), block_factor(scale, scales.inputs.y)});
         }
     }
 
@@ -114,6 +153,10 @@ template <int W, bool HAS_BLOCKS> struct wgmma_fp8_mainloop {
         for (int i = 0; i < N_PARTS; i++) {
             scales[i].fetch(p, own, i);
         }
+#pragma unroll
+        for (int block = 0; HAS_BLOCKS && block < BLOCKS_AHEAD; block += WARMED_BLOCKS) {
+            warm_scales(p, own, at, block);
+        }
         panel_place next = await_stage(p, own, at);
 #pragma unroll 1
         for (int block = 0; block < p.n_panels; block += N_PARTS) {
@@ -122,15 +165,20 @@ template <int W, bool HAS_BLOCKS> struct wgmma_fp8_mainloop {
             const bool ends_stage =
                 IS_WIDE || is_last || now.index + N_PARTS == p.tile.stage_panels;
             block_scales next_scales[N_PARTS];
-            if (HAS_BLOCKS && !IS_WIDE && block % WARP_LANES == 0) {
-                warm_scales(p, own, block + N_PARTS);
-            }
 #pragma unroll
             for (int wave = 0; wave < N_WAVES; wave++) {
                 start_parts(p, parts, now, wave);
+                wave_factors factors[N_PARTS];
+#pragma unroll
+                for (int i = 0; i < N_PARTS; i++) {
+                    factors[i].find(scales[i], own, wave);
+                }
 #pragma unroll
                 for (int i = 0; i < N_PARTS && wave == 0; i++) {
                     next_scales[i].fetch(p, own, block + N_PARTS + i);
+                }
+                if (HAS_BLOCKS && wave == 0 && block % WARMED_BLOCKS == 0) {
+                    warm_scales(p, own, at, block + BLOCKS_AHEAD);
                 }
                 if (wave == N_WAVES - 1 && !ends_stage) {
                     next.index += N_PARTS;
@@ -147,7 +195,7 @@ template <int W, bool HAS_BLOCKS> struct wgmma_fp8_mainloop {
                 }
 #pragma unroll
                 for (int i = 0; i < N_PARTS; i++) {
-                    add_part(sums, parts[i], scales[i], wave);
+                    add_part(sums, parts[i], scales[i], factors[i], wave);
                 }
             }
             memcpy(scales, next_scales, sizeof scales);
@@ -158,6 +206,8 @@ template <int W, bool HAS_BLOCKS> struct wgmma_fp8_mainloop {
                            stage_cursor &at) {
         if (HAS_BLOCKS) {
             multiply(sums, p, own, at);
+            copies_commit();
+            copies_wait<0>();
             return;
         }
         constexpr int N_HELD = divide_up(W / 2, WARP_LANES);

@@ -28,8 +28,9 @@ constexpr int BARRIER_BYTES = 2 * MAX_STAGES * sizeof(uint64_t);
 /* A wide tile leaves in two slices, since the stages need the rest of the shared memory. */
 template <int W> constexpr int SLICE_WIDTH = W <= 144 ? W : W / 2;
 
-/* Shared memory holds the stages, each its panels of rows and then of weights, and then every
- * consumer warp's staging area. The counts are of whole clusters' tiles. */
+/* Shared memory holds the stages, each its panels of rows and then of weights, then every
+ * consumer warp's staging area, and then Mainloop::SPARE_BYTES for each of their threads. The
+ * counts are of whole clusters' tiles. */
 struct large_m_plan {
     CUtensorMap matrix_map;
     CUtensorMap input_map;
@@ -42,6 +43,7 @@ struct large_m_plan {
     int band;
     int n_stages;
     int stage_bytes;
+    int spare_offset;
     pacing pace;
     /* Of a panel of rows. wgmma may read further, and what that gives is never stored. */
     int rows_bytes;
@@ -315,8 +317,9 @@ static DEVICE void consume(const large_m_plan &p, const gemm_epilogue &e, stage_
 
 #endif
 
+/* A narrow tile keeps to 128 registers, which leaves an SM room for a block of the narrow GEMM. */
 template <class T, class Mainloop>
-static __global__ void __launch_bounds__(MAX_THREADS, 1)
+static __global__ void __maxnreg__(Mainloop::IS_WIDE ? 168 : 128)
     large_m_kernel([[maybe_unused]] const __grid_constant__ large_m_plan p,
                    [[maybe_unused]] const __grid_constant__ gemm_epilogue epilogue) {
 #if HOPPER_CODE
@@ -375,7 +378,8 @@ static void launch_large_m(queue &q, const gemm_operands &input, const gemm_epil
     p.input = input;
     p.tile = tile;
     p.n_panels = row_bytes / PANEL_ROW_BYTES;
-    const int other_bytes = staging_bytes + SWIZZLE_ALIGNMENT - BARRIER_BYTES;
+    const int other_bytes = staging_bytes + n_consumers * WARP_LANES * Mainloop::SPARE_BYTES +
+                            SWIZZLE_ALIGNMENT - BARRIER_BYTES;
     p.n_down = divide_up(input.n_rows, tile_rows * tile.down);
     p.n_across = divide_up(input.n_outputs, W * tile.across);
     p.band = BAND_ROWS / tile_rows / tile.down;
@@ -388,14 +392,15 @@ static void launch_large_m(queue &q, const gemm_operands &input, const gemm_epil
     const int n_loads = std::max(n_rounds * divide_up(p.n_panels, tile.stage_panels), least_stages);
     /* A narrow tile leaves a little, so that a row-wise kernel after it can be launched and
      * waiting. */
-    constexpr int SPARE_BYTES = Mainloop::IS_WIDE ? 0 : 8 * 1024;
+    constexpr int FREE_BYTES = Mainloop::IS_WIDE ? 0 : 8 * 1024;
     p.n_stages = std::min(
-        {(q.gpu.max_shared_bytes - SPARE_BYTES - BARRIER_BYTES - other_bytes) / p.stage_bytes,
+        {(q.gpu.max_shared_bytes - FREE_BYTES - BARRIER_BYTES - other_bytes) / p.stage_bytes,
          n_loads, MAX_STAGES});
     if (p.n_stages < least_stages) {
         q.fail("a GEMM's tile leaves room for too few stages");
         return;
     }
+    p.spare_offset = p.n_stages * p.stage_bytes + staging_bytes;
     const int n_clusters = divide_up(p.n_down * p.n_across, n_rounds);
     if (p.n_down == 1 && tile.down == 1) {
         p.pace = choose_pacing(q.gpu, n_clusters * cluster_blocks, p.n_stages,

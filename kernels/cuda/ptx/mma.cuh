@@ -36,6 +36,11 @@ DEVICE uint64_t evict_normally() {
     return policy;
 }
 
+/* Leaves the word's sector in L1. */
+DEVICE void copy_word(uint32_t to, const void *from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
 DEVICE void prefetch_to_l2(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

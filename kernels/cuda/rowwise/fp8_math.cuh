@@ -15,10 +15,6 @@ DEVICE float block_factor(float matrix_scale, float input_scale) {
     return __fmul_rn(matrix_scale, input_scale);
 }
 
-DEVICE float add_block(float sum, float part, float matrix_scale, float input_scale) {
-    return __fmaf_rn(part, block_factor(matrix_scale, input_scale), sum);
-}
-
 /* With one scale in a row, the parts are added as they are and the sum is scaled. */
 DEVICE float scale_sum(float sum, float matrix_scale, float input_scale) {
     return __fmul_rn(sum, __fmul_rn(matrix_scale, input_scale));
