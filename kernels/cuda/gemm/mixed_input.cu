@@ -34,19 +34,29 @@ static int count_other_bytes(int tile_rows, int n_warpgroups) {
 /* The busiest SM's cycles for each block of K. Three things bound them: a lone warp's latency,
  * widening or the tensor cores, and the way from L2. */
 static float estimate_cycles(const gpu_info &gpu, const mixed_operands &input, int tile_rows,
-                             int n_warpgroups) {
+                             int n_warpgroups, int n_splits) {
     constexpr float LONE_CYCLES = 100;
     constexpr float WIDENING_CYCLES = 170;
     constexpr float ROW_CYCLES = 4;
     constexpr float SM_BYTES_A_CYCLE = 56; /* alone, and with all the others */
     constexpr float SHARED_BYTES_A_CYCLE = 32;
-    const int n_works = count_works(input, tile_rows, n_warpgroups);
+    const int n_works = n_splits * count_works(input, tile_rows, n_warpgroups);
     const float bytes_a_cycle =
         std::min(SM_BYTES_A_CYCLE, SHARED_BYTES_A_CYCLE * gpu.n_sms / std::min(n_works, gpu.n_sms));
     const float computing =
         LONE_CYCLES + n_warpgroups * std::max(WIDENING_CYCLES, ROW_CYCLES * tile_rows);
     return divide_up(n_works, gpu.n_sms) *
-           std::max(computing, count_block_bytes(input, tile_rows, n_warpgroups) / bytes_a_cycle);
+           std::max(computing, count_block_bytes(input, tile_rows, n_warpgroups) / bytes_a_cycle) /
+           n_splits;
+}
+
+/* Whether K is summed in halves, at every row count: a matrix of few slabs leaves half of the SMs
+ * idle, and each of the others is bound by widening. */
+static bool has_halves(const gpu_info &gpu, const mixed_operands &input) {
+    constexpr int MOST_SLABS = 64;
+    constexpr int LEAST_BLOCKS = 32;
+    return gpu.runs_hopper_code && input.groups.tiles == nullptr &&
+           input.shape.n_slabs <= MOST_SLABS && input.shape.n_blocks >= LEAST_BLOCKS;
 }
 
 static void choose_tile(const gpu_info &gpu, mixed_plan &p) {
@@ -60,11 +70,14 @@ static void choose_tile(const gpu_info &gpu, mixed_plan &p) {
             const int least_bytes =
                 2 * round_up(count_block_bytes(input, rows, n), SWIZZLE_ALIGNMENT) +
                 count_other_bytes(rows, n);
-            const float cycles = estimate_cycles(gpu, input, rows, n);
+            const bool splits_k =
+                p.second_half > 0 && n == 1 && count_works(input, rows, n) <= gpu.n_clusters[2];
+            const float cycles = estimate_cycles(gpu, input, rows, n, splits_k ? 2 : 1);
             if (cycles < least && least_bytes + SWIZZLE_ALIGNMENT <= gpu.max_shared_bytes) {
                 least = cycles;
                 p.tile_rows = rows;
                 p.n_warpgroups = n;
+                p.splits_k = splits_k;
             }
         }
     }
@@ -87,11 +100,14 @@ void gemm_mixed_input(queue &q, const mixed_operands &input, const gemm_epilogue
     const bool is_grouped = input.groups.tiles != nullptr;
     mixed_plan p = {};
     p.input = input;
+    p.second_half = has_halves(gpu, input) ? input.shape.n_blocks / 2 : 0;
     choose_tile(gpu, p);
+    const int n_splits = p.splits_k ? 2 : 1;
     const int n_works = count_works(input, p.tile_rows, p.n_warpgroups);
     const int n_rounds = divide_up(n_works, gpu.n_sms);
     const int block_bytes = count_block_bytes(input, p.tile_rows, p.n_warpgroups);
-    const int other_bytes = count_other_bytes(p.tile_rows, p.n_warpgroups);
+    const int other_bytes = count_other_bytes(p.tile_rows, p.n_warpgroups) +
+                            (p.splits_k ? mixed_exchange_bytes(p.tile_rows) : 0);
     const int least_bytes = 2 * round_up(block_bytes, SWIZZLE_ALIGNMENT) + other_bytes;
     const int shared_bytes = std::max(choose_shared_bytes(gpu, p.tile_rows), least_bytes);
     /* A long stage spares barriers, and enough stages keep memory busy. */
@@ -106,9 +122,14 @@ void gemm_mixed_input(queue &q, const mixed_operands &input, const gemm_epilogue
     }
     /* A grouped GEMM may have far fewer tiles than it has room for. */
     const launch_shape shape = {
-        dim3(is_grouped ? std::min(n_works, gpu.n_sms) : divide_up(n_works, n_rounds)),
+        dim3(is_grouped ? std::min(n_works, gpu.n_sms) : n_splits * divide_up(n_works, n_rounds)),
         (p.n_warpgroups * SLAB_UNITS + mixed_producer_warps(gpu.runs_hopper_code)) * WARP_LANES,
-        shared_bytes};
+        shared_bytes, n_splits};
+    if (!is_grouped && input.n_rows <= p.tile_rows) {
+        const int slabs_bytes =
+            p.n_warpgroups * SLAB_UNITS * packed_block_bytes(input.shape.format);
+        p.pace = choose_pacing(gpu, shape.grid.x, p.n_stages, p.stage_blocks * slabs_bytes);
+    }
     with_16_bit_type(input.type,
                      [&](auto element) { mixed_launch<decltype(element)>(q, p, epilogue, shape); });
 }

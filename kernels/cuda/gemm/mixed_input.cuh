@@ -5,6 +5,7 @@
 
 #include <cuda.h>
 
+#include "kernels/cuda/gemm/pacing.cuh"
 #include "kernels/cuda/gemm/packed.cuh"
 #include "kernels/cuda/gemm/problem.cuh"
 
@@ -42,9 +43,14 @@ struct mixed_plan {
     int tile_rows;
     int n_warpgroups; /* one for each of a block's slabs */
     int n_across;     /* blocks that share a tile's outputs */
+    /* K is summed in two halves from this block of the matrix on, unless it is 0. One thread block
+     * takes both in turn or, if it splits K, each of a cluster of two takes one. */
+    int second_half;
+    bool splits_k;
     int n_stages;
     int stage_blocks; /* of the packed matrix */
     int stage_bytes;
+    pacing pace; /* of the first way round the stages */
 };
 
 constexpr int MIXED_MAX_STAGES = 16;
@@ -61,6 +67,11 @@ __host__ __device__ constexpr int mixed_producer_warps(bool is_hopper) {
 
 __host__ __device__ constexpr int mixed_staged_rows(int tile_rows) {
     return tile_rows < 16 ? tile_rows : tile_rows < 128 ? 16 : 32;
+}
+
+/* Where a block that splits K gets the other half's sums. It has one warpgroup. */
+__host__ __device__ constexpr int mixed_exchange_bytes(int tile_rows) {
+    return tile_rows * SLAB_ROWS * sizeof(float);
 }
 
 template <class T>

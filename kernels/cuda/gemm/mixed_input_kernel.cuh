@@ -4,13 +4,15 @@
  * another the rows; elsewhere four copy both with cp.async. Each consumer warp widens its unit in
  * registers, where it is the A operand of wgmma or mma.sync, and the rows are B's columns.
  *
- * With few rows it is bound by reading the weights or, in 4 bits, almost by widening them. With
- * many it is bound by the tensor cores, and by what L2 can give of the rows. */
+ * A matrix of few slabs is summed in two halves of K (see mixed_plan), so that twice as many SMs
+ * can share it. With few rows it is bound by reading the weights or, in 4 bits, almost by widening
+ * them. With many it is bound by the tensor cores, and by what L2 can give of the rows. */
 #ifndef GANNET_KERNELS_CUDA_GEMM_MIXED_INPUT_KERNEL_CUH
 #define GANNET_KERNELS_CUDA_GEMM_MIXED_INPUT_KERNEL_CUH
 
 #include "kernels/cuda/gemm/epilogues.cuh"
 #include "kernels/cuda/gemm/mixed_input.cuh"
+#include "kernels/cuda/ptx/cluster.cuh"
 #include "kernels/cuda/ptx/tma.cuh"
 #include "kernels/cuda/ptx/wgmma.cuh"
 
@@ -26,8 +28,8 @@ template <class T, packed_format FORMAT, int ROWS> struct mixed_block {
     using piece = packed_piece<T, FORMAT, PIECE_STEPS>;
 
     const mixed_plan &p;
-    /* The stages, each its blocks of the rows and then of every slab, and then the warps' staging.
-     */
+    /* The stages, each its blocks of the rows and then of every slab, then the warps' staging, and
+     * then the exchange of a split K. */
     uint32_t stages;
     uint32_t barriers;
     int stage = 0;
@@ -49,6 +51,10 @@ template <class T, packed_format FORMAT, int ROWS> struct mixed_block {
         return full() + sizeof(uint64_t);
     }
 
+    DEVICE uint32_t exchanged() const {
+        return barriers + 2 * MIXED_MAX_STAGES * sizeof(uint64_t);
+    }
+
     DEVICE void advance() {
         if (++stage == p.n_stages) {
             stage = 0;
@@ -63,7 +69,7 @@ template <class T, packed_format FORMAT, int ROWS> struct mixed_block {
         const bool is_grouped = groups.tiles != nullptr;
         const int n_tiles = is_grouped ? __ldcg(groups.n_tiles) : divide_up(p.input.n_rows, ROWS);
 #pragma unroll 1
-        for (int index = blockIdx.x;; index += gridDim.x) {
+        for (int index = blockIdx.x >> p.splits_k;; index += gridDim.x) {
             gemm_tile tile;
             int across;
             if (is_grouped) {
@@ -84,13 +90,27 @@ template <class T, packed_format FORMAT, int ROWS> struct mixed_block {
         }
     }
 
+    /* Calls visit(first block, end) for the whole of K, or for each half that this block sums. */
+    template <class Visit> DEVICE void each_part(Visit visit) const {
+        const int n_blocks = p.input.shape.n_blocks;
+        const bool takes_second = p.splits_k && blockIdx.x % 2 == 1;
+        const int last_end = p.splits_k && !takes_second ? p.second_half : n_blocks;
+#pragma unroll 1
+        for (int first = takes_second ? p.second_half : 0; first < last_end;) {
+            const int end = first < p.second_half ? p.second_half : n_blocks;
+            visit(first, end);
+            first = end;
+        }
+    }
+
     /* Calls visit(first block, blocks) for each of a tile's stages. */
     template <class Visit> DEVICE void each_stage(Visit visit) {
-        const int n_blocks = p.input.shape.n_blocks;
+        each_part([&](int first, int end) {
 #pragma unroll 1
-        for (int block = 0; block < n_blocks; block += p.stage_blocks, advance()) {
-            visit(block, min(p.stage_blocks, n_blocks - block));
-        }
+            for (int block = first; block < end; block += p.stage_blocks, advance()) {
+                visit(block, min(p.stage_blocks, end - block));
+            }
+        });
     }
 
     /* ---- Producers. Past the end of K the rows are zeros, and past the last row harmless. ---- */
@@ -119,9 +139,14 @@ template <class T, packed_format FORMAT, int ROWS> struct mixed_block {
     DEVICE void produce(const gemm_epilogue &e, int thread) {
         if (thread == 0) {
             const uint64_t policy = weights_policy();
+            const unsigned start = clock();
+            int n_early = 0;
             each_tile(e, [&](const gemm_tile &tile, int first_slab) {
                 each_stage([&](int block, int n_blocks) {
                     barrier_wait(empty(), parity ^ 1);
+                    if (n_early < p.n_stages) {
+                        p.pace.await_time(start, n_early++, barriers);
+                    }
                     barrier_expect(full(), count_slabs(first_slab) * n_blocks * SLAB_BYTES);
 #pragma unroll 1
                     for (int i = 0; i < count_slabs(first_slab); i++) {
@@ -226,8 +251,8 @@ template <class T, packed_format FORMAT, int ROWS> struct mixed_block {
 
     /* A piece is read from shared memory while the one before is multiplied. Two sets of fragments
      * take turns, since wgmma reads its own until it ends. */
-    DEVICE void sum_tile(float (&sums)[ROWS / 8][4], const typename piece::lane_offsets &own,
-                         int warp) {
+    DEVICE void sum_part(float (&sums)[ROWS / 8][4], const typename piece::lane_offsets &own,
+                         int warp, int n_blocks) {
         const uint32_t unit_offset =
             slab_offset(warp / SLAB_UNITS) + warp % SLAB_UNITS * UNIT_BYTES;
         piece codes;
@@ -239,7 +264,7 @@ template <class T, packed_format FORMAT, int ROWS> struct mixed_block {
         barrier_wait(full(), parity);
         codes.load(unit, own, 0);
 #pragma unroll 1
-        for (int n_left = p.input.shape.n_blocks - 1; n_left >= 0; n_left--) {
+        for (int n_left = n_blocks - 1; n_left >= 0; n_left--) {
             codes.widen(weights[0], 0);
             codes.load(unit, own, PIECE_STEPS);
             multiply(sums, weights[0], rows);
@@ -271,6 +296,67 @@ template <class T, packed_format FORMAT, int ROWS> struct mixed_block {
         pin_registers(sums);
 #endif
         release(finished);
+    }
+
+    /* Of many rows, the first half's sums wait in local memory. */
+    DEVICE void sum_tile(float (&sums)[ROWS / 8][4], const typename piece::lane_offsets &own,
+                         int warp) {
+        std::conditional_t<(ROWS > 8), volatile float, float> kept[ROWS / 2];
+        each_part([&](int first, int end) {
+#pragma unroll
+            for (int k = 0; k < ROWS / 2; k++) {
+                sums[k / 4][k % 4] = 0.0F;
+            }
+#if HOPPER_CODE
+            pin_registers(sums);
+#endif
+            sum_part(sums, own, warp, end - first);
+            if (p.second_half == 0 || p.splits_k) {
+                return;
+            }
+            if (first == 0) {
+#pragma unroll
+                for (int k = 0; k < ROWS / 2; k++) {
+                    kept[k] = sums[k / 4][k % 4];
+                }
+            } else {
+#pragma unroll
+                for (int k = 0; k < ROWS / 2; k++) {
+                    sums[k / 4][k % 4] = __fadd_rn(kept[k], sums[k / 4][k % 4]);
+                }
+            }
+        });
+    }
+
+    DEVICE float *staging_of(int warp) const {
+        return (float *)__cvta_shared_to_generic(stages + p.n_stages * p.stage_bytes) +
+               warp * mixed_staged_rows(ROWS) * MIXED_STAGING_PITCH;
+    }
+
+    /* The second block of the cluster hands its sums to the first, which alone returns true. */
+    DEVICE bool join_halves([[maybe_unused]] float (&sums)[ROWS / 8][4]) const {
+#if HOPPER_CODE
+        float *exchange = staging_of(SLAB_UNITS) + 4 * threadIdx.x;
+        cluster::await_all();
+        if (cluster::rank() == 1) {
+#pragma unroll
+            for (int j = 0; j < ROWS / 8; j++) {
+                send_to_block(shared_address(exchange + 4 * j * WARPGROUP_THREADS), sums[j],
+                              exchanged(), 0);
+            }
+            return false;
+        }
+        barrier_wait(exchanged(), 0);
+#pragma unroll
+        for (int j = 0; j < ROWS / 8; j++) {
+            const floats<4> other = load_floats<4>(exchange + 4 * j * WARPGROUP_THREADS);
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                sums[j][i] = __fadd_rn(sums[j][i], other.at[i]);
+            }
+        }
+#endif
+        return true;
     }
 
     /* One row's sums for a unit. */
@@ -312,8 +398,7 @@ template <class T, packed_format FORMAT, int ROWS> struct mixed_block {
                             const float (&sums)[ROWS / 8][4], float2 row_scales, int warp) const {
         constexpr int STAGED = mixed_staged_rows(ROWS);
         const int lane = threadIdx.x % WARP_LANES;
-        float *staging = (float *)__cvta_shared_to_generic(stages + p.n_stages * p.stage_bytes) +
-                         warp * STAGED * MIXED_STAGING_PITCH;
+        float *staging = staging_of(warp);
 #pragma unroll 1
         for (int first = 0; first < tile.n_rows; first += STAGED) {
             __syncwarp();
@@ -355,14 +440,11 @@ template <class T, packed_format FORMAT, int ROWS> struct mixed_block {
                     (const float *)((const char *)tile.matrix + p.input.shape.row_scales_offset());
                 row_scales = {all[output + own.lane / 4], all[output + own.lane / 4 + RUN_ROWS]};
             }
-            float sums[ROWS / 8][4] = {};
-#if HOPPER_CODE
-            pin_registers(sums);
-#endif
+            float sums[ROWS / 8][4];
             await_previous_kernel();
             let_next_kernel_start_if(p.input.settles_input);
             sum_tile(sums, own, warp);
-            if (output < p.input.n_outputs) {
+            if ((!p.splits_k || join_halves(sums)) && output < p.input.n_outputs) {
                 finish_tile(e, tile, output, sums, row_scales, warp);
             }
         });
@@ -376,7 +458,7 @@ __launch_bounds__(mixed_max_warpgroups(ROWS, HOPPER_CODE) * WARPGROUP_THREADS + 
     mixed_input_kernel([[maybe_unused]] const __grid_constant__ mixed_plan p,
                        [[maybe_unused]] const __grid_constant__ gemm_epilogue epilogue) {
     if constexpr (HOPPER_CODE || ROWS < 128) {
-        __shared__ uint64_t barriers[2 * MIXED_MAX_STAGES];
+        __shared__ uint64_t barriers[2 * MIXED_MAX_STAGES + 1];
         extern __shared__ __align__(128) char shared[];
         /* The shuffles keep the compiler from working these out anew in every stage. */
         mixed_block<T, FORMAT, ROWS> block = {
@@ -393,8 +475,16 @@ __launch_bounds__(mixed_max_warpgroups(ROWS, HOPPER_CODE) * WARPGROUP_THREADS + 
             fence_async_proxy();
 #endif
         }
+#if HOPPER_CODE
+        if (p.splits_k && threadIdx.x == WARP_LANES) {
+            barrier_init(block.exchanged(), 1);
+            barrier_expect(block.exchanged(), mixed_exchange_bytes(ROWS));
+            publish_barriers();
+        }
+#endif
         warm_parameter(p.input);
         __syncthreads();
+        cluster::announce();
         if (p.input.groups.awaits_tiles) {
             await_previous_kernel();
         }

@@ -77,6 +77,18 @@ DEVICE bool barrier_test(uint32_t barrier, unsigned parity) {
     return has_ended != 0;
 }
 
+/* Stores four values at an address of block `rank`, and counts their bytes on its barrier. */
+DEVICE void send_to_block(uint32_t to, const float (&values)[4], uint32_t barrier, int rank) {
+    asm volatile("{ .reg .b32 to, barrier;"
+                 "mapa.shared::cluster.u32 to, %0, %2;"
+                 "mapa.shared::cluster.u32 barrier, %1, %2;"
+                 "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+                 " [to], {%3, %4, %5, %6}, [barrier]; }" ::"r"(to),
+                 "r"(barrier), "r"(rank), "f"(values[0]), "f"(values[1]), "f"(values[2]),
+                 "f"(values[3])
+                 : "memory");
+}
+
 DEVICE void named_barrier_sync(int name, int n_threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(n_threads) : "memory");
 }
