@@ -44,7 +44,7 @@ struct recurrent_weights {
 };
 
 /* One layer's part of every state. A state holds S, the convolution's last inputs, and a journal of
- * tentative rows' inputs, in a layout of the device's own; copying its bytes copies it. */
+ * later tokens' inputs, in a layout of the device's own; copying its bytes copies it. */
 struct state_layer {
     void *data;
     size_t stride; /* in bytes, from one state to the next: a multiple of STATE_ALIGNMENT */

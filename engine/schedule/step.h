@@ -14,7 +14,7 @@ struct step_limits {
     int max_logit_rows;     /* this and max_rows are at least max_spans */
     int min_prefill_share;  /* in rows: see prefill_share.h */
     int n_states;           /* recurrent ones: 0, or more than max_spans */
-    int min_deferring_rows; /* decodes in a step that defers writing states; 0 if none does */
+    int min_deferring_rows; /* the n_decode_rows from which states are written late, or 0 */
     int max_loras;          /* different adapters; also the number of their slots */
     int max_lora_rank;
 };

@@ -57,12 +57,14 @@ static int find_odd_sight(const uint64_t *sights, int features, enum fake_timing
         [WHOLE_SEARCH] = BEAMS,
         [GRAMMAR_END] = GRAMMARS,
         [HELD_STATE] = STATES,
-        [JOURNAL] = STATES,
+        [JOURNAL] = LOOKUP | DRAFT | GRAMMARS,
+        [DEFERRED_WRITE] = STATES,
         [ADAPTER_WAIT] = ADAPTERS,
     };
     for (int sight = 0; sight < N_SIGHTS; sight++) {
         bool can_happen = (causes[sight] == 0 || (causes[sight] & features) != 0) &&
-                          (sight != LATE_MASK || timing != FAKE_HOST);
+                          (sight != LATE_MASK || timing != FAKE_HOST) &&
+                          (sight != JOURNAL || (features & STATES) != 0);
         if ((sights[sight] > 0) != can_happen) {
             return sight;
         }

@@ -45,6 +45,7 @@ enum sight {
     BAD_LOGITS,
     HELD_STATE,
     JOURNAL,
+    DEFERRED_WRITE,
     ADAPTER_WAIT,
     N_SIGHTS,
 };

@@ -57,7 +57,9 @@ static void check_states(const struct scheduler *scheduler) {
         n_holders[recurrence->own]++;
         n_holders[recurrence->saved] += recurrence->saved_position > 0;
         sim.sights[HELD_STATE]++;
-        sim.sights[JOURNAL] += recurrence->position < sequence->n_planned;
+        if (recurrence->position < sequence->n_planned) {
+            sim.sights[scheduler->limits.min_deferring_rows > 0 ? DEFERRED_WRITE : JOURNAL]++;
+        }
     }
     int n_held = 0;
     int n_saved = 0;

@@ -54,7 +54,9 @@ template <int W, bool HAS_BLOCKS> struct wgmma_fp8_mainloop {
                             (own.first_row < p.input.n_rows ? own.first_row : 0);
         const uint32_t unread = at.stages + p.spare_offset + threadIdx.x * SPARE_BYTES;
         copy_word(unread, runs + part * (W / 8 - 1) / (BLOCK_LANES - 1));
+        copies_commit(); /* a group may not write one address twice */
         copy_word(unread, rows + part % 2 * 8);
+        copies_commit();
     }
 
     /* Blocks of 128 rows give a wave one scale or, where rows are interleaved, two by turns. Its
@@ -206,7 +208,6 @@ template <int W, bool HAS_BLOCKS> struct wgmma_fp8_mainloop {
                            stage_cursor &at) {
         if (HAS_BLOCKS) {
             multiply(sums, p, own, at);
-            copies_commit();
             copies_wait<0>();
             return;
         }

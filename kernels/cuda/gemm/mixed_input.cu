@@ -1,4 +1,5 @@
-/* Chooses the mixed-input GEMM's tile, blocks and stages. No choice changes a bit of the result. */
+/* Chooses the mixed-input GEMM's tile, blocks and stages. No choice that depends on the row count
+ * changes a bit of the result. */
 #include "kernels/cuda/gemm/mixed_input.cuh"
 
 #include <algorithm>

@@ -20,6 +20,7 @@ struct operands {
     void *plain[2]; /* as weights, inputs, bias and residual, in each 16-bit type */
     void *bytes;    /* as FP8 weights and inputs */
     float *scales;
+    float *shared_scales;
     char *outputs[2];
     unsigned *n_differing;
 
@@ -106,6 +107,13 @@ struct trial {
     }
 };
 
+/* As blocks of 128 rows leave them after interleaving: two scales by turns for each 16 runs. */
+static __global__ void share_scales_kernel(const float *scales, float *shared) {
+    const float *row = scales + blockIdx.x * gridDim.y;
+    shared[blockIdx.x * gridDim.y + blockIdx.y] = row[blockIdx.y / 16 * 16 + blockIdx.y % 2];
+}
+
+/* In BF16 every run of a matrix with blocks has a scale of its own. */
 static gemm_operands describe(const operands &o, enum dtype type, enum weight_format format,
                               int3 size) {
     constexpr int INPUT_OFFSET = 1 << 20; /* so that the inputs are not the first weights */
@@ -123,6 +131,11 @@ static gemm_operands describe(const operands &o, enum dtype type, enum weight_fo
     if (format != WEIGHT_PLAIN) {
         input.matrix_scales = {o.scales, has_blocks ? size.y / RUN_ROWS : 0};
         input.input_scales = {o.scales, has_blocks ? PADDED_ROWS : 0};
+    }
+    if (has_blocks && type == DTYPE_F16) {
+        share_scales_kernel<<<dim3(size.z / FP8_BLOCK, size.y / RUN_ROWS), 1>>>(o.scales,
+                                                                                o.shared_scales);
+        input.matrix_scales.data = o.shared_scales;
     }
     return input;
 }
@@ -146,6 +159,8 @@ int main() {
     o.plain[1] = o.upload(DTYPE_F16, OUT_BYTES / 2, 0, 0.2F);
     o.bytes = o.upload(DTYPE_F8, (MAX_OUTPUTS + SLACK_ROWS) * MAX_INPUTS, 0, 2);
     o.scales = (float *)o.upload(DTYPE_F32, MAX_INPUTS / FP8_BLOCK * PADDED_ROWS, 0.1F, 0.02F);
+    o.shared_scales =
+        (float *)o.upload(DTYPE_F32, MAX_INPUTS / FP8_BLOCK * PADDED_ROWS, 0.1F, 0.02F);
     o.q.check(cudaMalloc(&o.outputs[0], OUT_BYTES));
     o.q.check(cudaMalloc(&o.outputs[1], OUT_BYTES));
     o.q.check(cudaMalloc(&o.n_differing, sizeof(unsigned)));
