@@ -11,9 +11,10 @@ template <int W, bool HAS_BLOCKS> struct wgmma_fp8_mainloop {
     static constexpr int N_PARTS = W <= LARGE_M_PAIRED_WIDTH_FP8 ? 2 : 1;
     static constexpr int N_WAVES = W > 128 ? 2 : 1;
     static constexpr int WAVE_FRAGMENTS = W / 8 / N_WAVES;
-    static constexpr int SPARE_BYTES = HAS_BLOCKS ? sizeof(float) : 0;
     static constexpr int WARMED_BLOCKS = 8;
     static constexpr int BLOCKS_AHEAD = IS_WIDE ? 8 : 24;
+    static constexpr int N_WARMINGS = BLOCKS_AHEAD / WARMED_BLOCKS; /* in flight */
+    static constexpr int SPARE_BYTES = HAS_BLOCKS ? N_WARMINGS * sizeof(float2) : 0;
 
 #if HOPPER_CODE
     static DEVICE float2 input_scales(const large_m_plan &p, warp_tile own, int block) {
@@ -52,10 +53,11 @@ template <int W, bool HAS_BLOCKS> struct wgmma_fp8_mainloop {
         const float *runs = matrix.data + block * matrix.stride + own.first_output / RUN_ROWS;
         const float *rows = inputs.data + block * inputs.stride +
                             (own.first_row < p.input.n_rows ? own.first_row : 0);
-        const uint32_t unread = at.stages + p.spare_offset + threadIdx.x * SPARE_BYTES;
+        const uint32_t unread = at.stages + p.spare_offset + threadIdx.x * SPARE_BYTES +
+                                first_block / WARMED_BLOCKS % N_WARMINGS * sizeof(float2);
+        copies_wait<N_WARMINGS - 1>();
         copy_word(unread, runs + part * (W / 8 - 1) / (BLOCK_LANES - 1));
-        copies_commit(); /* a group may not write one address twice */
-        copy_word(unread, rows + part % 2 * 8);
+        copy_word(unread + sizeof(float), rows + part % 2 * 8);
         copies_commit();
     }
 

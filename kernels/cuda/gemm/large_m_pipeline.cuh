@@ -378,8 +378,8 @@ static void launch_large_m(queue &q, const gemm_operands &input, const gemm_epil
     p.input = input;
     p.tile = tile;
     p.n_panels = row_bytes / PANEL_ROW_BYTES;
-    const int other_bytes = staging_bytes + n_consumers * WARP_LANES * Mainloop::SPARE_BYTES +
-                            SWIZZLE_ALIGNMENT - BARRIER_BYTES;
+    const int spare_bytes = n_consumers * WARP_LANES * Mainloop::SPARE_BYTES;
+    const int other_bytes = staging_bytes + spare_bytes + SWIZZLE_ALIGNMENT - BARRIER_BYTES;
     p.n_down = divide_up(input.n_rows, tile_rows * tile.down);
     p.n_across = divide_up(input.n_outputs, W * tile.across);
     p.band = BAND_ROWS / tile_rows / tile.down;
@@ -391,10 +391,10 @@ static void launch_large_m(queue &q, const gemm_operands &input, const gemm_epil
     /* A small matrix leaves the next kernel room to start beside it. */
     const int n_loads = std::max(n_rounds * divide_up(p.n_panels, tile.stage_panels), least_stages);
     /* A narrow tile leaves a little, so that a row-wise kernel after it can be launched and
-     * waiting. */
-    constexpr int FREE_BYTES = Mainloop::IS_WIDE ? 0 : 8 * 1024;
+     * waiting. Its spare bytes come out of that, and so cost it no stage. */
+    const int free_bytes = Mainloop::IS_WIDE ? 0 : 8 * 1024 - spare_bytes;
     p.n_stages = std::min(
-        {(q.gpu.max_shared_bytes - FREE_BYTES - BARRIER_BYTES - other_bytes) / p.stage_bytes,
+        {(q.gpu.max_shared_bytes - free_bytes - BARRIER_BYTES - other_bytes) / p.stage_bytes,
          n_loads, MAX_STAGES});
     if (p.n_stages < least_stages) {
         q.fail("a GEMM's tile leaves room for too few stages");
