@@ -47,6 +47,19 @@ constexpr int LARGE_M_NARROW_WIDTH = 144;
 constexpr int LARGE_M_NARROW_WIDTH_FP8 = 96;
 /* Up to here the FP8 mainloop takes two panels at a time, and a stage holds an even number. */
 constexpr int LARGE_M_PAIRED_WIDTH_FP8 = 64;
+constexpr int LARGE_M_MAX_STAGES = 16;
+constexpr int LARGE_M_BARRIER_BYTES = 2 * LARGE_M_MAX_STAGES * sizeof(uint64_t);
+
+/* A wide tile leaves in two slices, since the stages need the rest of the shared memory. */
+__host__ __device__ constexpr int large_m_slice_width(int width) {
+    return width <= LARGE_M_NARROW_WIDTH ? width : width / 2;
+}
+
+/* Under block scales a consumer thread has this many prefetches in flight, each to a float2. */
+__host__ __device__ constexpr int large_m_scale_prefetches(int width) {
+    return width > LARGE_M_NARROW_WIDTH_FP8 ? 1 : 3;
+}
+
 template <int... WIDTHS> struct width_list {};
 using large_m_widths = width_list<32, 48, 64, 80, 96, 112, 128, 144, 192, 224, 256>;
 using large_m_widths_fp8 = width_list<32, 48, 64, 96, 128, 192, 224, 256>;

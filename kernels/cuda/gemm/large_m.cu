@@ -3,7 +3,6 @@
 
 template <class T, int W> struct wgmma_mainloop {
     static constexpr int WIDTH = W;
-    static constexpr int SPARE_BYTES = 0;
     static constexpr bool IS_WIDE = W > LARGE_M_NARROW_WIDTH;
 
 #if HOPPER_CODE

@@ -12,9 +12,8 @@ template <int W, bool HAS_BLOCKS> struct wgmma_fp8_mainloop {
     static constexpr int N_WAVES = W > 128 ? 2 : 1;
     static constexpr int WAVE_FRAGMENTS = W / 8 / N_WAVES;
     static constexpr int WARMED_BLOCKS = 8;
-    static constexpr int BLOCKS_AHEAD = IS_WIDE ? 8 : 24;
-    static constexpr int N_WARMINGS = BLOCKS_AHEAD / WARMED_BLOCKS; /* in flight */
-    static constexpr int SPARE_BYTES = HAS_BLOCKS ? N_WARMINGS * sizeof(float2) : 0;
+    static constexpr int N_WARMINGS = large_m_scale_prefetches(W);
+    static constexpr int BLOCKS_AHEAD = N_WARMINGS * WARMED_BLOCKS;
 
 #if HOPPER_CODE
     static DEVICE float2 input_scales(const large_m_plan &p, warp_tile own, int block) {
@@ -53,8 +52,8 @@ template <int W, bool HAS_BLOCKS> struct wgmma_fp8_mainloop {
         const float *runs = matrix.data + block * matrix.stride + own.first_output / RUN_ROWS;
         const float *rows = inputs.data + block * inputs.stride +
                             (own.first_row < p.input.n_rows ? own.first_row : 0);
-        const uint32_t unread = at.stages + p.spare_offset + threadIdx.x * SPARE_BYTES +
-                                first_block / WARMED_BLOCKS % N_WARMINGS * sizeof(float2);
+        const int slot = threadIdx.x * N_WARMINGS + first_block / WARMED_BLOCKS % N_WARMINGS;
+        const uint32_t unread = at.stages + p.prefetch_offset + slot * sizeof(float2);
         copies_wait<N_WARMINGS - 1>();
         copy_word(unread, runs + part * (W / 8 - 1) / (BLOCK_LANES - 1));
         copy_word(unread + sizeof(float), rows + part % 2 * 8);

@@ -15,22 +15,18 @@
 #include "kernels/cuda/gemm/kernels.cuh"
 #include "kernels/cuda/gemm/pacing.cuh"
 #include "kernels/cuda/gemm/staging.cuh"
+#include "kernels/cuda/gemm/tiles.cuh"
 #include "kernels/cuda/ptx/cluster.cuh"
 #include "kernels/cuda/ptx/wgmma.cuh"
 
 constexpr int WARPGROUP_WARPS = WARPGROUP_THREADS / WARP_LANES;
 constexpr int MAX_THREADS = 3 * WARPGROUP_THREADS;
-constexpr int MAX_STAGES = 16;
 /* These rows are finished across the whole matrix first, and so stay in L2. */
 constexpr int BAND_ROWS = 2048;
-constexpr int BARRIER_BYTES = 2 * MAX_STAGES * sizeof(uint64_t);
 
-/* A wide tile leaves in two slices, since the stages need the rest of the shared memory. */
-template <int W> constexpr int SLICE_WIDTH = W <= 144 ? W : W / 2;
+template <int W> constexpr int SLICE_WIDTH = large_m_slice_width(W);
 
-/* Shared memory holds the stages, each its panels of rows and then of weights, then every
- * consumer warp's staging area, and then Mainloop::SPARE_BYTES for each of their threads. The
- * counts are of whole clusters' tiles. */
+/* Shared memory is as large_m_memory says. The counts are of whole clusters' tiles. */
 struct large_m_plan {
     CUtensorMap matrix_map;
     CUtensorMap input_map;
@@ -43,7 +39,7 @@ struct large_m_plan {
     int band;
     int n_stages;
     int stage_bytes;
-    int spare_offset;
+    int prefetch_offset;
     pacing pace;
     /* Of a panel of rows. wgmma may read further, and what that gives is never stored. */
     int rows_bytes;
@@ -323,8 +319,8 @@ static __global__ void __maxnreg__(Mainloop::IS_WIDE ? 168 : 128)
     large_m_kernel([[maybe_unused]] const __grid_constant__ large_m_plan p,
                    [[maybe_unused]] const __grid_constant__ gemm_epilogue epilogue) {
 #if HOPPER_CODE
-    __shared__ uint64_t barriers[BARRIER_BYTES / sizeof(uint64_t)];
-    extern __shared__ __align__(BARRIER_BYTES) char shared[];
+    __shared__ uint64_t barriers[LARGE_M_BARRIER_BYTES / sizeof(uint64_t)];
+    extern __shared__ __align__(LARGE_M_BARRIER_BYTES) char shared[];
     const int n_consumers = p.tile.n_warpgroups * WARPGROUP_WARPS;
     /* The shuffles keep the compiler from working these out anew in every stage. */
     const uint32_t stages = round_up<uint32_t>(shared_address(shared), SWIZZLE_ALIGNMENT);
@@ -336,7 +332,7 @@ static __global__ void __maxnreg__(Mainloop::IS_WIDE ? 168 : 128)
         tma_prefetch_map(p.input_map);
         tma_prefetch_map(p.output_map);
     }
-    if (threadIdx.x < MAX_STAGES) {
+    if (threadIdx.x < LARGE_M_MAX_STAGES) {
         const stage_cursor own = {start.stages, start.barriers, (int)threadIdx.x};
         barrier_init(own.full(), 1);
         barrier_init(own.empty(), n_consumers * cluster::n_blocks());
@@ -370,37 +366,23 @@ static void launch_large_m(queue &q, const gemm_operands &input, const gemm_epil
                            const large_m_tile &tile, int row_bytes) {
     constexpr int W = Mainloop::WIDTH;
     const int tile_rows = tile.n_warpgroups * WARPGROUP_ROWS;
-    const int box_rows = std::min(tile_rows, round_up(input.n_rows, 8));
     const int n_consumers = tile.n_warpgroups * WARPGROUP_WARPS;
-    const int staging_bytes = std::max(n_consumers * staging<SLICE_WIDTH<W>>::BYTES,
-                                       (tile_rows - box_rows) * PANEL_ROW_BYTES);
+    const large_m_memory memory = lay_out_large_m(q.gpu, input, tile);
     large_m_plan p = {};
     p.input = input;
     p.tile = tile;
     p.n_panels = row_bytes / PANEL_ROW_BYTES;
-    const int spare_bytes = n_consumers * WARP_LANES * Mainloop::SPARE_BYTES;
-    const int other_bytes = staging_bytes + spare_bytes + SWIZZLE_ALIGNMENT - BARRIER_BYTES;
     p.n_down = divide_up(input.n_rows, tile_rows * tile.down);
     p.n_across = divide_up(input.n_outputs, W * tile.across);
     p.band = BAND_ROWS / tile_rows / tile.down;
-    p.rows_bytes = box_rows * PANEL_ROW_BYTES;
-    p.stage_bytes = tile.stage_panels * (p.rows_bytes + W * PANEL_ROW_BYTES);
+    p.rows_bytes = memory.staged_rows * PANEL_ROW_BYTES;
+    p.stage_bytes = memory.stage_bytes;
     const int cluster_blocks = tile.down * tile.across;
     const int n_rounds = divide_up(p.n_down * p.n_across, q.gpu.n_clusters[cluster_blocks]);
-    const int least_stages = std::max({3, tile.down, tile.across});
     /* A small matrix leaves the next kernel room to start beside it. */
-    const int n_loads = std::max(n_rounds * divide_up(p.n_panels, tile.stage_panels), least_stages);
-    /* A narrow tile leaves a little, so that a row-wise kernel after it can be launched and
-     * waiting. Its spare bytes come out of that, and so cost it no stage. */
-    const int free_bytes = Mainloop::IS_WIDE ? 0 : 8 * 1024 - spare_bytes;
-    p.n_stages = std::min(
-        {(q.gpu.max_shared_bytes - free_bytes - BARRIER_BYTES - other_bytes) / p.stage_bytes,
-         n_loads, MAX_STAGES});
-    if (p.n_stages < least_stages) {
-        q.fail("a GEMM's tile leaves room for too few stages");
-        return;
-    }
-    p.spare_offset = p.n_stages * p.stage_bytes + staging_bytes;
+    p.n_stages = std::clamp(n_rounds * divide_up(p.n_panels, tile.stage_panels),
+                            memory.least_stages, memory.most_stages);
+    p.prefetch_offset = p.n_stages * p.stage_bytes + memory.staging_bytes;
     const int n_clusters = divide_up(p.n_down * p.n_across, n_rounds);
     if (p.n_down == 1 && tile.down == 1) {
         p.pace = choose_pacing(q.gpu, n_clusters * cluster_blocks, p.n_stages,
@@ -409,7 +391,7 @@ static void launch_large_m(queue &q, const gemm_operands &input, const gemm_epil
     p.matrix_map =
         panel_map(q, input.matrix, p.n_across * tile.across * W, p.n_panels, W, tile.stage_panels);
     p.input_map = panel_map(q, input.in, round_up<int>(input.n_rows, ROW_ALIGNMENT), p.n_panels,
-                            box_rows, tile.stage_panels);
+                            memory.staged_rows, tile.stage_panels);
     if (epilogue.kind == EPILOGUE_GATE) {
         p.output_map =
             staging_map(q, input.type, epilogue, input.n_rows, input.n_outputs / 2, W / 2);
@@ -419,8 +401,8 @@ static void launch_large_m(queue &q, const gemm_operands &input, const gemm_epil
     }
     const int n_threads = Mainloop::IS_WIDE ? MAX_THREADS : (n_consumers + 2) * WARP_LANES;
     launch(q, large_m_kernel<T, Mainloop>,
-           {dim3(n_clusters * cluster_blocks), n_threads, p.n_stages * p.stage_bytes + other_bytes,
-            cluster_blocks},
+           {dim3(n_clusters * cluster_blocks), n_threads,
+            p.n_stages * p.stage_bytes + memory.other_bytes, cluster_blocks},
            p, epilogue);
 }
 

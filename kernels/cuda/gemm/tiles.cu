@@ -78,10 +78,37 @@ static int choose_stage_panels(const gemm_operands &input, int n_warpgroups, int
     return n_panels;
 }
 
+large_m_memory lay_out_large_m(const gpu_info &gpu, const gemm_operands &input,
+                               const large_m_tile &tile) {
+    /* What a narrow tile leaves, if it can, so that a row-wise kernel after it can be launched and
+     * waiting. The prefetches' bytes come out of that, and so cost it no stage. */
+    constexpr int FREE_BYTES = 8 * 1024;
+    const int tile_rows = tile.n_warpgroups * WARPGROUP_ROWS;
+    const int prefetch_bytes = input.matrix_scales.stride > 0
+                                   ? tile.n_warpgroups * WARPGROUP_THREADS *
+                                         large_m_scale_prefetches(tile.width) * (int)sizeof(float2)
+                                   : 0;
+    large_m_memory m = {};
+    m.staged_rows = count_staged_rows(input, tile.n_warpgroups);
+    m.stage_bytes = tile.stage_panels * (m.staged_rows + tile.width) * PANEL_ROW_BYTES;
+    m.staging_bytes =
+        std::max(tile_rows * large_m_slice_width(tile.width) * (int)dtype_bytes(input.type),
+                 (tile_rows - m.staged_rows) * PANEL_ROW_BYTES);
+    m.other_bytes = m.staging_bytes + prefetch_bytes + SWIZZLE_ALIGNMENT - LARGE_M_BARRIER_BYTES;
+    m.least_stages = std::max({3, tile.down, tile.across});
+    const int room = gpu.max_shared_bytes - LARGE_M_BARRIER_BYTES - m.other_bytes;
+    const int free_bytes = is_wide(input, tile.width) ? 0 : FREE_BYTES - prefetch_bytes;
+    m.most_stages = std::min({std::max((room - free_bytes) / m.stage_bytes, m.least_stages),
+                              room / m.stage_bytes, LARGE_M_MAX_STAGES});
+    return m;
+}
+
 static bool can_run(const gpu_info &gpu, const gemm_operands &input, const large_m_tile &tile) {
     const int cluster_blocks = tile.down * tile.across;
     const int cluster_rows = tile.n_warpgroups * WARPGROUP_ROWS * tile.down;
-    return (cluster_rows == WARPGROUP_ROWS || input.n_rows > cluster_rows / 2) &&
+    const large_m_memory memory = lay_out_large_m(gpu, input, tile);
+    return memory.most_stages >= memory.least_stages &&
+           (cluster_rows == WARPGROUP_ROWS || input.n_rows > cluster_rows / 2) &&
            cluster_blocks <= MAX_PORTABLE_CLUSTER_BLOCKS && gpu.n_clusters[cluster_blocks] > 0 &&
            tile.across * tile.width <= SLACK_ROWS &&
            (tile.n_warpgroups == 2 || !is_wide(input, tile.width));

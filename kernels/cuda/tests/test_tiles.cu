@@ -166,10 +166,13 @@ int main() {
     o.q.check(cudaMalloc(&o.n_differing, sizeof(unsigned)));
     int n_run = 0;
     int n_failed = 0;
-    /* Rows, outputs and inputs: every count of panels in a stage, several rounds, and two bands. */
+    /* Rows, outputs and inputs: every count of panels in a stage, several rounds, and two bands. At
+     * 77 and 93 rows some tiles have just enough stages. */
     const int3 sizes[] = {{5, MAX_OUTPUTS, MAX_INPUTS},
                           {47, 1040, MAX_INPUTS},
                           {47, 1040, 896},
+                          {77, 1040, 1024},
+                          {93, 1040, 1024},
                           {300, 1040, 896},
                           {MAX_ROWS, TALL_OUTPUTS, 384}};
     for (int3 size : sizes) {
