@@ -37,8 +37,8 @@ void gemm_small_m_fp8(queue &q, const gemm_operands &input, const gemm_epilogue 
 struct large_m_tile {
     int n_warpgroups;
     int width;
-    int down; /* the cluster's blocks along the rows, and along the outputs: 1, 2 or 4 each */
-    int across;
+    int down;         /* the cluster's blocks along the rows: 1 to 4 */
+    int across;       /* and along the outputs: 1, 2 or 4 */
     int stage_panels; /* of 128 bytes of K; the last stage may end in zeros */
 };
 

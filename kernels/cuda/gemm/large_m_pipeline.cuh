@@ -1,6 +1,6 @@
 /* The large-M GEMM on Hopper: persistent and warp-specialised, with TMA and wgmma. A block takes
  * tiles in turn. Two producer warps fill the pipeline's stages, one with input rows and one, which
- * does not wait for the kernel before, with weights. One or two consumer warpgroups multiply 64
+ * does not wait for the kernel before, with weights. One to three consumer warpgroups multiply 64
  * rows each with a Mainloop, and each of their warps then runs the epilogue for its own 16.
  *
  * Up to about 200 rows it is bound by reading the weights, or for a narrow matrix by what an SM can
@@ -20,7 +20,7 @@
 #include "kernels/cuda/ptx/wgmma.cuh"
 
 constexpr int WARPGROUP_WARPS = WARPGROUP_THREADS / WARP_LANES;
-constexpr int MAX_THREADS = 3 * WARPGROUP_THREADS;
+constexpr int WIDE_THREADS = 3 * WARPGROUP_THREADS;
 /* These rows are finished across the whole matrix first, and so stay in L2. */
 constexpr int BAND_ROWS = 2048;
 
@@ -313,7 +313,8 @@ static DEVICE void consume(const large_m_plan &p, const gemm_epilogue &e, stage_
 
 #endif
 
-/* A narrow tile keeps to 128 registers, which leaves an SM room for a block of the narrow GEMM. */
+/* A narrow tile keeps to 128 registers. That leaves an SM room for a third warpgroup, or for a
+ * block of the narrow GEMM. */
 template <class T, class Mainloop>
 static __global__ void __maxnreg__(Mainloop::IS_WIDE ? 168 : 128)
     large_m_kernel([[maybe_unused]] const __grid_constant__ large_m_plan p,
@@ -399,7 +400,7 @@ static void launch_large_m(queue &q, const gemm_operands &input, const gemm_epil
         const int width = input.n_outputs * (epilogue.kind == EPILOGUE_LOGITS ? 2 : 1);
         p.output_map = staging_map(q, input.type, epilogue, input.n_rows, width, SLICE_WIDTH<W>);
     }
-    const int n_threads = Mainloop::IS_WIDE ? MAX_THREADS : (n_consumers + 2) * WARP_LANES;
+    const int n_threads = Mainloop::IS_WIDE ? WIDE_THREADS : (n_consumers + 2) * WARP_LANES;
     launch(q, large_m_kernel<T, Mainloop>,
            {dim3(n_clusters * cluster_blocks), n_threads,
             p.n_stages * p.stage_bytes + memory.other_bytes, cluster_blocks},

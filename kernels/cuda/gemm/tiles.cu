@@ -29,7 +29,9 @@ static float estimate_microseconds(const gpu_info &gpu, const gemm_operands &inp
     constexpr float L2_US = 1.79e-5F;
     constexpr float MEMORY_US = 3.30e-5F;
     /* The blocks of a cluster wait for one another. By its size: */
-    constexpr float LOCKSTEP[] = {0, 1, 1, 0, 1.06F, 0, 0, 0, 1.18F};
+    constexpr float LOCKSTEP[] = {0, 1, 1, 1.03F, 1.06F, 0, 0, 0, 1.18F};
+    constexpr int FEW_STAGES = 3;
+    constexpr float FEW_STAGES_FACTOR = 1.1F;
     /* If half of the SMs are free, the next kernel starts on those, and with so few panels has
      * fetched most of its weights by the time that this one ends. */
     constexpr int FEW_PANELS = 20;
@@ -57,7 +59,8 @@ static float estimate_microseconds(const gpu_info &gpu, const gemm_operands &inp
     }
     const bool is_crowded =
         count_panels(input) <= FEW_PANELS && 2 * n_tiles * cluster_blocks > gpu.n_sms;
-    return count_panels(input) * sqrtf(sqrtf(sum)) +
+    const bool starves = lay_out_large_m(gpu, input, tile).most_stages <= FEW_STAGES;
+    return count_panels(input) * sqrtf(sqrtf(sum)) * (starves ? FEW_STAGES_FACTOR : 1) +
            n_rounds * tile.n_warpgroups * tile.width * EPILOGUE_US + (is_crowded ? CROWDED_US : 0);
 }
 
@@ -81,7 +84,7 @@ static int choose_stage_panels(const gemm_operands &input, int n_warpgroups, int
 large_m_memory lay_out_large_m(const gpu_info &gpu, const gemm_operands &input,
                                const large_m_tile &tile) {
     /* What a narrow tile leaves, if it can, so that a row-wise kernel after it can be launched and
-     * waiting. The prefetches' bytes come out of that, and so cost it no stage. */
+     * waiting. The prefetches' bytes come out of that first. */
     constexpr int FREE_BYTES = 8 * 1024;
     const int tile_rows = tile.n_warpgroups * WARPGROUP_ROWS;
     const int prefetch_bytes = input.matrix_scales.stride > 0
@@ -103,6 +106,13 @@ large_m_memory lay_out_large_m(const gpu_info &gpu, const gemm_operands &input,
     return m;
 }
 
+/* Three warpgroups, or three blocks down, win where pairs would pad the rows by 64 more: at 129 to
+ * 192 rows, and in 16 bits at 513 to 576. */
+static bool suits_threes(const gemm_operands &input) {
+    const int n_tiles = divide_up(input.n_rows, WARPGROUP_ROWS);
+    return n_tiles == 3 || (n_tiles == 9 && !input.is_fp8());
+}
+
 static bool can_run(const gpu_info &gpu, const gemm_operands &input, const large_m_tile &tile) {
     const int cluster_blocks = tile.down * tile.across;
     const int cluster_rows = tile.n_warpgroups * WARPGROUP_ROWS * tile.down;
@@ -110,18 +120,19 @@ static bool can_run(const gpu_info &gpu, const gemm_operands &input, const large
     return memory.most_stages >= memory.least_stages &&
            (cluster_rows == WARPGROUP_ROWS || input.n_rows > cluster_rows / 2) &&
            cluster_blocks <= MAX_PORTABLE_CLUSTER_BLOCKS && gpu.n_clusters[cluster_blocks] > 0 &&
-           tile.across * tile.width <= SLACK_ROWS &&
+           tile.across * tile.width <= SLACK_ROWS && (tile.down != 3 || tile.across == 1) &&
+           (suits_threes(input) || (tile.n_warpgroups != 3 && tile.down != 3)) &&
            (tile.n_warpgroups == 2 || !is_wide(input, tile.width));
 }
 
 template <int... WIDTHS, class Visit>
 static void each_tile(const gpu_info &gpu, const gemm_operands &input, width_list<WIDTHS...>,
                       Visit visit) {
-    for (int n_warpgroups : {1, 2}) {
+    for (int n_warpgroups : {1, 2, 3}) {
         for (int width : {WIDTHS...}) {
             const int stage_panels = choose_stage_panels(input, n_warpgroups, width);
-            for (int shape = 0; shape < 9; shape++) {
-                const large_m_tile tile = {n_warpgroups, width, 4 >> shape / 3, 1 << shape % 3,
+            for (int shape = 0; shape < 12; shape++) {
+                const large_m_tile tile = {n_warpgroups, width, 4 - shape / 3, 1 << shape % 3,
                                            stage_panels};
                 if (can_run(gpu, input, tile)) {
                     visit(costed_tile{tile, estimate_microseconds(gpu, input, tile)});

@@ -12,7 +12,7 @@ static __global__ void empty_kernel() {
 static void count_clusters(gpu_info &gpu) {
     queue q = {nullptr, gpu, nullptr};
     gpu.n_clusters[1] = gpu.n_sms;
-    for (int size = 2; size <= MAX_PORTABLE_CLUSTER_BLOCKS; size *= 2) {
+    for (int size = 2; size <= MAX_PORTABLE_CLUSTER_BLOCKS; size++) {
         const launch_config config(q, empty_kernel, {dim3(size), 1, gpu.max_shared_bytes, size});
         if (cudaOccupancyMaxActiveClusters(&gpu.n_clusters[size], empty_kernel, &config) !=
             cudaSuccess) {

@@ -26,7 +26,7 @@ struct gpu_info {
     int n_sms;
     int max_shared_bytes; /* for one block */
     int bytes_per_clock;  /* that memory can deliver in an SM's cycle, on Hopper; 0 if unknown */
-    /* By their size, a power of two: how many clusters run at once if each block needs a whole SM.
+    /* By their size: how many clusters run at once if each block needs a whole SM.
      * A cluster stays within a GPC, and GPCs differ in size from one chip to the next. */
     int n_clusters[MAX_PORTABLE_CLUSTER_BLOCKS + 1];
 };

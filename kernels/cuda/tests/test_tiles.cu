@@ -167,13 +167,15 @@ int main() {
     int n_run = 0;
     int n_failed = 0;
     /* Rows, outputs and inputs: every count of panels in a stage, several rounds, and two bands. At
-     * 77 and 93 rows some tiles have just enough stages. */
+     * 77 and 93 rows some tiles have just enough stages. At 150 and 570 they come in threes. */
     const int3 sizes[] = {{5, MAX_OUTPUTS, MAX_INPUTS},
                           {47, 1040, MAX_INPUTS},
                           {47, 1040, 896},
                           {77, 1040, 1024},
                           {93, 1040, 1024},
+                          {150, TALL_OUTPUTS, 1024},
                           {300, 1040, 896},
+                          {570, 1040, 896},
                           {MAX_ROWS, TALL_OUTPUTS, 384}};
     for (int3 size : sizes) {
         for (int kind = 0; kind < 6 && o.q.failure == nullptr; kind++) {
