@@ -16,7 +16,7 @@ TYPES = [torch.float16, torch.bfloat16, torch.float32]
 GUARD = 16
 # Round the sizes where the layout changes, up to one that no GPU holds on chip.
 LENGTHS = [1, 3, 7, 8, 9, 31, 128, 132, 137, 257, 519, 1001, 1024, 1033, 2040, 4096, 8200, 32768]
-LENGTHS += [50257, 151936, 262144, 300001, 1100003]
+LENGTHS += [50257, 151936, 262144, 300001, 700001, 1100003]
 MASKS = ["", "additive", "lengths", "causal", "bits", "additive lengths causal bits"]
 
 
@@ -50,6 +50,7 @@ def masks_for(names, x, skip):
     if "lengths" in names:
         valid = torch.randint(length + 2, x.shape[:3], dtype=torch.int32, device="cuda")
         valid[0, 0, 0] = 0
+        valid[-1, -1, -1] = torch.iinfo(torch.int32).min
         options["valid_lengths"] = valid
         addend[keys >= valid[..., None]] = -torch.inf
     if "causal" in names:

@@ -1,21 +1,67 @@
 /* Softmax along the last axis, bound by memory bandwidth.
  *
  * A row is read once and written once if it fits on chip: in the registers of part of a warp, of a
- * block or of a Hopper cluster, or in their shared memory. A longer row is read twice, the second
- * time backwards, so that it meets what L2 still holds of the first. */
+ * block or of a Hopper cluster, and beyond those in shared memory. A longer row is read twice, the
+ * second time backwards, so that it meets what L2 still holds of the first. */
+#include <algorithm>
+
 #include "kernels/cuda/library/softmax_row.cuh"
-#include "kernels/cuda/ptx/mma.cuh"
+#include "kernels/cuda/ptx/barriers.cuh"
+#include "kernels/cuda/ptx/tma.cuh"
 
 constexpr int SHORT_THREADS = 128;
 constexpr int MAX_THREADS = 512;
 constexpr int MAX_CLUSTER_BLOCKS = 16;
 constexpr int MAX_TEAM_WARPS = MAX_CLUSTER_BLOCKS * MAX_THREADS / WARP_LANES;
 
-static DEVICE normalizer merge_team(normalizer own) {
-    __shared__ normalizer slots[MAX_TEAM_WARPS];
-    cluster::await_all();
-    return cluster_reduce(own, normalizer::empty(), slots, normalizer::merge);
-}
+/* The threads that own a row, and meet once. A cluster's warps send one another their normalizers
+ * under an mbarrier, since the cluster's own barrier would also wait for a fence. */
+struct team {
+    struct mailbox {
+        float4 slots[MAX_TEAM_WARPS];
+        uint64_t barrier;
+    };
+
+    mailbox &own_mailbox;
+    const int n_threads = cluster::n_blocks() * blockDim.x;
+    const int thread = cluster::rank() * blockDim.x + threadIdx.x;
+
+    DEVICE explicit team(mailbox &shared) : own_mailbox(shared) {
+#if HOPPER_CODE
+        if (cluster::n_blocks() > 1 && threadIdx.x == 0) {
+            barrier_init(shared_address(&shared.barrier), 1);
+            barrier_expect(shared_address(&shared.barrier),
+                           n_threads / WARP_LANES * sizeof(float4));
+            publish_barriers();
+        }
+        __syncwarp();
+        cluster::announce();
+#endif
+    }
+
+    DEVICE normalizer merge(normalizer value) const {
+        float4 *slots = own_mailbox.slots;
+#if HOPPER_CODE
+        if (cluster::n_blocks() > 1) {
+            const int lane = threadIdx.x % WARP_LANES;
+            const uint32_t barrier = shared_address(&own_mailbox.barrier);
+            value = lanes_reduce(value, WARP_LANES, normalizer::merge);
+            cluster::await_all();
+            if (lane < cluster::n_blocks()) {
+                send_to_block(shared_address(slots + thread / WARP_LANES), {value.max, value.sum},
+                              barrier, lane);
+            }
+            barrier_wait(barrier, 0);
+            value = normalizer::empty();
+            for (int i = lane; i < n_threads / WARP_LANES; i += WARP_LANES) {
+                value = normalizer::merge(value, {slots[i].x, slots[i].y});
+            }
+            return lanes_reduce(value, WARP_LANES, normalizer::merge);
+        }
+#endif
+        return cluster_reduce(value, normalizer::empty(), (normalizer *)slots, normalizer::merge);
+    }
+};
 
 template <int N> static DEVICE void take_max(float &maximum, const floats<N> &values) {
 #pragma unroll
@@ -108,94 +154,105 @@ static __global__ void __launch_bounds__(SHORT_THREADS)
     own.store(a.is_log ? 1.0F : all.inverse_sum(), a.is_log ? -all.log_sum() : 0.0F, a.is_log);
 }
 
-/* A cluster owns a row. Each thread takes exp against its own maximum, so one reduction and one exp
- * an element are enough. */
-template <class T, int N_VALUES, bool IS_GENERAL>
-static __global__ void __launch_bounds__(MAX_THREADS)
-    resident_kernel(const __grid_constant__ gannet_softmax_args a, unsigned n_rows) {
-    cluster::announce();
-    take_turn();
-    const softmax_row<T, IS_GENERAL> row(a, n_rows, cluster::index());
-    held_values<T, N_VALUES, IS_GENERAL, true> own = {
-        row,
-        (int)(cluster::rank() * blockDim.x + threadIdx.x),
-        (int)(cluster::n_blocks() * blockDim.x),
-        {},
-        {}};
-    const float maximum = own.load();
-    const normalizer all = merge_team({maximum, own.sum_exp(finite_shift(maximum), a.is_log)});
-    const float gap = maximum - finite_shift(all.max);
-    own.store(a.is_log ? 1.0F : fast_exp(gap) * all.inverse_sum(),
-              a.is_log ? gap - all.log_sum() : 0.0F, a.is_log);
+/* A cluster's blocks load, meet and store in step, and would leave memory idle between. So each
+ * brings its share of a later row into L2. */
+template <class T, bool IS_GENERAL>
+static DEVICE void prefetch_row([[maybe_unused]] const gannet_softmax_args &a,
+                                [[maybe_unused]] unsigned n_rows, [[maybe_unused]] int rows_ahead) {
+#if HOPPER_CODE
+    if (rows_ahead == 0 || threadIdx.x != 0) {
+        return;
+    }
+    const softmax_row<T, IS_GENERAL> row(a, n_rows, cluster::index() + rows_ahead);
+    const int share = divide_up(row.n_valid_vectors, cluster::n_blocks());
+    const int first = cluster::rank() * share;
+    /* The last is left out, as an array that is not aligned is rounded up. */
+    const int n_vectors = min(share, row.n_valid_vectors - 1 - first);
+    for (const T *from : {row.x, row.additive}) {
+        if (from != nullptr && n_vectors > 0) {
+            const uintptr_t start = round_up<uintptr_t>((uintptr_t)(from + row.lead), VECTOR_BYTES);
+            tma_prefetch_bytes((const uint4 *)start + first, n_vectors * VECTOR_BYTES);
+        }
+    }
+#endif
 }
 
-/* Where two_pass_kernel reads its vectors. Shared memory holds values unwidened and needs few
- * registers, so more blocks have loads on their way while one waits for its cluster. */
-enum class source {
-    SHARED,
-    GLOBAL,
-    GLOBAL_GENERAL
-};
-
-constexpr int PASS_VECTORS = 2;
-
-/* A cluster owns a row, and uses the online normalizer. Its threads meet once, between the passes.
- */
-template <class T, source SOURCE>
-static __global__ void __launch_bounds__(MAX_THREADS, SOURCE == source::SHARED ? 3 : 2)
-    two_pass_kernel(const __grid_constant__ gannet_softmax_args a, unsigned n_rows) {
-    constexpr int N = SOURCE == source::GLOBAL ? 2 * PASS_VECTORS : PASS_VECTORS;
+/* A team owns a row. Each thread takes exp against its own maximum, so one reduction and one exp
+ * an element are enough for what its registers hold. Without IS_GENERAL the rest of the row is
+ * staged in shared memory, unwidened, and takes a second exp. */
+template <class T, int N_VALUES, bool IS_GENERAL>
+static __global__ void __maxnreg__(IS_GENERAL ? 128 : N_VALUES + 32)
+    resident_kernel(const __grid_constant__ gannet_softmax_args a, unsigned n_rows,
+                    int rows_ahead) {
+    __shared__ team::mailbox mailbox;
     extern __shared__ uint4 stage[];
-    vector_bits<T> *own_stage = (vector_bits<T> *)stage + threadIdx.x;
-    const int n_threads = cluster::n_blocks() * blockDim.x;
-    const int thread = cluster::rank() * blockDim.x + threadIdx.x;
-    cluster::announce();
+    const team all(mailbox);
     take_turn();
-    const softmax_row<T, SOURCE == source::GLOBAL_GENERAL> row(a, n_rows, cluster::index());
-    if (SOURCE == source::SHARED) {
-        for (int j = 0, at = thread; at < row.n_valid_vectors; j++, at += n_threads) {
-            copy_chunk(shared_address(own_stage + j * blockDim.x),
-                       row.x + row.lead + at * VECTOR<T>, true);
-        }
-        copies_commit();
-    }
-    const floats<2> singles = row.load_singles(thread);
-    copies_wait<0>();
-
-    vector_floats<T> values[N];
-    auto load = [&](auto hint, int round) {
-        int first = round * N * n_threads + thread;
-        if constexpr (SOURCE == source::SHARED) {
-            vector_bits<T> bits[N] = {};
-#pragma unroll
-            for (int j = 0; j < N; j++) {
-                if (first + j * n_threads < row.n_valid_vectors) {
-                    bits[j] = own_stage[(round * N + j) * blockDim.x];
-                }
-            }
-            row.apply_masks(values, bits, first, n_threads);
-        } else {
-            row.template load<hint>(values, first, n_threads);
+    const softmax_row<T, IS_GENERAL> row(a, n_rows, cluster::index());
+    held_values<T, N_VALUES, IS_GENERAL, true> own = {row, all.thread, all.n_threads, {}, {}};
+    auto each_staged = [&](int end, auto visit) {
+        auto *place = (vector_bits<T> *)stage + threadIdx.x;
+#pragma unroll 2
+        for (int at = all.thread + own.N * all.n_threads; !IS_GENERAL && at < end;
+             at += all.n_threads, place += blockDim.x) {
+            visit(at, place);
         }
     };
+    auto read_staged = [&](int at, const vector_bits<T> *place) {
+        vector_floats<T> values[1];
+        row.apply_masks(values, {at < row.n_valid_vectors ? *place : vector_bits<T>{}}, at, 0);
+        return values[0];
+    };
+    each_staged(row.n_valid_vectors, [&](int at, auto *place) {
+        copy_chunk(shared_address(place), row.x + row.lead + at * VECTOR<T>, true);
+    });
+    copies_commit();
+    prefetch_row<T, IS_GENERAL>(a, n_rows, rows_ahead);
+    const float maximum = own.load();
+    normalizer part = {maximum, own.sum_exp(finite_shift(maximum), a.is_log)};
+    copies_wait<0>();
+    each_staged(row.n_valid_vectors,
+                [&](int at, auto *place) { part.add(read_staged(at, place)); });
+
+    const softmax_output output(all.merge(part), a.is_log);
+    const float gap = maximum - output.shift;
+    own.store(a.is_log ? 1.0F : fast_exp(gap) * output.scale, a.is_log ? gap - output.scale : 0.0F,
+              a.is_log);
+    each_staged(row.n_vectors,
+                [&](int at, auto *place) { row.store(output.of(read_staged(at, place)), at); });
+}
+
+/* A team owns a row, and uses the online normalizer. Its threads meet between the passes. */
+template <class T, bool IS_GENERAL>
+static __global__ void __launch_bounds__(MAX_THREADS, 2)
+    two_pass_kernel(const __grid_constant__ gannet_softmax_args a, unsigned n_rows) {
+    constexpr int N = IS_GENERAL ? 2 : 4;
+    __shared__ team::mailbox mailbox;
+    const team all(mailbox);
+    take_turn();
+    const softmax_row<T, IS_GENERAL> row(a, n_rows, cluster::index());
+    const floats<2> singles = row.load_singles(all.thread);
+    const int stride = N * all.n_threads;
+    vector_floats<T> values[N];
     normalizer own = normalizer::empty();
-    for (int round = 0; round * N * n_threads + thread < row.n_valid_vectors; round++) {
-        load(std::integral_constant<reuse, reuse::SOON>{}, round);
-        floats<N * VECTOR<T>> all;
-        memcpy(&all, values, sizeof all);
-        own.add(all);
+    for (int first = all.thread; first < row.n_valid_vectors; first += stride) {
+        row.template load<reuse::SOON>(values, first, all.n_threads);
+        floats<N * VECTOR<T>> joined;
+        memcpy(&joined, values, sizeof joined);
+        own.add(joined);
     }
     own.add(singles);
-    const softmax_output output(merge_team(own), a.is_log);
+    const softmax_output output(all.merge(own), a.is_log);
 
-    for (int round = (row.n_vectors - 1) / (N * n_threads); round >= 0; round--) {
-        load(std::integral_constant<reuse, reuse::NEVER>{}, round);
+    for (int first = (row.n_vectors - 1) / stride * stride + all.thread; first >= 0;
+         first -= stride) {
+        row.template load<reuse::NEVER>(values, first, all.n_threads);
 #pragma unroll
         for (int j = 0; j < N; j++) {
-            row.store(output.of(values[j]), (round * N + j) * n_threads + thread);
+            row.store(output.of(values[j]), first + j * all.n_threads);
         }
     }
-    row.store_singles(output.of(singles), a.is_log ? -INFINITY : 0.0F, thread);
+    row.store_singles(output.of(singles), a.is_log ? -INFINITY : 0.0F, all.thread);
 }
 
 /* A row of at most WARP_LANES * 32 values belongs to a run of lanes. */
@@ -221,15 +278,17 @@ static void launch_short(queue &q, const gannet_softmax_args &a, unsigned n_rows
            {dim3(divide_up<unsigned>(n_rows, SHORT_THREADS / lanes)), SHORT_THREADS}, a, n_rows);
 }
 
+constexpr int BLOCK_VALUES = 8192;
+
 /* Enough blocks to hold the row, and more if there are too few rows to fill the GPU. */
-static int count_team_blocks(const gpu_info &gpu, unsigned n_rows, int n_values, int block_values) {
+static int count_team_blocks(const gpu_info &gpu, unsigned n_rows, int n_values) {
     constexpr int LEAST_BLOCK_VALUES = 4096;
     /* Only a GPU near full size is sure to have that many SMs in one cluster. */
     const int max_blocks = gpu.n_sms >= 128 ? MAX_CLUSTER_BLOCKS : MAX_CLUSTER_BLOCKS / 2;
     int n_blocks = 1;
     while (gpu.runs_hopper_code && n_blocks < max_blocks) {
         bool is_sparse = n_rows < (unsigned)gpu.n_sms / n_blocks;
-        if (n_values <= n_blocks * (is_sparse ? LEAST_BLOCK_VALUES : block_values)) {
+        if (n_values <= n_blocks * (is_sparse ? LEAST_BLOCK_VALUES : BLOCK_VALUES)) {
             break;
         }
         n_blocks *= 2;
@@ -239,35 +298,44 @@ static int count_team_blocks(const gpu_info &gpu, unsigned n_rows, int n_values,
 
 template <class T, bool IS_GENERAL>
 static void launch_rows(queue &q, const gannet_softmax_args &a) {
-    constexpr int BLOCK_VALUES = 8192;
-    constexpr int STAGED_BYTES = 64 * 1024;
-    constexpr int STAGED_THREADS = 256;
+    /* A block with more than BLOCK_VALUES stages some. Small ones fill an SM most evenly. */
+    constexpr int STAGING_THREADS = 128;
+    constexpr int STAGING_THREAD_VALUES = 64;
+    constexpr int MOST_STAGED_BYTES = 64 * 1024;
+    constexpr int PREFETCH_BYTES = 8 << 20;
     const unsigned n_rows = (unsigned)a.n_batches * a.n_heads * a.n_queries;
     const int n_values = a.length / VECTOR<T> * VECTOR<T>;
     if (n_values <= WARP_LANES * 32) {
         launch_short<T, IS_GENERAL>(q, a, n_rows, n_values);
         return;
     }
-    const bool stages = !IS_GENERAL && n_values > BLOCK_VALUES;
-    const int n_blocks = count_team_blocks(q.gpu, n_rows, n_values,
-                                           stages ? STAGED_BYTES / sizeof(T) : BLOCK_VALUES);
+    const int n_blocks = count_team_blocks(q.gpu, n_rows, n_values);
     const int block_values = divide_up(n_values, n_blocks);
-    launch_shape shape = {dim3(n_rows * n_blocks), MAX_THREADS, 0, n_blocks};
-    if (stages && block_values * sizeof(T) <= STAGED_BYTES) {
-        shape.n_threads = STAGED_THREADS;
-        shape.shared_bytes = round_up(block_values, STAGED_THREADS * VECTOR<T>) * sizeof(T);
-        launch(q, two_pass_kernel<T, source::SHARED>, shape, a, n_rows);
-    } else if (block_values <= MAX_THREADS * 64) {
-        int thread_values = block_values <= MAX_THREADS * 32 ? 32 : 64;
-        shape.n_threads = round_up(divide_up(block_values, thread_values), WARP_LANES);
-        launch(q,
-               thread_values == 32 ? resident_kernel<T, 32, IS_GENERAL>
-                                   : resident_kernel<T, 64, IS_GENERAL>,
-               shape, a, n_rows);
-    } else {
-        launch(q, two_pass_kernel < T, IS_GENERAL ? source::GLOBAL_GENERAL : source::GLOBAL >,
-               shape, a, n_rows);
+    const bool stages = !IS_GENERAL && block_values > BLOCK_VALUES;
+    /* Fewer values a thread end a row sooner, and more keep more rows on chip. In FP32, 64
+     * and their masks would spill. */
+    const bool fills_gpu = n_rows * n_blocks > (unsigned)q.gpu.n_sms;
+    const bool is_light =
+        block_values <= MAX_THREADS * 32 &&
+        (n_blocks == 1 || !fills_gpu || (IS_GENERAL && sizeof(T) == sizeof(float)));
+    const int thread_values = stages ? STAGING_THREAD_VALUES : is_light ? 32 : 64;
+    const int least_held = stages ? std::max(STAGING_THREADS * thread_values,
+                                             block_values - MOST_STAGED_BYTES / (int)sizeof(T))
+                                  : block_values;
+    const int n_threads = round_up(divide_up(least_held, thread_values), WARP_LANES);
+    const dim3 grid(n_rows * n_blocks);
+    if (n_threads > MAX_THREADS) {
+        launch(q, two_pass_kernel<T, IS_GENERAL>, {grid, MAX_THREADS, 0, n_blocks}, a, n_rows);
+        return;
     }
+    const int n_staged = std::max(0, block_values - n_threads * thread_values);
+    const int staged_bytes = round_up(n_staged, n_threads * VECTOR<T>) * sizeof(T);
+    const int row_bytes = a.length * sizeof(T) * (a.additive_mask != nullptr ? 2 : 1);
+    launch(q,
+           thread_values == 32 ? resident_kernel<T, 32, IS_GENERAL>
+                               : resident_kernel<T, 64, IS_GENERAL>,
+           {grid, n_threads, staged_bytes, n_blocks}, a, n_rows,
+           n_blocks > 1 ? divide_up(PREFETCH_BYTES, row_bytes) : 0);
 }
 
 void softmax_rows(queue &q, const gannet_softmax_args &args) {

@@ -107,7 +107,7 @@ template <class T, bool IS_GENERAL> struct softmax_row {
             }
         }
         lead = min(length, (int)(-(uintptr_t)out % VECTOR_BYTES / sizeof(T)));
-        n_valid_vectors = (unsigned)max(0, n_valid - lead) / V;
+        n_valid_vectors = (unsigned)(max(n_valid, lead) - lead) / V;
         n_vectors = (unsigned)(length - lead) / V;
     }
 
