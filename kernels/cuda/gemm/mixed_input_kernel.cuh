@@ -346,6 +346,9 @@ template <class T, packed_format FORMAT, int ROWS> struct mixed_block {
             }
             return false;
         }
+        if (threadIdx.x == 0) {
+            barrier_expect(exchanged(), mixed_exchange_bytes(ROWS));
+        }
         barrier_wait(exchanged(), 0);
 #pragma unroll
         for (int j = 0; j < ROWS / 8; j++) {
@@ -478,7 +481,6 @@ __launch_bounds__(mixed_max_warpgroups(ROWS, HOPPER_CODE) * WARPGROUP_THREADS + 
 #if HOPPER_CODE
         if (p.splits_k && threadIdx.x == WARP_LANES) {
             barrier_init(block.exchanged(), 1);
-            barrier_expect(block.exchanged(), mixed_exchange_bytes(ROWS));
             publish_barriers();
         }
 #endif
