@@ -11,6 +11,7 @@
 
 constexpr int SHORT_THREADS = 128;
 constexpr int MAX_THREADS = 512;
+constexpr int THREAD_VALUES = 32;
 constexpr int MAX_CLUSTER_BLOCKS = 16;
 constexpr int MAX_TEAM_WARPS = MAX_CLUSTER_BLOCKS * MAX_THREADS / WARP_LANES;
 
@@ -30,8 +31,6 @@ struct team {
 #if HOPPER_CODE
         if (cluster::n_blocks() > 1 && threadIdx.x == 0) {
             barrier_init(shared_address(&shared.barrier), 1);
-            barrier_expect(shared_address(&shared.barrier),
-                           n_threads / WARP_LANES * sizeof(float4));
             publish_barriers();
         }
         __syncwarp();
@@ -47,6 +46,9 @@ struct team {
             const uint32_t barrier = shared_address(&own_mailbox.barrier);
             value = lanes_reduce(value, WARP_LANES, normalizer::merge);
             cluster::await_all();
+            if (threadIdx.x == 0) {
+                barrier_expect(barrier, n_threads / WARP_LANES * sizeof(float4));
+            }
             if (lane < cluster::n_blocks()) {
                 send_to_block(shared_address(slots + thread / WARP_LANES), {value.max, value.sum},
                               barrier, lane);
@@ -128,6 +130,13 @@ template <class T, int N_VALUES, bool IS_GENERAL, bool HAS_SINGLES> struct held_
         return sum;
     }
 
+    /* For values that sum_exp took against this thread's own maximum. */
+    DEVICE void store(const softmax_output &output, float maximum) const {
+        const float gap = maximum - output.shift;
+        store(output.is_log ? 1.0F : fast_exp(gap) * output.scale,
+              output.is_log ? gap - output.scale : 0.0F, output.is_log);
+    }
+
     DEVICE void store(float factor, float offset, bool is_log) const {
 #pragma unroll
         for (int j = 0; j < N; j++) {
@@ -154,13 +163,29 @@ static __global__ void __launch_bounds__(SHORT_THREADS)
     own.store(a.is_log ? 1.0F : all.inverse_sum(), a.is_log ? -all.log_sum() : 0.0F, a.is_log);
 }
 
-/* A cluster's blocks load, meet and store in step, and would leave memory idle between. So each
+/* A block owns a row. Each thread takes exp against its own maximum, so one reduction and one exp
+ * an element are enough. */
+template <class T, bool IS_GENERAL>
+static __global__ void __launch_bounds__(MAX_THREADS)
+    block_kernel(const __grid_constant__ gannet_softmax_args a, unsigned n_rows) {
+    __shared__ normalizer slots[MAX_THREADS / WARP_LANES];
+    take_turn();
+    const softmax_row<T, IS_GENERAL> row(a, n_rows, blockIdx.x);
+    held_values<T, THREAD_VALUES, IS_GENERAL, true> own = {
+        row, (int)threadIdx.x, (int)blockDim.x, {}, {}};
+    const float maximum = own.load();
+    const normalizer part = {maximum, own.sum_exp(finite_shift(maximum), a.is_log)};
+    own.store({cluster_reduce(part, normalizer::empty(), slots, normalizer::merge), (bool)a.is_log},
+              maximum);
+}
+
+/* A team's blocks load, meet and store in step, and would leave memory idle between. So each
  * brings its share of a later row into L2. */
 template <class T, bool IS_GENERAL>
 static DEVICE void prefetch_row([[maybe_unused]] const gannet_softmax_args &a,
                                 [[maybe_unused]] unsigned n_rows, [[maybe_unused]] int rows_ahead) {
 #if HOPPER_CODE
-    if (rows_ahead == 0 || threadIdx.x != 0) {
+    if (threadIdx.x != 0) {
         return;
     }
     const softmax_row<T, IS_GENERAL> row(a, n_rows, cluster::index() + rows_ahead);
@@ -177,13 +202,11 @@ static DEVICE void prefetch_row([[maybe_unused]] const gannet_softmax_args &a,
 #endif
 }
 
-/* A team owns a row. Each thread takes exp against its own maximum, so one reduction and one exp
- * an element are enough for what its registers hold. Without IS_GENERAL the rest of the row is
- * staged in shared memory, unwidened, and takes a second exp. */
+/* A team owns a row, and treats what its registers hold as a block would. Without IS_GENERAL the
+ * rest is staged in shared memory, unwidened, and takes a second exp. */
 template <class T, int N_VALUES, bool IS_GENERAL>
 static __global__ void __maxnreg__(IS_GENERAL ? 128 : N_VALUES + 32)
-    resident_kernel(const __grid_constant__ gannet_softmax_args a, unsigned n_rows,
-                    int rows_ahead) {
+    team_kernel(const __grid_constant__ gannet_softmax_args a, unsigned n_rows, int rows_ahead) {
     __shared__ team::mailbox mailbox;
     extern __shared__ uint4 stage[];
     const team all(mailbox);
@@ -215,9 +238,7 @@ static __global__ void __maxnreg__(IS_GENERAL ? 128 : N_VALUES + 32)
                 [&](int at, auto *place) { part.add(read_staged(at, place)); });
 
     const softmax_output output(all.merge(part), a.is_log);
-    const float gap = maximum - output.shift;
-    own.store(a.is_log ? 1.0F : fast_exp(gap) * output.scale, a.is_log ? gap - output.scale : 0.0F,
-              a.is_log);
+    own.store(output, maximum);
     each_staged(row.n_vectors,
                 [&](int at, auto *place) { row.store(output.of(read_staged(at, place)), at); });
 }
@@ -278,17 +299,15 @@ static void launch_short(queue &q, const gannet_softmax_args &a, unsigned n_rows
            {dim3(divide_up<unsigned>(n_rows, SHORT_THREADS / lanes)), SHORT_THREADS}, a, n_rows);
 }
 
-constexpr int BLOCK_VALUES = 8192;
-
 /* Enough blocks to hold the row, and more if there are too few rows to fill the GPU. */
-static int count_team_blocks(const gpu_info &gpu, unsigned n_rows, int n_values) {
+static int count_team_blocks(const gpu_info &gpu, unsigned n_rows, int n_values, int block_values) {
     constexpr int LEAST_BLOCK_VALUES = 4096;
     /* Only a GPU near full size is sure to have that many SMs in one cluster. */
     const int max_blocks = gpu.n_sms >= 128 ? MAX_CLUSTER_BLOCKS : MAX_CLUSTER_BLOCKS / 2;
     int n_blocks = 1;
     while (gpu.runs_hopper_code && n_blocks < max_blocks) {
         bool is_sparse = n_rows < (unsigned)gpu.n_sms / n_blocks;
-        if (n_values <= n_blocks * (is_sparse ? LEAST_BLOCK_VALUES : BLOCK_VALUES)) {
+        if (n_values <= n_blocks * (is_sparse ? LEAST_BLOCK_VALUES : block_values)) {
             break;
         }
         n_blocks *= 2;
@@ -296,34 +315,52 @@ static int count_team_blocks(const gpu_info &gpu, unsigned n_rows, int n_values)
     return n_blocks;
 }
 
+struct team_shape {
+    int thread_values;
+    int n_held; /* in a block's registers */
+};
+
+/* Fewer values a thread end a row sooner, and more keep more rows on chip. In FP32, twice the usual
+ * count and their masks would spill. */
+template <class T> static team_shape choose_general_shape(int block_values, bool fills_gpu) {
+    const bool doubles =
+        block_values > MAX_THREADS * THREAD_VALUES || (fills_gpu && sizeof(T) < sizeof(float));
+    return {doubles ? 2 * THREAD_VALUES : THREAD_VALUES, block_values};
+}
+
+/* Small blocks that stage most of their values fill an SM most evenly. */
+template <class T> static team_shape choose_staging_shape(int block_values, bool fills_gpu) {
+    constexpr int STAGING_THREADS = 256;
+    constexpr int MOST_STAGED_BYTES = 48 * 1024;
+    const int n_wanted = (fills_gpu ? STAGING_THREADS : MAX_THREADS) * THREAD_VALUES;
+    return {THREAD_VALUES, std::max(std::min(n_wanted, block_values),
+                                    block_values - MOST_STAGED_BYTES / (int)sizeof(T))};
+}
+
 template <class T, bool IS_GENERAL>
 static void launch_rows(queue &q, const gannet_softmax_args &a) {
-    /* A block with more than BLOCK_VALUES stages some. Small ones fill an SM most evenly. */
-    constexpr int STAGING_THREADS = 128;
-    constexpr int STAGING_THREAD_VALUES = 64;
-    constexpr int MOST_STAGED_BYTES = 64 * 1024;
-    constexpr int PREFETCH_BYTES = 8 << 20;
+    constexpr int BLOCK_VALUES = 8192;
+    constexpr int STAGING_BLOCK_BYTES = 64 * 1024;
+    constexpr int PREFETCH_BYTES = 4 << 20;
     const unsigned n_rows = (unsigned)a.n_batches * a.n_heads * a.n_queries;
     const int n_values = a.length / VECTOR<T> * VECTOR<T>;
-    if (n_values <= WARP_LANES * 32) {
+    if (n_values <= WARP_LANES * THREAD_VALUES) {
         launch_short<T, IS_GENERAL>(q, a, n_rows, n_values);
         return;
     }
-    const int n_blocks = count_team_blocks(q.gpu, n_rows, n_values);
-    const int block_values = divide_up(n_values, n_blocks);
-    const bool stages = !IS_GENERAL && block_values > BLOCK_VALUES;
-    /* Fewer values a thread end a row sooner, and more keep more rows on chip. In FP32, 64
-     * and their masks would spill. */
-    const bool fills_gpu = n_rows * n_blocks > (unsigned)q.gpu.n_sms;
-    const bool is_light =
-        block_values <= MAX_THREADS * 32 &&
-        (n_blocks == 1 || !fills_gpu || (IS_GENERAL && sizeof(T) == sizeof(float)));
-    const int thread_values = stages ? STAGING_THREAD_VALUES : is_light ? 32 : 64;
-    const int least_held = stages ? std::max(STAGING_THREADS * thread_values,
-                                             block_values - MOST_STAGED_BYTES / (int)sizeof(T))
-                                  : block_values;
-    const int n_threads = round_up(divide_up(least_held, thread_values), WARP_LANES);
+    const int n_blocks = count_team_blocks(
+        q.gpu, n_rows, n_values, IS_GENERAL ? BLOCK_VALUES : STAGING_BLOCK_BYTES / sizeof(T));
     const dim3 grid(n_rows * n_blocks);
+    if (n_blocks == 1 && n_values <= BLOCK_VALUES) {
+        launch(q, block_kernel<T, IS_GENERAL>,
+               {grid, round_up(divide_up(n_values, THREAD_VALUES), WARP_LANES)}, a, n_rows);
+        return;
+    }
+    const int block_values = divide_up(n_values, n_blocks);
+    const auto [thread_values, n_held] =
+        (IS_GENERAL ? choose_general_shape<T>
+                    : choose_staging_shape<T>)(block_values, grid.x > (unsigned)q.gpu.n_sms);
+    const int n_threads = round_up(divide_up(n_held, thread_values), WARP_LANES);
     if (n_threads > MAX_THREADS) {
         launch(q, two_pass_kernel<T, IS_GENERAL>, {grid, MAX_THREADS, 0, n_blocks}, a, n_rows);
         return;
@@ -332,10 +369,10 @@ static void launch_rows(queue &q, const gannet_softmax_args &a) {
     const int staged_bytes = round_up(n_staged, n_threads * VECTOR<T>) * sizeof(T);
     const int row_bytes = a.length * sizeof(T) * (a.additive_mask != nullptr ? 2 : 1);
     launch(q,
-           thread_values == 32 ? resident_kernel<T, 32, IS_GENERAL>
-                               : resident_kernel<T, 64, IS_GENERAL>,
+           thread_values == THREAD_VALUES ? team_kernel<T, THREAD_VALUES, IS_GENERAL>
+                                          : team_kernel<T, 2 * THREAD_VALUES, true>,
            {grid, n_threads, staged_bytes, n_blocks}, a, n_rows,
-           n_blocks > 1 ? divide_up(PREFETCH_BYTES, row_bytes) : 0);
+           divide_up(PREFETCH_BYTES, row_bytes));
 }
 
 void softmax_rows(queue &q, const gannet_softmax_args &args) {
