@@ -159,8 +159,9 @@ static void *write_hint(void *context) {
 
 /* On a thread of its own, since standard output may be a full pipe or a stopped terminal. */
 static void show_hint(const struct program *program) {
-    const char *key =
-        program->service.keys->count > 0 ? " -H \"Authorization: Bearer $API_KEY\"" : "";
+    const char *key = program->service.keys->count > 0
+                          ? " -H \"Authorization: Bearer ${GANNET_API_KEY:-$API_KEY}\""
+                          : "";
     run_detached(write_hint, memory_format("\nTry:\n  curl -N %s/generate_stream%s -d '%s'\n\n",
                                            program->listener.local_url, key, EXAMPLE_BODY));
 }

@@ -351,7 +351,8 @@ def test_behind_a_proxy_with_a_prefix_and_a_key(browser, proxy):
     assert all(each["url"].startswith((proxy, "data:")) for each in requests(browser))
     line = browser.text("#curl")
     assert "s3cret" not in line
-    assert run_shell(line, API_KEY=KEY).endswith("data: [DONE]\n\n")
+    for name in ["GANNET_API_KEY", "API_KEY"]:
+        assert run_shell(line, **{name: KEY}).endswith("data: [DONE]\n\n")
 
 
 def test_keyboard_labels_colours_and_narrow_screens(page):

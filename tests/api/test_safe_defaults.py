@@ -1,6 +1,7 @@
 """What a server keeps apart and keeps out without being told to."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -206,6 +207,17 @@ def test_it_serves_whatever_its_streams_take(model, redirection):
 
 def test_the_hint_is_printed(keyless):
     keyless.wait_for_log(r"Try:\n  curl -N http://127\.0\.0\.1:\d+/generate_stream")
+
+
+@pytest.mark.parametrize("name", ["GANNET_API_KEY", "API_KEY"])
+def test_the_hint_works_in_the_shell_that_set_the_key(model, name):
+    with Server(model, "--threads", 1, env={name: "Zq81"}) as server:
+        server.wait_for_log(r"Try:\n.*\n")
+        line = re.search(r"Try:\n(.*)", server.log())[1]
+        env = environment({"no_proxy": "*", name: "Zq81"})
+        reply = subprocess.check_output(["sh", "-c", line], env=env, text=True, timeout=TIMEOUT_S)
+    assert "Zq8" not in line
+    assert reply.startswith("data:")
 
 
 def test_hang_ups_let_an_open_request_finish(model):
