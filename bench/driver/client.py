@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import subprocess
+import time
 from contextlib import closing
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
@@ -14,7 +15,7 @@ from bench.driver.tables import Result
 
 LOAD_TIMEOUT_S = 600 if DEVICE == "cuda" else 3600
 REPLY_TIMEOUT_S = 60
-WINDOW_TRIES = 10
+WINDOW_RETRY_S = 30
 
 
 def run_program(*command: object) -> str:
@@ -86,8 +87,9 @@ class Client:
 
     def load_together(self, clients: int, prompt: int, answer: int, **more: float) -> Result:
         """A load that has a window. A tiny model can finish within one time slice of the system,
-        which leaves nothing to time."""
-        for _ in range(WINDOW_TRIES):
+        which leaves nothing to time. A repeat has new prompts, unless `more` names a seed."""
+        deadline = time.monotonic() + WINDOW_RETRY_S
+        while time.monotonic() < deadline:
             if (report := self.load(clients, prompt, answer, **more))["window"] is not None:
                 return report
         raise BenchError(f"the {clients} streams were never seen all decoding at once")

@@ -52,7 +52,8 @@ def run_decode(client: Client, row: Row, lengths: tuple[int, int]) -> Result:
     sampling = {"temperature": 1} if row.shape.experts else {}
     spared = int(SPARED_STEPS * min(row.context // 2, 2 * LEAST_WINDOW_STEPS))
     client.load(row.batch, prompt, answer - spared, **sampling)
-    load = client.load_together(row.batch, prompt, answer, **sampling)
+    # A repeat keeps the prompts that the other side gets. The window does not time their reading.
+    load = client.load_together(row.batch, prompt, answer, seed=next(client.seeds), **sampling)
     window = load["window"]
     result = summarize(window["tokens_per_s"], load)
     if window["steps"] < LEAST_WINDOW_STEPS:

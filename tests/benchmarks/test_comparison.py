@@ -9,6 +9,7 @@ import pytest
 
 from bench import charts, peers, run
 from bench.driver import tables
+from bench.driver.client import Client
 from bench.driver.rows import select_rows
 from bench.models.checkpoint import checkpoint
 from harness import Server
@@ -54,6 +55,27 @@ def test_a_url_peer_gets_the_same_loads_and_a_failing_row_loses_no_other(bench, 
     assert tables.lead(rows["tiny:ready"]) == 9 / rows["tiny:ready"]["gannet"]["value"]
     chart = (tmp_path / "rows.svg").read_text()
     assert "tiny:agents, a token" in chart and "of gannet 0." in chart
+
+
+def test_a_load_repeated_for_want_of_a_window_keeps_its_prompts(bench, monkeypatch):
+    load = Client.load
+    seeds = []
+
+    def miss_the_peers_first_windows(client, *sizes, **more):
+        report = load(client, *sizes, **more)
+        if isinstance(client, peers.Peer):
+            seeds.append(report["options"]["seed"])
+            if len(seeds) <= 3:
+                report["window"] = None
+        return report
+
+    monkeypatch.setattr(Client, "load", miss_the_peers_first_windows)
+    with Server(checkpoint("tiny"), "--device", "cpu", "--threads", "1") as peer:
+        status, rows = bench("--peer-url", peer.url, "--rows", "tiny:4x400")
+    assert status == 0
+    warm_up, *timed = seeds
+    assert len(timed) >= 3 and warm_up not in timed
+    assert set(timed) == {rows["tiny:4x400"]["gannet"]["load"]["options"]["seed"]}
 
 
 def test_vllm_is_started_measured_and_stopped(bench, vllm_python, tmp_path):
