@@ -181,6 +181,7 @@ $(UNIT_TESTS): %: %.c.o $(BUILD)/tests/unit/main.c.o $(BUILD)/tests/libsupport.a
 		$(BUILD)/libgannet.a
 	@$(LINK) $(shell pkg-config --libs check)
 
+$(BUILD)/tests/unit/bench/test_window: $(BUILD)/bench/programs/load_window.c.o
 $(BUILD)/tests/sim/test_simulation: private LIBS += \
 	-Wl,--wrap=matcher_work_on_mask,--wrap=prefill_share_note
 

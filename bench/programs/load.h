@@ -38,6 +38,14 @@ struct record {
     char *failure; /* NULL for a success */
 };
 
+/* The time in which all streams decode. */
+struct window {
+    int n_steps; /* of the stream that made the fewest */
+    double mean_context;
+    double seconds;
+    double tokens_per_s;
+};
+
 enum reply_part {
     REPLY_HEAD,
     REPLY_CHUNK_SIZE,
@@ -69,6 +77,11 @@ double load_arrival_gap(const struct load_options *options, int index);
  * good once `part` is REPLY_DONE. */
 bool load_read_reply(struct reply *reply, const char *bytes, size_t n_bytes, double now,
                      struct record *record, struct error *error);
+
+/* The window runs from the last stream's first token to the first stream's last. Each stream is
+ * timed between its own first and last token inside it, so that the tokens of a step which
+ * straddles an edge do not bend the rate. False if there is no such window. */
+bool load_find_window(const struct record *records, int n_records, struct window *window);
 
 /* Prints the figures as JSON, and returns how many requests failed. */
 int load_report(const struct load_options *options, const struct record *records);

@@ -1,5 +1,4 @@
 /* Every figure covers the requests that succeeded; the others are counted beside them. */
-#include <limits.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -47,53 +46,6 @@ static void print_samples(const char *name, struct samples *samples) {
     }
     printf(", \"max\": %.4f},\n", samples->values[samples->count - 1]);
     free(samples->values);
-}
-
-/* The window runs from the last stream's first token to the first stream's last. Each stream is
- * timed between its own first and last token inside it, so that the tokens of a step which
- * straddles an edge do not bend the rate. False if there is no such window. */
-static bool print_window(const struct record *records, int n_records) {
-    double start = -INFINITY;
-    double stop = INFINITY;
-    for (int i = 0; i < n_records; i++) {
-        start = fmax(start, records[i].arrivals[0]);
-        stop = fmin(stop, records[i].arrivals[records[i].n_tokens - 1]);
-    }
-    if (stop <= start) {
-        return false;
-    }
-    double rate = 0;
-    double context_sum = 0;
-    double n_tokens = 0;
-    int n_steps = INT_MAX;
-    for (int i = 0; i < n_records; i++) {
-        const double *arrivals = records[i].arrivals;
-        int first = 0;
-        int last = records[i].n_tokens - 1;
-        while (arrivals[first] < start) {
-            first++;
-        }
-        while (arrivals[last] > stop) {
-            last--;
-        }
-        if (last <= first || arrivals[last] <= arrivals[first]) {
-            return false;
-        }
-        /* Tokens that came in one read with the first were made before the clock started. */
-        while (arrivals[first + 1] <= arrivals[first]) {
-            first++;
-        }
-        int count = last - first;
-        rate += count / (arrivals[last] - arrivals[first]);
-        /* The step that makes token k, counted from 0, attends to n_prompt + k positions. */
-        context_sum += count * (records[i].n_prompt + (first + 1 + last) / 2.0);
-        n_tokens += count;
-        n_steps = MIN(n_steps, count);
-    }
-    printf("{\"streams\": %d, \"steps\": %d, \"mean_context\": %.2f, \"seconds\": %.6f, "
-           "\"tokens_per_s\": %.3f}",
-           n_records, n_steps, context_sum / n_tokens, stop - start, rate);
-    return true;
 }
 
 static void print_totals(const struct record *records, int n_records) {
@@ -144,7 +96,14 @@ int load_report(const struct load_options *options, const struct record *records
            options->n_clients, n_requests, n_failed, n_failed > 0 ? first_failure.data : "null");
     print_totals(records, n_requests);
     printf(" \"window\": ");
-    if (n_failed > 0 || n_requests > options->n_clients || !print_window(records, n_requests)) {
+    struct window window;
+    if (n_failed == 0 && n_requests <= options->n_clients &&
+        load_find_window(records, n_requests, &window)) {
+        printf("{\"streams\": %d, \"steps\": %d, \"mean_context\": %.2f, \"seconds\": %.6f, "
+               "\"tokens_per_s\": %.3f}",
+               n_requests, window.n_steps, window.mean_context, window.seconds,
+               window.tokens_per_s);
+    } else {
         printf("null");
     }
     printf("}\n");

@@ -92,8 +92,12 @@ def test_vllm_is_started_measured_and_stopped(bench, vllm_python, tmp_path):
     agents, decode, distinct, ready = (rows[name]["peer"] for name in names)
     assert (ready["name"], distinct["value"]) == ("vLLM 0.0.1", 6)
     assert ready["value"] > 0
-    assert decode["load"]["window"]["steps"] > 128  # in a quarter as many events
-    assert decode["load"]["window"]["mean_context"] == pytest.approx(400, rel=0.02)
+    n_prompt, n_answer = (decode["load"][key] / 2 for key in ("prompt_tokens", "output_tokens"))
+    assert n_answer > 200  # in a quarter as many events
+    assert n_prompt + n_answer / 2 == pytest.approx(400, abs=2)
+    window = decode["load"]["window"]
+    assert 0 < window["steps"] < n_answer
+    assert n_prompt < window["mean_context"] < n_prompt + n_answer
     assert "vLLM 0.0.1" in (tmp_path / "rows.svg").read_text()
 
     # The first token and the two agents' two turns of warming up come before.
