@@ -152,6 +152,22 @@ bool json_text(const cJSON *value, struct buffer *out, struct error *error) {
     return true;
 }
 
+cJSON *json_new_text(const char *text, size_t n_bytes) {
+    char mask[JSON_ESCAPE_BYTES];
+    memset(mask, JSON_NUL_MASK, sizeof(mask));
+    struct buffer masked = {0};
+    const char *end = text + n_bytes;
+    for (const char *nul; (nul = memchr(text, '\0', end - text)); text = nul + 1) {
+        buffer_append(&masked, text, nul - text);
+        buffer_append(&masked, mask, sizeof(mask));
+    }
+    buffer_append(&masked, text, end - text);
+    cJSON *value = cJSON_CreateString(masked.data);
+    REQUIRE(value != NULL);
+    buffer_free(&masked);
+    return value;
+}
+
 void json_key(const cJSON *member, struct buffer *out) {
     REQUIRE(member->string);
     append_unmasked(out, member->string);

@@ -40,6 +40,8 @@ bool json_double(const cJSON *value, double min, double max, double *out, struct
 bool json_string(const cJSON *value, const char **out, struct error *error);
 /* Appends a string's exact bytes, U+0000 included. */
 bool json_text(const cJSON *value, struct buffer *out, struct error *error);
+/* A string from which json_text gives these UTF-8 bytes back. */
+cJSON *json_new_text(const char *text, size_t n_bytes);
 /* Appends the exact bytes of an object member's key. */
 void json_key(const cJSON *member, struct buffer *out);
 

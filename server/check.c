@@ -63,7 +63,7 @@ static void print_estimate(const char *role, const char *folder, const struct es
 
 /* A model without a usable template still completes text. */
 static bool check_template(const char *folder, const char *override_path, struct error *error) {
-    struct chat_template *chat = chat_template_open(folder, override_path, error);
+    struct chat_template *chat = loader_open_template(folder, override_path, error);
     if (chat == NULL) {
         return false;
     }

@@ -100,11 +100,30 @@ static bool find_draft(struct loader *loader, const char *folder, struct error *
     return ok || error_prefix(error, "--draft-model %s", loader->draft_model);
 }
 
+struct chat_template *loader_open_template(const char *folder, const char *override_path,
+                                           struct error *error) {
+    struct pooling pooling;
+    struct error ignored; /* the engine reports it */
+    bool is_needed = pooling_read(folder, &pooling, &ignored) && pooling.input != POOLING_TEXT;
+    pooling_free(&pooling);
+    struct chat_template *chat = chat_template_open(folder, override_path, error);
+    if (chat != NULL && is_needed && chat_template_source(chat, false) == NULL) {
+        chat_template_close(chat);
+        error_set(
+            error,
+            "%s: modality_config puts inputs through the chat template, and the model has none "
+            "that can be used; name one with --chat-template FILE",
+            folder);
+        return NULL;
+    }
+    return chat;
+}
+
 /* Spares the download of weights that would then be refused. `context` is the loader. */
 static bool check_download(const char *folder, const struct remote_shards *remote, void *context,
                            struct error *error) {
     struct loader *loader = context;
-    struct chat_template *chat = chat_template_open(folder, loader->chat_template_path, error);
+    struct chat_template *chat = loader_open_template(folder, loader->chat_template_path, error);
     if (chat == NULL) {
         return false;
     }
@@ -115,7 +134,8 @@ static bool check_download(const char *folder, const struct remote_shards *remot
 }
 
 static void open_folder(struct loader *loader, const char *folder) {
-    loader->chat_template = chat_template_open(folder, loader->chat_template_path, &loader->error);
+    loader->chat_template =
+        loader_open_template(folder, loader->chat_template_path, &loader->error);
     if (loader->chat_template == NULL) {
         return;
     }

@@ -47,6 +47,10 @@ struct loader {
 struct tokenizer *loader_open_tokenizer(const char *folder, struct model_config *config,
                                         struct error *error);
 
+/* As chat_template_open, but an embedding model that needs a template must have one. Any thread. */
+struct chat_template *loader_open_template(const char *folder, const char *override_path,
+                                           struct error *error);
+
 void loader_start(struct loader *loader);
 /* Ends a download, and waits for the thread. The opening of a model cannot be interrupted. */
 void loader_stop(struct loader *loader);

@@ -30,6 +30,8 @@ enum {
 
 static const char EXAMPLE_BODY[] =
     "{\"inputs\": \"Once upon a time, a little seabird\", \"max_tokens\": 22}";
+static const char EXAMPLE_EMBEDDING_BODY[] =
+    "{\"input\": \"Where do gannets nest?\", \"dimensions\": 4}";
 
 struct program {
     const struct options *options;
@@ -162,8 +164,11 @@ static void show_hint(const struct program *program) {
     const char *key = program->service.keys->count > 0
                           ? " -H \"Authorization: Bearer ${GANNET_API_KEY:-$API_KEY}\""
                           : "";
-    run_detached(write_hint, memory_format("\nTry:\n  curl -N %s/generate_stream%s -d '%s'\n\n",
-                                           program->listener.local_url, key, EXAMPLE_BODY));
+    bool embeds = program->loader.info.pooling.mode != POOLING_NONE;
+    run_detached(write_hint,
+                 memory_format("\nTry:\n  curl -N %s%s%s -d '%s'\n\n", program->listener.local_url,
+                               embeds ? "/v1/embeddings" : "/generate_stream", key,
+                               embeds ? EXAMPLE_EMBEDDING_BODY : EXAMPLE_BODY));
 }
 
 static void on_loaded(void *context) {

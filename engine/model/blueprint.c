@@ -60,6 +60,7 @@ static void note(struct walk *walk, const char *what, double value) {
 static void note_ends(struct walk *walk, const struct model *model) {
     note(walk, "the number of layers", model->n_layers);
     note(walk, "the pooling mode", model->pooling.mode);
+    note(walk, "the format of inputs in modality_config", model->pooling.input);
     note(walk, "the hidden size", model->hidden);
     note(walk, "the vocabulary's size", model->vocabulary);
     note(walk, "the context length", model->max_context);

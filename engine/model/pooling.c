@@ -142,14 +142,23 @@ static bool check_overrides(const cJSON *json, struct error *error) {
     return true;
 }
 
-static bool read_transformer(const cJSON *json, struct pooling *pooling, struct error *error) {
-    if (json_get(json_get(json, "modality_config"), "message")) {
-        return error_set(error, "modality_config has \"message\", and putting inputs through the "
-                                "chat template is not supported");
+/* Under a chat template, sentence-transformers ignores include_prompt. */
+static bool read_messages(const cJSON *json, struct pooling *pooling, struct error *error) {
+    static const char *const FORMATS[] = {"flat", "structured", NULL};
+    const cJSON *message = json_get(json_get(json, "modality_config"), "message");
+    if (!message) {
+        return true;
     }
+    int format = settings_read_word(message, "format", "auto", FORMATS, error);
+    pooling->input = format == 0 ? POOLING_MESSAGES : POOLING_PARTS;
+    pooling->skips_prompt = false;
+    return format >= 0 || error_prefix(error, "modality_config.message");
+}
+
+static bool read_transformer(const cJSON *json, struct pooling *pooling, struct error *error) {
     return settings_check_word(json, "transformer_task", "feature-extraction", "feature-extraction",
                                error) &&
-           check_unset(json, "do_lower_case", error) &&
+           read_messages(json, pooling, error) && check_unset(json, "do_lower_case", error) &&
            check_unset(json, "processing_kwargs", error) && check_overrides(json, error) &&
            check_unset(json, "tokenizer_name_or_path", error) &&
            check_unset(json, "query_expansion", error) &&

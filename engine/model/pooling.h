@@ -11,9 +11,17 @@ enum pooling_mode {
     POOLING_MEAN,
 };
 
+/* How a prompt and an input become what is tokenized. */
+enum pooling_input {
+    POOLING_TEXT,     /* one follows the other */
+    POOLING_MESSAGES, /* as the system's and the user's messages to the chat template */
+    POOLING_PARTS,    /* likewise, with each content a list of one part */
+};
+
 /* A zeroed one is POOLING_NONE. */
 struct pooling {
     enum pooling_mode mode;
+    enum pooling_input input;
     bool normalizes;             /* to a length of 1 */
     bool skips_prompt;           /* the mean leaves out the prompt's tokens */
     int max_tokens;              /* of an input, as it was trained; INT_MAX if no file says */

@@ -58,7 +58,8 @@ void completion_expect_chat(struct completion *completion) {
 }
 
 bool completion_is_slow(const struct completion *completion) {
-    return completion->chat.messages != NULL || completion->constraint.kind != CONSTRAINT_NONE;
+    return completion->chat.messages != NULL || completion->constraint.kind != CONSTRAINT_NONE ||
+           completion->embedding.input != POOLING_TEXT;
 }
 
 /* ---- Rendering ---- */
@@ -108,7 +109,7 @@ static struct encode_options encode_options(const struct completion *completion)
                                    .cancel = completion->cancel};
 }
 
-static struct token_list take_ids(struct encoding *encoding) {
+struct token_list completion_take_ids(struct encoding *encoding) {
     struct token_list tokens = {memory_copy(encoding->ids, encoding->n_tokens, sizeof(int32_t)),
                                 (int)encoding->n_tokens};
     encoding_free(encoding);
@@ -155,7 +156,7 @@ bool completion_render(struct completion *completion, const struct served_model 
         completion->prompts[0] =
             (struct prompt){.text = prompt.rendered.text, .ranges = encoding.ranges};
         encoding.ranges = NULL;
-        completion->prompts[0].tokens = take_ids(&encoding);
+        completion->prompts[0].tokens = completion_take_ids(&encoding);
         prompt.rendered.text = (struct buffer){0};
         ok = start_parser(completion, &prompt, error);
     } else if (error->param[0] == '\0') {
@@ -197,7 +198,7 @@ static bool prepare_tokens(const struct completion *completion, struct buffer *t
                               encode_options(completion), &encoding, error)) {
             return false;
         }
-        *prompt = take_ids(&encoding);
+        *prompt = completion_take_ids(&encoding);
     }
     if (prompt->count == 0) {
         return error_set(error, "the prompt is empty");

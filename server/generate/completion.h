@@ -40,8 +40,9 @@ struct prompt {
 /* Of a completion whose choices are vectors, one for each prompt. Its max_tokens is 0. */
 struct embedding_options {
     int dimensions;  /* 0 for a completion that generates */
-    bool normalizes; /* as in struct pooling, and the next too */
+    bool normalizes; /* as in struct pooling, and the next two */
     bool truncates_left;
+    enum pooling_input input;
     struct buffer prompt; /* which comes before each text */
     int n_unpooled;       /* once prepared, that prompt's tokens if a mean leaves them out */
 };
@@ -121,6 +122,8 @@ void completion_drop_trees(struct completion *completion);
 /* Roughly what a prepared completion and the engine's copies of it take while they wait. */
 size_t completion_count_bytes(const struct completion *completion);
 
+/* Frees the encoding. */
+struct token_list completion_take_ids(struct encoding *encoding);
 /* Fails, naming `place`, on an id that is not below `vocabulary`. */
 bool completion_check_tokens(struct token_list tokens, const char *place, int vocabulary,
                              struct error *error);

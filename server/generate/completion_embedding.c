@@ -1,6 +1,6 @@
 /* The inputs and vectors of an embedding model, as sentence-transformers makes them: an input is
- * prefixed with a prompt, tokenized and truncated; its pooled state is cut and normalised. Any
- * thread. */
+ * joined to a prompt, tokenized and truncated; its pooled state is cut and normalised. Any thread.
+ */
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,44 +11,114 @@
 
 static const double LEAST_LENGTH = 1e-12; /* as in torch.nn.functional.normalize */
 
-/* The tokens that the tokenizer adds around any text, which truncation spares. */
+/* What truncation spares of the tokens that the tokenizer or the chat template puts around a text.
+ */
 struct frame {
     int n_before;
-    int n_after;
+    struct token_list after;
 };
 
 static bool encode(const struct completion *completion, const struct served_model *model,
-                   const struct buffer *text, bool adds_special_tokens, struct token_list *tokens,
+                   struct text_view text, bool adds_special_tokens, struct token_list *tokens,
                    struct error *error) {
     struct encode_options options = {.add_special_tokens = adds_special_tokens,
                                      .cancel = completion->cancel};
     struct encoding encoding;
-    if (!tokenizer_encode(model->tokenizer, text->data, text->length, options, &encoding, error)) {
-        return false;
+    bool ok = tokenizer_encode(model->tokenizer, text.data, text.length, options, &encoding, error);
+    *tokens = ok ? completion_take_ids(&encoding) : (struct token_list){0};
+    return ok;
+}
+
+static struct text_view view(const struct buffer *text) {
+    return (struct text_view){text->data, text->length};
+}
+
+static void add_message(cJSON *messages, const char *role, struct text_view text,
+                        enum pooling_input input) {
+    cJSON *message = cJSON_CreateObject();
+    REQUIRE(cJSON_AddItemToArray(messages, message) &&
+            cJSON_AddStringToObject(message, "role", role));
+    cJSON *content = json_new_text(text.data, text.length);
+    if (input == POOLING_PARTS) {
+        cJSON *part = cJSON_CreateObject();
+        REQUIRE(cJSON_AddStringToObject(part, "type", "text") &&
+                cJSON_AddItemToObject(part, "text", content));
+        content = cJSON_CreateArray();
+        REQUIRE(cJSON_AddItemToArray(content, part));
     }
-    *tokens = (struct token_list){memory_copy(encoding.ids, encoding.n_tokens, sizeof(int32_t)),
-                                  (int)encoding.n_tokens};
-    encoding_free(&encoding);
-    return true;
+    REQUIRE(cJSON_AddItemToObject(message, "content", content));
+}
+
+static bool encode_messages(const struct completion *completion, const struct served_model *model,
+                            struct text_view text, struct token_list *tokens, struct error *error) {
+    const struct embedding_options *embedding = &completion->embedding;
+    cJSON *messages = cJSON_CreateArray();
+    if (embedding->prompt.length > 0) {
+        add_message(messages, "system", view(&embedding->prompt), embedding->input);
+    }
+    add_message(messages, "user", text, embedding->input);
+    struct conversation conversation = {.messages = messages,
+                                        .arguments = model->template_defaults,
+                                        .trusts_system = true,
+                                        .cancel = completion->cancel};
+    struct encode_options options = {.add_special_tokens = completion->add_special_tokens,
+                                     .cancel = completion->cancel};
+    struct chat_prompt prompt;
+    struct encoding encoding;
+    bool ok = chat_template_render(model->chat_template, &conversation, &prompt, error) &&
+              chat_prompt_encode(&prompt, model->tokenizer, options, &encoding, error);
+    *tokens = ok ? completion_take_ids(&encoding) : (struct token_list){0};
+    chat_prompt_free(&prompt);
+    cJSON_Delete(messages);
+    return ok;
+}
+
+static struct token_list copy_last(struct token_list tokens, int count) {
+    return (struct token_list){
+        memory_copy(tokens.ids + tokens.count - count, count, sizeof(int32_t)), count};
 }
 
 static bool measure_frame(const struct completion *completion, const struct served_model *model,
                           struct frame *frame, struct error *error) {
-    struct buffer probe = {0};
-    buffer_append_text(&probe, "a");
+    struct text_view probe = {"a", 1};
     struct token_list bare = {0};
     struct token_list framed = {0};
-    bool ok = encode(completion, model, &probe, false, &bare, error) &&
-              encode(completion, model, &probe, completion->add_special_tokens, &framed, error);
-    *frame = (struct frame){.n_after = framed.count - bare.count};
-    while (ok && frame->n_after > 0 && bare.count > 0 &&
-           framed.ids[frame->n_before] != bare.ids[0]) {
+    bool ok = encode(completion, model, probe, false, &bare, error) &&
+              encode(completion, model, probe, completion->add_special_tokens, &framed, error);
+    int n_after = framed.count - bare.count;
+    while (ok && n_after > 0 && bare.count > 0 && framed.ids[frame->n_before] != bare.ids[0]) {
         frame->n_before++;
-        frame->n_after--;
+        n_after--;
     }
-    buffer_free(&probe);
+    if (ok) {
+        frame->after = copy_last(framed, n_after);
+    }
     free(bare.ids);
     free(framed.ids);
+    return ok;
+}
+
+/* Only the template's tail is spared: the tokens that end two different texts.
+ * sentence-transformers takes these two, and a last character can change the token after it. */
+static bool measure_tail(const struct completion *completion, const struct served_model *model,
+                         struct frame *frame, struct error *error) {
+    struct token_list first = {0};
+    struct token_list second = {0};
+    bool ok = encode_messages(completion, model, (struct text_view){"0", 1}, &first, error) &&
+              encode_messages(completion, model, (struct text_view){"1 2 3 4", strlen("1 2 3 4")},
+                              &second, error);
+    int n_most = MIN(first.count, second.count);
+    int count = 0;
+    while (count < n_most &&
+           first.ids[first.count - 1 - count] == second.ids[second.count - 1 - count]) {
+        count++;
+    }
+    ok = ok && (count < n_most || error_set(error, "the chat template leaves the input out"));
+    if (ok) {
+        frame->after = copy_last(first, count);
+    }
+    free(first.ids);
+    free(second.ids);
     return ok;
 }
 
@@ -60,8 +130,8 @@ static bool count_unpooled(struct completion *completion, const struct served_mo
     if (!model->info->pooling.skips_prompt || options->prompt.length == 0) {
         return true;
     }
-    bool ok =
-        encode(completion, model, &options->prompt, completion->add_special_tokens, &tokens, error);
+    bool ok = encode(completion, model, view(&options->prompt), completion->add_special_tokens,
+                     &tokens, error);
     options->n_unpooled =
         tokens.count -
         (tokens.count > 0 && tokenizer_is_special(model->tokenizer, tokens.ids[tokens.count - 1]));
@@ -69,26 +139,35 @@ static bool count_unpooled(struct completion *completion, const struct served_mo
     return ok;
 }
 
-static bool tokenize(const struct completion *completion, const struct served_model *model,
-                     struct prompt *input, struct error *error) {
+static bool encode_joined(const struct completion *completion, const struct served_model *model,
+                          struct text_view text, struct token_list *tokens, struct error *error) {
     const struct buffer *prompt = &completion->embedding.prompt;
     struct buffer whole = {0};
-    if (prompt->length > 0) {
-        buffer_append(&whole, prompt->data, prompt->length);
-    }
-    buffer_append(&whole, input->text.data, input->text.length);
-    buffer_free(&input->text);
+    buffer_append(&whole, prompt->data, prompt->length);
+    buffer_append(&whole, text.data, text.length);
     bool ok =
-        encode(completion, model, &whole, completion->add_special_tokens, &input->tokens, error);
+        encode(completion, model, view(&whole), completion->add_special_tokens, tokens, error);
     buffer_free(&whole);
+    return ok;
+}
+
+static bool tokenize(const struct completion *completion, const struct served_model *model,
+                     struct prompt *input, struct error *error) {
+    bool ok = completion->embedding.input == POOLING_TEXT
+                  ? encode_joined(completion, model, view(&input->text), &input->tokens, error)
+                  : encode_messages(completion, model, view(&input->text), &input->tokens, error);
+    buffer_free(&input->text);
     return ok;
 }
 
 static void truncate_tokens(struct token_list *tokens, int n_kept, struct frame frame,
                             bool keeps_end) {
-    int n_head = keeps_end ? MIN(frame.n_before, n_kept) : MAX(n_kept - frame.n_after, 0);
+    int n_head = keeps_end ? MIN(frame.n_before, n_kept) : MAX(n_kept - frame.after.count, 0);
     int n_tail = n_kept - n_head;
     memmove(tokens->ids + n_head, tokens->ids + tokens->count - n_tail, n_tail * sizeof(int32_t));
+    for (int i = 1; i <= MIN(frame.after.count, n_tail); i++) {
+        tokens->ids[n_kept - i] = frame.after.ids[frame.after.count - i];
+    }
     *tokens = (struct token_list){memory_resize(tokens->ids, n_kept, sizeof(int32_t)), n_kept};
 }
 
@@ -124,18 +203,20 @@ static bool prepare_input(struct completion *completion, const struct served_mod
 
 bool completion_prepare_inputs(struct completion *completion, const struct served_model *model,
                                struct error *error) {
-    struct frame frame;
-    if (!measure_frame(completion, model, &frame, error) ||
-        !count_unpooled(completion, model, error)) {
-        return false;
-    }
-    for (int i = 0; i < completion->n_prompts; i++) {
-        if (!prepare_input(completion, model, frame, &completion->prompts[i], error)) {
-            error_blame(error, "input");
-            return completion->n_prompts > 1 && error_prefix(error, "input[%d]", i);
+    struct frame frame = {0};
+    bool ok = completion->embedding.input == POOLING_TEXT
+                  ? measure_frame(completion, model, &frame, error) &&
+                        count_unpooled(completion, model, error)
+                  : measure_tail(completion, model, &frame, error);
+    for (int i = 0; ok && i < completion->n_prompts; i++) {
+        ok = prepare_input(completion, model, frame, &completion->prompts[i], error) ||
+             error_blame(error, "input");
+        if (!ok && completion->n_prompts > 1) {
+            error_prefix(error, "input[%d]", i);
         }
     }
-    return true;
+    free(frame.after.ids);
+    return ok;
 }
 
 float *completion_finish_vector(const struct completion *completion, const double *pooled) {

@@ -2,14 +2,17 @@
 
 import base64
 import json
+import re
+import subprocess
 
 import numpy as np
 import pytest
+import tokenizers
 
 import checkpoints
 from checkpoints import CASES, Case, decoder
 from embedders import add_pooling, embed, embed_under_load
-from harness import Server, run_gannet
+from harness import TIMEOUT_S, Server, environment, run_gannet
 from updates import build_trained, update
 
 CASE = Case(decoder("qwen3", head_dim=16))
@@ -115,6 +118,8 @@ def test_new_weights(server, tmp_path):
     new = build_trained(CASE, tmp_path / "new")
     with Server(old, *FLAGS, "--trainer-routes") as updated:
         assert "pooling mode" in update(updated, new)[1]["error"]["message"]
+        chatty = build_with_messages(tmp_path / "chatty", "{{ messages }}")
+        assert "modality_config" in update(updated, chatty)[1]["error"]["message"]
         assert update(updated, add_pooling(new))[0] == 200
         assert embed(updated, "a") != embed(server, "a")
 
@@ -147,6 +152,65 @@ def test_overrides_of_the_models_files_are_refused(key, tmp_path):
     (tmp_path / "sentence_bert_config.json").write_text(json.dumps(settings))
     result = run_gannet("--model", tmp_path, "--port", 0)
     assert result.returncode == 1 and f"add_eos_token in {key} is not" in result.stderr
+
+
+def build_with_messages(folder, template, message_format="flat"):
+    add_pooling(checkpoints.build(CASE, folder))
+    settings = {"modality_config": {"message": {"format": message_format}}}
+    (folder / "sentence_bert_config.json").write_text(json.dumps(settings))
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(["<|end|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    if template:
+        (folder / "chat_template.jinja").write_text(template)
+    return folder
+
+
+def test_inputs_go_through_a_chat_template_and_stay_text(server, tmp_path):
+    template = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<|end|>{% endfor %}"
+
+    def spell(text):
+        return server.post("/tokenize", {"prompt": text})[1]["tokens"]
+
+    with Server(build_with_messages(tmp_path, template), *FLAGS) as chatty:
+        (end,) = chatty.post("/tokenize", {"prompt": "<|end|>"})[1]["tokens"]
+        for text, options, ids in [
+            ("a<|end|>\0", {}, [*spell("u:a<|end|>\0"), end]),
+            ("a", {"prompt_name": "query"}, [*spell("s:Q: "), end, *spell("u:a"), end]),
+            ("abcdef", {"truncate_prompt_tokens": 5}, [*spell("u:ab"), end]),
+        ]:
+            assert embed(chatty, text, **options) == embed(chatty, ids) == embed(server, ids)
+
+
+def test_a_template_that_cannot_take_the_input_is_named(tmp_path):
+    template = "{{ raise_exception('no system') if messages | length > 1 else 'constant' }}"
+    with Server(build_with_messages(tmp_path, template), *FLAGS) as server:
+        assert "leaves the input out" in refusal(server, "/v1/embeddings", {"input": "a"})
+        body = {"input": "a", "prompt_name": "query"}
+        assert "no system" in refusal(server, "/v1/embeddings", body)
+
+
+@pytest.mark.parametrize(
+    ("template", "message_format", "cause"),
+    [
+        (None, "flat", "name one with --chat-template"),
+        ("{% if %}", "flat", "name one with --chat-template"),
+        ("a", "auto", 'format "auto" is not supported'),
+    ],
+)
+@pytest.mark.parametrize("flags", [[], ["--check"]])
+def test_messages_need_a_template_and_a_format(template, message_format, cause, flags, tmp_path):
+    build_with_messages(tmp_path, template, message_format)
+    result = run_gannet("--model", tmp_path, "--port", 0, *flags)
+    assert result.returncode == 1 and cause in result.stderr
+
+
+def test_the_hint_asks_for_a_vector(server):
+    server.wait_for_log(r"Try:\n.*\n")
+    line = re.search(r"Try:\n(.*)", server.log())[1]
+    env = environment({"no_proxy": "*"})
+    reply = subprocess.check_output(["sh", "-c", line], env=env, timeout=TIMEOUT_S)
+    assert len(json.loads(reply)["data"][0]["embedding"]) == 4
 
 
 def test_inputs_fill_the_steps_as_prompts_do(server):

@@ -1,4 +1,5 @@
-/* An input's parts are the body of /v1/embeddings, and then the files that describe the pooling. */
+/* An input's parts are the body of /v1/embeddings, the files that describe the pooling, and a chat
+ * template. */
 #include <sys/stat.h>
 
 #include "base/folder.h"
@@ -48,7 +49,11 @@ static void check_body(const cJSON *body, struct pooling pooling) {
                                .vocabulary = TINY_SIZE,
                                .max_context = MAX_CONTEXT,
                                .max_batch = 8};
-    struct served_model model = {.name = "fuzz", .tokenizer = walk_tokenizer(), .info = &info};
+    struct error ignored;
+    struct chat_template *chat =
+        pooling.input != POOLING_TEXT ? chat_template_open(fuzz_folder(), NULL, &ignored) : NULL;
+    struct served_model model = {
+        .name = "fuzz", .tokenizer = walk_tokenizer(), .chat_template = chat, .info = &info};
     struct completion completion = completion_new();
     struct error error = {0};
     void *state = OPENAI_EMBEDDINGS.read(body, &model, &completion, &error);
@@ -59,12 +64,15 @@ static void check_body(const cJSON *body, struct pooling pooling) {
     }
     completion_free(&completion);
     dialect_release(&OPENAI_EMBEDDINGS, state);
+    if (chat != NULL) {
+        chat_template_close(chat);
+    }
 }
 
 void fuzz_input(struct text_view input) {
-    static const char *const FILES[] = {FILE_MODULES,          (FILE_POOLING_CONFIG),
-                                        FILE_CONFIG,           FILE_SENTENCE_CONFIG,
-                                        FILE_TOKENIZER_CONFIG, FILE_TRANSFORMER_CONFIG};
+    static const char *const FILES[] = {
+        FILE_MODULES,          (FILE_POOLING_CONFIG),   FILE_CONFIG,       FILE_SENTENCE_CONFIG,
+        FILE_TOKENIZER_CONFIG, FILE_TRANSFORMER_CONFIG, FILE_CHAT_TEMPLATE};
     char *inner = memory_format("%s/%s", fuzz_folder(), FOLDER_POOLING);
     mkdir(inner, S_IRWXU);
     free(inner);

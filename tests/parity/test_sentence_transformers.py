@@ -14,22 +14,34 @@ from embedders import embed
 from harness import Server
 
 MAX_TOKENS = 150
-TEXTS = ["a", "Gannets dive for fish.", "  spaces, and ünïcödé \n", "long " * 28, "too long " * 40]
-PROMPTS = {"query": "Instruct: find a bird\nQuery:", "document": "Text: "}
+TEXTS = ["a", "Gannets dive for fish.", "  spaces, and ünïcödé \n", "a\0b"]
+TEXTS += ["long " * 28, "cut here. " * 30 + "Done.", "too long " * 40]
+PROMPTS = {"query": "Instruct: find a bird\nQuery:", "document": "<s>Text: "}
 
 
-def save(folder, family, pooling, normalizes, side):
+# Each content is followed by a line break, which the tokenizer joins to a "." before it.
+FLAT = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}\n<|endoftext|>{% endfor %}"
+STRUCTURED = (
+    "{% for m in messages %}<s>{{ m.role }}{% for part in m.content %} {{ part.type }}:"
+    "{{ part.text }}{% endfor %}\n{% endfor %}{{ '?' if add_generation_prompt else pad_token }}"
+)
+
+
+def save(folder, family, pooling, normalizes, side, template):
     base = checkpoints.build(
         checkpoints.Case(checkpoints.decoder(family, head_dim=16)), folder / "base"
     )
     tokenizer = tokenizers.Tokenizer.from_file(str(base / "tokenizer.json"))
     tokenizer.add_special_tokens(["<s>", "<|endoftext|>"])
+    tokenizer.add_tokens([".\n"])
     tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
         single="<s> $A <|endoftext|>", special_tokens=[("<s>", 256), ("<|endoftext|>", 257)]
     )
     tokenizer.save(str(base / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": "<|endoftext|>"}
     (base / "tokenizer_config.json").write_text(json.dumps(settings | {"truncation_side": side}))
+    if template:
+        (base / "chat_template.jinja").write_text(template)
     transformer = Transformer(
         str(base), max_seq_length=MAX_TOKENS, model_kwargs={"dtype": torch.float32}
     )
@@ -43,15 +55,22 @@ def save(folder, family, pooling, normalizes, side):
 
 
 @pytest.mark.parametrize(
-    ("family", "pooling", "normalizes", "side"),
+    ("family", "pooling", "normalizes", "side", "template"),
     [
-        ("qwen3", {"pooling_mode": "lasttoken"}, True, "right"),
-        ("llama", {"pooling_mode": "mean"}, True, "left"),
-        ("qwen3", {"pooling_mode": "mean", "include_prompt": False}, False, "right"),
+        ("qwen3", {"pooling_mode": "lasttoken"}, True, "right", None),
+        ("llama", {"pooling_mode": "mean"}, True, "left", None),
+        ("qwen3", {"pooling_mode": "mean", "include_prompt": False}, False, "right", None),
+        ("qwen3", {"pooling_mode": "lasttoken"}, True, "right", FLAT),
+        ("llama", {"pooling_mode": "mean"}, True, "left", FLAT),
+        ("qwen3", {"pooling_mode": "mean", "include_prompt": False}, False, "right", STRUCTURED),
     ],
+    ids=["last", "mean", "no prompt", "last, flat", "mean, flat", "no prompt, structured"],
 )
-def test_vectors_equal_sentence_transformers(family, pooling, normalizes, side, tmp_path):
-    folder = save(tmp_path, family, pooling, normalizes, side)
+def test_vectors_equal_sentence_transformers(family, pooling, normalizes, side, template, tmp_path):
+    folder = save(tmp_path, family, pooling, normalizes, side, template)
+    modalities = json.loads((folder / "sentence_bert_config.json").read_text())["modality_config"]
+    wanted_format = {FLAT: "flat", STRUCTURED: "structured"}.get(template)
+    assert modalities.get("message", {}).get("format") == wanted_format
     model = SentenceTransformer(str(folder), device="cpu")
     with Server(folder, "--device", "cpu", "--dtype", "float32") as server:
         for options in [{}, {"prompt_name": "query"}]:

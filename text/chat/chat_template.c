@@ -236,6 +236,7 @@ static bool is_among(const char *text, const char *const *words, size_t n_words)
 struct authors {
     const cJSON *special_tokens;
     bool continues_last;
+    bool trusts_system;
 };
 
 static enum origin find_origin(const void *context, const struct origin_path *path) {
@@ -248,6 +249,9 @@ static enum origin find_origin(const void *context, const struct origin_path *pa
     }
     if (path->depth == 2 && strcmp(path->parent->json->string, "messages") == 0) {
         const char *role = cJSON_GetStringValue(json_get(json, "role"));
+        if (authors->trusts_system && role != NULL && strcmp(role, "system") == 0) {
+            return ORIGIN_TEMPLATE;
+        }
         if (role == NULL || strcmp(role, "assistant") != 0) {
             return ORIGIN_REQUEST;
         }
@@ -281,7 +285,8 @@ static bool render(const struct chat_template *chat, const struct template *temp
     add_variable(variables, "tools", conversation->tools);
     REQUIRE(cJSON_AddBoolToObject(variables, "add_generation_prompt",
                                   conversation->add_generation_prompt) != NULL);
-    struct authors authors = {chat->special_tokens, conversation->continues_last};
+    struct authors authors = {chat->special_tokens, conversation->continues_last,
+                              conversation->trusts_system};
     struct render_options options = {{find_origin, &authors}, .cancel = conversation->cancel};
     bool ok = jinja_render(template->jinja, variables, options, out, error);
     cJSON_Delete(variables);

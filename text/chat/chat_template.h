@@ -15,6 +15,7 @@ struct conversation {
     const cJSON *arguments; /* chat_template_kwargs: an object of more variables, or NULL */
     bool add_generation_prompt;
     bool continues_last;       /* continue_final_message: the text stops inside the last message */
+    bool trusts_system;        /* its messages are the model's own, and may spell control tokens */
     const atomic_bool *cancel; /* optional: once another thread sets it, the rendering fails */
 };
 

@@ -113,6 +113,8 @@ static bool read_fields(const cJSON *const *values, const struct engine_info *in
     options->dimensions = info->hidden;
     options->normalizes = info->pooling.normalizes;
     options->truncates_left = info->pooling.truncates_left;
+    options->input = info->pooling.input;
+    completion->add_special_tokens = options->input == POOLING_TEXT;
     return fields_read_prompts(values[INPUT], completion, error) &&
            fields_read_options(shared, completion, error) && read_format(values, state, error) &&
            json_int(values[DIMENSIONS], 1, info->hidden, &options->dimensions, error) &&
