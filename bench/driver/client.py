@@ -89,7 +89,9 @@ class Client:
         """A load that has a window. A tiny model can finish within one time slice of the system,
         which leaves nothing to time. A repeat has new prompts, unless `more` names a seed."""
         deadline = time.monotonic() + WINDOW_RETRY_S
-        while time.monotonic() < deadline:
-            if (report := self.load(clients, prompt, answer, **more))["window"] is not None:
-                return report
-        raise BenchError(f"the {clients} streams were never seen all decoding at once")
+        repeats = 0
+        while (report := self.load(clients, prompt, answer, **more))["window"] is None:
+            if time.monotonic() > deadline:
+                raise BenchError(f"the {clients} streams were never seen all decoding at once")
+            repeats += 1
+        return report | {"repeats": repeats}

@@ -23,6 +23,7 @@ from bench.parts.serving import WRK_MISSING, run_wrk
 HTTP_CORES = 2
 SMALL_WORDS = 10
 LONG_ANSWER = 8000
+STREAM_TRIES = 5
 LARGE_TEXT = ("gannets fold their wings and dive into the cold sea. " * 20000)[:1000000]
 
 
@@ -48,7 +49,7 @@ def few_cores() -> Iterator[None]:
         os.sched_setaffinity(0, cores)
 
 
-def hold_streams(server: Server, count: int) -> Result:
+def open_streams(server: Server, count: int) -> Result:
     """Opens streams, reads a token from each, and asks the server how many it is running."""
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -67,10 +68,15 @@ def hold_streams(server: Server, count: int) -> Result:
             with stream.makefile("rb") as lines:
                 if not any(b'"token":' in line for line in lines):
                     raise BenchError("a stream ended without a token")
-        running = server.get("/health")["running"]
-        if running < count:
-            raise BenchError(f"only {running} of {count} streams were open at once")
-        return {"streams": running, "host_bytes": server.host_bytes()}
+        return {"streams": server.get("/health")["running"], "host_bytes": server.host_bytes()}
+
+
+def hold_streams(server: Server, count: int) -> Result:
+    """If this process stalls, a tiny model ends the first stream before the last has begun."""
+    for _ in range(STREAM_TRIES):
+        if (result := open_streams(server, count))["streams"] == count:
+            return result
+    raise BenchError(f"only {result['streams']} of {count} streams were open at once")
 
 
 def stream_beside_large_texts(server: Server, n_tokens: int) -> Result:

@@ -56,6 +56,8 @@ def run_decode(client: Client, row: Row, lengths: tuple[int, int]) -> Result:
     load = client.load_together(row.batch, prompt, answer, seed=next(client.seeds), **sampling)
     window = load["window"]
     result = summarize(window["tokens_per_s"], load)
+    if load["repeats"]:
+        result["doubts"].append("the load was repeated, on prompts that may have been cached")
     if window["steps"] < LEAST_WINDOW_STEPS:
         result["doubts"].append(f"all streams were decoding for only {window['steps']} steps")
     if abs(window["mean_context"] / row.context - 1) > CONTEXT_TOLERANCE:

@@ -76,6 +76,7 @@ def test_a_load_repeated_for_want_of_a_window_keeps_its_prompts(bench, monkeypat
     warm_up, *timed = seeds
     assert len(timed) >= 3 and warm_up not in timed
     assert set(timed) == {rows["tiny:4x400"]["gannet"]["load"]["options"]["seed"]}
+    assert "the load was repeated" in rows["tiny:4x400"]["peer"]["doubts"][0]
 
 
 def test_vllm_is_started_measured_and_stopped(bench, vllm_python, tmp_path):
