@@ -62,8 +62,8 @@ static void print_estimate(const char *role, const char *folder, const struct es
 }
 
 /* A model without a usable template still completes text. */
-static bool check_template(const char *folder, const char *override_path, struct error *error) {
-    struct chat_template *chat = loader_open_template(folder, override_path, error);
+static bool check_template(const char *folder, const struct options *options, struct error *error) {
+    struct chat_template *chat = loader_open_template(folder, options, error);
     if (chat == NULL) {
         return false;
     }
@@ -109,7 +109,7 @@ static bool check_folder(const struct options *options, const char *folder,
     if (tokenizer == NULL) {
         return false;
     }
-    ok = check_template(folder, options->chat_template, error) &&
+    ok = check_template(folder, options, error) &&
          (options->draft_model == NULL || check_draft(options, tokenizer, error));
     if (ok) {
         printf("%s runs here, on %s, with a context of up to %d tokens", options->model,

@@ -7,6 +7,7 @@
 #include "engine/model/default_sampling.h"
 #include "engine/model/hub/hub.h"
 #include "engine/model/model.h"
+#include "text/chat/chat_input.h"
 #include "text/tokenizer/draft_tokenizer.h"
 
 struct tokenizer_opening {
@@ -100,22 +101,38 @@ static bool find_draft(struct loader *loader, const char *folder, struct error *
     return ok || error_prefix(error, "--draft-model %s", loader->draft_model);
 }
 
-struct chat_template *loader_open_template(const char *folder, const char *override_path,
+static bool try_input(const struct chat_template *chat, const struct pooling *pooling,
+                      const cJSON *variables, struct error *error) {
+    if (chat_template_source(chat, false) == NULL) {
+        return error_set(error,
+                         "the model has none that can be used; name one with --chat-template FILE");
+    }
+    struct buffer usual = {0};
+    REQUIRE(json_text(pooling->default_prompt, &usual, error));
+    struct chat_input input = {.prompt = {usual.data, usual.length},
+                               .text = {"a", 1},
+                               .has_parts = pooling->input == POOLING_PARTS,
+                               .arguments = variables};
+    struct chat_prompt prompt;
+    bool ok = chat_input_render(chat, &input, &prompt, error);
+    chat_prompt_free(&prompt);
+    buffer_free(&usual);
+    return ok;
+}
+
+struct chat_template *loader_open_template(const char *folder, const struct options *options,
                                            struct error *error) {
+    struct chat_template *chat = chat_template_open(folder, options->chat_template, error);
     struct pooling pooling;
     struct error ignored; /* the engine reports it */
     bool is_needed = pooling_read(folder, &pooling, &ignored) && pooling.input != POOLING_TEXT;
-    pooling_free(&pooling);
-    struct chat_template *chat = chat_template_open(folder, override_path, error);
-    if (chat != NULL && is_needed && chat_template_source(chat, false) == NULL) {
+    if (chat != NULL && is_needed &&
+        !try_input(chat, &pooling, options->template_defaults, error)) {
+        error_prefix(error, "%s: modality_config puts inputs through a chat template", folder);
         chat_template_close(chat);
-        error_set(
-            error,
-            "%s: modality_config puts inputs through the chat template, and the model has none "
-            "that can be used; name one with --chat-template FILE",
-            folder);
-        return NULL;
+        chat = NULL;
     }
+    pooling_free(&pooling);
     return chat;
 }
 
@@ -123,7 +140,7 @@ struct chat_template *loader_open_template(const char *folder, const char *overr
 static bool check_download(const char *folder, const struct remote_shards *remote, void *context,
                            struct error *error) {
     struct loader *loader = context;
-    struct chat_template *chat = loader_open_template(folder, loader->chat_template_path, error);
+    struct chat_template *chat = loader_open_template(folder, loader->given, error);
     if (chat == NULL) {
         return false;
     }
@@ -134,8 +151,7 @@ static bool check_download(const char *folder, const struct remote_shards *remot
 }
 
 static void open_folder(struct loader *loader, const char *folder) {
-    loader->chat_template =
-        loader_open_template(folder, loader->chat_template_path, &loader->error);
+    loader->chat_template = loader_open_template(folder, loader->given, &loader->error);
     if (loader->chat_template == NULL) {
         return;
     }
@@ -176,13 +192,13 @@ static void open_model(struct loader *loader) {
 static void *load(void *context) {
     struct loader *loader = context;
     struct file_names folders = {0};
-    if (start_adapters_find(loader->lora, &loader->stop, &folders, &loader->options,
+    if (start_adapters_find(loader->given, &loader->stop, &folders, &loader->options,
                             &loader->error)) {
         open_model(loader);
     }
-    if (loader->lora->enable_lora && loader->engine != NULL && loader->lexicon != NULL) {
+    if (loader->given->enable_lora && loader->engine != NULL && loader->lexicon != NULL) {
         loader->adapters =
-            start_adapters_load(loader->lora, &folders, loader->info.lora, &loader->error);
+            start_adapters_load(loader->given, &folders, loader->info.lora, &loader->error);
     }
     file_names_free(&folders);
     loop_post(loader->loop, &loader->done);

@@ -18,11 +18,10 @@
 struct loader {
     /* Set by the caller. */
     const char *model;
-    const char *revision;           /* optional */
-    const char *cache_root;         /* optional */
-    const char *draft_model;        /* optional */
-    const char *chat_template_path; /* NULL for the model's own */
-    const struct options *lora;     /* read only for its LoRA options */
+    const char *revision;        /* optional */
+    const char *cache_root;      /* optional */
+    const char *draft_model;     /* optional */
+    const struct options *given; /* read only for the chat template and LoRA */
     struct engine_options options;
     struct loop *loop;
     struct task done; /* posted when the results are set */
@@ -47,8 +46,9 @@ struct loader {
 struct tokenizer *loader_open_tokenizer(const char *folder, struct model_config *config,
                                         struct error *error);
 
-/* As chat_template_open, but an embedding model that needs a template must have one. Any thread. */
-struct chat_template *loader_open_template(const char *folder, const char *override_path,
+/* As chat_template_open, but an embedding model that needs a template must have one that renders.
+ * Any thread. */
+struct chat_template *loader_open_template(const char *folder, const struct options *options,
                                            struct error *error);
 
 void loader_start(struct loader *loader);

@@ -262,11 +262,10 @@ static void start_service(struct program *program) {
     loader->revision = program->options->revision;
     loader->cache_root = program->options->download_dir;
     loader->draft_model = program->options->draft_model;
-    loader->chat_template_path = program->options->chat_template;
     loader->options = serve_engine_options(program->options);
     loader->options.on_events = relay_on_events;
     loader->options.context = program->service.relay;
-    loader->lora = program->options;
+    loader->given = program->options;
     loader->loop = program->loop;
     loader->done = (struct task){.run = on_loaded, .context = program};
     loader_start(loader);

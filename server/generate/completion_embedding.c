@@ -8,6 +8,7 @@
 
 #include "base/memory.h"
 #include "server/generate/completion.h"
+#include "text/chat/chat_input.h"
 
 static const double LEAST_LENGTH = 1e-12; /* as in torch.nn.functional.normalize */
 
@@ -33,43 +34,21 @@ static struct text_view view(const struct buffer *text) {
     return (struct text_view){text->data, text->length};
 }
 
-static void add_message(cJSON *messages, const char *role, struct text_view text,
-                        enum pooling_input input) {
-    cJSON *message = cJSON_CreateObject();
-    REQUIRE(cJSON_AddItemToArray(messages, message) &&
-            cJSON_AddStringToObject(message, "role", role));
-    cJSON *content = json_new_text(text.data, text.length);
-    if (input == POOLING_PARTS) {
-        cJSON *part = cJSON_CreateObject();
-        REQUIRE(cJSON_AddStringToObject(part, "type", "text") &&
-                cJSON_AddItemToObject(part, "text", content));
-        content = cJSON_CreateArray();
-        REQUIRE(cJSON_AddItemToArray(content, part));
-    }
-    REQUIRE(cJSON_AddItemToObject(message, "content", content));
-}
-
 static bool encode_messages(const struct completion *completion, const struct served_model *model,
                             struct text_view text, struct token_list *tokens, struct error *error) {
-    const struct embedding_options *embedding = &completion->embedding;
-    cJSON *messages = cJSON_CreateArray();
-    if (embedding->prompt.length > 0) {
-        add_message(messages, "system", view(&embedding->prompt), embedding->input);
-    }
-    add_message(messages, "user", text, embedding->input);
-    struct conversation conversation = {.messages = messages,
-                                        .arguments = model->template_defaults,
-                                        .trusts_system = true,
-                                        .cancel = completion->cancel};
+    struct chat_input input = {.prompt = view(&completion->embedding.prompt),
+                               .text = text,
+                               .has_parts = completion->embedding.input == POOLING_PARTS,
+                               .arguments = model->template_defaults,
+                               .cancel = completion->cancel};
     struct encode_options options = {.add_special_tokens = completion->add_special_tokens,
                                      .cancel = completion->cancel};
     struct chat_prompt prompt;
     struct encoding encoding;
-    bool ok = chat_template_render(model->chat_template, &conversation, &prompt, error) &&
+    bool ok = chat_input_render(model->chat_template, &input, &prompt, error) &&
               chat_prompt_encode(&prompt, model->tokenizer, options, &encoding, error);
     *tokens = ok ? completion_take_ids(&encoding) : (struct token_list){0};
     chat_prompt_free(&prompt);
-    cJSON_Delete(messages);
     return ok;
 }
 
@@ -203,11 +182,15 @@ static bool prepare_input(struct completion *completion, const struct served_mod
 
 bool completion_prepare_inputs(struct completion *completion, const struct served_model *model,
                                struct error *error) {
+    bool has_text = false;
+    for (int i = 0; i < completion->n_prompts; i++) {
+        has_text |= completion->prompts[i].text.length > 0;
+    }
     struct frame frame = {0};
-    bool ok = completion->embedding.input == POOLING_TEXT
-                  ? measure_frame(completion, model, &frame, error) &&
-                        count_unpooled(completion, model, error)
-                  : measure_tail(completion, model, &frame, error);
+    bool ok = !has_text || (completion->embedding.input == POOLING_TEXT
+                                ? measure_frame(completion, model, &frame, error) &&
+                                      count_unpooled(completion, model, error)
+                                : measure_tail(completion, model, &frame, error));
     for (int i = 0; ok && i < completion->n_prompts; i++) {
         ok = prepare_input(completion, model, frame, &completion->prompts[i], error) ||
              error_blame(error, "input");

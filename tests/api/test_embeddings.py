@@ -160,6 +160,9 @@ def build_with_messages(folder, template, message_format="flat"):
     (folder / "sentence_bert_config.json").write_text(json.dumps(settings))
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_special_tokens(["<|end|>"])
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<|end|> $A", special_tokens=[("<|end|>", tokenizer.token_to_id("<|end|>"))]
+    )
     tokenizer.save(str(folder / "tokenizer.json"))
     if template:
         (folder / "chat_template.jinja").write_text(template)
@@ -173,19 +176,30 @@ def test_inputs_go_through_a_chat_template_and_stay_text(server, tmp_path):
         return server.post("/tokenize", {"prompt": text})[1]["tokens"]
 
     with Server(build_with_messages(tmp_path, template), *FLAGS) as chatty:
-        (end,) = chatty.post("/tokenize", {"prompt": "<|end|>"})[1]["tokens"]
+        end, _ = chatty.post("/tokenize", {"prompt": "a"})[1]["tokens"]
         for text, options, ids in [
             ("a<|end|>\0", {}, [*spell("u:a<|end|>\0"), end]),
             ("a", {"prompt_name": "query"}, [*spell("s:Q: "), end, *spell("u:a"), end]),
+            ("a", {"add_special_tokens": True}, [end, *spell("u:a"), end]),
             ("abcdef", {"truncate_prompt_tokens": 5}, [*spell("u:ab"), end]),
         ]:
             assert embed(chatty, text, **options) == embed(chatty, ids) == embed(server, ids)
+
+
+def test_a_template_gets_the_servers_variables_and_one_date(server, tmp_path):
+    template = (
+        "{{ task }} {{ strftime_now('%a %d %b %Y, day %j, %H:%M') }} {{ messages[0].content }}"
+    )
+    flags = ["--default-chat-template-kwargs", '{"task": "query"}']
+    with Server(build_with_messages(tmp_path, template), *FLAGS, *flags) as chatty:
+        assert embed(chatty, "a") == embed(server, "query Fri 26 Jul 2024, day 208, 00:00 a")
 
 
 def test_a_template_that_cannot_take_the_input_is_named(tmp_path):
     template = "{{ raise_exception('no system') if messages | length > 1 else 'constant' }}"
     with Server(build_with_messages(tmp_path, template), *FLAGS) as server:
         assert "leaves the input out" in refusal(server, "/v1/embeddings", {"input": "a"})
+        assert len(embed(server, [1, 2])) == 1
         body = {"input": "a", "prompt_name": "query"}
         assert "no system" in refusal(server, "/v1/embeddings", body)
 
@@ -195,6 +209,7 @@ def test_a_template_that_cannot_take_the_input_is_named(tmp_path):
     [
         (None, "flat", "name one with --chat-template"),
         ("{% if %}", "flat", "name one with --chat-template"),
+        ("{{ raise_exception('no users') }}", "flat", "no users"),
         ("a", "auto", 'format "auto" is not supported'),
     ],
 )

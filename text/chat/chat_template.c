@@ -287,7 +287,8 @@ static bool render(const struct chat_template *chat, const struct template *temp
                                   conversation->add_generation_prompt) != NULL);
     struct authors authors = {chat->special_tokens, conversation->continues_last,
                               conversation->trusts_system};
-    struct render_options options = {{find_origin, &authors}, .cancel = conversation->cancel};
+    struct render_options options = {
+        {find_origin, &authors}, .cancel = conversation->cancel, .date = conversation->date};
     bool ok = jinja_render(template->jinja, variables, options, out, error);
     cJSON_Delete(variables);
     return ok || error_prefix(error, "chat template");

@@ -16,6 +16,7 @@ struct conversation {
     bool add_generation_prompt;
     bool continues_last;       /* continue_final_message: the text stops inside the last message */
     bool trusts_system;        /* its messages are the model's own, and may spell control tokens */
+    const struct tm *date;     /* as in struct render_options */
     const atomic_bool *cancel; /* optional: once another thread sets it, the rendering fails */
 };
 

@@ -68,7 +68,8 @@ static struct value strftime_now(const struct call *call) {
     struct tm local = {0};
     localtime_r(&now, &local);
     char date[DATE_BYTES];
-    size_t n_bytes = strftime(date, DATE_BYTES, format.data, &local);
+    size_t n_bytes =
+        strftime(date, DATE_BYTES, format.data, call->task->date ? call->task->date : &local);
     if (n_bytes == 0 && *format.data != '\0') {
         jinja_fail(call->task, "strftime_now makes at most %d bytes", DATE_BYTES - 1);
     }

@@ -74,7 +74,8 @@ void rendered_free(struct rendered *rendered) {
 
 bool jinja_render(const struct jinja *jinja, const cJSON *variables, struct render_options options,
                   struct rendered *out, struct error *error) {
-    struct task task = {.cancel = options.cancel, .max_steps = options.max_steps};
+    struct task task = {
+        .cancel = options.cancel, .max_steps = options.max_steps, .date = options.date};
     struct rendering rendering = {jinja, variables, options.origins, out};
     bool ok = jinja_attempt(&task, render, &rendering, error);
     jinja_release(&task);

@@ -5,6 +5,7 @@
 #define GANNET_TEXT_JINJA_JINJA_H
 
 #include <stdatomic.h>
+#include <time.h>
 
 #include "text/jinja/origin.h"
 
@@ -26,6 +27,7 @@ struct render_options {
     struct origin_rule origins;
     const atomic_bool *cancel; /* optional: once another thread sets it, the rendering fails */
     size_t max_steps;          /* optional: a lower cap than the usual */
+    const struct tm *date;     /* optional: what strftime_now gives in place of the local time */
 };
 
 /* Fills an empty `out`. `variables` is an object from json_parse, or built from such values.

@@ -24,6 +24,7 @@ struct task {
     size_t max_steps; /* 0 for the usual cap */
     int depth;
     const atomic_bool *cancel; /* optional */
+    const struct tm *date;
     /* Where a failure is said to be; 0 leaves that part out. */
     int line;
     int column;
