@@ -170,6 +170,23 @@ def test_an_embedding_model_comes_with_its_pooling(hub, env, tmp_path):
             assert embed(server, "a", prompt_name="query")
 
 
+@pytest.mark.parametrize("has_template", [True, False])
+def test_an_embedding_models_template_is_tried_before_its_weights(hub, env, tmp_path, has_template):
+    source = add_pooling(tmp_path / "source")
+    settings = {"modality_config": {"message": {"format": "flat"}}}
+    (source / "sentence_bert_config.json").write_text(json.dumps(settings))
+    hub.files |= {
+        str(path.relative_to(source)): path.read_bytes() for path in source.rglob("*.json")
+    }
+    if has_template:
+        hub.files["chat_template.jinja"] = b"Q: {{ messages[0].content }}"
+        with start(env) as server:
+            assert embed(server, "a") == embed(server, list(b"Q: a"))
+    else:
+        assert "--chat-template" in refusal(env)
+    assert bool(hub.weight_downloads()) == has_template
+
+
 def test_snapshot_without_a_ref(hub, env, cache, tmp_path):
     for name in hub.files:
         path = huggingface_hub.hf_hub_download(
